@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.20)
+project(headstart LANGUAGES CXX)
+
+option(HEADSTART_KERNEL_TESTS "Build the kernel tests instead of the Python module" OFF)
+option(HEADSTART_EMULATED "Emulate every x86 intrinsic with SIMDe (for the kernel tests)" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# Only the FMAs that the source asks for: one that the compiler chose for one tile shape and not
+# for another would make a request's logits depend on its neighbours in the batch.
+add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+include_directories(csrc)
+
+find_package(Threads REQUIRED)
+add_library(core STATIC csrc/attention.cpp csrc/dispatch.cpp csrc/linear.cpp csrc/memory.cpp
+                        csrc/plan.cpp csrc/pool.cpp)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+# Compiles the kernels for one instruction set, with the flags that follow its name.
+function(add_isa name)
+  add_library(${name} OBJECT csrc/kernels/table.cpp)
+  target_compile_definitions(${name} PRIVATE HEADSTART_ISA=${name}
+                                             HEADSTART_ISA_HEADER="isa/${name}.h")
+  if(HEADSTART_EMULATED)
+    target_include_directories(${name} SYSTEM BEFORE PRIVATE tests/native/emulated)
+  else()
+    target_compile_options(${name} PRIVATE ${ARGN})
+  endif()
+  target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # GCC 12 warns of the undefined vectors in its own AVX-512 headers.
+    list(APPEND avx512 -Wno-uninitialized -Wno-maybe-uninitialized)
+  endif()
+  add_isa(avx2 ${avx2})
+  add_isa(avx_vnni ${avx2} -mavxvnni)
+  add_isa(avx512bw ${avx512})
+  add_isa(avx512_vnni ${avx512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon_dotprod -march=armv8.2-a+dotprod)
+endif()
+
+if(HEADSTART_EMULATED)
+  target_compile_definitions(core PRIVATE HEADSTART_EMULATED)
+endif()
+
+if(HEADSTART_KERNEL_TESTS)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
+  add_executable(kernel_tests ${test_sources})
+  target_link_libraries(kernel_tests PRIVATE core)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION headstart)
+endif()

@@ -1,0 +1,119 @@
+// The module headstart._native. src/headstart/_native.pyi gives its types.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "plan.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace headstart;
+
+namespace {
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using IntArray = Array<const int32_t, 1>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T>
+std::span<T> span_of(const Array<T, 1>& array) {
+  return {array.data(), array.size()};
+}
+
+void bind_weights(nb::module_& m) {
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("int8", Dtype::kInt8)
+      .value("bf16", Dtype::kBf16)
+      .value("fp16", Dtype::kFp16)
+      .value("fp32", Dtype::kFp32);
+
+  // Takes rows of raw bytes, since numpy has no bf16.
+  nb::class_<Tensor>(m, "Tensor")
+      .def(
+          "__init__",
+          [](Tensor* self, Array<const uint8_t, 2> bytes, Dtype dtype) {
+            require(dtype != Dtype::kInt8, "a tensor holds floats");
+            const size_t width = bytes.shape(1) / (dtype == Dtype::kFp32 ? 4 : 2);
+            new (self) Tensor{reinterpret_cast<const byte*>(bytes.data()), dtype,
+                              static_cast<int>(bytes.shape(0)), static_cast<int>(width)};
+          },
+          "bytes"_a.noconvert(), "dtype"_a, nb::keep_alive<1, 2>());
+
+  nb::class_<NormWeights>(m, "Norm").def(
+      nb::init<std::vector<float>, std::vector<float>, float, bool>(), "gain"_a, "bias"_a,
+      "epsilon"_a, "centered"_a);
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def(
+          "pack",
+          [](Matrix& self, int first, const Tensor& weights, const std::vector<float>& bias) {
+            self.pack(first, weights, bias);
+          },
+          "first"_a, "weights"_a, "bias"_a, WithoutGil());
+}
+
+void bind_plan(nb::module_& m) {
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh);
+
+  nb::class_<AttentionShape>(m, "AttentionShape")
+      .def(nb::init<int, int, int, int>(), "layers"_a, "heads"_a, "kv_heads"_a, "head_size"_a);
+
+  nb::class_<Runtime>(m, "Runtime")
+      .def(nb::new_([](const std::string& isa, int threads) {
+             return std::make_shared<Runtime>(isa, threads);
+           }),
+           "isa"_a, "threads"_a)
+      .def("page_bytes", &PagedAttention::page_bytes, "dtype"_a, "shape"_a);
+
+  nb::class_<Plan>(m, "Plan")
+      .def(nb::init<std::shared_ptr<Runtime>, Dtype, AttentionShape, int>(), "runtime"_a,
+           "kv_dtype"_a, "shape"_a, "pages"_a)
+      .def("new_matrix", &Plan::new_matrix, "dtype"_a, "inputs"_a, "outputs"_a, "gated"_a,
+           nb::rv_policy::reference_internal)
+      .def("add_embed", &Plan::add_embed, "tokens"_a, "positions"_a.none(), "out"_a,
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("add_turns", &Plan::add_turns, "frequencies"_a, "out"_a)
+      .def("add_linear", &Plan::add_linear, "matrix"_a, "x"_a, "norm"_a.none(), "activation"_a,
+           "residual"_a.none(), "out"_a)
+      .def("add_attend", &Plan::add_attend, "layer"_a, "qkv"_a, "turns"_a.none(), "scale"_a,
+           "outputs_only"_a, "out"_a)
+      .def("add_keep_outputs", &Plan::add_keep_outputs, "x"_a, "out"_a)
+      .def("set_head", &Plan::set_head, "matrix"_a, "x"_a, "norm"_a.none())
+      .def("step",
+           [](Plan& self, IntArray tokens, IntArray positions, IntArray slots, IntArray row_starts,
+              IntArray lengths, IntArray page_starts, IntArray pages, IntArray output_rows) {
+             const nb::gil_scoped_release released;
+             self.step({span_of(tokens), span_of(positions), span_of(slots), span_of(row_starts),
+                        span_of(lengths), span_of(page_starts), span_of(pages),
+                        span_of(output_rows)});
+           })
+      .def(
+          "head",
+          [](Plan& self, int first_row, Array<float, 2> out) {
+            const nb::gil_scoped_release released;
+            self.head(first_row,
+                      {out.data(), out.shape(1), static_cast<int>(out.shape(0)), self.vocabulary()});
+          },
+          "first_row"_a, "out"_a.noconvert())
+      .def("take_profile", &Plan::take_profile, WithoutGil())
+      .def_prop_ro("weight_bytes", &Plan::weight_bytes);
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // runtimes are meant to last as long as the process
+  m.attr("BLOCK") = kBlock;
+  m.attr("PAGE_TOKENS") = kPageTokens;
+  m.def("supported_isas", &supported_isas);
+  bind_weights(m);
+  bind_plan(m);
+}

@@ -1,0 +1,39 @@
+// The last resort: no intrinsics, only what the compiler makes of 128-bit vectors.
+#pragma once
+
+#define HEADSTART_LANES 4
+#include "isa/vectors.h"
+
+namespace headstart::HEADSTART_ISA {
+
+// 8 sums leave half of the smallest register file for unpacking bytes.
+constexpr int kTileRows = 4, kTileVecs = 2;
+constexpr bool kFirstOperandSigned = false;
+
+ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+ALWAYS_INLINE Bits zero_extend(LaneHalves h) { return __builtin_convertvector(h, Bits); }
+
+// Finite values only.
+ALWAYS_INLINE Vec widen_fp16(LaneHalves h) {
+  const Bits bits = zero_extend(h), magnitude = bits & 0x7fff;
+  const Vec normal = (Vec)((magnitude << 13) + ((127 - 15) << 23));
+  const Vec subnormal = __builtin_convertvector((Ints)magnitude, Vec) * 0x1p-24f;
+  return (Vec)((Bits)(magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
+}
+
+ALWAYS_INLINE Ints dot4(Ints sum, Bits a, Bits b) {
+  using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
+  // One product always fits in int16, which every vector unit can multiply.
+  const Signed even = (Signed)((Shorts)a & 0xff) * ((Signed)((Shorts)b << 8) >> 8);
+  const Signed odd = (Signed)((Shorts)a >> 8) * ((Signed)b >> 8);
+  auto add_halves = [](Signed v) { return ((Ints)((Bits)v << 16) >> 16) + ((Ints)v >> 16); };
+  return (Ints)((Bits)sum + (Bits)(add_halves(even) + add_halves(odd)));
+}
+
+template <class Byte>
+ALWAYS_INLINE void store_bytes(Byte* out, const Ints* v) {
+  for (int i = 0; i < 32; ++i) out[i] = static_cast<Byte>(v[i / kLanes][i % kLanes]);
+}
+
+}  // namespace headstart::HEADSTART_ISA

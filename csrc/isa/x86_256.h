@@ -1,0 +1,32 @@
+// What the 256-bit x86 instruction sets share.
+#pragma once
+
+#include <immintrin.h>
+
+#define HEADSTART_LANES 8
+#include "isa/vectors.h"
+
+namespace headstart::HEADSTART_ISA {
+
+// 12 sums, 2 weight vectors, a broadcast and a product fill the 16 registers.
+constexpr int kTileRows = 6, kTileVecs = 2;
+
+ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+ALWAYS_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+ALWAYS_INLINE Vec sqrt(Vec a) { return _mm256_sqrt_ps(a); }
+ALWAYS_INLINE Vec widen_fp16(LaneHalves h) { return _mm256_cvtph_ps((__m128i)h); }
+ALWAYS_INLINE Bits zero_extend(LaneHalves h) { return (Bits)_mm256_cvtepu16_epi32((__m128i)h); }
+
+// Stores 32 lanes as bytes. Every lane must fit in a `Byte`.
+template <class Byte>
+ALWAYS_INLINE void store_bytes(Byte* out, const Ints* v) {
+  const __m256i low = _mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]);
+  const __m256i high = _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]);
+  const __m256i bytes =
+      Byte(-1) < 0 ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);
+  // Packing works within each 128-bit half.
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  _mm256_storeu_si256((__m256i*)out, _mm256_permutevar8x32_epi32(bytes, order));
+}
+
+}  // namespace headstart::HEADSTART_ISA

@@ -1,0 +1,26 @@
+// What the AVX-512 instruction sets share.
+#pragma once
+
+#include <immintrin.h>
+
+#define HEADSTART_LANES 16
+#include "isa/vectors.h"
+
+namespace headstart::HEADSTART_ISA {
+
+// 24 sums and 4 weight vectors in 32 registers: ten loads feed 24 multiplications.
+constexpr int kTileRows = 6, kTileVecs = 4;
+
+ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+ALWAYS_INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+ALWAYS_INLINE Vec sqrt(Vec a) { return _mm512_sqrt_ps(a); }
+ALWAYS_INLINE Vec widen_fp16(LaneHalves h) { return _mm512_cvtph_ps((__m256i)h); }
+ALWAYS_INLINE Bits zero_extend(LaneHalves h) { return (Bits)_mm512_cvtepu16_epi32((__m256i)h); }
+
+template <class Byte>
+ALWAYS_INLINE void store_bytes(Byte* out, const Ints* v) {
+  _mm_storeu_si128((__m128i*)out, _mm512_cvtepi32_epi8((__m512i)v[0]));
+  _mm_storeu_si128((__m128i*)out + 1, _mm512_cvtepi32_epi8((__m512i)v[1]));
+}
+
+}  // namespace headstart::HEADSTART_ISA

@@ -1,0 +1,101 @@
+// The boundary between ordinary C++ and the code compiled once for each instruction set.
+//
+// Only plain data and function pointers may live here. An inline function would be compiled under
+// every set of flags, and the linker would keep one copy: perhaps one this processor cannot run.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace headstart {
+
+using std::byte;
+
+enum class Dtype { kInt8, kBf16, kFp16, kFp32 };
+enum class Activation { kNone, kSilu, kGeluTanh };
+
+// Every depth is padded with zeros to whole blocks, the width of the Hadamard rotation.
+constexpr int kBlock = 64;
+
+// A matrix is stored as panels of 16 output columns. One step along a panel holds one float, or
+// four int8 values, of each column: a vector lane is an output, so no tile ends in a horizontal
+// sum and each panel is read as one sequential stream. The layout is the same on every processor.
+constexpr int kPanel = 16;
+
+// A page holds one head's keys, as panels with a column for each token, then its values.
+constexpr int kPageTokens = 64;
+
+// Softmax is taken over segments at fixed absolute positions, which then fold from the left. No
+// rounding depends on how a prompt was chunked or on which thread took which segment. The keys and
+// values of one segment (34 KB in int8, at 64 dimensions) stay in cache across many queries.
+constexpr int kSegmentTokens = 256;
+
+// Attention of one query over some keys: `depth` unnormalized outputs, then these two figures.
+constexpr int kPartialMax = 0, kPartialSum = 1, kPartialExtra = 16;
+
+struct Norm {
+  const float* gain = nullptr;  // null: no normalization
+  const float* bias = nullptr;
+  float epsilon = 0;
+  bool centered = false;  // LayerNorm rather than RMSNorm
+};
+
+// out = finish(rows x weights), for a range of columns that starts and ends on a strip.
+struct Product {
+  const byte* rows;  // from Format::encode
+  size_t row_stride;
+  int row_count;
+  const byte* panels;
+  const float* scales;
+  const float* bias;  // may be null
+  int depth;
+  int first_column, end_column;
+  Activation activation;
+  bool gated;             // panels alternate gate and up; the output is half as wide
+  const float* residual;  // may be null; strided like `out`
+  float* out;
+  size_t out_stride;
+};
+
+// Queries that share one K/V head, against one segment of that head's keys.
+struct Segment {
+  const byte* queries;  // from Format::encode, scaled so that scores are powers of two
+  size_t query_stride;
+  int query_count;
+  const int* visible;  // for each query, how many keys it sees: ascending, all above `first_key`
+  int first_key;
+  const byte* const* pages;  // of this segment alone
+  int depth;
+  float* partials;
+};
+
+// The kernels of one storage type. A `float*` argument is a zero-padded row, and is overwritten.
+struct Format {
+  int element_bytes;
+  size_t (*encoded_bytes)(int depth);
+  void (*encode)(float* x, int depth, byte* row);
+  void (*store_column)(float* weights, int depth, byte* panels, float* scales, int column);
+  void (*multiply)(const Product&);
+
+  size_t (*page_bytes)(int depth);
+  void (*store_token)(float* key, float* value, int depth, byte* page, int slot);
+  void (*attend)(const Segment&);
+  void (*finish_attention)(float* partial, int depth);  // leaves the output in place
+};
+
+struct Kernels {
+  int tile_rows;      // row counts that are multiples of this run fastest
+  int strip_columns;  // divides kBlock
+  Format formats[4];  // by Dtype
+
+  // Each of these three writes `width` floats, then zeros up to the end of the block.
+  void (*widen)(const byte* source, Dtype, int width, float* out);
+  void (*normalize)(const float* x, int width, const Norm&, float* out);
+  // `turns` holds `pairs` cosines, then as many sines. Element i turns with element i + pairs.
+  void (*load_head)(const float* x, int width, const float* turns, int pairs, float scale,
+                    float* out);
+
+  void (*fold)(float* total, const float* partial, int depth);
+};
+
+}  // namespace headstart

@@ -1,0 +1,116 @@
+// Weights, keys and values stored as fp32, bf16 or fp16. The arithmetic is fp32 in all three.
+#pragma once
+
+#include "kernels/vector_math.h"
+
+namespace headstart::HEADSTART_ISA {
+
+struct Fp32 {
+  using Element = float;
+  static ALWAYS_INLINE Vec widen(const Element* from) { return load(from); }
+  static ALWAYS_INLINE Element narrow(float x) { return x; }
+};
+
+struct Bf16 {
+  using Element = uint16_t;
+  static ALWAYS_INLINE Vec widen(const Element* from) {
+    return (Vec)(zero_extend(load<LaneHalves>(from)) << 16);
+  }
+  static ALWAYS_INLINE Element narrow(float x) {  // to nearest, ties to even
+    const uint32_t bits = load<uint32_t>(&x);
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+};
+
+struct Fp16 {
+  using Element = uint16_t;
+  static ALWAYS_INLINE Vec widen(const Element* from) { return widen_fp16(load<LaneHalves>(from)); }
+  static ALWAYS_INLINE Element narrow(float x) {  // to nearest, ties to even; saturates
+    const uint32_t sign = load<uint32_t>(&x) >> 16 & 0x8000;
+    const float magnitude = least(__builtin_fabsf(x), 65504.0f);
+    if (magnitude < 0x1p-14f) {
+      const float aligned = magnitude + 0.5f;  // whose last bit is 2^-24, as a subnormal's is
+      return sign | (load<uint32_t>(&aligned) & 0x7ff);
+    }
+    const uint32_t bits = load<uint32_t>(&magnitude) - ((127 - 15) << 23);
+    return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+  }
+};
+
+template <class Type>
+struct FloatFormat {
+  using Element = typename Type::Element;
+  static constexpr bool kQuantized = false;
+  static constexpr int kElementBytes = sizeof(Element);
+
+  static size_t encoded_bytes(int depth) { return depth * sizeof(float); }
+  static void encode(float* x, int depth, byte* row) {
+    __builtin_memcpy(row, x, encoded_bytes(depth));
+  }
+
+  static void store_column(float* weights, int depth, byte* panels, float*, int column) {
+    Element* out = reinterpret_cast<Element*>(panels) + column_offset(column, depth, 1);
+    for (int k = 0; k < depth; ++k) out[k * kPanel] = Type::narrow(weights[k]);
+  }
+
+  // Values are plain rows, one for each token.
+  static void store_value(float* value, int depth, byte* values, float*, int slot) {
+    Element* out = reinterpret_cast<Element*>(values) + slot * depth;
+    for (int k = 0; k < depth; ++k) out[k] = Type::narrow(value[k]);
+  }
+
+  // out[Rows][kTileColumns] = rows x the tile of columns that starts at `column`.
+  template <int Rows>
+  static void multiply(const byte* rows, size_t row_stride, const byte* panels, const float*,
+                       int column, int depth, float* out, size_t out_stride) {
+    const Element* weights =
+        reinterpret_cast<const Element*>(panels) + column_offset(column, depth, 1);
+    Vec sums[Rows][kTileVecs] = {};
+    accumulate(sums, reinterpret_cast<const float*>(rows), row_stride / sizeof(float), depth,
+               [&](int k, int v) {
+                 const Element* step = weights + k * kPanel + column_offset(v * kLanes, depth, 1);
+                 if (v * kLanes % kPanel == 0) prefetch_ahead<Rows>(step);
+                 return Type::widen(step);
+               });
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < kTileVecs; ++v) {
+        store(out + r * out_stride + v * kLanes, sums[r][v]);
+      }
+    }
+  }
+
+  // out[Rows][depth] += weights[Rows][count] x the first `count` values of a page.
+  template <int Rows>
+  static void mix(const float* weights, const byte* values, const float*, int count, int depth,
+                  float* out, size_t out_stride) {
+    for (int column = 0; column < depth; column += kTileColumns) {
+      const Element* first = reinterpret_cast<const Element*>(values) + column;
+      Vec sums[Rows][kTileVecs] = {};
+      accumulate(sums, weights, kSegmentTokens, count,
+                 [&](int k, int v) { return Type::widen(first + k * depth + v * kLanes); });
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (int v = 0; v < kTileVecs; ++v) {
+          float* to = out + r * out_stride + column + v * kLanes;
+          store(to, load(to) + sums[r][v]);
+        }
+      }
+    }
+  }
+
+ private:
+  // Each sum runs through its terms in order, so its bits do not depend on the rows beside it.
+  template <int Rows, class Load>
+  static ALWAYS_INLINE void accumulate(Vec (&sums)[Rows][kTileVecs], const float* x, size_t stride,
+                                       int count, Load load_weights) {
+    for (int k = 0; k < count; ++k) {
+      Vec weights[kTileVecs];
+      UNROLL for (int v = 0; v < kTileVecs; ++v) weights[v] = load_weights(k, v);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec factor = splat(x[r * stride + k]);
+        UNROLL for (int v = 0; v < kTileVecs; ++v) sums[r][v] = fma(factor, weights[v], sums[r][v]);
+      }
+    }
+  }
+};
+
+}  // namespace headstart::HEADSTART_ISA

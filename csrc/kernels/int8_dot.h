@@ -1,0 +1,83 @@
+// int8 products for processors that add four of them to an int32 in one instruction.
+#pragma once
+
+#include "kernels/int8_storage.h"
+
+namespace headstart::HEADSTART_ISA {
+
+struct Int8Products {
+  struct alignas(16) Header {  // followed by the row's values
+    float scale;
+    uint32_t start;  // cancels the 128 that was added to each weight
+  };
+
+  static size_t encoded_bytes(int depth) { return sizeof(Header) + depth; }
+
+  static void encode(float* x, int depth, byte* row) {
+    const Vec factor = 127 / hadamard(x, depth);
+    int8_t* out = reinterpret_cast<int8_t*>(row + sizeof(Header));
+    Ints sum = {};
+    for (int k = 0; k < depth; k += kGroup) {
+      quantize_group(x + k, factor, 0, out + k);
+      UNROLL for (int i = 0; i < kGroupVecs; ++i) {
+        sum = (Ints)((Bits)sum + (Bits)round_product(load(x + k + i * kLanes), factor));
+      }
+    }
+    const uint32_t start = kFirstOperandSigned ? 0 : sum_lanes((Bits)sum)[0] * -128u;
+    store(row, Header{kHadamardScale / factor[0], start});
+  }
+
+  // sums = rows x the tile of columns that starts at `weights`.
+  template <int Rows>
+  static ALWAYS_INLINE void multiply(const byte* rows, size_t stride, const byte* weights,
+                                     int depth, Ints (&sums)[Rows][kTileVecs]) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Ints start = (Ints)splat_word(rows + r * stride + offsetof(Header, start));
+      UNROLL for (int v = 0; v < kTileVecs; ++v) sums[r][v] = start;
+    }
+    rows += sizeof(Header);
+    for (const byte* end = rows + depth; rows < end; rows += 4, weights += kStepBytes) {
+      Bits w[kTileVecs];
+      load_step<Rows>(weights, depth, w);
+      UNROLL for (int v = 0; v < kTileVecs; ++v) w[v] ^= kFirstOperandSigned ? 0x80808080 : 0;
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Bits x = splat_word(rows + r * stride);
+        UNROLL for (int v = 0; v < kTileVecs; ++v) {
+          sums[r][v] = dot4(sums[r][v], w[v], x);
+          pin(sums[r][v]);
+        }
+      }
+    }
+  }
+
+  // A page's attention weights are scaled so that `weight_bound` becomes kTopWeight.
+  static constexpr float kTopWeight = kFirstOperandSigned ? 127 : 255;
+
+  static ALWAYS_INLINE Vec weight_bound(const Vec (&weights)[kPageTokens / kLanes]) {
+    Vec top = weights[0];
+    UNROLL for (int i = 1; i < kPageTokens / kLanes; ++i) top = max(top, weights[i]);
+    return max_lanes(top);
+  }
+
+  // sums = weights x the tile of value columns that starts at `values`.
+  template <int Rows>
+  static ALWAYS_INLINE void mix(const uint8_t (&weights)[Rows][kPageTokens], const byte* values,
+                                int count, int depth, Ints (&sums)[Rows][kTileVecs]) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < kTileVecs; ++v) sums[r][v] = Ints{};
+    }
+    for (int token = 0; token < count; token += 4, values += 4 * depth) {
+      Bits value[kTileVecs];
+      UNROLL for (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Bits weight = splat_word(weights[r] + token);
+        UNROLL for (int v = 0; v < kTileVecs; ++v) {
+          sums[r][v] = dot4(sums[r][v], weight, value[v]);
+          pin(sums[r][v]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace headstart::HEADSTART_ISA

@@ -1,0 +1,89 @@
+// How weights, keys and values are stored in int8: rotated, with one scale for each row.
+#pragma once
+
+#include "kernels/vector_math.h"
+
+namespace headstart::HEADSTART_ISA {
+
+// Rows are quantized in groups of 32 values. Value i of a group belongs to its half i / 2 % 2:
+// these are the 16 products that meet in one int16 when a processor multiplies bytes in pairs.
+constexpr int kGroup = 32, kGroupVecs = kGroup / kLanes, kGroupSteps = kGroup / 4;
+constexpr int kSameHalf = (kLanes - 1) & ~2;  // as a mask for sum_lanes
+constexpr int kStepBytes = 4 * kPanel;
+
+// No half of a stored weight or key is longer than this, so that int8_short_sums.h can bound its
+// sums. A half of Gaussian weights scaled to +-127 is about 150 long, so the limit costs little.
+constexpr float kWeightLength = 216;
+
+// Rounding 16 values lengthens them by at most sqrt(16) / 2; the rest covers float error.
+constexpr float kRoundingSlack = 2.01f;
+
+// Every lane gets the squared Euclidean length of its half.
+ALWAYS_INLINE Vec squared_half_lengths(const Vec (&group)[kGroupVecs]) {
+  Vec sum = group[0] * group[0];
+  UNROLL for (int i = 1; i < kGroupVecs; ++i) sum = fma(group[i], group[i], sum);
+  return sum_lanes<kSameHalf>(sum);
+}
+
+template <class Byte>
+ALWAYS_INLINE void quantize_group(const float* x, Vec factor, int offset, Byte* out) {
+  Ints rounded[kGroupVecs];
+  UNROLL for (int i = 0; i < kGroupVecs; ++i) {
+    rounded[i] = (Ints)((Bits)round_product(load(x + i * kLanes), factor) + offset);
+  }
+  store_bytes(out, rounded);
+}
+
+// Four weights of each column of a tile.
+template <int Rows>
+ALWAYS_INLINE void load_step(const byte* weights, int depth, Bits (&step)[kTileVecs]) {
+  UNROLL for (int v = 0; v < kTileVecs; ++v) {
+    const byte* from = weights + column_offset(v * kLanes, depth, 4);
+    if (v * kLanes % kPanel == 0) prefetch_ahead<Rows>(from);
+    step[v] = load<Bits>(from);
+  }
+}
+
+struct Int8Storage {
+  static constexpr bool kQuantized = true;
+  static constexpr int kElementBytes = 1;
+
+  // Weights and keys are stored plus 128, since x86 multiplies unsigned by signed bytes.
+  static void store_column(float* weights, int depth, byte* panels, float* scales, int column) {
+    const Vec full_range = 127 / hadamard(weights, depth);
+    Vec longest = splat(1);
+    for (int k = 0; k < depth; k += kGroup) {
+      Vec group[kGroupVecs];
+      UNROLL for (int i = 0; i < kGroupVecs; ++i) {
+        group[i] = load(weights + k + i * kLanes) * full_range;
+      }
+      longest = max(longest, squared_half_lengths(group));
+    }
+    const float fit = (kWeightLength - kRoundingSlack) / __builtin_sqrtf(max_lanes(longest)[0]);
+    const Vec factor = full_range * least(1.0f, fit);
+    scales[column] = kHadamardScale / factor[0];
+
+    byte* out = panels + column_offset(column, depth, 4);
+    for (int k = 0; k < depth; k += kGroup) {
+      uint8_t group[kGroup];
+      quantize_group(weights + k, factor, 128, group);
+      UNROLL for (int step = 0; step < kGroupSteps; ++step, out += kStepBytes) {
+        store(out, load<uint32_t>(group + 4 * step));
+      }
+    }
+  }
+
+  // Values are signed and laid out [tokens / 4][depth][4], since their sums run over tokens.
+  static void store_value(float* value, int depth, byte* values, float* scales, int slot) {
+    const Vec factor = 127 / hadamard(value, depth);
+    scales[slot] = kHadamardScale / factor[0];
+    int8_t* out = reinterpret_cast<int8_t*>(values) + (slot & -4) * depth + slot % 4;
+    for (int k = 0; k < depth; k += kGroup) {
+      int8_t group[kGroup];
+      quantize_group(value + k, factor, 0, group);
+      UNROLL for (int i = 0; i < kGroup; ++i) out[4 * (k + i)] = group[i];
+    }
+  }
+};
+
+}  // namespace headstart::HEADSTART_ISA

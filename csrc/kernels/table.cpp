@@ -1,0 +1,35 @@
+// Compiled once for each instruction set, into the namespace HEADSTART_ISA.
+#include "kernels/attention.h"
+#include "kernels/floats.h"
+#include "kernels/int8.h"
+#include "kernels/linear.h"
+#include "kernels/rows.h"
+
+namespace headstart::HEADSTART_ISA {
+
+template <class F>
+constexpr Format kFormat = {
+    .element_bytes = F::kElementBytes,
+    .encoded_bytes = F::encoded_bytes,
+    .encode = F::encode,
+    .store_column = F::store_column,
+    .multiply = multiply<F>,
+    .page_bytes = page_bytes<F>,
+    .store_token = store_token<F>,
+    .attend = attend<F>,
+    .finish_attention = finish_attention<F>,
+};
+
+// constinit: an initializer would run when the library loads, before any processor check.
+extern constinit const Kernels kKernels = {
+    .tile_rows = kTileRows,
+    .strip_columns = kStripColumns,
+    .formats = {kFormat<Int8Format>, kFormat<FloatFormat<Bf16>>, kFormat<FloatFormat<Fp16>>,
+                kFormat<FloatFormat<Fp32>>},
+    .widen = widen,
+    .normalize = normalize,
+    .load_head = load_head,
+    .fold = fold,
+};
+
+}  // namespace headstart::HEADSTART_ISA

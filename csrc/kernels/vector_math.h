@@ -1,0 +1,173 @@
+// Arithmetic on whole vectors, for any instruction set.
+#pragma once
+
+#include <utility>
+
+#include HEADSTART_ISA_HEADER
+#include "kernels.h"
+
+namespace headstart::HEADSTART_ISA {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2e = 1.44269504f;
+constexpr int kBlockVecs = kBlock / kLanes;
+constexpr int kTileColumns = kTileVecs * kLanes;
+
+template <class T = Vec>
+ALWAYS_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+ALWAYS_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Not std::min: a function from outside this namespace must never be compiled with these flags.
+template <class T>
+ALWAYS_INLINE constexpr T least(T a, T b) {
+  return a < b ? a : b;
+}
+
+ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
+ALWAYS_INLINE Bits splat_word(const void* from) { return load<uint32_t>(from) + Bits{}; }
+ALWAYS_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
+ALWAYS_INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
+
+// Holds a running sum where it is. Left alone, GCC regroups unrolled integer sums into trees that
+// need more registers than there are.
+template <class T>
+ALWAYS_INLINE void pin([[maybe_unused]] T& sum) {
+#ifdef __AVX2__
+  asm volatile("" : "+v"(sum));
+#endif
+}
+
+template <int... I>
+constexpr Ints lane_numbers(std::integer_sequence<int, I...>) {
+  return Ints{I...};
+}
+constexpr Ints kLaneNumbers = lane_numbers(std::make_integer_sequence<int, kLanes>{});
+
+// Lanes from `count` on become `filler`, whatever they held.
+ALWAYS_INLINE Vec keep_first(int count, Vec x, float filler = 0) {
+  return kLaneNumbers < count ? x : splat(filler);
+}
+
+// Lane i of the result is lane i ^ Distance of x.
+template <int Distance, class T>
+ALWAYS_INLINE T swap_lanes(T x) {
+#ifdef __clang__
+  return [x]<int... I>(std::integer_sequence<int, I...>) {
+    return __builtin_shufflevector(x, x, (I ^ Distance)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+#else
+  return __builtin_shuffle(x, kLaneNumbers ^ Distance);
+#endif
+}
+
+// Every lane gets the sum of the lanes whose numbers differ from its own only in the bits of Mask.
+template <int Mask = kLanes - 1, class T>
+ALWAYS_INLINE T sum_lanes(T x) {
+  if constexpr (Mask == 0) {
+    return x;
+  } else {
+    return sum_lanes<Mask & (Mask - 1)>(x + swap_lanes<Mask & -Mask>(x));
+  }
+}
+
+template <int Mask = kLanes - 1>
+ALWAYS_INLINE Vec max_lanes(Vec x) {
+  if constexpr (Mask == 0) {
+    return x;
+  } else {
+    return max_lanes<Mask & (Mask - 1)>(max(x, swap_lanes<Mask & -Mask>(x)));
+  }
+}
+
+// Adding this leaves the nearest integer in the low bits of a float below 2^22.
+constexpr float kRounder = 0x1.8p23f;
+
+ALWAYS_INLINE Ints round_product(Vec x, Vec factor) {
+  return (Ints)((Bits)fma(x, factor, splat(kRounder)) - (Bits)splat(kRounder));
+}
+
+// 2^x for x <= 127, and exactly 0 from -127 down. Minimax polynomials on [-1/2, 1/2]: the rough
+// one errs by 1e-4, far below an int8 step, and the other by 1e-7. Both give exactly 1 at 0.
+template <bool Rough = false>
+ALWAYS_INLINE Vec exp2(Vec x) {
+  x = max(splat(-127), x);
+  const Vec biased = x + (kRounder + 127);
+  const Vec f = x - (biased - (kRounder + 127));
+  Vec p;
+  if constexpr (Rough) {
+    p = fma(fma(splat(0.0550089318f), f, splat(0.242210979f)), f, splat(0.693282929f));
+  } else {
+    p = fma(fma(splat(0.00132647274f), f, splat(0.00967151297f)), f, splat(0.0555073375f));
+    p = fma(fma(p, f, splat(0.240222421f)), f, splat(0.693146978f));
+  }
+  return fma(p, f, splat(1)) * (Vec)((Bits)biased << 23);
+}
+
+ALWAYS_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp2(-max(splat(-126), x * kLog2e))); }
+
+template <int Distance = 1>
+ALWAYS_INLINE Vec hadamard_lanes(Vec x) {
+  if constexpr (Distance == kLanes) {
+    return x;
+  } else {
+    const Vec signs = (kLaneNumbers & Distance) != 0 ? splat(-1) : splat(1);
+    return hadamard_lanes<2 * Distance>(fma(x, signs, swap_lanes<Distance>(x)));
+  }
+}
+
+// What makes `hadamard` orthonormal, and so its own inverse. Callers fold it into a scale.
+constexpr float kHadamardScale = 1.0f / 8;
+
+// Applies the Walsh-Hadamard transform to each block, which spreads an outlier over 64 values.
+// Returns the largest magnitude of the result, in every lane, raised so that it can divide.
+inline Vec hadamard(float* x, int depth) {
+  Vec top = splat(1e-25f);
+  for (const float* end = x + depth; x < end; x += kBlock) {
+    Vec v[kBlockVecs];
+    UNROLL for (int i = 0; i < kBlockVecs; ++i) v[i] = hadamard_lanes(load(x + i * kLanes));
+    UNROLL for (int distance = 1; distance < kBlockVecs; distance *= 2) {
+      UNROLL for (int i = 0; i < kBlockVecs; ++i) {
+        if (i & distance) continue;
+        const Vec a = v[i], b = v[i + distance];
+        v[i] = a + b, v[i + distance] = a - b;
+      }
+    }
+    Vec block_top = {};
+    UNROLL for (int i = 0; i < kBlockVecs; ++i) {
+      store(x + i * kLanes, v[i]);
+      block_top = max(block_top, abs(v[i]));
+    }
+    top = max(top, block_top);
+  }
+  return max_lanes(top);
+}
+
+// Calls `tile.operator()<Rows>(first)` on runs of rows that cover 0 .. count.
+template <int Rows = kTileRows, class Tile>
+ALWAYS_INLINE void for_row_tiles(int first, int count, Tile&& tile) {
+  for (; count - first >= Rows; first += Rows) tile.template operator()<Rows>(first);
+  if constexpr (Rows > 1) {
+    if (first < count) for_row_tiles<Rows - 1>(first, count, tile);
+  }
+}
+
+// A tile with few rows waits on memory, and hardware prefetch stops at every 4 KiB boundary.
+template <int Rows>
+ALWAYS_INLINE void prefetch_ahead(const void* stream) {
+  if constexpr (Rows < kTileRows) __builtin_prefetch(static_cast<const byte*>(stream) + 2048);
+}
+
+// Where a column starts, in elements, within panels that hold `per_step` values of it at a step.
+ALWAYS_INLINE size_t column_offset(int column, int depth, int per_step) {
+  return size_t(column & -kPanel) * depth + (column & (kPanel - 1)) * per_step;
+}
+
+}  // namespace headstart::HEADSTART_ISA

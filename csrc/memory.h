@@ -1,0 +1,74 @@
+// Memory for weights, pages and scratch work. All of it starts on a cache line.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <new>
+#include <vector>
+
+namespace headstart {
+
+template <class T>
+constexpr T divide_up(T value, T step) {
+  return (value + step - 1) / step;
+}
+
+template <class T>
+constexpr T round_up(T value, T step) {
+  return divide_up(value, step) * step;
+}
+
+// An odd number of cache lines, so that the rows of a tile fall into different cache sets.
+constexpr size_t padded_stride(size_t bytes) { return (divide_up<size_t>(bytes, 64) | 1) * 64; }
+
+// Zeroed memory, on huge pages where the system allows, that costs nothing until it is touched.
+class Mapping {
+ public:
+  explicit Mapping(size_t bytes);
+  Mapping(const Mapping&) = delete;
+  ~Mapping();
+
+  std::byte* data() const { return data_; }
+
+ private:
+  size_t mapped_bytes_;
+  void* mapped_;
+  std::byte* data_;
+};
+
+// Lays matrices end to end, so that small ones share huge pages. Freed as a whole.
+class Arena {
+ public:
+  std::byte* allocate(size_t bytes);
+  size_t used_bytes() const { return used_; }
+
+ private:
+  std::vector<std::unique_ptr<Mapping>> mappings_;
+  std::byte* next_ = nullptr;
+  size_t left_ = 0, used_ = 0;
+};
+
+// Grows to the largest size asked of it. Growing discards the contents.
+class Scratch {
+ public:
+  template <class T>
+  T* reserve(size_t count) {
+    if (count * sizeof(T) > bytes_) {
+      data_.reset();
+      bytes_ = 0;  // in case the allocation throws
+      data_.reset(::operator new(count * sizeof(T), kAlignment));
+      bytes_ = count * sizeof(T);
+    }
+    return static_cast<T*>(data_.get());
+  }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(void* data) const { ::operator delete(data, kAlignment); }
+  };
+  std::unique_ptr<void, Free> data_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace headstart

@@ -1,0 +1,150 @@
+#include "plan.h"
+
+#include <chrono>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+namespace headstart {
+namespace {
+
+template <class Work>
+double seconds_of(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+bool all_below(Batch::Ints values, int limit) {
+  return std::ranges::all_of(values, [=](int value) { return value >= 0 && value < limit; });
+}
+
+}  // namespace
+
+Plan::Plan(std::shared_ptr<Runtime> runtime, Dtype kv_dtype, AttentionShape shape, int pages)
+    : runtime_(std::move(runtime)), attention_(*runtime_, kv_dtype, shape, pages) {}
+
+Matrix& Plan::new_matrix(Dtype dtype, int inputs, int outputs, bool gated) {
+  return matrices_.emplace_back(*runtime_, weights_, dtype, inputs, outputs, gated);
+}
+
+void Plan::add(std::string name, std::function<void(const Batch&)> run) {
+  ops_.push_back({std::move(name), std::move(run)});
+}
+
+const Rows& Plan::resize(int buffer, int count, int width) {
+  Buffer& chosen = buffers_[buffer];
+  return chosen.rows = Rows::in(chosen.memory, count, width);
+}
+
+Norm Plan::keep(const std::optional<NormWeights>& norm, int width) {
+  if (!norm) return {};
+  auto padded = [&](const std::vector<float>& values) {
+    require(std::ssize(values) == width, "the norm does not fit the matrix");
+    void* copy = weights_.allocate(round_up(width, kBlock) * sizeof(float));
+    return static_cast<const float*>(std::memcpy(copy, values.data(), width * sizeof(float)));
+  };
+  return {padded(norm->gain), norm->bias.empty() ? nullptr : padded(norm->bias), norm->epsilon,
+          norm->centered};
+}
+
+void Plan::add_embed(Tensor tokens, std::optional<Tensor> positions, int out) {
+  require(!positions || positions->width == tokens.width, "the tables differ in width");
+  add("embed", [=, this](const Batch& batch) {
+                    require(all_below(batch.tokens, tokens.rows), "a token is out of range");
+                    require(!positions || all_below(batch.positions, positions->rows),
+                            "a position is out of range");
+                    const Rows& x = resize(out, batch.size(), tokens.width);
+                    const auto widen = runtime_->kernels.widen;
+                    runtime_->for_each_row(x.count, x.width, [&](int row, float* spare) {
+                      widen(tokens[batch.tokens[row]], tokens.dtype, x.width, x[row]);
+                      if (!positions) return;
+                      widen((*positions)[batch.positions[row]], positions->dtype, x.width, spare);
+                      for (int i = 0; i < x.width; ++i) x[row][i] += spare[i];
+                    });
+  });
+}
+
+// Computed for each step and shared by its layers: a table for 128k positions would take 64 MB.
+void Plan::add_turns(std::vector<float> frequencies, int out) {
+  add("embed", [=, this](const Batch& batch) {
+                    const int pairs = static_cast<int>(frequencies.size());
+                    const Rows& turns = resize(out, batch.size(), 2 * pairs);
+                    runtime_->for_each_row(turns.count, 0, [&](int row, float*) {
+                      for (int i = 0; i < pairs; ++i) {
+                        // Rounded to a float first, as it was when the model was trained.
+                        const float angle = batch.positions[row] * frequencies[i];
+                        turns[row][i] = std::cos(angle), turns[row][pairs + i] = std::sin(angle);
+                      }
+                    });
+  });
+}
+
+void Plan::add_linear(const Matrix& matrix, int x, const std::optional<NormWeights>& norm,
+                      Activation activation, std::optional<int> residual, int out) {
+  const std::string name =
+      "linear " + std::to_string(matrix.inputs()) + "x" + std::to_string(matrix.outputs());
+  add(name, [=, this, &matrix, kept = keep(norm, matrix.inputs())](const Batch&) {
+                    matrix.apply(rows(x), kept, activation, residual ? &rows(*residual) : nullptr,
+                                 resize(out, rows(x).count, matrix.outputs()));
+  });
+}
+
+void Plan::add_attend(int layer, int qkv, std::optional<int> turns, float scale, bool outputs_only,
+                      int out) {
+  add("attention", [=, this](const Batch& batch) {
+                    const Batch::Ints queries = outputs_only ? batch.output_rows : all_rows_;
+                    const int count = static_cast<int>(queries.size());
+                    attention_.apply(batch, layer, rows(qkv), turns ? rows(*turns) : Rows{}, scale,
+                                     queries, resize(out, count, attention_.query_width()));
+  });
+}
+
+void Plan::add_keep_outputs(int x, int out) {
+  add("embed", [=, this](const Batch& batch) {
+                    const Rows& all = rows(x);
+                    require(all.count == batch.size(), "the output rows were already chosen");
+                    const Rows& kept = resize(out, std::ssize(batch.output_rows), all.width);
+                    for (int row = 0; row < kept.count; ++row) {
+                      std::copy_n(all[batch.output_rows[row]], all.width, kept[row]);
+                    }
+  });
+}
+
+void Plan::set_head(const Matrix& matrix, int x, const std::optional<NormWeights>& norm) {
+  head_ = Head{&matrix, x, keep(norm, matrix.inputs())};
+}
+
+void Plan::step(const Batch& batch) {
+  require(batch.positions.size() == batch.tokens.size() && batch.slots.size() == batch.tokens.size(),
+          "the batch's arrays disagree in size");
+  require(all_below(batch.output_rows, batch.size()) && std::ranges::is_sorted(batch.output_rows),
+          "the output rows are out of range or order");
+  attention_.check(batch);
+  const std::lock_guard lock(runtime_->mutex);
+  all_rows_.resize(batch.size());
+  std::iota(all_rows_.begin(), all_rows_.end(), 0);
+  for (Op& op : ops_) op.seconds += seconds_of([&] { op.run(batch); });
+}
+
+void Plan::head(int first_row, const Rows& out) {
+  const std::lock_guard lock(runtime_->mutex);
+  require(head_ && first_row >= 0 && first_row + out.count <= rows(head_->x).count,
+          "the last step had no such output rows");
+  require(out.stride >= size_t(round_up(out.width, kBlock)), "the logits' rows are too short");
+  head_->seconds += seconds_of([&] {
+    head_->matrix->apply(rows(head_->x).slice(first_row, out.count), head_->norm, Activation::kNone,
+                         nullptr, out);
+  });
+}
+
+std::map<std::string, double> Plan::take_profile() {
+  const std::lock_guard lock(runtime_->mutex);
+  std::map<std::string, double> profile;
+  for (Op& op : ops_) profile[op.name] += std::exchange(op.seconds, 0);
+  if (head_) profile["head"] = std::exchange(head_->seconds, 0);
+  return profile;
+}
+
+}  // namespace headstart

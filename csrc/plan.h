@@ -1,0 +1,80 @@
+// A decoder as a recorded list of ops, which one call runs from tokens to hidden states.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "attention.h"
+#include "linear.h"
+
+namespace headstart {
+
+struct NormWeights {
+  std::vector<float> gain, bias;  // `bias` may be empty
+  float epsilon;
+  bool centered;
+};
+
+// Ops name their inputs and output by buffer number. An output is never one of the op's inputs.
+class Plan {
+ public:
+  Plan(std::shared_ptr<Runtime> runtime, Dtype kv_dtype, AttentionShape shape, int pages);
+
+  Matrix& new_matrix(Dtype dtype, int inputs, int outputs, bool gated);
+
+  // The tables are read in place, and must outlive the plan.
+  void add_embed(Tensor tokens, std::optional<Tensor> positions, int out);
+  void add_turns(std::vector<float> frequencies, int out);
+  void add_linear(const Matrix& matrix, int x, const std::optional<NormWeights>& norm,
+                  Activation activation, std::optional<int> residual, int out);
+  void add_attend(int layer, int qkv, std::optional<int> turns, float scale, bool outputs_only,
+                  int out);
+  void add_keep_outputs(int x, int out);
+  void set_head(const Matrix& matrix, int x, const std::optional<NormWeights>& norm);
+
+  void step(const Batch& batch);
+  // Logits for some of the last step's output rows. `out.stride` must cover whole blocks.
+  void head(int first_row, const Rows& out);
+
+  int vocabulary() const { return head_ ? head_->matrix->outputs() : 0; }
+  size_t weight_bytes() const { return weights_.used_bytes(); }
+  // Seconds spent in each kind of op since the last call.
+  std::map<std::string, double> take_profile();
+
+ private:
+  struct Buffer {
+    Scratch memory;
+    Rows rows;
+  };
+  struct Op {
+    std::string name;
+    std::function<void(const Batch&)> run;
+    double seconds = 0;
+  };
+  struct Head {
+    const Matrix* matrix;
+    int x;
+    Norm norm;
+    double seconds = 0;
+  };
+
+  void add(std::string name, std::function<void(const Batch&)> run);
+  const Rows& rows(int buffer) const { return buffers_.at(buffer).rows; }
+  const Rows& resize(int buffer, int count, int width);
+  Norm keep(const std::optional<NormWeights>& norm, int width);
+
+  std::shared_ptr<Runtime> runtime_;
+  Arena weights_;
+  std::deque<Matrix> matrices_;
+  PagedAttention attention_;
+  std::map<int, Buffer> buffers_;
+  std::vector<Op> ops_;
+  std::optional<Head> head_;
+  std::vector<int32_t> all_rows_;
+};
+
+}  // namespace headstart

@@ -1,0 +1,70 @@
+// What every op runs on: the chosen kernels, the threads, and their scratch memory.
+#pragma once
+
+#include <algorithm>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "dispatch.h"
+#include "memory.h"
+#include "pool.h"
+
+namespace headstart {
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// Activations, a row for each token. Rows are readable and writable to the end of their block.
+struct Rows {
+  float* data = nullptr;
+  size_t stride = 0;
+  int count = 0, width = 0;
+
+  float* operator[](int row) const { return data + row * stride; }
+  Rows slice(int first, int length) const { return {(*this)[first], stride, length, width}; }
+
+  static Rows in(Scratch& memory, int count, int width) {
+    const size_t stride = padded_stride(round_up(width, kBlock) * sizeof(float)) / sizeof(float);
+    return {memory.reserve<float>(count * stride), stride, count, width};
+  }
+};
+
+// A matrix of floats as a checkpoint holds it: row after row, not necessarily aligned.
+struct Tensor {
+  const byte* data;
+  Dtype dtype;
+  int rows, width;
+
+  const byte* operator[](int row) const {
+    return data + size_t(row) * width * (dtype == Dtype::kFp32 ? 4 : 2);
+  }
+};
+
+// Models may share a runtime. Whoever runs ops on it holds `mutex` meanwhile.
+struct Runtime {
+  Runtime(const std::string& isa, int threads)
+      : kernels(kernels_for(isa)), pool(std::max(threads, 1)) {}
+
+  const Format& format(Dtype dtype) const { return kernels.formats[static_cast<int>(dtype)]; }
+
+  // Calls visit(index, spare) for each index below `count`. `spare` is room for `width` floats
+  // that belongs to the visiting thread. A few rows are quicker done than handed to another.
+  template <class Visit>
+  void for_each_row(int count, int width, const Visit& visit) {
+    constexpr int kRowsPerTask = 16;
+    const Rows spare = Rows::in(spare_rows, pool.size(), width);
+    pool.run(divide_up(count, kRowsPerTask), [&](int task, int worker) {
+      const int first = task * kRowsPerTask, end = std::min(count, first + kRowsPerTask);
+      for (int index = first; index < end; ++index) visit(index, spare[worker]);
+    });
+  }
+
+  const Kernels& kernels;
+  ThreadPool pool;
+  std::mutex mutex;
+  Scratch spare_rows, encoded_rows, partials;
+};
+
+}  // namespace headstart

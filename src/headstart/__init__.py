@@ -1,0 +1,34 @@
+"""An LLM inference engine built for the first token of a long prompt.
+
+The names in `__all__` are the library's whole public surface; the subpackages are private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from headstart.errors import EngineError, HeadstartError, ModelError, RequestError, SettingsError
+
+if TYPE_CHECKING:
+    from headstart.engine.completion import Completion
+    from headstart.llm import LLM
+    from headstart.sampling.logprobs import TokenLogprob
+
+__all__ = [
+    "LLM",
+    "Completion",
+    "EngineError",
+    "HeadstartError",
+    "ModelError",
+    "RequestError",
+    "SettingsError",
+    "TokenLogprob",
+]
+
+# Imported on first use, so that `headstart --help` does not wait for numpy.
+_HOMES = {"LLM": "llm", "Completion": "engine.completion", "TokenLogprob": "sampling.logprobs"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'headstart' has no attribute {name!r}")
+    return getattr(import_module(f"headstart.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Each backend compiles the decoder into a step function."""

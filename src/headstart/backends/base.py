@@ -1,0 +1,32 @@
+"""What the engine needs of a backend."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+
+
+class Batch(NamedTuple):
+    """One step's work: a flat run of tokens from many sequences, without padding."""
+
+    tokens: Ints
+    positions: Ints  # for each token
+    slots: Ints  # for each token, where its K and V go: page * page_tokens + offset
+    row_starts: Ints  # for each sequence, the row of its first token; then the number of rows
+    lengths: Ints  # for each sequence, how many tokens it has stored once this step's are
+    page_starts: Ints  # for each sequence, where its pages begin in `pages`; then their number
+    pages: Ints
+    output_rows: Ints  # ascending: the rows whose logits will be asked for
+
+
+class Backend(Protocol):
+    page_tokens: int
+    pages: int
+
+    def step(self, batch: Batch) -> None:
+        """Store the batch's K and V, and keep the hidden states of its output rows."""
+
+    def head(self, first: int, count: int) -> NDArray[np.float32]:
+        """Logits [count, vocabulary] for a slice of the last step's output rows."""

@@ -1,0 +1,1 @@
+"""The decoder on our own vector kernels."""

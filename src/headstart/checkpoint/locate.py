@@ -1,0 +1,82 @@
+"""From what a user calls a model to a folder on this machine."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from headstart.checkpoint import files
+from headstart.errors import ModelError
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = (
+    files.GENERATION_CONFIG,
+    files.CHAT_TEMPLATE,
+    files.SPECIAL_TOKENS,
+    files.TOKENIZER_CONFIG,
+    files.TOKENIZER,
+)
+
+
+def locate(model: str, vet: Callable[[Path], object]) -> Path:
+    """The folder named `model`, or else the hub model of that id, downloaded if need be.
+
+    `vet` gets a folder with only config.json in it, and may raise to spare the download.
+    """
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise ModelError(f"{model} is a file. Give the folder that holds {files.CONFIG}.")
+
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(model, files.CONFIG)
+        if isinstance(config, str) and _is_whole(Path(config).parent):
+            return Path(config).parent  # a second start needs no network
+        return _download(model, vet)
+    except errors.HFValidationError:
+        problem = "is neither a folder nor a hub id such as owner/name. Check the path."
+    except errors.GatedRepoError:
+        problem = "is gated. Accept its licence on huggingface.co, then set HF_TOKEN."
+    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError):
+        problem = (
+            "is neither a folder nor a model on the Hugging Face hub. "
+            "Check the name, or set HF_TOKEN if the model is private."
+        )
+    except (OSError, errors.HTTPError) as error:
+        problem = (
+            f"is not a folder and could not be downloaded: {str(error).strip()}\n"
+            "Check the name, the network and the free disk space, or give a local folder."
+        )
+    raise ModelError(f"The model {model!r} {problem}")
+
+
+def _is_whole(folder: Path) -> bool:
+    # Weights are downloaded last, so the optional files were already looked for.
+    needed = [files.TOKENIZER, files.TOKENIZER_CONFIG, *files.weight_files(folder)]
+    return all((folder / name).exists() for name in needed)
+
+
+def _download(model: str, vet: Callable[[Path], object]) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    logger.info("Downloading %s", model)
+    folder = Path(hf_hub_download(model, files.CONFIG)).parent
+    vet(folder)
+
+    def fetch(name: str) -> bool:
+        try:
+            # The folder is named for a commit, so all the files come from the same one.
+            hf_hub_download(model, name, revision=folder.name)
+        except errors.RemoteEntryNotFoundError:
+            return False
+        return True
+
+    for name in _SMALL_FILES:
+        fetch(name)
+    if not fetch(files.WEIGHTS) and fetch(files.WEIGHTS_INDEX):
+        for name in files.weight_files(folder):
+            fetch(name)
+    return folder

@@ -1,0 +1,1 @@
+"""The step loop: continuous batching of many requests over one backend."""

@@ -1,0 +1,37 @@
+"""What generation gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from headstart.sampling.logprobs import TokenLogprob
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Completion:
+    """A whole answer or, in a stream, the piece that one token adds to it."""
+
+    text: str
+    token_ids: list[int]  # including an end token, and those that spell a stop string
+    finish_reason: FinishReason | None  # None until a stream's last piece
+    logprobs: list[TokenLogprob] | None  # for each token, if they were asked for
+    text_offsets: list[int]  # for each token, the character of the answer at which it starts
+    prompt_tokens: int
+    cached_tokens: int  # how many of the prompt's tokens came from the prefix cache
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def join(pieces: Sequence[Completion]) -> Completion:
+    """The whole answer, which is by construction what its stream adds up to."""
+    logprobs = [entry for piece in pieces for entry in piece.logprobs or ()]
+    return replace(
+        pieces[-1],
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token for piece in pieces for token in piece.token_ids],
+        logprobs=None if pieces[-1].logprobs is None else logprobs,
+        text_offsets=[offset for piece in pieces for offset in piece.text_offsets],
+    )

@@ -1,0 +1,64 @@
+"""From prompts and options to checked requests. Whatever is wrong with one is found here."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from headstart.engine.generation import Generation, Observer
+from headstart.engine.request import Request
+from headstart.errors import Fault, RequestError
+from headstart.sampling.params import read_defaults
+from headstart.text.template import ChatTemplate, Message
+from headstart.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+
+
+class Intake:
+    def __init__(self, folder: Path, vocab_size: int, context: int) -> None:
+        self.vocab_size, self.context = vocab_size, context
+        self._tokenizer = Tokenizer(folder)
+        self._template = ChatTemplate(folder, self._tokenizer.named_tokens)
+        self._defaults = read_defaults(folder)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(prompt)
+        try:
+            if not isinstance(prompt, bytes):
+                return [operator.index(token) for token in prompt]
+        except TypeError:
+            pass
+        raise RequestError("A prompt must be a string or a list of token ids.", "prompt")
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        # A template writes the start token itself.
+        return self._tokenizer.encode(self._template.render(messages), add_special_tokens=False)
+
+    def request(
+        self,
+        prompt: Prompt,
+        options: Mapping[str, object],
+        observer: Observer | None = None,
+    ) -> Request:
+        """With an `observer`, logits are computed for every token of the prompt too."""
+        params = self._defaults.updated(options)
+        tokens = self.encode(prompt)
+        if not tokens:
+            raise RequestError("The prompt is empty. Give at least one token.", "prompt")
+        if len(tokens) + (params.max_tokens != 0) > self.context:
+            raise RequestError(
+                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}, "
+                "the answer included. Shorten the prompt, or load the model with a larger context.",
+                "prompt",
+                Fault.TOO_LONG,
+            )
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"The token id {token} is out of range. Use 0 to {self.vocab_size - 1}.",
+                    "prompt",
+                )
+        generation = Generation(params, self._tokenizer, len(tokens), self.context, observer)
+        return Request(tokens, generation, next_output=0 if observer else len(tokens) - 1)

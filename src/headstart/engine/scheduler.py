@@ -1,0 +1,119 @@
+"""Decides which tokens each step computes, and who holds pages. No tensors here."""
+
+from collections import deque
+
+from headstart.cache.pool import PagePool, page_key
+from headstart.engine.budget import Budget
+from headstart.engine.request import Chunk, Request
+
+_MOST_RUNNING = 256
+
+# A waiting prompt counts as one token shorter for every four that other prompts get to read.
+_TOKENS_READ_PER_TOKEN_AGED = 4
+
+
+class Scheduler:
+    """The oldest request always advances, provided that each could fit in the pool alone.
+
+    Requests are admitted in order of arrival and preempted in the reverse order, so both queues
+    stay sorted, and every running request is older than every waiting one.
+    """
+
+    def __init__(self, pool: PagePool, *, prefix_cache: bool) -> None:
+        self._pool, self._prefix_cache = pool, prefix_cache
+        self.running: list[Request] = []
+        self.waiting: deque[Request] = deque()
+        self._clock = 0  # prompt tokens read
+        self._ended = 0
+        self.preemptions = 0
+
+    def add(self, request: Request) -> None:
+        request.arrival = self._clock
+        self.waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        """Forget a finished or cancelled request. One that is already gone is ignored."""
+        if request in self.running:
+            self.running.remove(request)
+            self._release(request)
+            self._ended += 1
+        elif request in self.waiting:
+            self.waiting.remove(request)
+
+    def schedule(self, budget: Budget) -> list[Chunk]:
+        """A token for each stream, then as much as the budget allows of the most urgent prompts."""
+        self._grow_running()
+        while self.waiting and len(self.running) < _MOST_RUNNING and self._admit(self.waiting[0]):
+            self.running.append(self.waiting.popleft())
+
+        chunks = [Chunk(r, r.computed, r.computed + 1) for r in self.running if r.pending == 1]
+        left = budget.prompt_tokens(streams=len(chunks))
+        for request in sorted((r for r in self.running if r.pending > 1), key=_urgency):
+            count = min(request.pending, left)
+            if not count:
+                break
+            chunks.append(Chunk(request, request.computed, request.computed + count))
+            self._clock += count
+            left -= count
+        return chunks
+
+    def commit(self, chunks: list[Chunk]) -> None:
+        """Note that the chunks were computed, and publish the pages that they filled."""
+        size = self._pool.page_tokens
+        for request, start, end in chunks:
+            request.computed = end
+            if start // size < end // size:
+                keys = self._page_keys(request, end)
+                for index in range(start // size, len(keys)):
+                    self._pool.publish(request.pages[index], keys[index])
+
+    def _grow_running(self) -> None:
+        index = 0
+        while index < len(self.running):
+            request = self.running[index]
+            missing = self._pool.pages_for(len(request.tokens)) - len(request.pages)
+            pages = self._pool.acquire(missing) if missing else []
+            if pages is None:
+                self._preempt_youngest()
+            else:
+                request.pages += pages
+                index += 1
+
+    def _preempt_youngest(self) -> None:
+        request = self.running.pop()
+        self._release(request)
+        request.preempted_at = self._ended
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _admit(self, request: Request) -> bool:
+        """Give the request pages for all its tokens, so that no prompt stalls half read."""
+        # Until another request ends, a preempted one would only be preempted again.
+        if request.preempted_at == self._ended:
+            return False
+        # Logits are not cached, so a token whose logits are wanted runs even on a hit.
+        cached = self._pool.find(self._page_keys(request, request.next_output))
+        pages = self._pool.acquire(self._pool.pages_for(len(request.tokens)) - len(cached), cached)
+        if pages is None:
+            return False
+        request.pages, request.computed = pages, len(cached) * self._pool.page_tokens
+        if request.preempted_at is None:
+            request.cached_tokens = request.computed
+        return True
+
+    def _release(self, request: Request) -> None:
+        self._pool.release(request.pages)
+        request.pages, request.computed = [], 0
+
+    def _page_keys(self, request: Request, tokens: int) -> list[bytes]:
+        """Keys for the full pages among the first `tokens`: none, without the prefix cache."""
+        size, keys = self._pool.page_tokens, request.page_keys
+        count = tokens // size if self._prefix_cache else 0
+        for start in range(len(keys) * size, count * size, size):
+            keys.append(page_key(keys[-1] if keys else b"", request.tokens[start : start + size]))
+        return keys[:count]
+
+
+def _urgency(request: Request) -> int:
+    """Lowest first: the least left to read, with ageing so that a long prompt cannot starve."""
+    return request.pending * _TOKENS_READ_PER_TOKEN_AGED + request.arrival

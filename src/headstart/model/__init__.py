@@ -1,0 +1,1 @@
+"""One decoder, and the families of checkpoints that it runs."""

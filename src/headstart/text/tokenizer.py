@@ -1,0 +1,100 @@
+"""A checkpoint's tokenizer, with its special and end tokens."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from headstart.checkpoint import files
+from headstart.errors import ModelError, RequestError
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells printable bytes as themselves, and the rest from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / files.TOKENIZER
+        source = files.read_text(path)
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library has no error class of its own
+            raise ModelError(f"{path} is damaged ({error}). Download it again.") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+
+        self._decoder = self._inner.decoder
+        stages = json.dumps(json.loads(self._decoder.__getstate__())) if self._decoder else ""
+        self._byte_level = '"ByteLevel"' in stages
+        self._added = self._inner.get_added_tokens_decoder()
+
+        config = files.read_json(folder / files.SPECIAL_TOKENS, optional=True)
+        config |= files.read_json(folder / files.TOKENIZER_CONFIG, optional=True)
+        self.named_tokens = _named_tokens(config)  # bos_token, eos_token and so on
+        self.end_tokens = _configured_end_tokens(folder)
+        eos = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
+        if eos is not None:
+            self.end_tokens |= {eos}
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The prompt has a lone surrogate at character {error.start}. Send valid Unicode."
+            ) from None
+        # Unlike encode, the batch form releases the GIL and skips the offsets.
+        batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(batch[0].ids)
+
+    def is_special(self, token: int) -> bool:
+        return token in self._added and self._added[token].special
+
+    def spell(self, token: int) -> bytes:
+        """The bytes that a token adds to a text. They need not be whole characters."""
+        piece: str | None = self._inner.id_to_token(token)
+        if piece is None:  # an embedding table may be padded beyond the vocabulary
+            return b""
+        if token in self._added or self._decoder is None:
+            return piece.encode()
+        if self._byte_level:
+            if all(letter in _BYTE_OF_LETTER for letter in piece):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+            return piece.encode()
+        if fallback := _BYTE_FALLBACK.fullmatch(piece):
+            return bytes.fromhex(fallback[1])
+        # Decoded behind a letter, since decoders drop the space that opens a text.
+        return str(self._decoder.decode(["a", piece]))[1:].encode()
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    contents = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token")
+    }
+    return {name: content for name, content in contents.items() if isinstance(content, str)}
+
+
+def _configured_end_tokens(folder: Path) -> frozenset[int]:
+    for name in (files.GENERATION_CONFIG, files.CONFIG):
+        stored = files.read_json(folder / name, optional=True).get("eos_token_id")
+        if stored is None:
+            continue
+        tokens = stored if isinstance(stored, list) else [stored]
+        if not all(isinstance(token, int) for token in tokens):
+            raise ModelError(
+                f"eos_token_id in {folder / name} is {stored!r}. Give an integer or a list of them."
+            )
+        return frozenset(tokens)
+    return frozenset()
