@@ -99,8 +99,8 @@ void bind_plan(nb::module_& m) {
           "head",
           [](Plan& self, int first_row, Array<float, 2> out) {
             const nb::gil_scoped_release released;
-            self.head(first_row,
-                      {out.data(), out.shape(1), static_cast<int>(out.shape(0)), self.vocabulary()});
+            self.head(first_row, {out.data(), out.shape(1), static_cast<int>(out.shape(0)),
+                                  self.vocabulary()});
           },
           "first_row"_a, "out"_a.noconvert())
       .def("take_profile", &Plan::take_profile, WithoutGil())

@@ -52,32 +52,32 @@ Norm Plan::keep(const std::optional<NormWeights>& norm, int width) {
 void Plan::add_embed(Tensor tokens, std::optional<Tensor> positions, int out) {
   require(!positions || positions->width == tokens.width, "the tables differ in width");
   add("embed", [=, this](const Batch& batch) {
-                    require(all_below(batch.tokens, tokens.rows), "a token is out of range");
-                    require(!positions || all_below(batch.positions, positions->rows),
-                            "a position is out of range");
-                    const Rows& x = resize(out, batch.size(), tokens.width);
-                    const auto widen = runtime_->kernels.widen;
-                    runtime_->for_each_row(x.count, x.width, [&](int row, float* spare) {
-                      widen(tokens[batch.tokens[row]], tokens.dtype, x.width, x[row]);
-                      if (!positions) return;
-                      widen((*positions)[batch.positions[row]], positions->dtype, x.width, spare);
-                      for (int i = 0; i < x.width; ++i) x[row][i] += spare[i];
-                    });
+    require(all_below(batch.tokens, tokens.rows), "a token is out of range");
+    require(!positions || all_below(batch.positions, positions->rows),
+            "a position is out of range");
+    const Rows& x = resize(out, batch.size(), tokens.width);
+    const auto widen = runtime_->kernels.widen;
+    runtime_->for_each_row(x.count, x.width, [&](int row, float* spare) {
+      widen(tokens[batch.tokens[row]], tokens.dtype, x.width, x[row]);
+      if (!positions) return;
+      widen((*positions)[batch.positions[row]], positions->dtype, x.width, spare);
+      for (int i = 0; i < x.width; ++i) x[row][i] += spare[i];
+    });
   });
 }
 
 // Computed for each step and shared by its layers: a table for 128k positions would take 64 MB.
 void Plan::add_turns(std::vector<float> frequencies, int out) {
   add("embed", [=, this](const Batch& batch) {
-                    const int pairs = static_cast<int>(frequencies.size());
-                    const Rows& turns = resize(out, batch.size(), 2 * pairs);
-                    runtime_->for_each_row(turns.count, 0, [&](int row, float*) {
-                      for (int i = 0; i < pairs; ++i) {
-                        // Rounded to a float first, as it was when the model was trained.
-                        const float angle = batch.positions[row] * frequencies[i];
-                        turns[row][i] = std::cos(angle), turns[row][pairs + i] = std::sin(angle);
-                      }
-                    });
+    const int pairs = static_cast<int>(frequencies.size());
+    const Rows& turns = resize(out, batch.size(), 2 * pairs);
+    runtime_->for_each_row(turns.count, 0, [&](int row, float*) {
+      for (int i = 0; i < pairs; ++i) {
+        // Rounded to a float first, as it was when the model was trained.
+        const float angle = batch.positions[row] * frequencies[i];
+        turns[row][i] = std::cos(angle), turns[row][pairs + i] = std::sin(angle);
+      }
+    });
   });
 }
 
@@ -86,29 +86,29 @@ void Plan::add_linear(const Matrix& matrix, int x, const std::optional<NormWeigh
   const std::string name =
       "linear " + std::to_string(matrix.inputs()) + "x" + std::to_string(matrix.outputs());
   add(name, [=, this, &matrix, kept = keep(norm, matrix.inputs())](const Batch&) {
-                    matrix.apply(rows(x), kept, activation, residual ? &rows(*residual) : nullptr,
-                                 resize(out, rows(x).count, matrix.outputs()));
+    matrix.apply(rows(x), kept, activation, residual ? &rows(*residual) : nullptr,
+                 resize(out, rows(x).count, matrix.outputs()));
   });
 }
 
 void Plan::add_attend(int layer, int qkv, std::optional<int> turns, float scale, bool outputs_only,
                       int out) {
   add("attention", [=, this](const Batch& batch) {
-                    const Batch::Ints queries = outputs_only ? batch.output_rows : all_rows_;
-                    const int count = static_cast<int>(queries.size());
-                    attention_.apply(batch, layer, rows(qkv), turns ? rows(*turns) : Rows{}, scale,
-                                     queries, resize(out, count, attention_.query_width()));
+    const Batch::Ints queries = outputs_only ? batch.output_rows : all_rows_;
+    const int count = static_cast<int>(queries.size());
+    attention_.apply(batch, layer, rows(qkv), turns ? rows(*turns) : Rows{}, scale, queries,
+                     resize(out, count, attention_.query_width()));
   });
 }
 
 void Plan::add_keep_outputs(int x, int out) {
   add("embed", [=, this](const Batch& batch) {
-                    const Rows& all = rows(x);
-                    require(all.count == batch.size(), "the output rows were already chosen");
-                    const Rows& kept = resize(out, std::ssize(batch.output_rows), all.width);
-                    for (int row = 0; row < kept.count; ++row) {
-                      std::copy_n(all[batch.output_rows[row]], all.width, kept[row]);
-                    }
+    const Rows& all = rows(x);
+    require(all.count == batch.size(), "the output rows were already chosen");
+    const Rows& kept = resize(out, std::ssize(batch.output_rows), all.width);
+    for (int row = 0; row < kept.count; ++row) {
+      std::copy_n(all[batch.output_rows[row]], all.width, kept[row]);
+    }
   });
 }
 
@@ -117,8 +117,9 @@ void Plan::set_head(const Matrix& matrix, int x, const std::optional<NormWeights
 }
 
 void Plan::step(const Batch& batch) {
-  require(batch.positions.size() == batch.tokens.size() && batch.slots.size() == batch.tokens.size(),
-          "the batch's arrays disagree in size");
+  require(
+      batch.positions.size() == batch.tokens.size() && batch.slots.size() == batch.tokens.size(),
+      "the batch's arrays disagree in size");
   require(all_below(batch.output_rows, batch.size()) && std::ranges::is_sorted(batch.output_rows),
           "the output rows are out of range or order");
   attention_.check(batch);

@@ -43,7 +43,7 @@ void softmax_row(float* scores, int visible, int width, float* figures) {
   Vec top = splat(-kInfinity), sum = {};
   for (int k = 0; k < width; k += kBlock) {
     Vec block = load(scores + k);
-    UNROLL for (int i = 1; i < kBlockVecs; ++i) block = max(block, load(scores + k + i * kLanes));
+  UNROLL for (int i = 1; i < kBlockVecs; ++i) block = max(block, load(scores + k + i * kLanes));
     top = max(top, block);
   }
   top = max_lanes(top);

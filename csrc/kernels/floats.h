@@ -65,17 +65,15 @@ struct FloatFormat {
                        int column, int depth, float* out, size_t out_stride) {
     const Element* weights =
         reinterpret_cast<const Element*>(panels) + column_offset(column, depth, 1);
-    Vec sums[Rows][kTileVecs] = {};
-    accumulate(sums, reinterpret_cast<const float*>(rows), row_stride / sizeof(float), depth,
-               [&](int k, int v) {
-                 const Element* step = weights + k * kPanel + column_offset(v * kLanes, depth, 1);
-                 if (v * kLanes % kPanel == 0) prefetch_ahead<Rows>(step);
-                 return Type::widen(step);
-               });
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < kTileVecs; ++v) {
-        store(out + r * out_stride + v * kLanes, sums[r][v]);
-      }
+    const float* x = reinterpret_cast<const float*>(rows);
+    for (int first = 0; first < depth; first += kRun) {
+      auto load_weights = [&](int k, int v) {
+        const Element* step = weights + (first + k) * kPanel + column_offset(v * kLanes, depth, 1);
+        if (v * kLanes % kPanel == 0) prefetch_ahead<Rows>(step);
+        return Type::widen(step);
+      };
+      accumulate<Rows>(x + first, row_stride / sizeof(float), least(kRun, depth - first),
+                       load_weights, first > 0, out, out_stride);
     }
   }
 
@@ -85,29 +83,33 @@ struct FloatFormat {
                   float* out, size_t out_stride) {
     for (int column = 0; column < depth; column += kTileColumns) {
       const Element* first = reinterpret_cast<const Element*>(values) + column;
-      Vec sums[Rows][kTileVecs] = {};
-      accumulate(sums, weights, kSegmentTokens, count,
-                 [&](int k, int v) { return Type::widen(first + k * depth + v * kLanes); });
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int v = 0; v < kTileVecs; ++v) {
-          float* to = out + r * out_stride + column + v * kLanes;
-          store(to, load(to) + sums[r][v]);
-        }
-      }
+      auto load_values = [&](int k, int v) { return Type::widen(first + k * depth + v * kLanes); };
+      accumulate<Rows>(weights, kSegmentTokens, count, load_values, true, out + column, out_stride);
     }
   }
 
  private:
-  // Each sum runs through its terms in order, so its bits do not depend on the rows beside it.
+  // Long sums are taken in runs. After one huge term, every further term of the same run would be
+  // rounded at that term's magnitude, and GPT-2's logits would be off by 1e-3.
+  static constexpr int kRun = 128;
+
+  // Each sum takes its terms in order, so its bits do not depend on the rows beside it.
   template <int Rows, class Load>
-  static ALWAYS_INLINE void accumulate(Vec (&sums)[Rows][kTileVecs], const float* x, size_t stride,
-                                       int count, Load load_weights) {
+  static ALWAYS_INLINE void accumulate(const float* x, size_t stride, int count, Load load_weights,
+                                       bool add, float* out, size_t out_stride) {
+    Vec sums[Rows][kTileVecs] = {};
     for (int k = 0; k < count; ++k) {
       Vec weights[kTileVecs];
-      UNROLL for (int v = 0; v < kTileVecs; ++v) weights[v] = load_weights(k, v);
+    UNROLL for (int v = 0; v < kTileVecs; ++v) weights[v] = load_weights(k, v);
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Vec factor = splat(x[r * stride + k]);
         UNROLL for (int v = 0; v < kTileVecs; ++v) sums[r][v] = fma(factor, weights[v], sums[r][v]);
+      }
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < kTileVecs; ++v) {
+        float* to = out + r * out_stride + v * kLanes;
+        store(to, add ? load(to) + sums[r][v] : sums[r][v]);
       }
     }
   }

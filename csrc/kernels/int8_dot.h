@@ -19,7 +19,7 @@ struct Int8Products {
     Ints sum = {};
     for (int k = 0; k < depth; k += kGroup) {
       quantize_group(x + k, factor, 0, out + k);
-      UNROLL for (int i = 0; i < kGroupVecs; ++i) {
+    UNROLL for (int i = 0; i < kGroupVecs; ++i) {
         sum = (Ints)((Bits)sum + (Bits)round_product(load(x + k + i * kLanes), factor));
       }
     }

@@ -37,7 +37,7 @@ struct Int8Products {
     Group* out = reinterpret_cast<Group*>(row + sizeof(Header));
     for (const float* end = x + depth; x < end; x += kGroup, ++out) {
       Vec group[kGroupVecs], peak = {};
-      UNROLL for (int i = 0; i < kGroupVecs; ++i) {
+    UNROLL for (int i = 0; i < kGroupVecs; ++i) {
         group[i] = load(x + i * kLanes) * to_units;
         // The pair itself saturates, unless 255 (x0 + x1) fits in int16.
         peak = max(peak, max(abs(group[i]), abs(sum_lanes<1>(group[i]))));

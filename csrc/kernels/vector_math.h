@@ -74,7 +74,7 @@ ALWAYS_INLINE T sum_lanes(T x) {
   if constexpr (Mask == 0) {
     return x;
   } else {
-    return sum_lanes<Mask & (Mask - 1)>(x + swap_lanes<Mask & -Mask>(x));
+    return sum_lanes<Mask&(Mask - 1)>(x + swap_lanes<Mask & -Mask>(x));
   }
 }
 
@@ -83,7 +83,7 @@ ALWAYS_INLINE Vec max_lanes(Vec x) {
   if constexpr (Mask == 0) {
     return x;
   } else {
-    return max_lanes<Mask & (Mask - 1)>(max(x, swap_lanes<Mask & -Mask>(x)));
+    return max_lanes<Mask&(Mask - 1)>(max(x, swap_lanes<Mask & -Mask>(x)));
   }
 }
 
@@ -132,7 +132,7 @@ inline Vec hadamard(float* x, int depth) {
   Vec top = splat(1e-25f);
   for (const float* end = x + depth; x < end; x += kBlock) {
     Vec v[kBlockVecs];
-    UNROLL for (int i = 0; i < kBlockVecs; ++i) v[i] = hadamard_lanes(load(x + i * kLanes));
+  UNROLL for (int i = 0; i < kBlockVecs; ++i) v[i] = hadamard_lanes(load(x + i * kLanes));
     UNROLL for (int distance = 1; distance < kBlockVecs; distance *= 2) {
       UNROLL for (int i = 0; i < kBlockVecs; ++i) {
         if (i & distance) continue;

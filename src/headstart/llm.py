@@ -19,6 +19,7 @@ from headstart.engine.intake import Prompt
 from headstart.engine.loading import load
 from headstart.engine.request import Request
 from headstart.engine.thread import Delivery, EngineThread, Mailbox
+from headstart.errors import EngineError
 from headstart.sampling.params import SamplingOptions
 from headstart.settings import Dtype, Settings
 from headstart.text.template import Message
@@ -74,7 +75,9 @@ class LLM(_Loaded):
     """A loaded model. Calls from any number of threads are batched together."""
 
     @overload
-    def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Completion: ...
+    def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of str
+        self, prompt: Prompt, **options: Unpack[SamplingOptions]
+    ) -> Completion: ...
     @overload
     def generate(
         self, prompt: Sequence[Prompt], **options: Unpack[SamplingOptions]
@@ -165,6 +168,8 @@ class AsyncLLM(_Loaded):
         self, prompts: Sequence[Prompt], options: Mapping[str, object]
     ) -> list[Request]:
         """Raise whatever would refuse these prompts, while a reply can still say so."""
+        if self._thread.end_reason:
+            raise EngineError(self._thread.end_reason)
         return await asyncio.to_thread(lambda: [self._intake.request(p, options) for p in prompts])
 
     async def run(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, Completion]]:

@@ -41,7 +41,10 @@ class PagePool:
             return None
         for page in cached:
             self._idle.pop(page, None)
-        pages = [*cached, *(self._free.pop() if self._free else self._evict() for _ in range(fresh))]
+        pages = [
+            *cached,
+            *(self._free.pop() if self._free else self._evict() for _ in range(fresh)),
+        ]
         for page in pages:
             self._holders[page] += 1
         return pages

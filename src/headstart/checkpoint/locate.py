@@ -40,12 +40,14 @@ def locate(model: str, vet: Callable[[Path], object]) -> Path:
         problem = "is neither a folder nor a hub id such as owner/name. Check the path."
     except errors.GatedRepoError:
         problem = "is gated. Accept its licence on huggingface.co, then set HF_TOKEN."
-    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError):
+    except errors.RepositoryNotFoundError:
         problem = (
             "is neither a folder nor a model on the Hugging Face hub. "
             "Check the name, or set HF_TOKEN if the model is private."
         )
-    except (OSError, errors.HTTPError) as error:
+    except ModelError:
+        raise
+    except Exception as error:  # the hub's client passes on the errors of several HTTP libraries
         problem = (
             f"is not a folder and could not be downloaded: {str(error).strip()}\n"
             "Check the name, the network and the free disk space, or give a local folder."
@@ -60,23 +62,20 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _download(model: str, vet: Callable[[Path], object]) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download, model_info
 
     logger.info("Downloading %s", model)
+    present = {file.rfilename for file in model_info(model).siblings or ()}
+    if files.CONFIG not in present:
+        raise ModelError(f"{model} has no {files.CONFIG}. Choose a model in Hugging Face's layout.")
     folder = Path(hf_hub_download(model, files.CONFIG)).parent
     vet(folder)
 
-    def fetch(name: str) -> bool:
-        try:
+    def fetch(*names: str) -> None:
+        for name in filter(present.__contains__, names):
             # The folder is named for a commit, so all the files come from the same one.
             hf_hub_download(model, name, revision=folder.name)
-        except errors.RemoteEntryNotFoundError:
-            return False
-        return True
 
-    for name in _SMALL_FILES:
-        fetch(name)
-    if not fetch(files.WEIGHTS) and fetch(files.WEIGHTS_INDEX):
-        for name in files.weight_files(folder):
-            fetch(name)
+    fetch(*_SMALL_FILES, files.WEIGHTS if files.WEIGHTS in present else files.WEIGHTS_INDEX)
+    fetch(*files.weight_files(folder))
     return folder

@@ -40,7 +40,6 @@ class Generation:
         if request.next_output < len(request.tokens) - 1:
             return None
 
-        offset = self._text.length
         tokens: list[int] = []
         text, finish_reason = "", None
         if len(request.tokens) < self._final_length:
@@ -57,7 +56,7 @@ class Generation:
             token_ids=tokens,
             finish_reason=finish_reason,
             logprobs=logprobs,
-            text_offsets=[offset] * len(tokens),
+            text_offsets=[self._text.offset] * len(tokens),
             prompt_tokens=self._prompt_tokens,
             cached_tokens=request.cached_tokens,
         )

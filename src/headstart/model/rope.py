@@ -31,7 +31,8 @@ class Rope(BaseModel):
         # Rounded to float32 where transformers rounds: at position 3,000 the last bit of a
         # frequency is 1e-4 of a radian.
         exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-        plain = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        periods = (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        plain: NDArray[np.float32] = np.reciprocal(periods)
         if self.rope_type == "default":
             return plain
         kept_share: NDArray[np.float32] = np.zeros_like(plain)

@@ -11,7 +11,8 @@ from headstart.sampling.params import SamplingParams
 
 Floats = NDArray[np.float32]
 
-_GREEDY_BELOW = 1e-5  # a lower temperature could overflow, and would change nothing
+# Temperatures beyond these would change nothing, and could leave the range of float32.
+_GREEDY_BELOW, _UNIFORM_ABOVE = 1e-5, 1e30
 _RUN = 256
 
 
@@ -35,7 +36,7 @@ class Sampler:
         if 0 < params.top_k < len(logits):
             kept = np.flatnonzero(logits >= np.partition(logits, -params.top_k)[-params.top_k])
         scores = (logits if kept is None else logits[kept]) - logits[best]
-        weights = np.exp(scores * np.float32(1 / params.temperature))
+        weights = np.exp(scores * np.float32(1 / min(params.temperature, _UNIFORM_ABOVE)))
         if params.top_p < 1:
             nucleus = _nucleus(weights, params.top_p)
             kept, weights = nucleus if kept is None else kept[nucleus], weights[nucleus]

@@ -11,13 +11,17 @@ class TextStream:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.length = 0  # characters decoded so far, sent or not
+        self._length = 0  # characters decoded so far, sent or not
+        self.offset = 0  # the character that the latest token's first byte belongs to
         self.stopped = False
 
     def push(self, token_bytes: bytes, *, last: bool) -> str:
         """The text that may now be sent. Nothing is held back once `last` or `stopped`."""
-        decoded = self._decoder.decode(token_bytes, final=last)
-        self.length += len(decoded)
+        decoded = self._decoder.decode(token_bytes[:1])
+        ends_character = bool(decoded) and not self._decoder.getstate()[0]
+        self.offset = self._length + len(decoded) - ends_character
+        decoded += self._decoder.decode(token_bytes[1:], final=last)
+        self._length += len(decoded)
         text = self._held + decoded
         matches = [start for stop in self._stops if (start := text.find(stop)) >= 0]
         self.stopped = bool(matches)

@@ -1,0 +1,42 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+
+NATIVE := CMakeLists.txt $(shell find csrc -type f)
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+
+.PHONY: serve test lint format build emulators
+
+serve: build
+	$(BIN)/headstart serve $(MODEL) $(ARGS)
+
+test: .venv/.test-tools build emulators
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(ARGS)
+
+lint: .venv/.test-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/lint-imports --no-cache
+
+format: .venv/.test-tools
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+build: .venv/.built
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.built: pyproject.toml $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/.test-tools: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --editable '.[test]'
+	touch $@ .venv/.built
+
+emulators:
+	tests/native/install-emulators.sh

@@ -1,0 +1,31 @@
+"""The `headstart` command. A command imports what it needs when it runs, so --help is instant."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from headstart.cli.generate import generate
+from headstart.cli.serve import serve
+from headstart.errors import HeadstartError
+
+app = typer.Typer(
+    help="An LLM inference engine and server built for the first token of a long prompt.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(serve)
+app.command()(generate)
+
+
+def main() -> None:
+    # Nothing here calls BLAS, whose idle threads would spin on the kernels' cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("headstart").setLevel(logging.INFO)
+    try:
+        app(prog_name="headstart")
+    except HeadstartError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,37 @@
+from typing import Annotated
+
+from typer import Option
+
+from headstart.cli import options
+
+
+def serve(
+    model: options.Model,
+    host: Annotated[str, Option(envvar="HEADSTART_HOST", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[
+        int, Option(envvar="HEADSTART_PORT", min=0, max=65535, help="0 takes any free port.")
+    ] = 8080,
+    dtype: options.Dtype = None,
+    kv_dtype: options.KvDtype = None,
+    threads: options.Threads = None,
+    context: options.Context = None,
+    kv_tokens: options.KvTokens = None,
+    prefix_cache: options.PrefixCache = None,
+) -> None:
+    """Serve a model over the OpenAI API."""
+    from headstart.server.listener import listen
+
+    with listen(host, port) as listener:
+        from headstart.llm import AsyncLLM
+        from headstart.server import app
+
+        with AsyncLLM(
+            model,
+            dtype=dtype,
+            kv_dtype=kv_dtype,
+            threads=threads,
+            context=context,
+            kv_tokens=kv_tokens,
+            prefix_cache=prefix_cache,
+        ) as llm:
+            app.serve(llm, model, listener)

@@ -1,0 +1,49 @@
+"""Assembles the routes and serves them."""
+
+import logging
+import signal
+import socket
+import sys
+
+import uvicorn
+from fastapi import FastAPI, Response
+
+from headstart.llm import AsyncLLM
+from headstart.server.listener import url_of
+from headstart.server.openai import errors, routes
+
+logger = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 25  # container runtimes send SIGKILL 30 s after SIGTERM
+
+
+def create_app(llm: AsyncLLM, model_name: str) -> FastAPI:
+    # The documentation pages would load their scripts from a CDN.
+    app = FastAPI(title="Headstart", docs_url=None, redoc_url=None)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return Response(status_code=200 if llm.healthy else 503)
+
+    app.include_router(routes.create_router(llm, model_name))
+    errors.install_handlers(app)
+    return app
+
+
+def serve(llm: AsyncLLM, model_name: str, listener: socket.socket) -> None:
+    """Serve until SIGINT or SIGTERM, and then finish the running requests."""
+    config = uvicorn.Config(
+        create_app(llm, model_name),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    # The engine needs the GIL between steps, and the default wait for it is a whole decode step.
+    sys.setswitchinterval(0.0002)
+    # After a clean shutdown uvicorn raises the signal again, which would end in a failure status.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
+    logger.info("Serving %s at %s/v1", model_name, url_of(listener))
+    uvicorn.Server(config).run(sockets=[listener])

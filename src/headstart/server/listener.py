@@ -1,0 +1,27 @@
+"""Opens the port before the model loads, so that a taken one is reported at once."""
+
+import errno
+import socket
+
+from headstart.errors import SettingsError
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Connections made from now on wait until the server is ready for them."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SettingsError(
+                f"Port {port} on {host} is already in use. "
+                "Stop the program that holds it, or choose another with --port."
+            ) from None
+        raise SettingsError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
