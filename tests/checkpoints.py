@@ -1,0 +1,102 @@
+"""Tiny random checkpoints, written by transformers, which is also the reference for them."""
+
+import json
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+VOCAB = 391  # no multiple of any tile
+BOS, EOS = 0, 1
+
+# English prose that every Python installation has.
+PROSE = " ".join(" ".join(topics[name] for name in ("objects", "execmodel", "types")).split())
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}\n"
+    "  {% if m.role == 'tool' %}{{ raise_exception('No tools here') }}{% endif %}\n"
+    "[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}\n"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([PROSE[:5000], "héllo 世界 🙂 " * 40], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return tokenizer
+
+
+def save_tokenizer(folder, tokenizer):
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+
+def llama(**changes):
+    sizes = {
+        "hidden_size": 132,
+        "intermediate_size": 200,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "head_dim": 64,
+    }
+    return transformers.LlamaConfig(**sizes | changes)
+
+
+def gpt2(**changes):
+    sizes = {"n_embd": 96, "n_layer": 2, "n_head": 3, "n_positions": 1024}
+    return transformers.GPT2Config(**sizes | changes)
+
+
+def write(folder, config, dtype=torch.float32, **save_options):
+    config.vocab_size, config.bos_token_id, config.eos_token_id = VOCAB, BOS, EOS
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # The usual initial values (tiny weights, unit gains, zero biases) would hide most mistakes.
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 2:
+            parameter.data.normal_(0, 1.2 / config.hidden_size**0.5)
+        else:
+            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+    model.to(dtype).save_pretrained(folder, **save_options)
+    save_tokenizer(folder, byte_level_tokenizer())
+    return folder
+
+
+def edit_json(path, **changes):
+    """Set keys, or remove those given as `...`."""
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(2, VOCAB, count).tolist()
+
+
+def log_softmax(logits):
+    return torch.as_tensor(logits).double().log_softmax(-1).numpy()
+
+
+def reference_logprobs(model, tokens):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        return log_softmax(reference(torch.tensor([tokens])).logits[0])
+
+
+def mean_kl(reference, logprobs):
+    return np.einsum("ij,ij->i", np.exp(reference), reference - logprobs).mean()

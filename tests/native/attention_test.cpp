@@ -1,0 +1,122 @@
+#include "attention.h"
+
+#include <numeric>
+
+#include "support.h"
+
+namespace headstart::test {
+namespace {
+
+struct Problem {
+  AttentionShape shape;
+  Table qkv;
+  float scale = 1 / std::sqrt(float(shape.head_size));
+
+  Problem(int heads, int kv_heads, int head_size, int tokens)
+      : shape{2, heads, kv_heads, head_size},
+        qkv(gaussian(tokens, (heads + 2 * kv_heads) * head_size)) {}
+
+  float* query(int token, int head) { return &qkv[token][head * shape.head_size]; }
+  float* key(int token, int kv_head) { return query(token, shape.heads + kv_head); }
+  float* value(int token, int kv_head) { return key(token, shape.kv_heads + kv_head); }
+};
+
+// Attends in chunks, over pages in reverse order that start out full of NaN.
+Table attend(const Subject& subject, const Problem& problem, int chunk, int threads) {
+  const int tokens = problem.qkv.size(), page_count = divide_up(tokens, kPageTokens);
+  Runtime runtime(subject.isa, threads);
+  PagedAttention attention(runtime, subject.dtype, problem.shape, page_count);
+  std::ranges::fill(attention.memory(), byte{0xff});
+  std::vector<int32_t> pages(page_count);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+
+  const OwnedRows qkv(problem.qkv), out(tokens, attention.query_width());
+  for (int start = 0; start < tokens; start += chunk) {
+    const int count = std::min(chunk, tokens - start);
+    std::vector<int32_t> rows(count), slots;
+    std::iota(rows.begin(), rows.end(), 0);
+    for (int i = start; i < start + count; ++i) {
+      slots.push_back(pages[i / kPageTokens] * kPageTokens + i % kPageTokens);
+    }
+    const int32_t row_starts[] = {0, count}, lengths[] = {start + count};
+    const int32_t page_starts[] = {0, page_count};
+    const Batch batch{rows, rows, slots, row_starts, lengths, page_starts, pages, rows};
+    attention.check(batch);
+    attention.apply(batch, 1, qkv.slice(start, count), {}, problem.scale, rows,
+                    out.slice(start, count));
+  }
+  return out.table();
+}
+
+// Each head's error is measured against the length that its output would have had if no values
+// cancelled: sqrt(sum of p^2 |v|^2) for independent ones, or its own if they are aligned.
+void expect_attention(const Subject& subject, Problem& problem, const Table& got) {
+  const double bound = subject.dtype == Dtype::kInt8 ? 0.06 : 4 * subject.rounding() + 1e-5;
+  const int size = problem.shape.head_size, group = problem.shape.heads / problem.shape.kv_heads;
+  auto dot = [&](const float* a, const float* b) {
+    return std::inner_product(a, a + size, b, 0.0, std::plus(), std::multiplies<double>());
+  };
+  for (int token = 0; token < std::ssize(got); ++token) {
+    const int edge = token % kPageTokens;
+    if (edge > 1 && edge < kPageTokens - 1 && token % 11 && token + 1 < std::ssize(got)) continue;
+    for (int head = 0; head < problem.shape.heads; ++head) {
+      std::vector<double> weights(token + 1), exact(size);
+      for (int i = 0; i <= token; ++i) {
+        weights[i] = dot(problem.query(token, head), problem.key(i, head / group)) * problem.scale;
+      }
+      const double top = std::ranges::max(weights);
+      double total = 0, spread = 0, error = 0, length = 0;
+      for (double& weight : weights) total += weight = std::exp(weight - top);
+      for (int i = 0; i <= token; ++i) {
+        const float* value = problem.value(i, head / group);
+        for (int k = 0; k < size; ++k) exact[k] += weights[i] / total * value[k];
+        spread += std::pow(weights[i] / total, 2) * dot(value, value);
+      }
+      for (int k = 0; k < size; ++k) {
+        error += std::pow(got[token][head * size + k] - exact[k], 2), length += exact[k] * exact[k];
+      }
+      expect_near(std::sqrt(error), 0, bound * std::sqrt(std::max(spread, length)) + 1e-20,
+                  "token " + std::to_string(token) + ", head " + std::to_string(head));
+    }
+  }
+}
+
+void test_random(const Subject& subject, Problem problem) {
+  const Table whole = attend(subject, problem, problem.qkv.size(), 1);
+  expect_attention(subject, problem, whole);
+  expect(attend(subject, problem, 1, 2) == whole, "decoding differs from prefill");
+  expect(attend(subject, problem, 37, 3) == whole, "chunks change the result");
+}
+
+// Equal scores over values of +-127 throughout make the largest integer sums there are.
+void test_equal_scores(const Subject& subject, float value) {
+  Problem problem(1, 1, 64, 130);
+  const Floats row = unrotate(Floats(64, value));
+  for (int token = 0; token < 130; ++token) {
+    std::fill_n(problem.query(token, 0), 64, 0.0f);
+    std::ranges::copy(row, problem.value(token, 0));
+  }
+  expect_attention(subject, problem, attend(subject, problem, 130, 1));
+}
+
+// One key outscores the rest by thousands, so whole pages and segments underflow.
+void test_one_winner(const Subject& subject, int winner) {
+  Problem problem(1, 1, 64, 270);
+  for (int token = winner; token < 270; ++token) problem.query(token, 0)[0] = 300;
+  problem.key(winner, 0)[0] = 300;
+  expect_attention(subject, problem, attend(subject, problem, 270, 1));
+}
+
+}  // namespace
+
+void test_attention(const Subject& subject) {
+  test_random(subject, Problem(1, 1, 64, 530));
+  test_random(subject, Problem(3, 1, 64, 259));
+  test_random(subject, Problem(4, 2, 20, 66));
+  test_random(subject, Problem(2, 2, 80, 33));
+  test_random(subject, Problem(50, 1, 128, 3));
+  for (float value : {1.0f, -1.0f, 0.0f}) test_equal_scores(subject, value);
+  for (int winner : {0, 260}) test_one_winner(subject, winner);
+}
+
+}  // namespace headstart::test

@@ -1,0 +1,39 @@
+// Stands in for the compiler's header in the emulated build: SIMDe's x86 intrinsics in plain C++,
+// and the few that older versions of it lack, made from narrower ones.
+#pragma once
+
+#define SIMDE_NO_NATIVE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx2.h>
+#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512/maddubs.h>
+#include <simde/x86/avx512/max.h>
+#include <simde/x86/avx512/sqrt.h>
+#include <simde/x86/f16c.h>
+#include <simde/x86/fma.h>
+
+template <class Wide, class Narrow>
+static Wide by_halves(simde__m256i x, Narrow (*widen)(simde__m128i)) {
+  const Narrow halves[] = {widen(simde_mm256_extracti128_si256(x, 0)),
+                           widen(simde_mm256_extracti128_si256(x, 1))};
+  return __builtin_bit_cast(Wide, halves);
+}
+
+static inline simde__m128i low_bytes(simde__m512i x) {
+  typedef int32_t Words __attribute__((vector_size(64)));
+  typedef int8_t Bytes __attribute__((vector_size(16)));
+  return (simde__m128i) __builtin_convertvector((Words)x, Bytes);
+}
+
+#undef _mm512_madd_epi16  // SIMDe 0.7 declares this alias with the wrong arguments
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi32_epi8
+#undef _mm256_dpbusd_avx_epi32
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define _mm512_cvtph_ps(x) by_halves<simde__m512>(x, simde_mm256_cvtph_ps)
+#define _mm512_cvtepu16_epi32(x) by_halves<simde__m512i>(x, simde_mm256_cvtepu16_epi32)
+#define _mm512_cvtepi32_epi8 low_bytes
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

@@ -1,0 +1,128 @@
+#include "linear.h"
+
+#include "support.h"
+
+namespace headstart::test {
+namespace {
+
+struct Options {
+  Floats bias = {};
+  Activation activation = Activation::kNone;
+  bool gated = false;
+  const Table* residual = nullptr;
+  int threads = 2;
+};
+
+Table product(const Subject& subject, const Table& x, const Table& w, const Options& options = {}) {
+  Runtime runtime(subject.isa, options.threads);
+  Arena arena;
+  const int inputs = w[0].size(), outputs = w.size() / (options.gated ? 2 : 1);
+  Matrix matrix(runtime, arena, subject.dtype, inputs, outputs, options.gated);
+  for (size_t i = 0; i < w.size(); ++i) {
+    matrix.pack(
+        i, {reinterpret_cast<const byte*>(w[i].data()), Dtype::kFp32, 1, inputs},
+        std::span(options.bias).subspan(options.bias.empty() ? 0 : i, !options.bias.empty()));
+  }
+  const OwnedRows out(x.size(), outputs), residual(options.residual ? *options.residual : x);
+  matrix.apply(OwnedRows(x), {}, options.activation, options.residual ? &residual : nullptr, out);
+  return out.table();
+}
+
+// Returns the root mean square error, as a share of the typical product.
+double expect_product(const Subject& subject, const Table& x, const Table& w) {
+  const Table got = product(subject, x, w);
+  const size_t depth = w[0].size();
+  double squared_error = 0, squared_typical = 0;
+  for (size_t row = 0; row < x.size(); ++row) {
+    for (size_t column = 0; column < w.size(); ++column) {
+      double exact = 0, magnitude = 0, xx = 0, ww = 0;
+      for (size_t k = 0; k < depth; ++k) {
+        const double a = x[row][k], b = w[column][k];
+        exact += a * b, magnitude += std::abs(a * b), xx += a * a, ww += b * b;
+      }
+      // The size of the product, had the rows been independent.
+      const double typical = std::sqrt(xx * ww / depth);
+      // Floats: the worst case of rounding, with fp16's subnormal weights. int8: independent
+      // errors have a deviation near 0.01 of `typical`, and aligned ones reach 0.025 of the sum.
+      const double tolerance =
+          subject.dtype == Dtype::kInt8
+              ? 0.07 * typical + 0.03 * std::abs(exact) + 1e-20
+              : (depth * 0x1p-23 + subject.rounding()) * magnitude +
+                    (subject.dtype == Dtype::kFp16 ? 0x1p-25 * std::sqrt(xx * depth) : 0);
+      expect_near(got[row][column], exact, tolerance,
+                  "row " + std::to_string(row) + ", column " + std::to_string(column));
+      squared_error += std::pow(got[row][column] - exact, 2), squared_typical += typical * typical;
+    }
+  }
+  return std::sqrt(squared_error / squared_typical);
+}
+
+// Rows that, once rotated, put all their weight where the integer sums are tightest.
+Table extremes(int depth, float magnitude) {
+  Table rows = {Floats(depth)};
+  for (uint32_t places : {0xffffffffu, 0x33333333u, 0x3333u, 0x33u, 0x13u, 0x3u, 0x1u, 0xfu}) {
+    for (uint32_t negative : {0u, 0xffffffffu, 0xaaaaaaaau}) {
+      Floats rotated(depth);
+      for (int k = 0; k < depth; ++k) {
+        if (places >> k % 32 & 1) rotated[k] = negative >> k % 32 & 1 ? -magnitude : magnitude;
+      }
+      rows.push_back(unrotate(rotated));
+    }
+  }
+  return rows;
+}
+
+double activate(Activation activation, double x) {
+  if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
+  if (activation == Activation::kNone) return x;
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+}
+
+// Starts from the kernel's own plain product, so that int8 is held to the same bound as floats.
+void test_epilogue(const Subject& subject, Activation activation, bool gated, int outputs) {
+  Table x = gaussian(7, 40);
+  for (float& value : x[0]) value *= 1e4f;  // far into both tails of the activation
+  const Table w = gaussian(outputs * (gated ? 2 : 1), 40, 0.3f), residual = gaussian(7, outputs);
+  const Floats bias = gaussian(1, w.size())[0];
+  const Table plain = product(subject, x, w);
+  const Table got = product(subject, x, w, {bias, activation, gated, &residual});
+  for (size_t row = 0; row < x.size(); ++row) {
+    for (int i = 0; i < outputs; ++i) {
+      const double up = gated ? double(plain[row][outputs + i]) + bias[outputs + i] : 1;
+      const double exact = activate(activation, double(plain[row][i]) + bias[i]) * up;
+      expect_near(got[row][i], exact + residual[row][i], 2e-6 * (1 + std::abs(exact)), "epilogue");
+    }
+  }
+}
+
+void test_same_bits(const Subject& subject) {
+  const Table x = gaussian(13, 100), w = gaussian(70, 100);
+  const Table together = product(subject, x, w, {.threads = 3});
+  for (int count = 1; count < 13; ++count) {
+    const Table part = product(subject, Table(x.end() - count, x.end()), w, {.threads = 1});
+    expect(part == Table(together.end() - count, together.end()), "a row depends on its tile");
+  }
+}
+
+}  // namespace
+
+void test_linear(const Subject& subject) {
+  const int shapes[][3] = {{1, 1, 1},    {2, 63, 17},  {3, 64, 64},  {4, 65, 15},   {5, 576, 33},
+                           {6, 130, 65}, {7, 31, 129}, {17, 96, 50}, {101, 2100, 3}};
+  for (const auto& [rows, depth, columns] : shapes) {
+    const double error = expect_product(subject, gaussian(rows, depth), gaussian(columns, depth));
+    if (rows * columns >= 100) expect_near(error, 0, 0.014, "the mean error");
+  }
+  expect_product(subject, extremes(64, 1e12f), extremes(64, 1));
+  expect_product(subject, extremes(128, 1e-12f), extremes(128, 100));
+  const Table deep = extremes(28672, 1);  // Llama 70B's widest input
+  expect_product(subject, Table(&deep[1], &deep[3]), Table(&deep[1], &deep[6]));
+
+  for (Activation activation : {Activation::kNone, Activation::kSilu, Activation::kGeluTanh}) {
+    test_epilogue(subject, activation, false, 65);
+    test_epilogue(subject, activation, true, 41);
+  }
+  test_same_bits(subject);
+}
+
+}  // namespace headstart::test

@@ -1,0 +1,42 @@
+// kernel_tests [ISA...]: tests the given instruction sets, or else every one that runs here.
+// kernel_tests --list: names those that run here.
+#include <cstdio>
+#include <functional>
+
+#include "support.h"
+
+using namespace headstart;
+using namespace headstart::test;
+
+int main(int count, char** arguments) {
+  int failures = 0;
+  auto run = [&](const std::string& name, const std::function<void()>& test) {
+    try {
+      test();
+      std::printf("ok %s\n", name.c_str());
+    } catch (const std::exception& error) {
+      std::printf("FAILED %s: %s\n", name.c_str(), error.what());
+      ++failures;
+    }
+  };
+  const std::pair<Dtype, const char*> dtypes[] = {{Dtype::kInt8, "int8"},
+                                                  {Dtype::kBf16, "bf16"},
+                                                  {Dtype::kFp16, "fp16"},
+                                                  {Dtype::kFp32, "fp32"}};
+  const std::vector<std::string> chosen(arguments + 1, arguments + count);
+
+  if (chosen == std::vector<std::string>{"--list"}) {
+    for (const std::string& isa : supported_isas()) std::puts(isa.c_str());
+    return 0;
+  }
+  run("pool", test_pool);
+  for (const std::string& isa : chosen.empty() ? supported_isas() : chosen) {
+    for (const auto& [dtype, name] : dtypes) {
+      const Subject subject{isa, dtype};
+      run(isa + " " + name + " rows", [&] { test_rows(subject); });
+      run(isa + " " + name + " linear", [&] { test_linear(subject); });
+      run(isa + " " + name + " attention", [&] { test_attention(subject); });
+    }
+  }
+  return failures != 0;
+}

@@ -1,0 +1,84 @@
+// What the kernel tests share. They are a program of their own, without Python, so that they can
+// run cross-compiled, emulated and under sanitizers. tests/test_kernels.py builds and runs them.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <random>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime.h"
+
+namespace headstart::test {
+
+using Floats = std::vector<float>;
+using Table = std::vector<Floats>;
+
+struct Subject {
+  std::string isa;
+  Dtype dtype;
+
+  // The relative error of rounding one stored value.
+  double rounding() const {
+    return dtype == Dtype::kBf16 ? 0x1p-8 : dtype == Dtype::kFp16 ? 0x1p-11 : 0;
+  }
+};
+
+void test_linear(const Subject&);
+void test_attention(const Subject&);
+void test_rows(const Subject&);
+void test_pool();
+
+inline void expect(bool condition, const std::string& what) {
+  if (!condition) throw std::runtime_error(what);
+}
+
+inline void expect_near(double got, double exact, double tolerance, const std::string& what) {
+  if (std::abs(got - exact) <= tolerance) return;  // never true of NaN
+  char figures[96];
+  std::snprintf(figures, sizeof figures, ": %.9g is not %.9g +- %.3g", got, exact, tolerance);
+  throw std::runtime_error(what + figures);
+}
+
+inline Table gaussian(int rows, int width, float deviation = 1) {
+  static std::mt19937 random(1);
+  std::normal_distribution<float> normal(0, deviation);
+  Table table(rows, Floats(width));
+  for (Floats& row : table) std::ranges::generate(row, [&] { return normal(random); });
+  return table;
+}
+
+// The row that the kernels' rotation turns into `rotated`, for aiming at their integer limits.
+inline Floats unrotate(const Floats& rotated) {
+  Floats row(rotated.size());
+  for (unsigned i = 0; i < row.size(); ++i) {
+    double sum = 0;
+    for (unsigned j = 0; j < kBlock; ++j) {
+      sum += (std::popcount(i % kBlock & j) % 2 ? -1 : 1) * rotated[i / kBlock * kBlock + j];
+    }
+    row[i] = static_cast<float>(sum / 8);
+  }
+  return row;
+}
+
+// Rows whose padding holds NaN, which no kernel may let through.
+struct OwnedRows : Rows {
+  OwnedRows(int count, int width) {
+    static_cast<Rows&>(*this) = Rows::in(memory, count, width);
+    std::fill_n(data, count * stride, NAN);
+  }
+  explicit OwnedRows(std::span<const Floats> table) : OwnedRows(table.size(), table[0].size()) {
+    for (int row = 0; row < count; ++row) std::ranges::copy(table[row], (*this)[row]);
+  }
+  Table table() const {
+    Table table;
+    for (int row = 0; row < count; ++row) table.emplace_back((*this)[row], (*this)[row] + width);
+    return table;
+  }
+  Scratch memory;
+};
+
+}  // namespace headstart::test

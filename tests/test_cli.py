@@ -1,0 +1,59 @@
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from serving import HEADSTART, running_server
+
+
+def run(*arguments, **options):
+    command = [*HEADSTART, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, timeout=120, **options)
+
+
+def assert_fails(done, message):
+    assert done.returncode != 0
+    assert message in done.stderr.decode()
+    assert b"Traceback" not in done.stderr
+
+
+def test_help_imports_nothing_heavy():
+    script = (
+        "import sys, headstart.cli; print({'numpy', 'fastapi', 'tokenizers'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"set()\n"
+    assert b"serve" in run("--help").stdout
+
+
+def test_generate_prints_the_librarys_answer(tiny, llm):
+    flags = ["--max-tokens", 30, "--seed", 1, "--top-k", 9, "--temperature", 0.8]
+    options = {"max_tokens": 30, "seed": 1, "top_k": 9, "temperature": 0.8}
+    printed = run("generate", tiny, "An object", *flags).stdout.decode()
+    assert printed == llm.generate("An object", **options).text + "\n"
+    printed = run("generate", tiny, "-", "--chat", *flags, input=b"Hi").stdout.decode()
+    assert printed == llm.chat([{"role": "user", "content": "Hi"}], **options).text + "\n"
+
+
+def test_a_port_in_use(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_fails(run("serve", tiny, "--port", port), f"Port {port} on 127.0.0.1 is already in")
+
+
+def test_a_failed_start_names_its_cause(editable):
+    assert_fails(run("serve", editable, "--port", 0, "--threads", 0), "threads is 0")
+    (editable / "model.safetensors").write_bytes(b"")
+    assert_fails(run("serve", editable, "--port", 0), "truncated")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_lets_running_requests_finish(tiny, number):
+    with running_server(tiny) as server:
+        chunks = server.client.completions.create(
+            model="", prompt="a", max_tokens=1000, stream=True, extra_body={"ignore_eos": True}
+        )
+        next(chunks)
+        server.process.send_signal(number)
+        assert list(chunks)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(60) == 0

@@ -1,0 +1,102 @@
+"""Clients that leave and engines that fail, on a real listener with the engine held in view."""
+
+import http.client
+import json
+import threading
+import time
+from types import SimpleNamespace
+
+import openai
+import pytest
+import uvicorn
+
+from headstart.backends.cpu.backend import CpuBackend
+from headstart.engine.thread import EngineThread
+from headstart.llm import AsyncLLM
+from headstart.server.app import create_app
+from headstart.server.listener import listen, url_of
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.fixture
+def served(tiny):
+    with AsyncLLM(tiny, kv_tokens=1024) as llm, listen("127.0.0.1", 0) as listener:
+        server = uvicorn.Server(uvicorn.Config(create_app(llm, "tiny"), log_config=None, ws="none"))
+        view = SimpleNamespace(
+            engine=llm._thread._engine, url=url_of(listener), address=listener.getsockname()
+        )
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        yield view
+        server.should_exit = True
+        thread.join()
+
+
+def send(served, **body):
+    connection = http.client.HTTPConnection(*served.address)
+    body = json.dumps({"max_tokens": 999, "ignore_eos": True} | body)
+    connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+    return connection
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("phase", ["queued", "reading", "decoding"])
+def test_a_client_that_leaves_frees_its_request_within_a_step(served, monkeypatch, phase, stream):
+    scheduler, steps, cancels = served.engine.scheduler, [], []
+    permits, step, cancel = threading.Semaphore(0), CpuBackend.step, EngineThread.cancel
+
+    def gated_step(backend, batch):
+        steps.append(batch)
+        assert permits.acquire(timeout=30)
+        step(backend, batch)
+
+    def take_step():
+        count = len(steps)
+        permits.release()
+        wait_until(lambda: len(steps) > count)
+
+    monkeypatch.setattr(CpuBackend, "step", gated_step)
+    monkeypatch.setattr(EngineThread, "cancel", lambda *a: (cancel(*a), cancels.append(a)))
+
+    # The second of two such prompts finds no room in the pool, and waits.
+    prompt = {"queued": [[5] * 900, [6] * 900], "reading": [5] * 900, "decoding": [5]}[phase]
+    connection = send(served, prompt=prompt, stream=stream)
+    wait_until(lambda: steps)
+    if phase == "decoding":
+        take_step()
+    assert len(scheduler.waiting) == (phase == "queued")
+
+    connection.close()
+    wait_until(lambda: cancels)
+    begun = len(steps)
+    permits.release(9999)
+    wait_until(lambda: not scheduler.running and not scheduler.waiting)
+    wait_until(lambda: served.engine.pool.available == served.engine.pool.pages)
+    assert len(steps) == begun
+
+
+def test_a_failure_in_mid_stream_is_an_error_and_health_says_so(served, monkeypatch):
+    step = CpuBackend.step
+
+    def failing_step(backend, batch):
+        assert batch.lengths[0] < 5
+        step(backend, batch)
+
+    monkeypatch.setattr(CpuBackend, "step", failing_step)
+    with openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0) as client:
+        chunks = client.completions.create(model="tiny", prompt=[5], temperature=0, stream=True)
+        next(chunks)
+        with pytest.raises(openai.APIError, match="engine failed"):
+            list(chunks)
+        for stream in (False, True):
+            with pytest.raises(openai.InternalServerError, match="engine failed"):
+                client.completions.create(model="tiny", prompt="a", stream=stream)
+    connection = http.client.HTTPConnection(*served.address)
+    connection.request("GET", "/health")
+    assert connection.getresponse().status == 503

@@ -1,0 +1,88 @@
+"""Each family and each way of storing it, against transformers on tiny random models."""
+
+import checkpoints
+import numpy as np
+import pytest
+import torch
+from checkpoints import edit_json, gpt2, llama, log_softmax, mean_kl, reference_logprobs
+from safetensors.torch import load_file, save_file
+
+from headstart import LLM, _native
+
+TOKENS = checkpoints.random_tokens(300)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+
+CONFIGS = {
+    "llama": llama(),
+    "llama, tied, one K/V head": llama(tie_word_embeddings=True, num_key_value_heads=1),
+    "llama, biases": llama(attention_bias=True, mlp_bias=True),
+    "llama, odd sizes": llama(hidden_size=66, head_dim=22, intermediate_size=41),
+    "llama, wide heads": llama(head_dim=80, num_key_value_heads=6),
+    "llama, one layer": llama(num_hidden_layers=1),
+    "llama 3 rope": llama(rope_parameters=LLAMA3_ROPE | {"rope_theta": 500.0}),
+    "linear rope": llama(rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}),
+    "gpt2": gpt2(),
+    "gpt2, untied, own width": gpt2(tie_word_embeddings=False, n_inner=70),
+    "gpt2, scaled by layer": gpt2(scale_attn_by_inverse_layer_idx=True),
+}
+
+
+def logprobs(folder, **settings):
+    with LLM(folder, **settings) as llm:
+        return log_softmax(llm.logits(TOKENS))
+
+
+def assert_matches_in_fp32(folder):
+    assert abs(logprobs(folder, dtype="fp32") - reference_logprobs(folder, TOKENS)).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_matches_transformers_on_every_instruction_set(name, tmp_path, monkeypatch):
+    reference = reference_logprobs(checkpoints.write(tmp_path, CONFIGS[name]), TOKENS)
+    for isa in _native.supported_isas():
+        monkeypatch.setenv("HEADSTART_ISA", isa)
+        assert abs(logprobs(tmp_path, dtype="fp32") - reference).max() < 1e-3
+        assert mean_kl(reference, logprobs(tmp_path, dtype="fp16")) < 1e-5
+        assert mean_kl(reference, logprobs(tmp_path, dtype="bf16")) < 5e-4
+        assert mean_kl(reference, logprobs(tmp_path, dtype="int8")) < 5e-3
+
+
+def test_keys_and_values_can_have_a_type_of_their_own(tiny):
+    reference = reference_logprobs(tiny, TOKENS)
+    errors = [
+        mean_kl(reference, logprobs(tiny, dtype="fp32", kv_dtype=kv_dtype))
+        for kv_dtype in ("fp32", "fp16", "bf16", "int8")
+    ]
+    assert errors == sorted(set(errors))
+    assert errors[-1] < 2e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("config", [llama(), gpt2()], ids=["llama", "gpt2"])
+def test_sharded_16_bit_checkpoints(config, dtype, tmp_path):
+    checkpoints.write(tmp_path, config, dtype, max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_matches_in_fp32(tmp_path)
+
+
+def test_rope_settings_as_older_configs_spell_them(editable):
+    edit_json(
+        editable / "config.json", rope_parameters=..., rope_theta=500, rope_scaling=LLAMA3_ROPE
+    )
+    assert_matches_in_fp32(editable)
+    edit_json(editable / "config.json", rope_scaling={"type": "linear", "factor": 2.0})
+    assert_matches_in_fp32(editable)
+
+
+def test_a_base_model_with_stored_masks(tmp_path):
+    path = checkpoints.write(tmp_path, gpt2()) / "model.safetensors"
+    before = logprobs(tmp_path)
+    tensors = {name.removeprefix("transformer."): t.clone() for name, t in load_file(path).items()}
+    save_file(tensors | {"h.0.attn.bias": torch.ones(4, 4, dtype=torch.bool)}, path)
+    assert np.array_equal(logprobs(tmp_path), before)

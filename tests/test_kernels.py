@@ -1,0 +1,98 @@
+"""Builds tests/native and runs it on every instruction set: natively, in qemu, or emulated."""
+
+import os
+import platform
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from headstart import _native
+
+pytestmark = pytest.mark.builds
+
+ROOT = Path(__file__).parent.parent
+X86_ISAS = ["avx512_vnni", "avx512bw", "avx_vnni", "avx2"]
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+RELEASE = "-DCMAKE_BUILD_TYPE=Release"
+BUILDS = {
+    "release": [RELEASE],
+    "sanitized": [f"-DCMAKE_CXX_FLAGS=-Og {SANITIZERS}"],
+    "emulated": [f"-DCMAKE_CXX_FLAGS=-Og {SANITIZERS}", "-DHEADSTART_EMULATED=ON"],
+    "arm": [
+        RELEASE,
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+    ],
+}
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
+
+
+def need(*tools):
+    for tool in tools:
+        if not shutil.which(tool) and not Path(tool).exists():
+            complain = pytest.fail if os.environ.get("CI") else pytest.skip
+            complain(f"{tool} is missing; tests/native/install-emulators.sh names the packages")
+
+
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@cache
+def build(name):
+    folder = ROOT / "build" / name
+    run("cmake", "-S", ROOT, "-B", folder, "-GNinja", "-DHEADSTART_KERNEL_TESTS=ON", *BUILDS[name])
+    run("cmake", "--build", folder)
+    return folder / "kernel_tests"
+
+
+def isas_passed(*command):
+    return {line.split()[1] for line in run(*command).splitlines()} - {"pool"}
+
+
+@pytest.mark.parametrize("name", ["release", "sanitized"])
+def test_every_instruction_set_of_this_processor(name):
+    assert isas_passed(build(name)) == set(_native.supported_isas())
+
+
+@on_x86
+def test_the_other_x86_instruction_sets_emulated():
+    missing = set(X86_ISAS) - set(_native.supported_isas())
+    if not missing:
+        pytest.skip("this processor runs them all")
+    need("/usr/include/simde")
+    assert isas_passed(build("emulated"), *missing) == missing
+
+
+@on_x86
+def test_arm_in_qemu():
+    need("qemu-aarch64", "aarch64-linux-gnu-g++")
+    assert isas_passed("qemu-aarch64", "-cpu", "max", build("arm")) == {"neon_dotprod", "portable"}
+    assert run("qemu-aarch64", "-cpu", "cortex-a53", build("arm"), "--list") == "portable\n"
+
+
+@on_x86
+def test_older_x86_processors_get_kernels_that_they_can_run():
+    need("qemu-x86_64")
+    assert run("qemu-x86_64", "-cpu", "Haswell", build("release"), "--list") == "avx2\nportable\n"
+    assert isas_passed("qemu-x86_64", "-cpu", "Nehalem", build("release")) == {"portable"}
+
+
+@pytest.mark.parametrize("name", ["release", "sanitized"])
+def test_no_code_leaks_out_of_an_instruction_sets_namespace(name):
+    """The linker keeps one copy of an inline function, and might keep the AVX-512 one."""
+    objects = list(build(name).parent.glob("CMakeFiles/*.dir/csrc/kernels/*.o"))
+    assert objects
+    for path in objects:
+        isa = path.parents[2].stem
+        symbols = run("nm", "--defined-only", "--extern-only", path).splitlines()
+        functions = [line for line in symbols if line.split()[1] in "TW"]
+        assert [line for line in functions if f"9headstart{len(isa)}{isa}" not in line] == []

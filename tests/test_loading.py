@@ -1,0 +1,164 @@
+"""Checkpoints and settings that are wrong get an error that says what and where."""
+
+import logging
+
+import checkpoints
+import numpy as np
+import pytest
+import torch
+from checkpoints import edit_json
+from safetensors.torch import load_file, save_file
+
+from headstart import LLM, ModelError, SettingsError, machine, progress
+from headstart.settings import Settings
+
+
+def test_a_path_that_is_not_a_checkpoint(tmp_path, tiny):
+    with pytest.raises(ModelError, match="neither a folder nor a hub id"):
+        LLM(tmp_path / "absent")
+    with pytest.raises(ModelError, match=r"has no config\.json"):
+        LLM(tmp_path)
+    with pytest.raises(ModelError, match="is a file"):
+        LLM(tiny / "model.safetensors")
+
+
+@pytest.mark.parametrize("kept", [0, 5, 300, -1])
+def test_a_truncated_checkpoint(editable, kept):
+    path = editable / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ModelError, match=r"model\.safetensors is truncated or damaged"):
+        LLM(editable)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "generation_config.json"])
+def test_a_truncated_text_file(editable, name):
+    (editable / name).write_bytes((editable / name).read_bytes()[:40])
+    with pytest.raises(ModelError, match=f"{name} is (not valid JSON|damaged)"):
+        LLM(editable)
+
+
+def test_a_missing_shard_and_one_outside_the_folder(tmp_path):
+    checkpoints.write(tmp_path, checkpoints.llama(), max_shard_size="300KB")
+    shard = max(tmp_path.glob("*.safetensors"))
+    shard.unlink()
+    with pytest.raises(ModelError, match=f"has no {shard.name}"):
+        LLM(tmp_path)
+    edit_json(tmp_path / "model.safetensors.index.json", weight_map={"a": "../other.safetensors"})
+    with pytest.raises(ModelError, match="files in the same folder"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba' .* not supported.* llama, gpt2"),
+        ({"quantization_config": {"bits": 4}}, "quantized checkpoint"),
+        ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"hidden_size": ...}, "lacks hidden_size"),
+        ({"num_attention_heads": 0, "head_dim": ...}, "num_attention_heads is 0"),
+        ({"num_key_value_heads": 4}, "4 K/V heads do not divide 6 heads"),
+        ({"intermediate_size": 9}, r"gate_proj.weight as \(200, 132\); .* \(9, 132\)"),
+        ({"num_hidden_layers": 3}, "lacks the tensor layers.2"),
+        ({"num_hidden_layers": 1}, "has the tensor layers.1.* no place"),
+    ],
+)
+def test_a_config_that_is_unsupported_or_does_not_fit(editable, changes, message):
+    edit_json(editable / "config.json", **changes)
+    with pytest.raises(ModelError, match=message):
+        LLM(editable)
+
+
+def test_integer_weights(editable):
+    tensors = {name: t.clone() for name, t in load_file(editable / "model.safetensors").items()}
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.int8)
+    save_file(tensors, editable / "model.safetensors")
+    with pytest.raises(ModelError, match=r"lm_head\.weight .* is of type I8"):
+        LLM(editable)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_editors_save_them(llm, editable, encoding):
+    for path in [*editable.glob("*.json"), editable / "chat_template.jinja"]:
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    messages = [{"role": "user", "content": "héllo"}]
+    with LLM(editable) as edited:
+        assert np.array_equal(edited.logits("héllo"), llm.logits("héllo"))
+        assert edited.chat(messages, seed=0).text == llm.chat(messages, seed=0).text
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"dtype": "int4"}, "dtype is 'int4'.*'int8'"),
+        ({"threads": 0}, "threads is 0"),
+        ({"context": 5000}, "positions for 1024"),
+        ({"context": 500, "kv_tokens": 128}, "K/V pool holds 128"),
+        ({"kv_tokens": 10**9, "kv_dtype": "fp32"}, r"K/V pool \d+ MB, but this process may use"),
+    ],
+)
+def test_a_bad_setting(tiny, given, message):
+    with pytest.raises(SettingsError, match=message):
+        LLM(tiny, **given)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("ISA", "runs only .*portable"), ("THREADS", "integer")]
+)
+def test_a_bad_variable(tiny, monkeypatch, name, message):
+    monkeypatch.setenv(f"HEADSTART_{name}", "many")
+    with pytest.raises(SettingsError, match=f"HEADSTART_{name} is 'many'.*{message}"):
+        LLM(tiny)
+
+
+def test_arguments_beat_variables_and_a_misspelt_one_is_named(monkeypatch, caplog):
+    for name, value in {"DTYPE": "fp32", "PREFIX_CACHE": "0", "THREDS": "1"}.items():
+        monkeypatch.setenv(f"HEADSTART_{name}", value)
+    settings = Settings.resolve(dtype="bf16", prefix_cache=None)
+    assert (settings.dtype, settings.prefix_cache, settings.threads) == ("bf16", False, None)
+    assert "HEADSTART_THREDS" in caplog.text
+    assert "HEADSTART_THREADS" in caplog.text
+
+
+def test_progress_reaches_the_log_without_a_terminal(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    with caplog.at_level(logging.INFO), LLM(tiny):
+        assert "Packing weights: 100%" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"proc/self/cgroup": "0::/"}, 8),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 8),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "250000 100000"}, 2),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
+        (
+            {
+                "proc/self/cgroup": "3:cpu,cpuacct:/docker/x",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            3,
+        ),
+        (
+            {
+                f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": str(cpu % 4)
+                for cpu in range(8)
+            },
+            4,
+        ),
+    ],
+)
+def test_threads_fit_the_container(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    assert machine.usable_cores(tmp_path) == cores
+
+
+def test_the_pool_shrinks_to_fit_memory(tiny, monkeypatch):
+    monkeypatch.setattr(machine, "usable_memory", lambda: 1_200_000)
+    with LLM(tiny) as llm:
+        assert 64 <= llm.context < 1024

@@ -1,0 +1,122 @@
+"""A request's logits are bit-identical however it is batched, chunked, cached or preempted."""
+
+import itertools
+
+import checkpoints
+import numpy as np
+import pytest
+from checkpoints import random_tokens
+from stepping import ScriptedBudget
+
+from headstart import _native
+from headstart.engine.engine import Engine
+from headstart.engine.loading import load
+from headstart.settings import Settings
+
+PROMPT = random_tokens(500)  # its answer crosses a page and a segment boundary
+OPTIONS = {"max_tokens": 90, "seed": 1, "ignore_eos": True}
+
+
+class Bench:
+    def __init__(self, folder, chunks=(1024,), **settings):
+        self.intake, backend = load(str(folder), Settings(**settings))
+        self.engine = Engine(backend, ScriptedBudget(chunks), prefix_cache=True)
+
+    def add(self, prompt, *, prompt_logits=False, **options):
+        """Returns the request, and a dict that will hold its logits by position."""
+        rows = {}
+
+        def observe(position, logits):
+            assert position not in rows
+            rows[position] = logits.copy()
+
+        request = self.intake.request(prompt, OPTIONS | options, observe)
+        if not prompt_logits:
+            request.next_output = len(prompt) - 1
+        self.engine.scheduler.add(request)
+        return request, rows
+
+    def finish(self):
+        while self.engine.scheduler.running or self.engine.scheduler.waiting:
+            for _, outcome in self.engine.step():
+                assert not isinstance(outcome, Exception), outcome
+
+
+@pytest.fixture(
+    scope="module",
+    params=itertools.product(["llama", "gpt2"], ["int8", "bf16", "fp32"], _native.supported_isas()),
+    ids="-".join,
+)
+def case(request, tmp_path_factory):
+    """A way to make engines, and a check against the request run alone on one thread."""
+    family, dtype, isa = request.param
+    folder = checkpoints.write(tmp_path_factory.mktemp(family), getattr(checkpoints, family)())
+
+    def make(threads=2, **options):
+        return Bench(folder, dtype=dtype, isa=isa, threads=threads, **options)
+
+    alone = make(threads=1)
+    expected_request, expected = alone.add(PROMPT, prompt_logits=True)
+    alone.finish()
+
+    def check(request, rows):
+        assert request.tokens == expected_request.tokens
+        assert len(rows) >= OPTIONS["max_tokens"]
+        assert all(
+            np.array_equal(row.view("u4"), expected[i].view("u4")) for i, row in rows.items()
+        )
+
+    return make, check
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_on_more_threads(case, threads):
+    make, check = case
+    bench = make(threads)
+    watched = bench.add(PROMPT, prompt_logits=True)
+    bench.finish()
+    check(*watched)
+
+
+@pytest.mark.parametrize("chunks", [(1,), (64,), (5, 63, 2, 130, 7, 257)])
+def test_chunked_any_way(case, chunks):
+    make, check = case
+    bench = make(chunks=chunks)
+    watched = bench.add(PROMPT, prompt_logits=True)
+    bench.finish()
+    check(*watched)
+
+
+def test_in_a_crowd(case):
+    make, check = case
+    bench = make(chunks=(97,))
+    for seed, length in enumerate([1, 70, 300], 1):
+        bench.add(random_tokens(length, seed), prompt_logits=length == 70)
+    watched = bench.add(PROMPT)
+    for seed in range(4, 12):
+        bench.engine.step()
+        bench.add(random_tokens(seed * 31, seed), max_tokens=seed * 9)
+    bench.finish()
+    check(*watched)
+
+
+def test_from_the_prefix_cache(case):
+    make, check = case
+    bench = make()
+    bench.add(PROMPT[:330] + random_tokens(100, seed=1))
+    bench.finish()
+    for cached_tokens in (320, 448):
+        request, rows = bench.add(PROMPT)
+        bench.finish()
+        assert request.cached_tokens == cached_tokens
+        check(request, rows)
+
+
+def test_preempted(case):
+    make, check = case
+    bench = make(kv_tokens=640)
+    bench.add(random_tokens(60, seed=1), max_tokens=300)  # outlasts it, and evicts its pages
+    request, rows = bench.add(PROMPT)
+    bench.finish()
+    assert request.preempted_at is not None
+    check(request, rows)

@@ -1,0 +1,131 @@
+import pytest
+import tokenizers
+import transformers
+from checkpoints import BOS, TEMPLATE, VOCAB, byte_level_tokenizer, edit_json, save_tokenizer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import decoders, normalizers
+
+from headstart import RequestError
+from headstart.engine.intake import Intake
+from headstart.text.stream import TextStream
+from headstart.text.template import ChatTemplate
+from headstart.text.tokenizer import Tokenizer
+
+letters = st.text("ab é世🙂", max_size=12)
+MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "héllo <b> 世界"},
+]
+
+
+def streamed(pieces, stops=()):
+    stream, sent = TextStream(stops), []
+    for index, piece in enumerate(pieces):
+        sent.append(stream.push(piece, last=index == len(pieces) - 1))
+        if stream.stopped:
+            break
+    return sent
+
+
+@settings(max_examples=500)
+@given(letters, st.lists(letters.filter(bool), max_size=3), st.lists(st.integers(0, 40)))
+def test_joined_pieces_equal_the_text_up_to_its_first_stop(text, stops, cuts):
+    stops = [stop[:3] for stop in stops]
+    data = text.encode()
+    ends = [*sorted(cuts), len(data)]
+    sent = streamed([data[start:end] for start, end in zip([0, *ends], ends, strict=False)], stops)
+
+    expected = text
+    for end in ends:  # generation ends with the first token that completes a stop string
+        so_far = data[:end].decode(errors="ignore")
+        if found := [so_far.index(stop) for stop in stops if stop in so_far]:
+            expected = so_far[: min(found)]
+            break
+    assert "".join(sent) == expected
+
+
+def test_only_what_could_become_a_stop_string_is_held_back():
+    assert streamed([b"x a", b"b", b"a", b"c a", b"b"], ["abc"]) == ["x ", "", "ab", "ac ", "ab"]
+
+
+@pytest.fixture(scope="module")
+def byte_level(tiny):
+    return Tokenizer(tiny), byte_level_tokenizer()
+
+
+@settings(max_examples=300)
+@given(st.lists(st.integers(2, VOCAB - 1), min_size=1, max_size=20))
+def test_any_tokens_stream_as_the_library_decodes_them(byte_level, tokens):
+    ours, reference = byte_level
+    assert "".join(streamed([ours.spell(token) for token in tokens])) == reference.decode(tokens)
+
+
+def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes(tmp_path):
+    pieces = ["<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = tokenizers.models.BPE(
+        {piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True
+    )
+    source = tokenizers.Tokenizer(model)
+    source.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    source.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    save_tokenizer(tmp_path, source)
+    ours = Tokenizer(tmp_path)
+    assert b"".join(map(ours.spell, ours.encode("ab  a世\n"))).decode() == " ab  a世\n"
+    assert ours.spell(len(pieces) + 5) == b""
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        TEMPLATE,
+        "{{ messages | tojson }} {{ messages | tojson(indent=2) }} {{ strftime_now('%Y') }}",
+        "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}"
+        "{% break %}{% endfor %}{% if tools is not none %}tools{% endif %}",
+    ],
+)
+def test_chat_prompts_equal_those_of_transformers(editable, template):
+    (editable / "chat_template.jinja").write_text(template)
+    reference = transformers.AutoTokenizer.from_pretrained(editable)
+    expected = reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert Intake(editable, VOCAB, 1024).encode_chat(MESSAGES) == expected
+
+
+def test_the_start_token_is_neither_doubled_nor_lost(tiny):
+    intake = Intake(tiny, VOCAB, 1024)
+    assert intake.encode_chat(MESSAGES).count(BOS) == intake.encode("Hi").count(BOS) == 1
+    assert intake.encode([5, 6]) == [5, 6]
+
+
+def test_where_the_template_comes_from(editable):
+    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "named"}]
+    edit_json(editable / "tokenizer_config.json", chat_template=named)
+    (editable / "chat_template.jinja").write_text("file")
+    assert ChatTemplate(editable, {}).render(MESSAGES) == "file"
+    (editable / "chat_template.jinja").unlink()
+    assert ChatTemplate(editable, {}).render(MESSAGES) == "named"
+    edit_json(editable / "tokenizer_config.json", chat_template=...)
+    with pytest.raises(RequestError, match="no chat template"):
+        ChatTemplate(editable, {}).render(MESSAGES)
+
+
+@pytest.mark.parametrize("template", ["{{ messages.pop() }}", "{% include 'x' %}", "{% if %}"])
+def test_a_template_that_oversteps_or_is_broken_is_an_error(editable, template):
+    (editable / "chat_template.jinja").write_text(template)
+    with pytest.raises(RequestError, match="chat template failed"):
+        ChatTemplate(editable, {}).render(MESSAGES)
+
+
+def test_stored_truncation_never_cuts_a_prompt(editable):
+    truncation = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    edit_json(editable / "tokenizer.json", truncation=truncation)
+    assert len(Tokenizer(editable).encode("one two three four five")) > 3
