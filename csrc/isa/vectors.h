@@ -5,6 +5,9 @@
 #include <cstdint>
 
 #define ALWAYS_INLINE __attribute__((always_inline)) inline
+// For register tiles. Inlined into a caller's loop, their addresses and broadcasts get hoisted out
+// of it by the hundred, spilled, and reloaded at a greater cost than before.
+#define NEVER_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace headstart::HEADSTART_ISA {

@@ -33,36 +33,46 @@ void store_token(float* key, float* value, int depth, byte* page, int slot) {
                       reinterpret_cast<float*>(page + at.value_scales), slot);
 }
 
-// Turns the first `visible` scores into 2^(score - max), and the rest, up to `width`, into zeros.
-// Zeros change no sum, so the result is the same whichever rows share the tile and set its width.
-template <bool Rough>
-void softmax_row(float* scores, int visible, int width, float* figures) {
-  for (int k = visible & -kLanes; k < width; k += kLanes) {
+// Masks the scores from `visible` to the end of the last page, and finds the largest of the rest.
+inline float mask_and_max(float* scores, int visible, int pages) {
+  for (int k = visible & -kLanes; k < pages * kPageTokens; k += kLanes) {
     store(scores + k, keep_first(visible - k, load(scores + k), -kInfinity));
   }
-  Vec top = splat(-kInfinity), sum = {};
-  for (int k = 0; k < width; k += kBlock) {
-    Vec block = load(scores + k);
-  UNROLL for (int i = 1; i < kBlockVecs; ++i) block = max(block, load(scores + k + i * kLanes));
-    top = max(top, block);
+  Vec top = splat(-kInfinity);
+  for (int page = 0; page < pages; ++page, scores += kPageTokens) {
+    Vec page_top = load(scores);  // a chain of its own, so that pages overlap
+    UNROLL for (int i = 1; i < kPageVecs; ++i) page_top = max(page_top, load(scores + i * kLanes));
+    top = max(top, page_top);
   }
-  top = max_lanes(top);
-  for (int k = 0; k < width; k += kLanes) {
-    const Vec weight = exp2<Rough>(load(scores + k) - top);
-    store(scores + k, weight);
-    sum += weight;
-  }
-  figures[kPartialMax] = top[0];
-  figures[kPartialSum] = sum_lanes(sum)[0];
+  return max_lanes(top)[0];
 }
 
+// Turns one page of each row's scores into weights of 2^(score - top), and adds them to `sums`.
+template <class Format>
+NEVER_INLINE void weigh_page(float* scores, const float* tops, int rows, const float* value_scales,
+                typename Format::PageWeights* out, Vec* sums) {
+  for (int r = 0; r < rows; ++r) {
+    float* row = scores + r * kSegmentTokens;
+    Vec weights[kPageVecs], sum = sums[r];
+    UNROLL for (int i = 0; i < kPageVecs; ++i) {
+      weights[i] = exp2<Format::kQuantized>(load(row + i * kLanes) - tops[r]);
+      sum += weights[i];
+    }
+    sums[r] = sum;
+    Format::keep_weights(weights, value_scales, row, out[r]);
+  }
+  for (int r = 0; r < rows; ++r) Format::finish_weights(scores + r * kSegmentTokens, out[r]);
+}
+
+// The tile runs as far as its last row sees. For the others that adds weights of exactly zero,
+// which change no sum, so a row's result does not depend on the rows that share its tile.
 template <class Format, int Rows>
 void attend_tile(const Segment& s, int row) {
   const PageLayout<Format> at(s.depth);
   const size_t stride = s.depth + kPartialExtra;
   float* partials = s.partials + row * stride;
   auto seen_by = [&](int r) { return least(s.visible[row + r] - s.first_key, kSegmentTokens); };
-  const int keys = seen_by(Rows - 1), width = (keys + kPageTokens - 1) & -kPageTokens;
+  const int keys = seen_by(Rows - 1), pages = (keys + kPageTokens - 1) / kPageTokens;
 
   alignas(64) float scores[Rows * kSegmentTokens];
   for (int key = 0; key < keys; key += kTileColumns) {
@@ -71,19 +81,39 @@ void attend_tile(const Segment& s, int row) {
                                     page + at.keys, reinterpret_cast<const float*>(page),
                                     key % kPageTokens, s.depth, scores + key, kSegmentTokens);
   }
+
+  float tops[Rows];
+  Vec sums[Rows] = {};
   for (int r = 0; r < Rows; ++r) {
-    float* partial = partials + r * stride;
-    softmax_row<Format::kQuantized>(scores + r * kSegmentTokens, seen_by(r), width,
-                                    partial + s.depth);
+    tops[r] = mask_and_max(scores + r * kSegmentTokens, seen_by(r), pages);
     for (int k = 0; k < s.depth; k += kBlock) {
-      UNROLL for (int i = 0; i < kBlockVecs; ++i) store(partial + k + i * kLanes, Vec{});
+      UNROLL for (int i = 0; i < kBlockVecs; ++i) store(partials + r * stride + k + i * kLanes, Vec{});
     }
   }
-  for (int key = 0; key < keys; key += kPageTokens) {
-    const byte* page = s.pages[key / kPageTokens];
-    Format::template mix<Rows>(scores + key, page + at.values,
-                               reinterpret_cast<const float*>(page + at.value_scales),
-                               least(keys - key, kPageTokens), s.depth, partials, stride);
+
+  alignas(64) typename Format::PageWeights weights[kSegmentTokens / kPageTokens][Rows];
+  for (int page = 0; page < pages; ++page) {
+    const int count = keys - page * kPageTokens;
+    const float* scales = reinterpret_cast<const float*>(s.pages[page] + at.value_scales);
+    alignas(64) float written_scales[kPageTokens];
+    if (Format::kQuantized && count < kPageTokens) {  // a stale slot's scale may be NaN
+      for (int k = 0; k < kPageTokens; k += kLanes) {
+        store(written_scales + k, keep_first(count - k, load(scales + k)));
+      }
+      scales = written_scales;
+    }
+    weigh_page<Format>(scores + page * kPageTokens, tops, Rows, scales, weights[page], sums);
+  }
+  for (int page = 0; page < pages; ++page) {
+    const int count = least(keys - page * kPageTokens, kPageTokens);
+    for (int column = 0; column < s.depth; column += kTileColumns) {
+      Format::template mix<Rows>(weights[page], s.pages[page] + at.values, count, column, s.depth,
+                                 partials + column, stride);
+    }
+  }
+  for (int r = 0; r < Rows; ++r) {
+    partials[r * stride + s.depth + kPartialMax] = tops[r];
+    partials[r * stride + s.depth + kPartialSum] = sum_lanes(sums[r])[0];
   }
 }
 

@@ -61,31 +61,40 @@ struct FloatFormat {
 
   // out[Rows][kTileColumns] = rows x the tile of columns that starts at `column`.
   template <int Rows>
-  static void multiply(const byte* rows, size_t row_stride, const byte* panels, const float*,
+  static NEVER_INLINE void multiply(const byte* rows, size_t row_stride, const byte* panels, const float*,
                        int column, int depth, float* out, size_t out_stride) {
     const Element* weights =
         reinterpret_cast<const Element*>(panels) + column_offset(column, depth, 1);
     const float* x = reinterpret_cast<const float*>(rows);
     for (int first = 0; first < depth; first += kRun) {
       auto load_weights = [&](int k, int v) {
-        const Element* step = weights + (first + k) * kPanel + column_offset(v * kLanes, depth, 1);
-        if (v * kLanes % kPanel == 0) prefetch_ahead<Rows>(step);
-        return Type::widen(step);
+        return Type::widen(weights + (first + k) * kPanel + column_offset(v * kLanes, depth, 1));
       };
       accumulate<Rows>(x + first, row_stride / sizeof(float), least(kRun, depth - first),
                        load_weights, first > 0, out, out_stride);
     }
   }
 
-  // out[Rows][depth] += weights[Rows][count] x the first `count` values of a page.
+  // One query's attention weights for one page.
+  struct PageWeights {
+    float values[kPageTokens];
+  };
+
+  static ALWAYS_INLINE void keep_weights(Vec (&weights)[kPageVecs], const float*, float*,
+                                         PageWeights& out) {
+    UNROLL for (int i = 0; i < kPageVecs; ++i) store(out.values + i * kLanes, weights[i]);
+  }
+
+  static ALWAYS_INLINE void finish_weights(const float*, PageWeights&) {}
+
+  // out[Rows][kTileColumns] += weights[Rows] x the first `count` values of a page, from `column`.
   template <int Rows>
-  static void mix(const float* weights, const byte* values, const float*, int count, int depth,
-                  float* out, size_t out_stride) {
-    for (int column = 0; column < depth; column += kTileColumns) {
-      const Element* first = reinterpret_cast<const Element*>(values) + column;
-      auto load_values = [&](int k, int v) { return Type::widen(first + k * depth + v * kLanes); };
-      accumulate<Rows>(weights, kSegmentTokens, count, load_values, true, out + column, out_stride);
-    }
+  static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count, int column,
+                               int depth, float* out, size_t out_stride) {
+    const Element* first = reinterpret_cast<const Element*>(values) + column;
+    auto load_values = [&](int k, int v) { return Type::widen(first + k * depth + v * kLanes); };
+    accumulate<Rows>(reinterpret_cast<const float*>(weights), kPageTokens, count, load_values, true,
+                     out, out_stride);
   }
 
  private:

@@ -38,7 +38,7 @@ struct Int8Products {
     rows += sizeof(Header);
     for (const byte* end = rows + depth; rows < end; rows += 4, weights += kStepBytes) {
       Bits w[kTileVecs];
-      load_step<Rows>(weights, depth, w);
+      load_step(weights, depth, w);
       UNROLL for (int v = 0; v < kTileVecs; ++v) w[v] ^= kFirstOperandSigned ? 0x80808080 : 0;
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Bits x = splat_word(rows + r * stride);
@@ -53,15 +53,15 @@ struct Int8Products {
   // A page's attention weights are scaled so that `weight_bound` becomes kTopWeight.
   static constexpr float kTopWeight = kFirstOperandSigned ? 127 : 255;
 
-  static ALWAYS_INLINE Vec weight_bound(const Vec (&weights)[kPageTokens / kLanes]) {
+  static ALWAYS_INLINE Vec weight_bound(const Vec (&weights)[kPageVecs]) {
     Vec top = weights[0];
-    UNROLL for (int i = 1; i < kPageTokens / kLanes; ++i) top = max(top, weights[i]);
+    UNROLL for (int i = 1; i < kPageVecs; ++i) top = max(top, weights[i]);
     return max_lanes(top);
   }
 
   // sums = weights x the tile of value columns that starts at `values`.
   template <int Rows>
-  static ALWAYS_INLINE void mix(const uint8_t (&weights)[Rows][kPageTokens], const byte* values,
+  static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values,
                                 int count, int depth, Ints (&sums)[Rows][kTileVecs]) {
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kTileVecs; ++v) sums[r][v] = Ints{};
@@ -70,7 +70,7 @@ struct Int8Products {
       Bits value[kTileVecs];
       UNROLL for (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Bits weight = splat_word(weights[r] + token);
+        const Bits weight = splat_word(weights[r].values + token);
         UNROLL for (int v = 0; v < kTileVecs; ++v) {
           sums[r][v] = dot4(sums[r][v], weight, value[v]);
           pin(sums[r][v]);

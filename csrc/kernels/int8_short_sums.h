@@ -61,15 +61,18 @@ struct Int8Products {
   }
 
   // sums = rows x the tile of columns that starts at `weights`. The int16 sums fill the registers,
-  // so `sums` stays in memory, where it is touched once a group.
+  // so `opaque` keeps `sums` in memory, where it is touched once a group.
   template <int Rows>
   static ALWAYS_INLINE void multiply(const byte* rows, size_t stride, const byte* weights,
                                      int depth, Ints (&sums)[Rows][kTileVecs]) {
-    rows += sizeof(Header);
-    multiply_group<true>(rows, stride, weights, depth, sums);
+    const Group* groups[Rows];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      groups[r] = reinterpret_cast<const Group*>(opaque(rows + r * stride + sizeof(Header)));
+    }
+    multiply_group<true>(groups, weights, depth, *opaque(&sums));
     for (int k = kGroup; k < depth; k += kGroup) {
-      rows += sizeof(Group), weights += kGroupSteps * kStepBytes;
-      multiply_group<false>(rows, stride, weights, depth, sums);
+      weights += kGroupSteps * kStepBytes;
+      multiply_group<false>(groups, weights, depth, *opaque(&sums));
     }
   }
 
@@ -77,7 +80,7 @@ struct Int8Products {
   // may sum to only 32767 / 127 = 258, of which rounding can take 8.
   static constexpr float kTopWeight = 249.9f;
 
-  static ALWAYS_INLINE Vec weight_bound(const Vec (&weights)[kPageTokens / kLanes]) {
+  static ALWAYS_INLINE Vec weight_bound(const Vec (&weights)[kPageVecs]) {
     static_assert(kPageTokens == 2 * kGroup);
     Vec first = weights[0], second = weights[kGroupVecs];
     UNROLL for (int i = 1; i < kGroupVecs; ++i) {
@@ -88,40 +91,36 @@ struct Int8Products {
 
   // sums = weights x the tile of value columns that starts at `values`.
   template <int Rows>
-  static ALWAYS_INLINE void mix(const uint8_t (&weights)[Rows][kPageTokens], const byte* values,
+  static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values,
                                 int count, int depth, Ints (&sums)[Rows][kTileVecs]) {
-    mix_group<0>(weights, values, depth, sums);
-    if (count > kGroup) mix_group<kGroup>(weights, values + kGroup * depth, depth, sums);
+    mix_group<0>(weights, values, depth, *opaque(&sums));
+    if (count > kGroup) mix_group<kGroup>(weights, values + kGroup * depth, depth, *opaque(&sums));
   }
 
  private:
   template <bool First, int Rows>
-  static ALWAYS_INLINE void multiply_group(const byte* groups, size_t stride, const byte* weights,
+  static ALWAYS_INLINE void multiply_group(const Group* (&groups)[Rows], const byte* weights,
                                            int depth, Ints (&sums)[Rows][kTileVecs]) {
     Shorts halves[Rows][kTileVecs];
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const Shorts starts = (Shorts)splat_word(groups + r * stride + offsetof(Group, starts));
-      UNROLL for (int v = 0; v < kTileVecs; ++v) halves[r][v] = starts;
-    }
     UNROLL for (int step = 0; step < kGroupSteps; ++step) {
       Bits w[kTileVecs];
-      load_step<Rows>(weights + step * kStepBytes, depth, w);
+      load_step(weights + step * kStepBytes, depth, w);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Bits x = splat_word(groups + r * stride + 4 * step);
+        const Bits x = splat_word(groups[r]->values + 4 * step);
         UNROLL for (int v = 0; v < kTileVecs; ++v) {
-          halves[r][v] += multiply_pairs(w[v], x);
+          const Shorts so_far = step ? halves[r][v] : (Shorts)splat_word(groups[r]->starts);
+          halves[r][v] = so_far + multiply_pairs(w[v], x);
           pin(halves[r][v]);
         }
       }
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
-      const Shorts factors = (Shorts)splat_word(groups + r * stride + offsetof(Group, factors));
-      widen_into<First>(sums[r], halves[r], factors);
+      widen_into<First>(sums[r], halves[r], (Shorts)splat_word(groups[r]++->factors));
     }
   }
 
   template <int Token, int Rows>
-  static ALWAYS_INLINE void mix_group(const uint8_t (&weights)[Rows][kPageTokens],
+  static ALWAYS_INLINE void mix_group(const QuantizedWeights* weights,
                                       const byte* values, int depth,
                                       Ints (&sums)[Rows][kTileVecs]) {
     Shorts halves[Rows][kTileVecs] = {};
@@ -129,7 +128,7 @@ struct Int8Products {
       Bits value[kTileVecs];
       UNROLL for (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Bits weight = splat_word(weights[r] + Token + 4 * step);
+        const Bits weight = splat_word(weights[r].values + Token + 4 * step);
         UNROLL for (int v = 0; v < kTileVecs; ++v) {
           halves[r][v] += multiply_pairs(weight, value[v]);
           pin(halves[r][v]);

@@ -34,13 +34,16 @@ ALWAYS_INLINE void quantize_group(const float* x, Vec factor, int offset, Byte* 
   store_bytes(out, rounded);
 }
 
+// One query's attention weights for one page, each times its value's scale.
+struct alignas(16) QuantizedWeights {
+  uint8_t values[kPageTokens];
+  float scale;
+};
+
 // Four weights of each column of a tile.
-template <int Rows>
 ALWAYS_INLINE void load_step(const byte* weights, int depth, Bits (&step)[kTileVecs]) {
   UNROLL for (int v = 0; v < kTileVecs; ++v) {
-    const byte* from = weights + column_offset(v * kLanes, depth, 4);
-    if (v * kLanes % kPanel == 0) prefetch_ahead<Rows>(from);
-    step[v] = load<Bits>(from);
+    step[v] = load<Bits>(weights + column_offset(v * kLanes, depth, 4));
   }
 }
 

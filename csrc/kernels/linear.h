@@ -19,6 +19,19 @@ ALWAYS_INLINE Vec activate(Activation activation, Vec x) {
   }
 }
 
+// The output is too large for the second-level cache, and its rows lie too far apart for hardware
+// prefetch. Asked for before a tile is multiplied, its lines have arrived by the time it is done.
+ALWAYS_INLINE void prefetch_output(const Product& p, int first_row, int rows, int column) {
+  const int width = p.gated ? kStripColumns / 2 : kStripColumns;
+  size_t at = first_row * p.out_stride + (p.gated ? column / 2 : column);
+  for (int r = 0; r < rows; ++r, at += p.out_stride) {
+    for (int c = 0; c < width; c += kPanel) {
+      __builtin_prefetch(p.out + at + c, 1);
+      if (p.residual) __builtin_prefetch(p.residual + at + c);
+    }
+  }
+}
+
 // Takes a few rows of a strip from the first-level cache to their place in the output.
 inline void finish_strip(const Product& product, const float* strip, int first_row, int rows,
                          int column) {
@@ -45,6 +58,7 @@ void multiply(const Product& p) {
   alignas(64) float strip[kTileRows * kStripColumns];
   for (int column = p.first_column; column < p.end_column; column += kStripColumns) {
     for_row_tiles(0, p.row_count, [&]<int Rows>(int row) {
+      prefetch_output(p, row, Rows, column);
       for (int c = 0; c < kStripColumns; c += kTileColumns) {
         Format::template multiply<Rows>(p.rows + row * p.row_stride, p.row_stride, p.panels,
                                         p.scales, column + c, p.depth, strip + c, kStripColumns);

@@ -10,7 +10,7 @@ namespace headstart::HEADSTART_ISA {
 
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2e = 1.44269504f;
-constexpr int kBlockVecs = kBlock / kLanes;
+constexpr int kBlockVecs = kBlock / kLanes, kPageVecs = kPageTokens / kLanes;
 constexpr int kTileColumns = kTileVecs * kLanes;
 
 template <class T = Vec>
@@ -43,6 +43,13 @@ ALWAYS_INLINE void pin([[maybe_unused]] T& sum) {
 #ifdef __AVX2__
   asm volatile("" : "+v"(sum));
 #endif
+}
+
+// The same pointer, about which the compiler may assume nothing.
+template <class T>
+ALWAYS_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
 }
 
 template <int... I>
@@ -157,12 +164,6 @@ ALWAYS_INLINE void for_row_tiles(int first, int count, Tile&& tile) {
   if constexpr (Rows > 1) {
     if (first < count) for_row_tiles<Rows - 1>(first, count, tile);
   }
-}
-
-// A tile with few rows waits on memory, and hardware prefetch stops at every 4 KiB boundary.
-template <int Rows>
-ALWAYS_INLINE void prefetch_ahead(const void* stream) {
-  if constexpr (Rows < kTileRows) __builtin_prefetch(static_cast<const byte*>(stream) + 2048);
 }
 
 // Where a column starts, in elements, within panels that hold `per_step` values of it at a step.
