@@ -13,8 +13,6 @@ constexpr int kBlockRows = 48;
 // With fewer blocks for each thread than this, as in decoding, each segment becomes a task.
 constexpr int kBlocksPerThread = 4;
 
-constexpr int kSegmentPages = kSegmentTokens / kPageTokens;
-
 }  // namespace
 
 // One layer's attention for one batch.
@@ -129,23 +127,35 @@ class PagedAttention::Pass {
   }
 
   void attend_segment(const QueryBlock& block, int segment, int worker, float* partials) const {
-    const int first_key = segment * kSegmentTokens, first = first_row_seeing(block, segment);
-    const int32_t* table = &batch_.pages[batch_.page_starts[block.sequence]];
-    const int table_size = divide_up(batch_.lengths[block.sequence], kPageTokens);
-    const byte* pages[kSegmentPages] = {};
-    for (int i = 0; i < kSegmentPages && segment * kSegmentPages + i < table_size; ++i) {
-      pages[i] = owner_.head_page(table[segment * kSegmentPages + i], layer_, block.kv_head);
-    }
-    format_.attend({
+    const int first = first_row_seeing(block, segment);
+    Segment work{
         .queries = queries_of(worker) + first * query_stride_,
         .query_stride = query_stride_,
         .query_count = block.queries * group_ - first,
         .visible = visible_of(worker) + first,
-        .first_key = first_key,
-        .pages = pages,
+        .first_key = segment * kSegmentTokens,
+        .pages = {},
+        .next_pages = {},
         .depth = depth_,
         .partials = partials + first * partial_stride_,
-    });
+    };
+    find_pages(block, segment, work.pages);
+    if (segment + 1 == block.segments && &block != &owner_.blocks_.back()) {
+      find_pages((&block)[1], 0, work.next_pages);
+    } else {
+      find_pages(block, segment + 1, work.next_pages);
+    }
+    format_.attend(work);
+  }
+
+  // Beyond the sequence's end, its last page repeats.
+  void find_pages(const QueryBlock& block, int segment, const byte* (&pages)[kSegmentPages]) const {
+    const int32_t* table = &batch_.pages[batch_.page_starts[block.sequence]];
+    const int last = (batch_.lengths[block.sequence] - 1) / kPageTokens;
+    for (int i = 0; i < kSegmentPages; ++i) {
+      const int page = table[std::min(segment * kSegmentPages + i, last)];
+      pages[i] = owner_.head_page(page, layer_, block.kv_head);
+    }
   }
 
   void fold_segment(const QueryBlock& block, int segment, const float* partials,

@@ -22,13 +22,17 @@ constexpr int kBlock = 64;
 // sum and each panel is read as one sequential stream. The layout is the same on every processor.
 constexpr int kPanel = 16;
 
+// Columns are padded to whole strips, and a thread takes a strip at a time.
+constexpr int kStrip = 4 * kPanel;
+static_assert(kStrip == kBlock, "outputs are written to the end of their block");
+
 // A page holds one head's keys, as panels with a column for each token, then its values.
 constexpr int kPageTokens = 64;
 
 // Softmax is taken over segments at fixed absolute positions, which then fold from the left. No
 // rounding depends on how a prompt was chunked or on which thread took which segment. The keys and
 // values of one segment (34 KB in int8, at 64 dimensions) stay in cache across many queries.
-constexpr int kSegmentTokens = 256;
+constexpr int kSegmentPages = 4, kSegmentTokens = kSegmentPages * kPageTokens;
 
 // Attention of one query over some keys: `depth` unnormalized outputs, then these two figures.
 constexpr int kPartialMax = 0, kPartialSum = 1, kPartialExtra = 16;
@@ -40,7 +44,7 @@ struct Norm {
   bool centered = false;  // LayerNorm rather than RMSNorm
 };
 
-// out = finish(rows x weights), for a range of columns that starts and ends on a strip.
+// out = finish(rows x weights), for one strip of columns.
 struct Product {
   const byte* rows;  // from Format::encode
   size_t row_stride;
@@ -49,7 +53,7 @@ struct Product {
   const float* scales;
   const float* bias;  // may be null
   int depth;
-  int first_column, end_column;
+  int column;
   Activation activation;
   bool gated;             // panels alternate gate and up; the output is half as wide
   const float* residual;  // may be null; strided like `out`
@@ -64,7 +68,8 @@ struct Segment {
   int query_count;
   const int* visible;  // for each query, how many keys it sees: ascending, all above `first_key`
   int first_key;
-  const byte* const* pages;  // of this segment alone
+  const byte* pages[kSegmentPages];
+  const byte* next_pages[kSegmentPages];  // what this thread is likely to read next
   int depth;
   float* partials;
 };
@@ -85,7 +90,6 @@ struct Format {
 
 struct Kernels {
   int tile_rows;      // row counts that are multiples of this run fastest
-  int strip_columns;  // divides kBlock
   Format formats[4];  // by Dtype
 
   // Each of these three writes `width` floats, then zeros up to the end of the block.

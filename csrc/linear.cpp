@@ -17,7 +17,7 @@ Matrix::Matrix(Runtime& runtime, Arena& arena, Dtype dtype, int inputs, int outp
       outputs_(outputs),
       gated_(gated),
       depth_(round_up(inputs, kBlock)),
-      columns_(round_up(gated ? 2 * round_up(outputs, kPanel) : outputs, kBlock)) {
+      columns_(round_up(gated ? 2 * round_up(outputs, kPanel) : outputs, kStrip)) {
   require(inputs > 0 && outputs > 0, "a matrix needs inputs and outputs");
   // Padding columns keep the arena's zeros, and so give zeros.
   panels_ = arena.allocate(size_t(columns_) * depth_ * format_->element_bytes);
@@ -64,9 +64,9 @@ void Matrix::apply(const Rows& x, const Norm& norm, Activation activation, const
   const int most_rows = std::max(kLeastBlockRows, static_cast<int>(kRowBlockBytes / stride));
   const int block_rows =
       round_up(divide_up(x.count, divide_up(x.count, most_rows)), kernels.tile_rows);
-  const int strips = columns_ / kernels.strip_columns;
+  const int strips = columns_ / kStrip;
   runtime_->pool.run(divide_up(x.count, block_rows) * strips, [&](int task, int) {
-    const int row = task / strips * block_rows, column = task % strips * kernels.strip_columns;
+    const int row = task / strips * block_rows, column = task % strips * kStrip;
     format_->multiply({
         .rows = encoded + row * stride,
         .row_stride = stride,
@@ -75,8 +75,7 @@ void Matrix::apply(const Rows& x, const Norm& norm, Activation activation, const
         .scales = scales_,
         .bias = biased_ ? bias_ : nullptr,
         .depth = depth_,
-        .first_column = column,
-        .end_column = column + kernels.strip_columns,
+        .column = column,
         .activation = activation,
         .gated = gated_,
         .residual = residual ? (*residual)[row] : nullptr,

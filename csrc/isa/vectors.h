@@ -9,6 +9,7 @@
 // of it by the hundred, spilled, and reloaded at a greater cost than before.
 #define NEVER_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace headstart::HEADSTART_ISA {
 

@@ -1,7 +1,7 @@
 // Flash attention over paged keys and values, for any format. Prefill and decode share it.
 #pragma once
 
-#include "kernels/vector_math.h"
+#include "kernels/lookahead.h"
 
 namespace headstart::HEADSTART_ISA {
 
@@ -41,7 +41,7 @@ inline float mask_and_max(float* scores, int visible, int pages) {
   Vec top = splat(-kInfinity);
   for (int page = 0; page < pages; ++page, scores += kPageTokens) {
     Vec page_top = load(scores);  // a chain of its own, so that pages overlap
-    UNROLL for (int i = 1; i < kPageVecs; ++i) page_top = max(page_top, load(scores + i * kLanes));
+  UNROLL for (int i = 1; i < kPageVecs; ++i) page_top = max(page_top, load(scores + i * kLanes));
     top = max(top, page_top);
   }
   return max_lanes(top)[0];
@@ -67,7 +67,7 @@ NEVER_INLINE void weigh_page(float* scores, const float* tops, int rows, const f
 // The tile runs as far as its last row sees. For the others that adds weights of exactly zero,
 // which change no sum, so a row's result does not depend on the rows that share its tile.
 template <class Format, int Rows>
-void attend_tile(const Segment& s, int row) {
+void attend_tile(const Segment& s, int row, Lookahead* ahead) {
   const PageLayout<Format> at(s.depth);
   const size_t stride = s.depth + kPartialExtra;
   float* partials = s.partials + row * stride;
@@ -77,9 +77,10 @@ void attend_tile(const Segment& s, int row) {
   alignas(64) float scores[Rows * kSegmentTokens];
   for (int key = 0; key < keys; key += kTileColumns) {
     const byte* page = s.pages[key / kPageTokens];
-    Format::template multiply<Rows>(s.queries + row * s.query_stride, s.query_stride,
-                                    page + at.keys, reinterpret_cast<const float*>(page),
-                                    key % kPageTokens, s.depth, scores + key, kSegmentTokens);
+    Format::template multiply<Rows, kTileVecs>(
+        {s.queries + row * s.query_stride, s.query_stride, page + at.keys,
+         reinterpret_cast<const float*>(page), key % kPageTokens, s.depth, scores + key,
+         kSegmentTokens, ahead});
   }
 
   float tops[Rows];
@@ -91,7 +92,7 @@ void attend_tile(const Segment& s, int row) {
     }
   }
 
-  alignas(64) typename Format::PageWeights weights[kSegmentTokens / kPageTokens][Rows];
+  alignas(64) typename Format::PageWeights weights[kSegmentPages][Rows];
   for (int page = 0; page < pages; ++page) {
     const int count = keys - page * kPageTokens;
     const float* scales = reinterpret_cast<const float*>(s.pages[page] + at.value_scales);
@@ -102,11 +103,13 @@ void attend_tile(const Segment& s, int row) {
       }
       scales = written_scales;
     }
+    if (ahead) ahead->fetch(2 * at.kScaleBytes);
     weigh_page<Format>(scores + page * kPageTokens, tops, Rows, scales, weights[page], sums);
   }
   for (int page = 0; page < pages; ++page) {
     const int count = least(keys - page * kPageTokens, kPageTokens);
     for (int column = 0; column < s.depth; column += kTileColumns) {
+      if (ahead) ahead->fetch(kPageTokens * kTileColumns * Format::kElementBytes);
       Format::template mix<Rows>(weights[page], s.pages[page] + at.values, count, column, s.depth,
                                  partials + column, stride);
     }
@@ -119,8 +122,11 @@ void attend_tile(const Segment& s, int row) {
 
 template <class Format>
 void attend(const Segment& segment) {
-  for_row_tiles(0, segment.query_count,
-                [&]<int Rows>(int row) { attend_tile<Format, Rows>(segment, row); });
+  const byte* const* next = segment.next_pages;
+  Lookahead ahead{{next[0], next[1], next[2], next[3]}};
+  for_row_tiles(0, segment.query_count, [&]<int Rows>(int row) {
+    attend_tile<Format, Rows>(segment, row, row == 0 ? &ahead : nullptr);
+  });
 }
 
 inline void fold(float* total, const float* partial, int depth) {

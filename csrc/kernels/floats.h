@@ -1,7 +1,7 @@
 // Weights, keys and values stored as fp32, bf16 or fp16. The arithmetic is fp32 in all three.
 #pragma once
 
-#include "kernels/vector_math.h"
+#include "kernels/lookahead.h"
 
 namespace headstart::HEADSTART_ISA {
 
@@ -59,19 +59,19 @@ struct FloatFormat {
     for (int k = 0; k < depth; ++k) out[k] = Type::narrow(value[k]);
   }
 
-  // out[Rows][kTileColumns] = rows x the tile of columns that starts at `column`.
-  template <int Rows>
-  static NEVER_INLINE void multiply(const byte* rows, size_t row_stride, const byte* panels, const float*,
-                       int column, int depth, float* out, size_t out_stride) {
+  template <int Rows, int Vecs>
+  static NEVER_INLINE void multiply(const Tile& tile) {
+    const Tile t = tile;  // a copy, which stores cannot alias
     const Element* weights =
-        reinterpret_cast<const Element*>(panels) + column_offset(column, depth, 1);
-    const float* x = reinterpret_cast<const float*>(rows);
-    for (int first = 0; first < depth; first += kRun) {
+        reinterpret_cast<const Element*>(t.panels) + column_offset(t.column, t.depth, 1);
+    const float* x = reinterpret_cast<const float*>(t.rows);
+    for (int first = 0; first < t.depth; first += kRun, weights += kRun * kPanel) {
       auto load_weights = [&](int k, int v) {
-        return Type::widen(weights + (first + k) * kPanel + column_offset(v * kLanes, depth, 1));
+        if (t.ahead && v == 0 && k % 16 == 0) t.ahead->fetch(16 * Vecs * kLanes * kElementBytes);
+        return Type::widen(weights + k * kPanel + column_offset(v * kLanes, t.depth, 1));
       };
-      accumulate<Rows>(x + first, row_stride / sizeof(float), least(kRun, depth - first),
-                       load_weights, first > 0, out, out_stride);
+      accumulate<Rows, Vecs>(x + first, t.row_stride / sizeof(float), least(kRun, t.depth - first),
+                             load_weights, first > 0, t.out, t.out_stride);
     }
   }
 
@@ -93,7 +93,7 @@ struct FloatFormat {
                                int depth, float* out, size_t out_stride) {
     const Element* first = reinterpret_cast<const Element*>(values) + column;
     auto load_values = [&](int k, int v) { return Type::widen(first + k * depth + v * kLanes); };
-    accumulate<Rows>(reinterpret_cast<const float*>(weights), kPageTokens, count, load_values, true,
+    accumulate<Rows, kTileVecs>(reinterpret_cast<const float*>(weights), kPageTokens, count, load_values, true,
                      out, out_stride);
   }
 
@@ -103,20 +103,22 @@ struct FloatFormat {
   static constexpr int kRun = 128;
 
   // Each sum takes its terms in order, so its bits do not depend on the rows beside it.
-  template <int Rows, class Load>
+  template <int Rows, int Vecs, class Load>
   static ALWAYS_INLINE void accumulate(const float* x, size_t stride, int count, Load load_weights,
                                        bool add, float* out, size_t out_stride) {
-    Vec sums[Rows][kTileVecs] = {};
+    Vec sums[Rows][Vecs] = {};
     for (int k = 0; k < count; ++k) {
-      Vec weights[kTileVecs];
-    UNROLL for (int v = 0; v < kTileVecs; ++v) weights[v] = load_weights(k, v);
+      Vec weights[Vecs];
+    UNROLL for (int v = 0; v < Vecs; ++v) weights[v] = load_weights(k, v);
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Vec factor = splat(x[r * stride + k]);
-        UNROLL for (int v = 0; v < kTileVecs; ++v) sums[r][v] = fma(factor, weights[v], sums[r][v]);
+        UNROLL for (int v = 0; v < Vecs; ++v) {
+if (r == 0) weights[v] = load_weights(k, v);
+sums[r][v] = fma(factor, weights[v], sums[r][v]);}
       }
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < kTileVecs; ++v) {
+      UNROLL for (int v = 0; v < Vecs; ++v) {
         float* to = out + r * out_stride + v * kLanes;
         store(to, add ? load(to) + sums[r][v] : sums[r][v]);
       }

@@ -14,16 +14,16 @@ struct Int8Format : Int8Storage {
   static constexpr auto encoded_bytes = Int8Products::encoded_bytes;
   static constexpr auto encode = Int8Products::encode;
 
-  template <int Rows>
-  static NEVER_INLINE void multiply(const byte* rows, size_t row_stride, const byte* panels, const float* scales,
-                       int column, int depth, float* out, size_t out_stride) {
-    Ints sums[Rows][kTileVecs];
-    Int8Products::multiply(rows, row_stride, panels + column_offset(column, depth, 4), depth, sums);
+  template <int Rows, int Vecs>
+  static NEVER_INLINE void multiply(const Tile& tile) {
+    Ints sums[Rows][Vecs];
+    Int8Products::multiply(tile, tile.panels + column_offset(tile.column, tile.depth, 4), sums);
+    const Tile t = tile;  // a copy, which the stores below cannot alias
     UNROLL for (int r = 0; r < Rows; ++r) {
-      const float row_scale = load<Int8Products::Header>(rows + r * row_stride).scale;
-      UNROLL for (int v = 0; v < kTileVecs; ++v) {
-        store(out + r * out_stride + v * kLanes,
-              to_float(sums[r][v]) * load(scales + column + v * kLanes) * row_scale);
+      const float row_scale = load<Int8Products::Header>(t.rows + r * t.row_stride).scale;
+      UNROLL for (int v = 0; v < Vecs; ++v) {
+        store(t.out + r * t.out_stride + v * kLanes,
+              to_float(sums[r][v]) * load(t.scales + t.column + v * kLanes) * row_scale);
       }
     }
   }

@@ -27,24 +27,29 @@ struct Int8Products {
     store(row, Header{kHadamardScale / factor[0], start});
   }
 
-  // sums = rows x the tile of columns that starts at `weights`.
-  template <int Rows>
-  static ALWAYS_INLINE void multiply(const byte* rows, size_t stride, const byte* weights,
-                                     int depth, Ints (&sums)[Rows][kTileVecs]) {
+  // sums = the tile's rows x its columns, which start at `weights`.
+  template <int Rows, int Vecs>
+  static ALWAYS_INLINE void multiply(const Tile& tile, const byte* weights,
+                                     Ints (&sums)[Rows][Vecs]) {
+    constexpr uint32_t kMinus128 = kFirstOperandSigned ? 0x80808080 : 0;
+    const size_t stride = tile.row_stride;
+    const int depth = tile.depth;
     UNROLL for (int r = 0; r < Rows; ++r) {
-      const Ints start = (Ints)splat_word(rows + r * stride + offsetof(Header, start));
-      UNROLL for (int v = 0; v < kTileVecs; ++v) sums[r][v] = start;
+      const Ints start = (Ints)splat_word(tile.rows + r * stride + offsetof(Header, start));
+      UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = start;
     }
-    rows += sizeof(Header);
-    for (const byte* end = rows + depth; rows < end; rows += 4, weights += kStepBytes) {
-      Bits w[kTileVecs];
-      load_step(weights, depth, w);
-      UNROLL for (int v = 0; v < kTileVecs; ++v) w[v] ^= kFirstOperandSigned ? 0x80808080 : 0;
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const Bits x = splat_word(rows + r * stride);
-        UNROLL for (int v = 0; v < kTileVecs; ++v) {
-          sums[r][v] = dot4(sums[r][v], w[v], x);
-          pin(sums[r][v]);
+    const byte* rows = tile.rows + sizeof(Header);
+    for (int k = 0; k < depth; k += kGroup) {
+      if (tile.ahead) tile.ahead->fetch(kGroup * Vecs * kLanes);
+      NO_UNROLL for (int step = 0; step < kGroupSteps; ++step, rows += 4, weights += kStepBytes) {
+        Bits w[Vecs];
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          const Bits x = splat_word(rows + r * stride);
+          UNROLL for (int v = 0; v < Vecs; ++v) {
+            if (r == 0) w[v] = load_weights(weights, v, depth) ^ kMinus128;
+            sums[r][v] = dot4(sums[r][v], w[v], x);
+            pin(sums[r][v]);
+          }
         }
       }
     }

@@ -60,19 +60,21 @@ struct Int8Products {
     }
   }
 
-  // sums = rows x the tile of columns that starts at `weights`. The int16 sums fill the registers,
-  // so `opaque` keeps `sums` in memory, where it is touched once a group.
-  template <int Rows>
-  static ALWAYS_INLINE void multiply(const byte* rows, size_t stride, const byte* weights,
-                                     int depth, Ints (&sums)[Rows][kTileVecs]) {
+  // sums = the tile's rows x its columns, which start at `weights`. The int16 sums fill the
+  // registers, so `opaque` keeps `sums` in memory, where it is touched once a group.
+  template <int Rows, int Vecs>
+  static ALWAYS_INLINE void multiply(const Tile& tile, const byte* weights,
+                                     Ints (&sums)[Rows][Vecs]) {
     const Group* groups[Rows];
     UNROLL for (int r = 0; r < Rows; ++r) {
-      groups[r] = reinterpret_cast<const Group*>(opaque(rows + r * stride + sizeof(Header)));
+      groups[r] = opaque(reinterpret_cast<const Group*>(tile.rows + r * tile.row_stride + sizeof(Header)));
     }
-    multiply_group<true>(groups, weights, depth, *opaque(&sums));
+    const int depth = tile.depth;
+    Lookahead* const ahead = tile.ahead;
+    multiply_group<true>(groups, weights, depth, ahead, *opaque(&sums));
     for (int k = kGroup; k < depth; k += kGroup) {
       weights += kGroupSteps * kStepBytes;
-      multiply_group<false>(groups, weights, depth, *opaque(&sums));
+      multiply_group<false>(groups, weights, depth, ahead, *opaque(&sums));
     }
   }
 
@@ -98,16 +100,17 @@ struct Int8Products {
   }
 
  private:
-  template <bool First, int Rows>
+  template <bool First, int Rows, int Vecs>
   static ALWAYS_INLINE void multiply_group(const Group* (&groups)[Rows], const byte* weights,
-                                           int depth, Ints (&sums)[Rows][kTileVecs]) {
-    Shorts halves[Rows][kTileVecs];
+                                           int depth, Lookahead* ahead, Ints (&sums)[Rows][Vecs]) {
+    if (ahead) ahead->fetch(kGroup * Vecs * kLanes);
+    Shorts halves[Rows][Vecs];
     UNROLL for (int step = 0; step < kGroupSteps; ++step) {
-      Bits w[kTileVecs];
-      load_step(weights + step * kStepBytes, depth, w);
+      Bits w[Vecs];
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Bits x = splat_word(groups[r]->values + 4 * step);
-        UNROLL for (int v = 0; v < kTileVecs; ++v) {
+        UNROLL for (int v = 0; v < Vecs; ++v) {
+          if (r == 0) w[v] = load_weights(weights + step * kStepBytes, v, depth);
           const Shorts so_far = step ? halves[r][v] : (Shorts)splat_word(groups[r]->starts);
           halves[r][v] = so_far + multiply_pairs(w[v], x);
           pin(halves[r][v]);
@@ -138,10 +141,10 @@ struct Int8Products {
     UNROLL for (int r = 0; r < Rows; ++r) widen_into<Token == 0>(sums[r], halves[r], Shorts{} + 1);
   }
 
-  template <bool First>
-  static ALWAYS_INLINE void widen_into(Ints (&sums)[kTileVecs], const Shorts (&halves)[kTileVecs],
+  template <bool First, int Vecs>
+  static ALWAYS_INLINE void widen_into(Ints (&sums)[Vecs], const Shorts (&halves)[Vecs],
                                        Shorts factors) {
-    UNROLL for (int v = 0; v < kTileVecs; ++v) {
+    UNROLL for (int v = 0; v < Vecs; ++v) {
       const Bits widened = (Bits)widen_pairs(halves[v], factors);
       sums[v] = (Ints)(First ? widened : widened + (Bits)sums[v]);
     }

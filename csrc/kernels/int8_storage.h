@@ -1,7 +1,7 @@
 // How weights, keys and values are stored in int8: rotated, with one scale for each row.
 #pragma once
 
-#include "kernels/vector_math.h"
+#include "kernels/lookahead.h"
 
 namespace headstart::HEADSTART_ISA {
 
@@ -40,11 +40,9 @@ struct alignas(16) QuantizedWeights {
   float scale;
 };
 
-// Four weights of each column of a tile.
-ALWAYS_INLINE void load_step(const byte* weights, int depth, Bits (&step)[kTileVecs]) {
-  UNROLL for (int v = 0; v < kTileVecs; ++v) {
-    step[v] = load<Bits>(weights + column_offset(v * kLanes, depth, 4));
-  }
+// Four weights of each column of a tile's vector `v`.
+ALWAYS_INLINE Bits load_weights(const byte* step, int v, int depth) {
+  return load<Bits>(step + column_offset(v * kLanes, depth, 4));
 }
 
 struct Int8Storage {

@@ -1,12 +1,9 @@
 // Matrix products with bias, activation, gate and residual fused in, for any format.
 #pragma once
 
-#include "kernels/vector_math.h"
+#include "kernels/lookahead.h"
 
 namespace headstart::HEADSTART_ISA {
-
-// A strip spans at least one gate panel and its up panel.
-constexpr int kStripColumns = kTileColumns < 2 * kPanel ? 2 * kPanel : kTileColumns;
 
 ALWAYS_INLINE Vec activate(Activation activation, Vec x) {
   switch (activation) {
@@ -19,53 +16,71 @@ ALWAYS_INLINE Vec activate(Activation activation, Vec x) {
   }
 }
 
+// Where a strip's outputs go, for one row.
+struct Destination {
+  size_t offset;
+  int width;
+
+  ALWAYS_INLINE Destination(const Product& p, int row)
+      : offset(row * p.out_stride + (p.column >> p.gated)), width(kStrip >> p.gated) {}
+};
+
 // The output is too large for the second-level cache, and its rows lie too far apart for hardware
 // prefetch. Asked for before a tile is multiplied, its lines have arrived by the time it is done.
-ALWAYS_INLINE void prefetch_output(const Product& p, int first_row, int rows, int column) {
-  const int width = p.gated ? kStripColumns / 2 : kStripColumns;
-  size_t at = first_row * p.out_stride + (p.gated ? column / 2 : column);
-  for (int r = 0; r < rows; ++r, at += p.out_stride) {
-    for (int c = 0; c < width; c += kPanel) {
-      __builtin_prefetch(p.out + at + c, 1);
-      if (p.residual) __builtin_prefetch(p.residual + at + c);
-    }
+ALWAYS_INLINE void prefetch_output(const Product& p, int row) {
+  const Destination to(p, row);
+  for (int c = 0; c < to.width; c += kPanel) {
+    __builtin_prefetch(p.out + to.offset + c, 1);
+    if (p.residual) __builtin_prefetch(p.residual + to.offset + c);
   }
 }
 
-// Takes a few rows of a strip from the first-level cache to their place in the output.
-inline void finish_strip(const Product& product, const float* strip, int first_row, int rows,
-                         int column) {
-  const Product p = product;  // a copy, which the stores below cannot alias
-  const int width = p.gated ? kStripColumns / 2 : kStripColumns;
-  size_t at = first_row * p.out_stride + (p.gated ? column / 2 : column);
-  for (int r = 0; r < rows; ++r, strip += kStripColumns, at += p.out_stride) {
-    auto biased = [&](int c) {
-      return p.bias ? load(strip + c) + load(p.bias + column + c) : load(strip + c);
-    };
-    for (int c = 0; c < width; c += kLanes) {
-      const int source = p.gated ? c + (c & -kPanel) : c;
-      Vec y = activate(p.activation, biased(source));
-      if (p.gated) y *= biased(source + kPanel);
-      if (p.residual) y += load(p.residual + at + c);
-      store(p.out + at + c, y);
+// Takes one row of a strip from the first-level cache to its place in the output.
+inline void finish_row(const Product& p, int row, float* strip) {
+  const Destination to(p, row);
+  const float* bias = p.bias;
+  if (bias) {
+  UNROLL for (int c = 0; c < kStrip; c += kLanes) {
+      store(strip + c, load(strip + c) + load(bias + p.column + c));
     }
+  }
+  const Activation activation = p.activation;
+  if (p.gated) {
+    UNROLL for (int c = 0; c < kStrip / 2; c += kLanes) {
+      const float* gate = strip + c + (c & -kPanel);
+      store(strip + c, activate(activation, load(gate)) * load(gate + kPanel));
+    }
+  } else if (activation != Activation::kNone) {
+    for (int c = 0; c < kStrip; c += kLanes) store(strip + c, activate(activation, load(strip + c)));
+  }
+  float* out = p.out + to.offset;
+  const float* residual = p.residual ? p.residual + to.offset : nullptr;
+  for (int c = 0; c < to.width; c += kLanes) {
+    store(out + c, residual ? load(strip + c) + load(residual + c) : load(strip + c));
   }
 }
 
-// A strip of weights stays in cache while all the rows pass it.
+// The strip's weights stay in cache while all the rows pass them.
 template <class Format>
 void multiply(const Product& p) {
-  alignas(64) float strip[kTileRows * kStripColumns];
-  for (int column = p.first_column; column < p.end_column; column += kStripColumns) {
-    for_row_tiles(0, p.row_count, [&]<int Rows>(int row) {
-      prefetch_output(p, row, Rows, column);
-      for (int c = 0; c < kStripColumns; c += kTileColumns) {
-        Format::template multiply<Rows>(p.rows + row * p.row_stride, p.row_stride, p.panels,
-                                        p.scales, column + c, p.depth, strip + c, kStripColumns);
-      }
-      finish_strip(p, strip, row, Rows, column);
-    });
-  }
+  const size_t panel_bytes = size_t(kPanel) * p.depth * Format::kElementBytes;
+  const byte* next = p.panels + (p.column + kStrip) / kPanel * panel_bytes;
+  Lookahead ahead{{next, next + panel_bytes, next + 2 * panel_bytes, next + 3 * panel_bytes}};
+  for (int c = 0; c < kStrip; c += kPanel) __builtin_prefetch(p.scales + p.column + c);
+
+  alignas(64) float strip[kTileRows * kStrip];
+  for_row_tiles(0, p.row_count, [&]<int Rows>(int row) {
+    // A single row only waits on memory. It has the registers to read all four panels at once,
+    // and then does best on hardware prefetch alone.
+    constexpr int kVecs = Rows == 1 ? kStrip / kLanes : kTileVecs;
+    for (int r = 0; r < Rows; ++r) prefetch_output(p, row + r);
+    for (int c = 0; c < kStrip; c += kVecs * kLanes) {
+      Format::template multiply<Rows, kVecs>({p.rows + row * p.row_stride, p.row_stride, p.panels,
+                                              p.scales, p.column + c, p.depth, strip + c, kStrip,
+                                              row == 0 && Rows > 1 ? &ahead : nullptr});
+    }
+    for (int r = 0; r < Rows; ++r) finish_row(p, row + r, strip + r * kStrip);
+  });
 }
 
 }  // namespace headstart::HEADSTART_ISA

@@ -23,7 +23,6 @@ constexpr Format kFormat = {
 // constinit: an initializer would run when the library loads, before any processor check.
 extern constinit const Kernels kKernels = {
     .tile_rows = kTileRows,
-    .strip_columns = kStripColumns,
     .formats = {kFormat<Int8Format>, kFormat<FloatFormat<Bf16>>, kFormat<FloatFormat<Fp16>>,
                 kFormat<FloatFormat<Fp32>>},
     .widen = widen,

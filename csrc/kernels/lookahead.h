@@ -1,0 +1,37 @@
+// Fetches the next piece of work from memory while this one is computed.
+#pragma once
+
+#include "kernels/vector_math.h"
+
+namespace headstart::HEADSTART_ISA {
+
+// Hardware prefetch runs only a little ahead of the loads, so a kernel that both reads and computes
+// much would do the two in turns. For each byte that it reads, a kernel asks here for one of the
+// next strip's four panels or the next segment's four pages: four streams beat one by a fifth.
+struct Lookahead {
+  static constexpr int kStreams = 4, kLine = 64;
+  const byte* streams[kStreams];
+  size_t offset = 0;
+
+  ALWAYS_INLINE void fetch(int bytes) {
+    for (; bytes > 0; bytes -= kStreams * kLine, offset += kLine) {
+    UNROLL for (const byte* stream : streams) __builtin_prefetch(stream + offset, 0, 2);
+    }
+  }
+};
+
+static_assert(kStrip / kPanel == Lookahead::kStreams && kSegmentPages == Lookahead::kStreams);
+
+// Rows from Format::encode times some columns of panels: out[Rows][Vecs * kLanes].
+struct Tile {
+  const byte* rows;
+  size_t row_stride;
+  const byte* panels;
+  const float* scales;
+  int column, depth;
+  float* out;
+  size_t out_stride;
+  Lookahead* ahead;  // may be null
+};
+
+}  // namespace headstart::HEADSTART_ISA
