@@ -16,8 +16,8 @@ add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 include_directories(csrc)
 
 find_package(Threads REQUIRED)
-add_library(core STATIC csrc/attention.cpp csrc/dispatch.cpp csrc/linear.cpp csrc/memory.cpp
-                        csrc/plan.cpp csrc/pool.cpp)
+add_library(core STATIC csrc/attention.cpp csrc/ceilings.cpp csrc/dispatch.cpp csrc/linear.cpp
+                        csrc/memory.cpp csrc/plan.cpp csrc/pool.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 # Compiles the kernels for one instruction set, with the flags that follow its name.

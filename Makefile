@@ -5,13 +5,16 @@ BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test lint format build emulators
+.PHONY: serve test bench lint format build emulators
 
 serve: build
 	$(BIN)/headstart serve $(MODEL) $(ARGS)
 
 test: .venv/.test-tools build emulators
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(ARGS)
+
+bench: .venv/.test-tools build
+	$(BIN)/python benchmarks/compare.py $(MODEL) $(ARGS)
 
 lint: .venv/.test-tools
 	$(BIN)/ruff check .

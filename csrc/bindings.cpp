@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "ceilings.h"
 #include "plan.h"
 
 namespace nb = nanobind;
@@ -66,11 +67,17 @@ void bind_plan(nb::module_& m) {
   nb::class_<AttentionShape>(m, "AttentionShape")
       .def(nb::init<int, int, int, int>(), "layers"_a, "heads"_a, "kv_heads"_a, "head_size"_a);
 
+  nb::class_<Ceilings>(m, "Ceilings")
+      .def_ro("int8_operations", &Ceilings::int8_operations)
+      .def_ro("fp32_operations", &Ceilings::fp32_operations)
+      .def_ro("bytes_read", &Ceilings::bytes_read);
+
   nb::class_<Runtime>(m, "Runtime")
       .def(nb::new_([](const std::string& isa, int threads) {
              return std::make_shared<Runtime>(isa, threads);
            }),
            "isa"_a, "threads"_a)
+      .def("measure_ceilings", &measure_ceilings, WithoutGil())
       .def("page_bytes", &PagedAttention::page_bytes, "dtype"_a, "shape"_a);
 
   nb::class_<Plan>(m, "Plan")

@@ -100,6 +100,10 @@ struct Kernels {
                     float* out);
 
   void (*fold)(float* total, const float* partial, int depth);
+
+  double (*peak_int8)();
+  double (*peak_fp32)();
+  void (*peak_read)(const byte* data, size_t bytes);
 };
 
 }  // namespace headstart

@@ -1,6 +1,5 @@
 #include "plan.h"
 
-#include <chrono>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -8,13 +7,6 @@
 
 namespace headstart {
 namespace {
-
-template <class Work>
-double seconds_of(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
 
 bool all_below(Batch::Ints values, int limit) {
   return std::ranges::all_of(values, [=](int value) { return value >= 0 && value < limit; });

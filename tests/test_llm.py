@@ -169,7 +169,7 @@ def gate(monkeypatch):
 
 
 def test_dropping_a_stream_frees_its_pages_within_a_step(tiny, gate):
-    with LLM(tiny) as llm:
+    with LLM(tiny, speculation=False) as llm:
         engine = llm._thread._engine
         pieces = llm.stream("a", ignore_eos=True)
         gate.release()

@@ -1,6 +1,7 @@
-"""A request's logits are bit-identical however it is batched, chunked, cached or preempted."""
+"""A request's logits are the same bits, batched, chunked, cached, preempted or drafted."""
 
 import itertools
+from types import SimpleNamespace
 
 import checkpoints
 import numpy as np
@@ -19,7 +20,7 @@ OPTIONS = {"max_tokens": 90, "seed": 1, "ignore_eos": True}
 
 class Bench:
     def __init__(self, folder, chunks=(1024,), **settings):
-        self.intake, backend = load(str(folder), Settings(**settings))
+        _, self.intake, backend = load(str(folder), Settings(speculation=False, **settings))
         self.engine = Engine(backend, ScriptedBudget(chunks), prefix_cache=True)
 
     def add(self, prompt, *, prompt_logits=False, **options):
@@ -66,30 +67,27 @@ def case(request, tmp_path_factory):
             np.array_equal(row.view("u4"), expected[i].view("u4")) for i, row in rows.items()
         )
 
-    return make, check
+    return SimpleNamespace(make=make, check=check, tokens=expected_request.tokens, logits=expected)
 
 
 @pytest.mark.parametrize("threads", [2, 3])
 def test_on_more_threads(case, threads):
-    make, check = case
-    bench = make(threads)
+    bench = case.make(threads)
     watched = bench.add(PROMPT, prompt_logits=True)
     bench.finish()
-    check(*watched)
+    case.check(*watched)
 
 
 @pytest.mark.parametrize("chunks", [(1,), (64,), (5, 63, 2, 130, 7, 257)])
 def test_chunked_any_way(case, chunks):
-    make, check = case
-    bench = make(chunks=chunks)
+    bench = case.make(chunks=chunks)
     watched = bench.add(PROMPT, prompt_logits=True)
     bench.finish()
-    check(*watched)
+    case.check(*watched)
 
 
 def test_in_a_crowd(case):
-    make, check = case
-    bench = make(chunks=(97,))
+    bench = case.make(chunks=(97,))
     for seed, length in enumerate([1, 70, 300], 1):
         bench.add(random_tokens(length, seed), prompt_logits=length == 70)
     watched = bench.add(PROMPT)
@@ -97,26 +95,47 @@ def test_in_a_crowd(case):
         bench.engine.step()
         bench.add(random_tokens(seed * 31, seed), max_tokens=seed * 9)
     bench.finish()
-    check(*watched)
+    case.check(*watched)
 
 
 def test_from_the_prefix_cache(case):
-    make, check = case
-    bench = make()
+    bench = case.make()
     bench.add(PROMPT[:330] + random_tokens(100, seed=1))
     bench.finish()
     for cached_tokens in (320, 448):
         request, rows = bench.add(PROMPT)
         bench.finish()
         assert request.cached_tokens == cached_tokens
-        check(request, rows)
+        case.check(request, rows)
 
 
 def test_preempted(case):
-    make, check = case
-    bench = make(kv_tokens=640)
+    bench = case.make(kv_tokens=640)
     bench.add(random_tokens(60, seed=1), max_tokens=300)  # outlasts it, and evicts its pages
     request, rows = bench.add(PROMPT)
     bench.finish()
     assert request.preempted_at is not None
-    check(request, rows)
+    case.check(request, rows)
+
+
+def test_drafted_rightly_and_wrongly(case):
+    bench, steps = case.make(), []
+
+    def propose(tokens, streams):
+        steps.append(len(tokens))
+        draft = case.tokens[len(tokens) : len(tokens) + 7]
+        if len(steps) % 3 and draft:
+            draft[len(steps) % len(draft)] ^= 1
+        return draft
+
+    request, rows = bench.add(PROMPT)
+    request.drafter = SimpleNamespace(propose=propose)
+    bench.finish()
+    assert len(steps) < OPTIONS["max_tokens"] / 3
+    case.check(request, rows)
+
+    # Pages that held wrong guesses for a while were published only once they were right.
+    follower, rows = bench.add(request.tokens[:580], max_tokens=10, temperature=0)
+    bench.finish()
+    assert follower.cached_tokens == 576
+    assert np.array_equal(rows[579], case.logits[579])

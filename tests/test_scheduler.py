@@ -12,6 +12,7 @@ from headstart.engine.budget import TimedBudget
 from headstart.engine.completion import Completion
 from headstart.engine.engine import Engine
 from headstart.engine.request import Request
+from headstart.sampling.drafts import Drafter
 
 PAGE = 4
 
@@ -78,8 +79,9 @@ def step(engine):
     return [request for request, _ in outcomes]
 
 
-def add(engine, prompt, new_tokens):
+def add(engine, prompt, new_tokens, drafts=False):
     request = new_request(prompt, new_tokens)
+    request.drafter = Drafter(len(prompt) + new_tokens) if drafts else None
     engine.scheduler.add(request)
     return request
 
@@ -91,7 +93,7 @@ prompts = st.builds(
     st.lists(st.integers(0, 1), min_size=1, max_size=6),
 )
 actions = st.one_of(
-    st.tuples(st.just("add"), st.tuples(prompts, st.integers(1, 16))),
+    st.tuples(st.just("add"), st.tuples(prompts, st.integers(1, 16), st.booleans())),
     st.tuples(st.just("step"), st.integers(1, 6)),
     st.tuples(st.just("cancel"), st.integers(0, 30)),
 )

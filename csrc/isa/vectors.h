@@ -8,7 +8,7 @@
 // For register tiles. Inlined into a caller's loop, their addresses and broadcasts get hoisted out
 // of it by the hundred, spilled, and reloaded at a greater cost than before.
 #define NEVER_INLINE __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace headstart::HEADSTART_ISA {

@@ -3,6 +3,7 @@
 #include "kernels/floats.h"
 #include "kernels/int8.h"
 #include "kernels/linear.h"
+#include "kernels/peak.h"
 #include "kernels/rows.h"
 
 namespace headstart::HEADSTART_ISA {
@@ -29,6 +30,9 @@ extern constinit const Kernels kKernels = {
     .normalize = normalize,
     .load_head = load_head,
     .fold = fold,
+    .peak_int8 = peak_int8,
+    .peak_fp32 = peak_fp32,
+    .peak_read = peak_read,
 };
 
 }  // namespace headstart::HEADSTART_ISA

@@ -33,8 +33,14 @@ class Matrix:
 class AttentionShape:
     def __init__(self, layers: int, heads: int, kv_heads: int, head_size: int) -> None: ...
 
+class Ceilings:
+    int8_operations: float
+    fp32_operations: float
+    bytes_read: float
+
 class Runtime:
     def __init__(self, isa: str, threads: int) -> None: ...
+    def measure_ceilings(self) -> Ceilings: ...
     def page_bytes(self, dtype: Dtype, shape: AttentionShape) -> int: ...
 
 class Plan:

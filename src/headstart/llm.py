@@ -38,6 +38,7 @@ class _Loaded:
         context: int | None = None,
         kv_tokens: int | None = None,
         prefix_cache: bool | None = None,
+        speculation: bool | None = None,
     ) -> None:
         """Load a hub id or a folder. A setting left None comes from HEADSTART_* or its default."""
         settings = Settings.resolve(
@@ -47,8 +48,9 @@ class _Loaded:
             context=context,
             kv_tokens=kv_tokens,
             prefix_cache=prefix_cache,
+            speculation=speculation,
         )
-        self._intake, backend = load(os.fspath(model), settings)
+        _, self._intake, backend = load(os.fspath(model), settings)
         self._thread = EngineThread(
             Engine(backend, TimedBudget(), prefix_cache=settings.prefix_cache)
         )

@@ -1,6 +1,8 @@
 """What this process may use of the machine. A container's limits count, not the host's size."""
 
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -36,6 +38,14 @@ def usable_memory(root: Path = Path("/")) -> int:
         if limit.isdigit():
             limits.append(int(limit))
     return min(limits)
+
+
+def processor_name() -> str:
+    """With its family and model numbers, since virtual machines often hide the rest."""
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", _read(Path("/proc/cpuinfo")), re.MULTILINE))
+    if not {"model name", "cpu family", "model"} <= fields.keys():
+        return platform.processor() or platform.machine()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -28,6 +28,7 @@ class Settings(BaseModel):
     context: PositiveInt | None = None
     kv_tokens: Annotated[int, Field(gt=0, lt=2**30)] | None = None
     prefix_cache: bool = True
+    speculation: bool = True
     isa: str | None = None
 
     @classmethod

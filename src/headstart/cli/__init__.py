@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from headstart.cli.bench import bench
 from headstart.cli.generate import generate
 from headstart.cli.serve import serve
 from headstart.errors import HeadstartError
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(generate)
+app.command()(bench)
 
 
 def main() -> None:

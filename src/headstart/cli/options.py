@@ -24,3 +24,11 @@ PrefixCache = Annotated[
         show_default="on",
     ),
 ]
+Speculation = Annotated[
+    bool | None,
+    Option(
+        "--speculation/--no-speculation",
+        help="Guess tokens from the request's own text. Changes speed only.",
+        show_default="on",
+    ),
+]

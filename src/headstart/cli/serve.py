@@ -17,6 +17,7 @@ def serve(
     context: options.Context = None,
     kv_tokens: options.KvTokens = None,
     prefix_cache: options.PrefixCache = None,
+    speculation: options.Speculation = None,
 ) -> None:
     """Serve a model over the OpenAI API."""
     from headstart.server.listener import listen
@@ -33,5 +34,6 @@ def serve(
             context=context,
             kv_tokens=kv_tokens,
             prefix_cache=prefix_cache,
+            speculation=speculation,
         ) as llm:
             app.serve(llm, model, listener)

@@ -33,7 +33,8 @@ class Engine:
         started = time.perf_counter()
         batch = _pack(chunks, self._backend.page_tokens)
         self._backend.step(batch)
-        self.scheduler.commit(chunks)
+        for request, _, end in chunks:
+            self.scheduler.commit(request, end - len(request.draft))
         outcomes = [
             (request, outcome)
             for request, logits in self._logits(chunks)
@@ -49,7 +50,7 @@ class Engine:
             yield from zip(some, self._backend.head(first, len(some)), strict=True)
 
     def _advance(self, request: Request, logits: NDArray[np.float32]) -> Outcome | None:
-        if not request.pages:  # it failed on an earlier row of this step
+        if request.next_output >= request.computed:  # it has ended, or this row's guess was wrong
             return None
         try:
             piece = request.consume(request, logits)
@@ -57,10 +58,16 @@ class Engine:
             self.scheduler.remove(request)
             return error
         request.next_output += 1
-        if piece is not None:
-            request.tokens += piece.token_ids
-            if piece.finish_reason:
-                self.scheduler.remove(request)
+        if piece is None:
+            return None
+        request.tokens += piece.token_ids
+        if piece.finish_reason:
+            self.scheduler.remove(request)
+        elif request.draft[:1] == piece.token_ids:  # so its K/V and the next row are right too
+            del request.draft[0]
+            self.scheduler.commit(request, len(request.tokens))
+        else:
+            request.draft.clear()
         return piece
 
 
@@ -73,7 +80,7 @@ def _pack(chunks: list[Chunk], page_tokens: int) -> Batch:
     row_starts, page_starts = [0], [0]
     for chunk in chunks:
         request, span = chunk.request, range(chunk.start, chunk.end)
-        tokens += request.tokens[chunk.start : chunk.end]
+        tokens += request.tokens[chunk.start : chunk.end] + request.draft
         positions += span
         slots += [request.pages[p // page_tokens] * page_tokens + p % page_tokens for p in span]
         pages += request.pages

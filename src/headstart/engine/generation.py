@@ -30,7 +30,7 @@ class Generation:
         self._params, self._tokenizer, self._observer = params, tokenizer, observer
         self._prompt_tokens = prompt_tokens
         wanted = context if params.max_tokens is None else prompt_tokens + params.max_tokens
-        self._final_length = min(wanted, context)
+        self.final_length = min(wanted, context)
         self._sampler = Sampler(params)
         self._text = TextStream(params.stop)
 
@@ -42,7 +42,7 @@ class Generation:
 
         tokens: list[int] = []
         text, finish_reason = "", None
-        if len(request.tokens) < self._final_length:
+        if len(request.tokens) < self.final_length:
             tokens.append(self._sampler.sample(logits))
             text, finish_reason = self._write(tokens[0], len(request.tokens) + 1)
         else:
@@ -63,7 +63,7 @@ class Generation:
 
     def _write(self, token: int, length: int) -> tuple[str, FinishReason | None]:
         ended = token in self._tokenizer.end_tokens and not self._params.ignore_eos
-        full = length == self._final_length
+        full = length == self.final_length
         silent = ended or self._tokenizer.is_special(token)
         text = self._text.push(b"" if silent else self._tokenizer.spell(token), last=ended or full)
         if ended or self._text.stopped:

@@ -7,6 +7,7 @@ from pathlib import Path
 from headstart.engine.generation import Generation, Observer
 from headstart.engine.request import Request
 from headstart.errors import Fault, RequestError
+from headstart.sampling.drafts import Drafter
 from headstart.sampling.params import read_defaults
 from headstart.text.template import ChatTemplate, Message
 from headstart.text.tokenizer import Tokenizer
@@ -15,8 +16,11 @@ Prompt = str | Sequence[int]
 
 
 class Intake:
-    def __init__(self, folder: Path, vocab_size: int, context: int) -> None:
+    def __init__(
+        self, folder: Path, vocab_size: int, context: int, *, speculation: bool = False
+    ) -> None:
         self.vocab_size, self.context = vocab_size, context
+        self._speculation = speculation
         self._tokenizer = Tokenizer(folder)
         self._template = ChatTemplate(folder, self._tokenizer.named_tokens)
         self._defaults = read_defaults(folder)
@@ -61,4 +65,5 @@ class Intake:
                     "prompt",
                 )
         generation = Generation(params, self._tokenizer, len(tokens), self.context, observer)
-        return Request(tokens, generation, next_output=0 if observer else len(tokens) - 1)
+        drafter = Drafter(generation.final_length) if self._speculation else None
+        return Request(tokens, generation, 0 if observer else len(tokens) - 1, drafter)

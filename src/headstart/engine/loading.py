@@ -7,13 +7,13 @@ from headstart.checkpoint.locate import locate
 from headstart.engine.intake import Intake
 from headstart.errors import SettingsError
 from headstart.model.config import read_config
-from headstart.model.weights import read_model
+from headstart.model.weights import Model, read_model
 from headstart.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
-def load(name: str, settings: Settings) -> tuple[Intake, CpuBackend]:
+def load(name: str, settings: Settings) -> tuple[Model, Intake, CpuBackend]:
     logger.info("Loading %s", name)
     folder = locate(name, vet=read_config)
     model = read_model(folder)
@@ -34,4 +34,7 @@ def load(name: str, settings: Settings) -> tuple[Intake, CpuBackend]:
                 "Lower context, or raise kv_tokens."
             )
         logger.warning("The context is limited to %d tokens by the K/V pool (kv_tokens).", room)
-    return Intake(folder, model.config.vocab_size, min(context, room)), backend
+    intake = Intake(
+        folder, model.config.vocab_size, min(context, room), speculation=settings.speculation
+    )
+    return model, intake, backend

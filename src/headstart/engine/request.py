@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headstart.engine.completion import Completion
+from headstart.sampling.drafts import Drafter
 
 
 @dataclass(slots=True, eq=False)
@@ -16,7 +17,9 @@ class Request:
     # Gets the logits that follow tokens[next_output], and gives the answer's next piece, if any.
     consume: Callable[["Request", NDArray[np.float32]], Completion | None]
     next_output: int  # the first token whose logits are still wanted
+    drafter: Drafter | None = None
 
+    draft: list[int] = field(default_factory=list)  # guesses that this step verifies
     computed: int = 0  # tokens[:computed] have their K/V in `pages`
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
@@ -30,7 +33,7 @@ class Request:
 
 
 class Chunk(NamedTuple):
-    """The tokens of one request that a step computes. Decoding is a chunk of one."""
+    """The tokens of one request that a step computes. Decoding: one, and any draft."""
 
     request: Request
     start: int

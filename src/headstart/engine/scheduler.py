@@ -46,8 +46,9 @@ class Scheduler:
         while self.waiting and len(self.running) < _MOST_RUNNING and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
 
-        chunks = [Chunk(r, r.computed, r.computed + 1) for r in self.running if r.pending == 1]
-        left = budget.prompt_tokens(streams=len(chunks))
+        streams = [request for request in self.running if request.pending == 1]
+        chunks = [self._decoding_chunk(request, len(streams)) for request in streams]
+        left = budget.prompt_tokens(streams=len(streams))
         for request in sorted((r for r in self.running if r.pending > 1), key=_urgency):
             count = min(request.pending, left)
             if not count:
@@ -57,15 +58,21 @@ class Scheduler:
             left -= count
         return chunks
 
-    def commit(self, chunks: list[Chunk]) -> None:
-        """Note that the chunks were computed, and publish the pages that they filled."""
+    def commit(self, request: Request, end: int) -> None:
+        """Note that tokens[:end] have their K/V, and publish the pages which that fills."""
         size = self._pool.page_tokens
-        for request, start, end in chunks:
-            request.computed = end
-            if start // size < end // size:
-                keys = self._page_keys(request, end)
-                for index in range(start // size, len(keys)):
-                    self._pool.publish(request.pages[index], keys[index])
+        full_before, request.computed = request.computed // size, end
+        if full_before < end // size:
+            keys = self._page_keys(request, end)
+            for index in range(full_before, len(keys)):
+                self._pool.publish(request.pages[index], keys[index])
+
+    def _decoding_chunk(self, request: Request, streams: int) -> Chunk:
+        if request.drafter:
+            # A guess takes no page of its own, so it can never cause a preemption.
+            room = len(request.pages) * self._pool.page_tokens - len(request.tokens)
+            request.draft = request.drafter.propose(request.tokens, streams)[:room]
+        return Chunk(request, request.computed, len(request.tokens) + len(request.draft))
 
     def _grow_running(self) -> None:
         index = 0

@@ -40,4 +40,4 @@ class Rope(BaseModel):
             turns = self.original_max_position_embeddings * plain / (2 * math.pi)
             band = self.high_freq_factor - self.low_freq_factor
             kept_share = np.clip((turns - self.low_freq_factor) / band, 0, 1)
-        return (kept_share * plain + (1 - kept_share) * plain / self.factor).astype(np.float32)
+        return np.asarray(kept_share * plain + (1 - kept_share) * plain / self.factor, np.float32)

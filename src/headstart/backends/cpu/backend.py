@@ -29,7 +29,7 @@ class CpuBackend:
         self.isa = _choose_isa(settings.isa)
         self.threads = settings.threads or machine.usable_cores()
         self._vocab_size = config.vocab_size
-        runtime = _shared_runtime(self.isa, self.threads)
+        self.runtime = runtime = _shared_runtime(self.isa, self.threads)
 
         shape = _native.AttentionShape(
             config.layers, config.heads, config.kv_heads, config.head_size

@@ -1,0 +1,16 @@
+// Measures the limits that a runtime's speed is judged against.
+#pragma once
+
+#include "runtime.h"
+
+namespace headstart {
+
+// For each second, on all the runtime's threads together.
+struct Ceilings {
+  double int8_operations, fp32_operations, bytes_read;
+};
+
+// Takes about a second. Each figure is the median of several short trials.
+Ceilings measure_ceilings(Runtime& runtime);
+
+}  // namespace headstart

@@ -1,0 +1,1 @@
+"""Measuring speed, against the machine's own limits."""

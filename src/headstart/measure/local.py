@@ -1,0 +1,65 @@
+"""This process's engine as a subject to time, with the work that each request asks of it."""
+
+import time
+from collections.abc import Sequence
+
+from headstart.engine.budget import TimedBudget
+from headstart.engine.completion import Completion
+from headstart.engine.engine import Engine
+from headstart.engine.loading import load
+from headstart.measure.workloads import Timing
+from headstart.settings import Settings
+
+
+class LocalEngine:
+    """Stepped by the calling thread. It has no prefix cache, so every request is cold."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self._model, self.intake, self.backend = load(name, settings)
+        self._engine = Engine(self.backend, TimedBudget(), prefix_cache=False)
+        # Seconds by kind of op in the latest run: up to its first token, and after that.
+        self.profiles: list[dict[str, float]] = []
+
+    def __call__(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> list[Timing]:
+        options = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+        scheduler, self.profiles = self._engine.scheduler, []
+        self.backend.take_profile()
+        start = phase_start = time.perf_counter()
+        requests = [self.intake.request(prompt, options) for prompt in prompts]
+        pieces: dict[object, list[tuple[float, Completion]]] = {r: [] for r in requests}
+        for request in requests:
+            scheduler.add(request)
+        while scheduler.running or scheduler.waiting:
+            for request, outcome in self._engine.step():
+                if isinstance(outcome, Exception):
+                    raise outcome
+                pieces[request].append((time.perf_counter() - start, outcome))
+                if not self.profiles:
+                    phase_start = self._end_phase(phase_start)
+        self._end_phase(phase_start)
+        return [
+            Timing(
+                [arrival for arrival, _ in answer],
+                sum(len(piece.token_ids) for _, piece in answer),
+                answer[0][1].cached_tokens,
+            )
+            for answer in pieces.values()
+        ]
+
+    def operations_to_first_token(self, prompt_tokens: int) -> int:
+        """Multiplications and additions, without those that the last layer skips."""
+        model, config = self._model, self._model.config
+        layer = (model.matrix_size - model.head.size) // config.layers
+        # Scores and values, for the half of all pairs that is causal.
+        attention = prompt_tokens**2 * config.heads * config.head_size
+        full_layers = (config.layers - 1) * (prompt_tokens * layer + attention)
+        return 2 * (full_layers + prompt_tokens * model.layers[-1].qkv.size + model.head.size)
+
+    def bytes_for_a_token(self, context: int) -> int:
+        backend = self.backend
+        return backend.weight_bytes + context * backend.page_bytes // backend.page_tokens
+
+    def _end_phase(self, phase_start: float) -> float:
+        now, profile = time.perf_counter(), self.backend.take_profile()
+        self.profiles.append(profile | {"python": now - phase_start - sum(profile.values())})
+        return now

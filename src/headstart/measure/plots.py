@@ -1,0 +1,65 @@
+"""Line plots of measurements. Needs the extra `plot`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from headstart.errors import SettingsError
+from headstart.measure.bench import Report
+
+_FORMATS = (".png", ".svg", ".pdf")
+
+
+class Panel(NamedTuple):
+    x_label: str
+    y_label: str
+    lines: Mapping[str, Sequence[tuple[float, float]]]  # by name
+
+
+def check_can_plot(path: Path) -> None:
+    """For before the measuring, so that none of it is wasted."""
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise SettingsError("Plots need matplotlib. Run: pip install matplotlib") from None
+    if path.suffix not in _FORMATS or not path.parent.is_dir():
+        raise SettingsError(
+            f"Cannot plot to {path}. Name a {', '.join(_FORMATS)} file in a folder that exists."
+        )
+
+
+def plot_report(report: Report, path: Path) -> None:
+    def panel(table: str, x: str, y: str, x_label: str, y_label: str) -> Panel:
+        measured = [(row[x], row[y]) for row in report[table]]
+        power = 1 if y == "seconds" else -1  # at the ceiling, a time falls and a rate rises
+        best = [(row[x], row[y] * row["share_of_ceiling"] ** power) for row in report[table]]
+        return Panel(x_label, y_label, {"measured": measured, "at the machine's ceiling": best})
+
+    panels = [
+        panel("first_token", "prompt_tokens", "seconds", "prompt tokens", "first token, s"),
+        panel("decode", "context", "tokens_per_second", "context", "decoding, tokens/s"),
+        panel("concurrency", "clients", "tokens_per_second", "clients", "burst, tokens/s"),
+    ]
+    plot("{model}, {dtype}, {threads} threads of {processor}".format_map(report), panels, path)
+
+
+def plot(title: str, panels: Sequence[Panel], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.4 * len(panels), 3.4), layout="constrained")
+    figure.suptitle(title, fontsize=10)
+    for index, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(1, len(panels), index, xlabel=panel.x_label, ylabel=panel.y_label)
+        for name, points in panel.lines.items():
+            axes.plot(*zip(*sorted(points), strict=True), marker="o", label=name)
+        axes.set_xlim(left=0)
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].legend(frameon=False)
+    try:
+        with matplotlib.rc_context({"svg.fonttype": "none"}):  # text stays text, and small
+            figure.savefig(path, dpi=150)
+    except OSError as error:
+        raise SettingsError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,49 @@
+"""Guesses a request's next tokens from its own text, for one step to verify all at once.
+
+A guess only decides which logits are computed early. Every token is still drawn from its own
+logits in the usual way, so drafts change speed and nothing else.
+"""
+
+from collections.abc import Sequence
+
+_MATCH_LENGTHS = (8, 3)  # how many of the latest tokens must have occurred before; tried in turn
+_MOST_TOKENS = 11  # with the token itself, two full tiles of rows
+
+# Decoding waits on memory, so one more row costs only about this share of a one-row step.
+_ROW_COST = 0.18
+
+
+class Drafter:
+    def __init__(self, final_length: int) -> None:
+        self._final_length = final_length
+        self._text = ""  # a character for each token, which makes the search str.rfind
+        self._source: int | None = None  # where the text that is being repeated goes on
+        self._hit_rate = 0.4  # of recent guesses, whether or not they were drafted
+
+    def propose(self, tokens: Sequence[int], streams: int) -> list[int]:
+        """The guesses that are worth verifying in a step with `streams` requests decoding."""
+        self._catch_up(tokens)
+        if self._source is None:
+            return []
+        # In a busier step, a row costs nearly as much as the token that it may bring.
+        break_even = _ROW_COST * streams / (1 + _ROW_COST * (streams - 1))
+        period, draft, chance = len(tokens) - self._source, [], self._hit_rate
+        for index in range(min(_MOST_TOKENS, self._final_length - len(tokens) - 1)):
+            if chance < break_even:
+                break
+            draft.append(tokens[self._source + index % period])
+            chance *= self._hit_rate
+        return draft
+
+    def _catch_up(self, tokens: Sequence[int]) -> None:
+        for token in tokens[len(self._text) :]:
+            if self._source is None:
+                break
+            hit = tokens[self._source] == token
+            self._hit_rate += (hit - self._hit_rate) / 8
+            self._source = self._source + 1 if hit else None
+        self._text += "".join(map(chr, tokens[len(self._text) :]))
+        for length in _MATCH_LENGTHS:
+            if self._source is None:
+                found = self._text.rfind(self._text[-length:], 0, -1)
+                self._source = found + length if found >= 0 else None
