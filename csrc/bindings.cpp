@@ -53,7 +53,7 @@ void bind_weights(nb::module_& m) {
       .def(
           "pack",
           [](Matrix& self, int first, const Tensor& weights, const std::vector<float>& bias) {
-            self.pack(first, weights, bias);
+            return self.pack(first, weights, bias);
           },
           "first"_a, "weights"_a, "bias"_a, WithoutGil());
 }

@@ -8,6 +8,13 @@ namespace {
 constexpr size_t kRowBlockBytes = 192 << 10;
 constexpr int kLeastBlockRows = 96;
 
+// Without an early exit, so that it vectorizes.
+bool all_finite(std::span<const float> values) {
+  int finite = 1;
+  for (float value : values) finite &= value - value == 0;
+  return finite;
+}
+
 }  // namespace
 
 Matrix::Matrix(Runtime& runtime, Arena& arena, Dtype dtype, int inputs, int outputs, bool gated)
@@ -31,19 +38,22 @@ int Matrix::column_of(int output) const {
   return (index / kPanel * 2 + up) * kPanel + index % kPanel;
 }
 
-void Matrix::pack(int first, const Tensor& weights, std::span<const float> bias) {
+bool Matrix::pack(int first, const Tensor& weights, std::span<const float> bias) {
   require(weights.width == inputs_ && first >= 0 &&
               first + weights.rows <= (gated_ ? 2 : 1) * outputs_ &&
               (bias.empty() || std::ssize(bias) == weights.rows),
           "the weights do not fit the matrix");
   const std::lock_guard lock(runtime_->mutex);
   biased_ |= !bias.empty();
+  std::atomic<bool> finite = true;
   runtime_->for_each_row(weights.rows, depth_, [&](int row, float* spare) {
     const int column = column_of(first + row);
     runtime_->kernels.widen(weights[row], weights.dtype, inputs_, spare);
+    if (!all_finite({spare, size_t(inputs_)})) finite = false;  // rounding would hide it
     format_->store_column(spare, depth_, panels_, scales_, column);
     if (!bias.empty()) bias_[column] = bias[row];
   });
+  return finite;
 }
 
 void Matrix::apply(const Rows& x, const Norm& norm, Activation activation, const Rows* residual,

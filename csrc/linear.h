@@ -14,8 +14,8 @@ class Matrix {
   Matrix(Runtime& runtime, Arena& arena, Dtype dtype, int inputs, int outputs, bool gated);
 
   // Stores `weights` [outputs, inputs] and their `bias`, if any, from the output `first` on.
-  // A gated matrix numbers its gates first, then its ups.
-  void pack(int first, const Tensor& weights, std::span<const float> bias);
+  // A gated matrix numbers its gates first, then its ups. Returns whether all were finite.
+  bool pack(int first, const Tensor& weights, std::span<const float> bias);
 
   // out = activation(norm(x) W + bias) + residual. `residual` may be null.
   void apply(const Rows& x, const Norm& norm, Activation activation, const Rows* residual,

@@ -1,3 +1,4 @@
+import os
 import signal
 import socket
 import subprocess
@@ -33,6 +34,19 @@ def test_generate_prints_the_librarys_answer(tiny, llm):
     assert printed == llm.generate("An object", **options).text + "\n"
     printed = run("generate", tiny, "-", "--chat", *flags, input=b"Hi").stdout.decode()
     assert printed == llm.chat([{"role": "user", "content": "Hi"}], **options).text + "\n"
+
+
+def test_a_prompt_that_is_not_utf_8(tiny):
+    assert_fails(run("generate", tiny, "-", input=b"caf\xe9"), "not UTF-8")
+
+
+def test_a_signal_while_loading_is_a_clean_exit(editable):
+    (editable / "config.json").unlink()
+    os.mkfifo(editable / "config.json")  # so that the load waits for a writer, then for data
+    process = subprocess.Popen([*HEADSTART, "serve", editable, "--port", "0"])
+    with (editable / "config.json").open("w"):
+        process.terminate()
+    assert process.wait(60) == 0
 
 
 def test_a_port_in_use(tiny):

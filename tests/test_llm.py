@@ -168,7 +168,8 @@ def gate(monkeypatch):
     return permits
 
 
-def test_dropping_a_stream_frees_its_pages_within_a_step(tiny, gate):
+@pytest.mark.parametrize("close", [True, False])
+def test_closing_or_dropping_a_stream_frees_its_pages_within_a_step(tiny, gate, close):
     with LLM(tiny, speculation=False) as llm:
         engine = llm._thread._engine
         pieces = llm.stream("a", ignore_eos=True)
@@ -176,7 +177,10 @@ def test_dropping_a_stream_frees_its_pages_within_a_step(tiny, gate):
         next(pieces)
         (request,) = engine.scheduler.running
         length = len(request.tokens)
-        del pieces
+        if close:
+            pieces.close()
+        else:
+            del pieces
         gate.release(999)
         llm.generate("b", max_tokens=5)
         assert len(request.tokens) <= length + 1

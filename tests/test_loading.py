@@ -9,13 +9,14 @@ import torch
 from checkpoints import edit_json
 from safetensors.torch import load_file, save_file
 
-from headstart import LLM, ModelError, SettingsError, machine, progress
+from headstart import LLM, ModelError, SettingsError, _native, machine, progress
 from headstart.settings import Settings
 
 
 def test_a_path_that_is_not_a_checkpoint(tmp_path, tiny):
-    with pytest.raises(ModelError, match="neither a folder nor a hub id"):
-        LLM(tmp_path / "absent")
+    for name in (tmp_path / "absent", "~no-such-user/model", "x" * 300):
+        with pytest.raises(ModelError, match="a folder"):
+            LLM(name)
     with pytest.raises(ModelError, match=r"has no config\.json"):
         LLM(tmp_path)
     with pytest.raises(ModelError, match="is a file"):
@@ -69,11 +70,25 @@ def test_a_config_that_is_unsupported_or_does_not_fit(editable, changes, message
         LLM(editable)
 
 
+def replace_head(folder, change):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    tensors["lm_head.weight"] = change(tensors["lm_head.weight"])
+    save_file(tensors, folder / "model.safetensors")
+
+
 def test_integer_weights(editable):
-    tensors = {name: t.clone() for name, t in load_file(editable / "model.safetensors").items()}
-    tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.int8)
-    save_file(tensors, editable / "model.safetensors")
+    replace_head(editable, lambda head: head.to(torch.int8))
     with pytest.raises(ModelError, match=r"lm_head\.weight .* is of type I8"):
+        LLM(editable)
+
+
+@pytest.mark.parametrize("isa", _native.supported_isas())
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_weights_that_are_not_finite(editable, monkeypatch, isa, stored, value):
+    monkeypatch.setenv("HEADSTART_ISA", isa)
+    replace_head(editable, lambda head: head.masked_fill(head == head.max(), value).to(stored))
+    with pytest.raises(ModelError, match=r"lm_head\.weight holds NaN or infinity"):
         LLM(editable)
 
 

@@ -5,7 +5,7 @@ import transformers
 from checkpoints import PROSE, log_softmax, mean_kl, reference_logprobs
 from serving import running_server
 
-from headstart import LLM
+from headstart import LLM, _native
 
 pytestmark = pytest.mark.real_model
 
@@ -13,13 +13,18 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.parametrize(("model", "length"), [(SMOLLM, 3000), ("openai-community/gpt2", 1000)])
-def test_quality(model, length):
-    with LLM(model, dtype="fp32") as exact, LLM(model) as quantized:
-        tokens = transformers.AutoTokenizer.from_pretrained(model).encode(PROSE)[:length]
-        assert len(tokens) == length
-        reference = reference_logprobs(model, tokens)
+def test_quality(model, length, monkeypatch):
+    tokens = transformers.AutoTokenizer.from_pretrained(model).encode(PROSE)[:length]
+    assert len(tokens) == length
+    reference = reference_logprobs(model, tokens)
+    with LLM(model, dtype="fp32") as exact:
         assert abs(log_softmax(exact.logits(tokens)) - reference).max() < 1e-3
-        assert mean_kl(reference, log_softmax(quantized.logits(tokens))) < 0.005
+    # There are two int8 schemes. `portable` has the one that is used with VNNI.
+    supported = _native.supported_isas()
+    for isa in {supported[0], "avx2" if "vnni" in supported[0] else "portable"}:
+        monkeypatch.setenv("HEADSTART_ISA", isa)
+        with LLM(model) as quantized:
+            assert mean_kl(reference, log_softmax(quantized.logits(tokens))) < 0.005, isa
 
 
 def test_the_official_client_streams_the_answer_to_a_long_prompt():

@@ -188,6 +188,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         (TEXT, {"prompt": "a", "temperature": float("nan")}, 400, "temperature.*finite"),
         (TEXT, {"prompt": "a", "logprobs": 99}, 400, "logprobs is 99"),
         (TEXT, {"prompt": "a", "n": 2}, 400, "n is not supported"),
+        (TEXT, {"prompt": "a", "add_special_tokens": False}, 400, "add_special_tokens"),
         (CHAT, {"messages": []}, 400, "at least one message"),
         (CHAT, {"messages": [{"role": "king"}]}, 400, "messages.0.role: .*'user'"),
         (CHAT, {"messages": [{"role": "user", "content": IMAGE}]}, 400, "text parts"),

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, normalizers
 
-from headstart import RequestError
-from headstart.engine.intake import Intake
+from headstart import LLM, RequestError
+from headstart.engine.intake import Conversation, Intake
 from headstart.text.stream import TextStream
 from headstart.text.template import ChatTemplate
 from headstart.text.tokenizer import Tokenizer
@@ -61,8 +61,9 @@ def test_any_tokens_stream_as_the_library_decodes_them(byte_level, tokens):
     assert "".join(streamed([ours.spell(token) for token in tokens])) == reference.decode(tokens)
 
 
-def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes(tmp_path):
+def save_llama_2_tokenizer(folder, **config):
     pieces = ["<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += [f"▁word{i}" for i in range(VOCAB - len(pieces))]
     model = tokenizers.models.BPE(
         {piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True
     )
@@ -78,10 +79,47 @@ def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes(tmp_path):
             decoders.Strip(" ", 1),
         ]
     )
-    save_tokenizer(tmp_path, source)
+    save_tokenizer(folder, source)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", **config)
+
+
+def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes(tmp_path):
+    save_llama_2_tokenizer(tmp_path)
     ours = Tokenizer(tmp_path)
     assert b"".join(map(ours.spell, ours.encode("ab  a世\n"))).decode() == " ab  a世\n"
-    assert ours.spell(len(pieces) + 5) == b""
+    assert ours.spell(VOCAB + 5) == b""
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"legacy": False}, {"legacy": True}, {"add_prefix_space": False}]
+)
+def test_llama_2_prompts_equal_those_of_transformers(tmp_path, config):
+    save_llama_2_tokenizer(tmp_path, **config)
+    ours, reference = Tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("a</s>\nab", "<s>[a", " a", "a b"):
+        expected = reference.encode(text, add_special_tokens=False)
+        assert ours.encode(text, add_special_tokens=False) == expected
+
+
+def test_a_reply_loses_the_space_that_a_continuation_keeps(editable):
+    save_llama_2_tokenizer(editable)
+    with LLM(editable) as llm:
+        prompt = llm._intake.encode(Conversation(MESSAGES))
+        pairs = [
+            (
+                llm.chat(MESSAGES, max_tokens=3, seed=seed),
+                llm.generate(prompt, max_tokens=3, seed=seed),
+            )
+            for seed in range(20)
+        ]
+    assert all(reply.text == more.text.removeprefix(" ") for reply, more in pairs)
+    assert any(more.text.startswith(" word") for _, more in pairs)
+
+
+def test_null_fields_of_a_message_are_absent_to_the_template(editable):
+    (editable / "chat_template.jinja").write_text("{{ messages[0] | list | sort | join(' ') }}")
+    message = {"role": "assistant", "content": None, "tool_calls": [], "refusal": None, "name": "x"}
+    assert ChatTemplate(editable, {}).render([message]) == "content name role"
 
 
 @pytest.mark.parametrize(
@@ -97,12 +135,12 @@ def test_chat_prompts_equal_those_of_transformers(editable, template):
     (editable / "chat_template.jinja").write_text(template)
     reference = transformers.AutoTokenizer.from_pretrained(editable)
     expected = reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert Intake(editable, VOCAB, 1024).encode_chat(MESSAGES) == expected
+    assert Intake(editable, VOCAB, 1024).encode(Conversation(MESSAGES)) == expected
 
 
 def test_the_start_token_is_neither_doubled_nor_lost(tiny):
     intake = Intake(tiny, VOCAB, 1024)
-    assert intake.encode_chat(MESSAGES).count(BOS) == intake.encode("Hi").count(BOS) == 1
+    assert intake.encode(Conversation(MESSAGES)).count(BOS) == intake.encode("Hi").count(BOS) == 1
     assert intake.encode([5, 6]) == [5, 6]
 
 

@@ -14,10 +14,10 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 ALWAYS_INLINE Bits zero_extend(LaneHalves h) { return __builtin_convertvector(h, Bits); }
 
-// Finite values only.
 ALWAYS_INLINE Vec widen_fp16(LaneHalves h) {
   const Bits bits = zero_extend(h), magnitude = bits & 0x7fff;
-  const Vec normal = (Vec)((magnitude << 13) + ((127 - 15) << 23));
+  const Bits not_finite = (Bits)(magnitude >= 0x7c00) & 0x7f800000;
+  const Vec normal = (Vec)(((magnitude << 13) + ((127 - 15) << 23)) | not_finite);
   const Vec subnormal = __builtin_convertvector((Ints)magnitude, Vec) * 0x1p-24f;
   return (Vec)((Bits)(magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
 }

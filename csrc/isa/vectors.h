@@ -8,8 +8,8 @@
 // For register tiles. Inlined into a caller's loop, their addresses and broadcasts get hoisted out
 // of it by the hundred, spilled, and reloaded at a greater cost than before.
 #define NEVER_INLINE __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 32")
-#define NO_UNROLL _Pragma("GCC unroll 1")
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 namespace headstart::HEADSTART_ISA {
 

@@ -41,7 +41,8 @@ inline float mask_and_max(float* scores, int visible, int pages) {
   Vec top = splat(-kInfinity);
   for (int page = 0; page < pages; ++page, scores += kPageTokens) {
     Vec page_top = load(scores);  // a chain of its own, so that pages overlap
-  UNROLL for (int i = 1; i < kPageVecs; ++i) page_top = max(page_top, load(scores + i * kLanes));
+    UNROLLED_FOR (int i = 1; i < kPageVecs; ++i)
+      page_top = max(page_top, load(scores + i * kLanes));
     top = max(top, page_top);
   }
   return max_lanes(top)[0];
@@ -50,11 +51,11 @@ inline float mask_and_max(float* scores, int visible, int pages) {
 // Turns one page of each row's scores into weights of 2^(score - top), and adds them to `sums`.
 template <class Format>
 NEVER_INLINE void weigh_page(float* scores, const float* tops, int rows, const float* value_scales,
-                typename Format::PageWeights* out, Vec* sums) {
+                             typename Format::PageWeights* out, Vec* sums) {
   for (int r = 0; r < rows; ++r) {
     float* row = scores + r * kSegmentTokens;
     Vec weights[kPageVecs], sum = sums[r];
-    UNROLL for (int i = 0; i < kPageVecs; ++i) {
+    UNROLLED_FOR (int i = 0; i < kPageVecs; ++i) {
       weights[i] = exp2<Format::kQuantized>(load(row + i * kLanes) - tops[r]);
       sum += weights[i];
     }
@@ -88,7 +89,8 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
   for (int r = 0; r < Rows; ++r) {
     tops[r] = mask_and_max(scores + r * kSegmentTokens, seen_by(r), pages);
     for (int k = 0; k < s.depth; k += kBlock) {
-      UNROLL for (int i = 0; i < kBlockVecs; ++i) store(partials + r * stride + k + i * kLanes, Vec{});
+      UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i)
+        store(partials + r * stride + k + i * kLanes, Vec{});
     }
   }
 

@@ -82,19 +82,19 @@ struct FloatFormat {
 
   static ALWAYS_INLINE void keep_weights(Vec (&weights)[kPageVecs], const float*, float*,
                                          PageWeights& out) {
-    UNROLL for (int i = 0; i < kPageVecs; ++i) store(out.values + i * kLanes, weights[i]);
+    UNROLLED_FOR (int i = 0; i < kPageVecs; ++i) store(out.values + i * kLanes, weights[i]);
   }
 
   static ALWAYS_INLINE void finish_weights(const float*, PageWeights&) {}
 
   // out[Rows][kTileColumns] += weights[Rows] x the first `count` values of a page, from `column`.
   template <int Rows>
-  static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count, int column,
-                               int depth, float* out, size_t out_stride) {
+  static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count,
+                               int column, int depth, float* out, size_t out_stride) {
     const Element* first = reinterpret_cast<const Element*>(values) + column;
     auto load_values = [&](int k, int v) { return Type::widen(first + k * depth + v * kLanes); };
-    accumulate<Rows, kTileVecs>(reinterpret_cast<const float*>(weights), kPageTokens, count, load_values, true,
-                     out, out_stride);
+    accumulate<Rows, kTileVecs>(reinterpret_cast<const float*>(weights), kPageTokens, count,
+                                load_values, true, out, out_stride);
   }
 
  private:
@@ -109,16 +109,16 @@ struct FloatFormat {
     Vec sums[Rows][Vecs] = {};
     for (int k = 0; k < count; ++k) {
       Vec weights[Vecs];
-    UNROLL for (int v = 0; v < Vecs; ++v) weights[v] = load_weights(k, v);
-      UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLLED_FOR (int r = 0; r < Rows; ++r) {
         const Vec factor = splat(x[r * stride + k]);
-        UNROLL for (int v = 0; v < Vecs; ++v) {
-if (r == 0) weights[v] = load_weights(k, v);
-sums[r][v] = fma(factor, weights[v], sums[r][v]);}
+        UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
+          if (r == 0) weights[v] = load_weights(k, v);
+          sums[r][v] = fma(factor, weights[v], sums[r][v]);
+        }
       }
     }
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < Vecs; ++v) {
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+      UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
         float* to = out + r * out_stride + v * kLanes;
         store(to, add ? load(to) + sums[r][v] : sums[r][v]);
       }

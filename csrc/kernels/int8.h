@@ -19,9 +19,9 @@ struct Int8Format : Int8Storage {
     Ints sums[Rows][Vecs];
     Int8Products::multiply(tile, tile.panels + column_offset(tile.column, tile.depth, 4), sums);
     const Tile t = tile;  // a copy, which the stores below cannot alias
-    UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       const float row_scale = load<Int8Products::Header>(t.rows + r * t.row_stride).scale;
-      UNROLL for (int v = 0; v < Vecs; ++v) {
+      UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
         store(t.out + r * t.out_stride + v * kLanes,
               to_float(sums[r][v]) * load(t.scales + t.column + v * kLanes) * row_scale);
       }
@@ -33,7 +33,7 @@ struct Int8Format : Int8Storage {
   // Two passes, so that one row's horizontal reduction and division overlap the others' work.
   static ALWAYS_INLINE void keep_weights(Vec (&weights)[kPageVecs], const float* value_scales,
                                          float* scratch, PageWeights& out) {
-    UNROLL for (int i = 0; i < kPageVecs; ++i) {
+    UNROLLED_FOR (int i = 0; i < kPageVecs; ++i) {
       weights[i] *= load(value_scales + i * kLanes);
       store(scratch + i * kLanes, weights[i]);
     }
@@ -43,19 +43,19 @@ struct Int8Format : Int8Storage {
 
   static ALWAYS_INLINE void finish_weights(const float* scratch, PageWeights& out) {
     const Vec factor = splat(1 / out.scale);
-    UNROLL for (int k = 0; k < kPageTokens; k += kGroup) {
+    UNROLLED_FOR (int k = 0; k < kPageTokens; k += kGroup) {
       quantize_group(scratch + k, factor, 0, out.values + k);
     }
   }
 
   template <int Rows>
-  static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count, int column,
-                               int depth, float* out, size_t out_stride) {
+  static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count,
+                               int column, int depth, float* out, size_t out_stride) {
     Ints sums[Rows][kTileVecs];
     Int8Products::mix(weights, values + 4 * column, count, depth, sums);
-    UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       const Vec scale = splat(weights[r].scale);
-      UNROLL for (int v = 0; v < kTileVecs; ++v) {
+      UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) {
         float* to = out + r * out_stride + v * kLanes;
         store(to, fma(to_float(sums[r][v]), scale, load(to)));
       }

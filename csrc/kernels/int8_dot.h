@@ -19,7 +19,7 @@ struct Int8Products {
     Ints sum = {};
     for (int k = 0; k < depth; k += kGroup) {
       quantize_group(x + k, factor, 0, out + k);
-    UNROLL for (int i = 0; i < kGroupVecs; ++i) {
+      UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
         sum = (Ints)((Bits)sum + (Bits)round_product(load(x + k + i * kLanes), factor));
       }
     }
@@ -34,18 +34,18 @@ struct Int8Products {
     constexpr uint32_t kMinus128 = kFirstOperandSigned ? 0x80808080 : 0;
     const size_t stride = tile.row_stride;
     const int depth = tile.depth;
-    UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       const Ints start = (Ints)splat_word(tile.rows + r * stride + offsetof(Header, start));
-      UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = start;
+      UNROLLED_FOR (int v = 0; v < Vecs; ++v) sums[r][v] = start;
     }
     const byte* rows = tile.rows + sizeof(Header);
     for (int k = 0; k < depth; k += kGroup) {
       if (tile.ahead) tile.ahead->fetch(kGroup * Vecs * kLanes);
-      NO_UNROLL for (int step = 0; step < kGroupSteps; ++step, rows += 4, weights += kStepBytes) {
+      ROLLED_FOR (int step = 0; step < kGroupSteps; ++step, rows += 4, weights += kStepBytes) {
         Bits w[Vecs];
-        UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLLED_FOR (int r = 0; r < Rows; ++r) {
           const Bits x = splat_word(rows + r * stride);
-          UNROLL for (int v = 0; v < Vecs; ++v) {
+          UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
             if (r == 0) w[v] = load_weights(weights, v, depth) ^ kMinus128;
             sums[r][v] = dot4(sums[r][v], w[v], x);
             pin(sums[r][v]);
@@ -60,23 +60,23 @@ struct Int8Products {
 
   static ALWAYS_INLINE Vec weight_bound(const Vec (&weights)[kPageVecs]) {
     Vec top = weights[0];
-    UNROLL for (int i = 1; i < kPageVecs; ++i) top = max(top, weights[i]);
+    UNROLLED_FOR (int i = 1; i < kPageVecs; ++i) top = max(top, weights[i]);
     return max_lanes(top);
   }
 
   // sums = weights x the tile of value columns that starts at `values`.
   template <int Rows>
-  static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values,
-                                int count, int depth, Ints (&sums)[Rows][kTileVecs]) {
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int v = 0; v < kTileVecs; ++v) sums[r][v] = Ints{};
+  static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values, int count,
+                                int depth, Ints (&sums)[Rows][kTileVecs]) {
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+      UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) sums[r][v] = Ints{};
     }
     for (int token = 0; token < count; token += 4, values += 4 * depth) {
       Bits value[kTileVecs];
-      UNROLL for (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
-      UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
+      UNROLLED_FOR (int r = 0; r < Rows; ++r) {
         const Bits weight = splat_word(weights[r].values + token);
-        UNROLL for (int v = 0; v < kTileVecs; ++v) {
+        UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) {
           sums[r][v] = dot4(sums[r][v], weight, value[v]);
           pin(sums[r][v]);
         }

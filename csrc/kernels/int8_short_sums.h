@@ -37,7 +37,7 @@ struct Int8Products {
     Group* out = reinterpret_cast<Group*>(row + sizeof(Header));
     for (const float* end = x + depth; x < end; x += kGroup, ++out) {
       Vec group[kGroupVecs], peak = {};
-    UNROLL for (int i = 0; i < kGroupVecs; ++i) {
+      UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
         group[i] = load(x + i * kLanes) * to_units;
         // The pair itself saturates, unless 255 (x0 + x1) fits in int16.
         peak = max(peak, max(abs(group[i]), abs(sum_lanes<1>(group[i]))));
@@ -49,7 +49,7 @@ struct Int8Products {
 
       Ints rounded[kGroupVecs];
       Bits sum = {};
-      UNROLL for (int i = 0; i < kGroupVecs; ++i) {
+      UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
         rounded[i] = round_product(group[i], shrink);
         sum += (Bits)rounded[i];
       }
@@ -66,8 +66,9 @@ struct Int8Products {
   static ALWAYS_INLINE void multiply(const Tile& tile, const byte* weights,
                                      Ints (&sums)[Rows][Vecs]) {
     const Group* groups[Rows];
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      groups[r] = opaque(reinterpret_cast<const Group*>(tile.rows + r * tile.row_stride + sizeof(Header)));
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+      groups[r] =
+          opaque(reinterpret_cast<const Group*>(tile.rows + r * tile.row_stride + sizeof(Header)));
     }
     const int depth = tile.depth;
     Lookahead* const ahead = tile.ahead;
@@ -85,7 +86,7 @@ struct Int8Products {
   static ALWAYS_INLINE Vec weight_bound(const Vec (&weights)[kPageVecs]) {
     static_assert(kPageTokens == 2 * kGroup);
     Vec first = weights[0], second = weights[kGroupVecs];
-    UNROLL for (int i = 1; i < kGroupVecs; ++i) {
+    UNROLLED_FOR (int i = 1; i < kGroupVecs; ++i) {
       first += weights[i], second += weights[kGroupVecs + i];
     }
     return max_lanes<2>(max(sum_lanes<kSameHalf>(first), sum_lanes<kSameHalf>(second)));
@@ -93,8 +94,8 @@ struct Int8Products {
 
   // sums = weights x the tile of value columns that starts at `values`.
   template <int Rows>
-  static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values,
-                                int count, int depth, Ints (&sums)[Rows][kTileVecs]) {
+  static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values, int count,
+                                int depth, Ints (&sums)[Rows][kTileVecs]) {
     mix_group<0>(weights, values, depth, *opaque(&sums));
     if (count > kGroup) mix_group<kGroup>(weights, values + kGroup * depth, depth, *opaque(&sums));
   }
@@ -105,11 +106,11 @@ struct Int8Products {
                                            int depth, Lookahead* ahead, Ints (&sums)[Rows][Vecs]) {
     if (ahead) ahead->fetch(kGroup * Vecs * kLanes);
     Shorts halves[Rows][Vecs];
-    UNROLL for (int step = 0; step < kGroupSteps; ++step) {
+    UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step) {
       Bits w[Vecs];
-      UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLLED_FOR (int r = 0; r < Rows; ++r) {
         const Bits x = splat_word(groups[r]->values + 4 * step);
-        UNROLL for (int v = 0; v < Vecs; ++v) {
+        UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
           if (r == 0) w[v] = load_weights(weights + step * kStepBytes, v, depth);
           const Shorts so_far = step ? halves[r][v] : (Shorts)splat_word(groups[r]->starts);
           halves[r][v] = so_far + multiply_pairs(w[v], x);
@@ -117,34 +118,34 @@ struct Int8Products {
         }
       }
     }
-    UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       widen_into<First>(sums[r], halves[r], (Shorts)splat_word(groups[r]++->factors));
     }
   }
 
   template <int Token, int Rows>
-  static ALWAYS_INLINE void mix_group(const QuantizedWeights* weights,
-                                      const byte* values, int depth,
-                                      Ints (&sums)[Rows][kTileVecs]) {
+  static ALWAYS_INLINE void mix_group(const QuantizedWeights* weights, const byte* values,
+                                      int depth, Ints (&sums)[Rows][kTileVecs]) {
     Shorts halves[Rows][kTileVecs] = {};
-    UNROLL for (int step = 0; step < kGroupSteps; ++step, values += 4 * depth) {
+    UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step, values += 4 * depth) {
       Bits value[kTileVecs];
-      UNROLL for (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
-      UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
+      UNROLLED_FOR (int r = 0; r < Rows; ++r) {
         const Bits weight = splat_word(weights[r].values + Token + 4 * step);
-        UNROLL for (int v = 0; v < kTileVecs; ++v) {
+        UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) {
           halves[r][v] += multiply_pairs(weight, value[v]);
           pin(halves[r][v]);
         }
       }
     }
-    UNROLL for (int r = 0; r < Rows; ++r) widen_into<Token == 0>(sums[r], halves[r], Shorts{} + 1);
+    UNROLLED_FOR (int r = 0; r < Rows; ++r)
+      widen_into<Token == 0>(sums[r], halves[r], Shorts{} + 1);
   }
 
   template <bool First, int Vecs>
   static ALWAYS_INLINE void widen_into(Ints (&sums)[Vecs], const Shorts (&halves)[Vecs],
                                        Shorts factors) {
-    UNROLL for (int v = 0; v < Vecs; ++v) {
+    UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
       const Bits widened = (Bits)widen_pairs(halves[v], factors);
       sums[v] = (Ints)(First ? widened : widened + (Bits)sums[v]);
     }

@@ -21,14 +21,14 @@ constexpr float kRoundingSlack = 2.01f;
 // Every lane gets the squared Euclidean length of its half.
 ALWAYS_INLINE Vec squared_half_lengths(const Vec (&group)[kGroupVecs]) {
   Vec sum = group[0] * group[0];
-  UNROLL for (int i = 1; i < kGroupVecs; ++i) sum = fma(group[i], group[i], sum);
+  UNROLLED_FOR (int i = 1; i < kGroupVecs; ++i) sum = fma(group[i], group[i], sum);
   return sum_lanes<kSameHalf>(sum);
 }
 
 template <class Byte>
 ALWAYS_INLINE void quantize_group(const float* x, Vec factor, int offset, Byte* out) {
   Ints rounded[kGroupVecs];
-  UNROLL for (int i = 0; i < kGroupVecs; ++i) {
+  UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
     rounded[i] = (Ints)((Bits)round_product(load(x + i * kLanes), factor) + offset);
   }
   store_bytes(out, rounded);
@@ -55,7 +55,7 @@ struct Int8Storage {
     Vec longest = splat(1);
     for (int k = 0; k < depth; k += kGroup) {
       Vec group[kGroupVecs];
-      UNROLL for (int i = 0; i < kGroupVecs; ++i) {
+      UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
         group[i] = load(weights + k + i * kLanes) * full_range;
       }
       longest = max(longest, squared_half_lengths(group));
@@ -68,7 +68,7 @@ struct Int8Storage {
     for (int k = 0; k < depth; k += kGroup) {
       uint8_t group[kGroup];
       quantize_group(weights + k, factor, 128, group);
-      UNROLL for (int step = 0; step < kGroupSteps; ++step, out += kStepBytes) {
+      UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step, out += kStepBytes) {
         store(out, load<uint32_t>(group + 4 * step));
       }
     }
@@ -82,7 +82,7 @@ struct Int8Storage {
     for (int k = 0; k < depth; k += kGroup) {
       int8_t group[kGroup];
       quantize_group(value + k, factor, 0, group);
-      UNROLL for (int i = 0; i < kGroup; ++i) out[4 * (k + i)] = group[i];
+      UNROLLED_FOR (int i = 0; i < kGroup; ++i) out[4 * (k + i)] = group[i];
     }
   }
 };

@@ -40,18 +40,19 @@ inline void finish_row(const Product& p, int row, float* strip) {
   const Destination to(p, row);
   const float* bias = p.bias;
   if (bias) {
-  UNROLL for (int c = 0; c < kStrip; c += kLanes) {
+    UNROLLED_FOR (int c = 0; c < kStrip; c += kLanes) {
       store(strip + c, load(strip + c) + load(bias + p.column + c));
     }
   }
   const Activation activation = p.activation;
   if (p.gated) {
-    UNROLL for (int c = 0; c < kStrip / 2; c += kLanes) {
+    UNROLLED_FOR (int c = 0; c < kStrip / 2; c += kLanes) {
       const float* gate = strip + c + (c & -kPanel);
       store(strip + c, activate(activation, load(gate)) * load(gate + kPanel));
     }
   } else if (activation != Activation::kNone) {
-    for (int c = 0; c < kStrip; c += kLanes) store(strip + c, activate(activation, load(strip + c)));
+    for (int c = 0; c < kStrip; c += kLanes)
+      store(strip + c, activate(activation, load(strip + c)));
   }
   float* out = p.out + to.offset;
   const float* residual = p.residual ? p.residual + to.offset : nullptr;

@@ -15,7 +15,7 @@ struct Lookahead {
 
   ALWAYS_INLINE void fetch(int bytes) {
     for (; bytes > 0; bytes -= kStreams * kLine, offset += kLine) {
-    UNROLL for (const byte* stream : streams) __builtin_prefetch(stream + offset, 0, 2);
+      UNROLLED_FOR (const byte* stream : streams) __builtin_prefetch(stream + offset, 0, 2);
     }
   }
 };

@@ -23,7 +23,7 @@ ALWAYS_INLINE void forget(T& value) {
 inline double peak_fp32() {
   Vec sums[kPeakSums] = {}, x = splat(0.5f);
   for (int round = 0; round < kPeakRounds; ++round) {
-  UNROLL for (Vec& sum : sums) forget(x), sum = fma(x, x, sum), forget(sum);
+    UNROLLED_FOR (Vec& sum : sums) forget(x), sum = fma(x, x, sum), forget(sum);
   }
   return 2.0 * kPeakRounds * kPeakSums * kLanes;
 }
@@ -33,15 +33,16 @@ inline double peak_int8() {
   Bits x = Bits{} + 0x01020304, sums[kPeakSums] = {};
   for (int round = 0; round < kPeakRounds; round += kGroupSteps) {
 #ifdef HEADSTART_SHORT_SUMS
-    UNROLL for (int step = 0; step < kGroupSteps; ++step) {
-      UNROLL for (Bits& sum : sums) {
+    UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step) {
+      UNROLLED_FOR (Bits& sum : sums) {
         forget(x), sum = (Bits)((Shorts)sum + multiply_pairs(x, x)), forget(sum);
       }
     }
-    UNROLL for (Bits& sum : sums) sum = x + (Bits)widen_pairs((Shorts)sum, (Shorts)x), forget(sum);
+    UNROLLED_FOR (Bits& sum : sums)
+      sum = x + (Bits)widen_pairs((Shorts)sum, (Shorts)x), forget(sum);
 #else
     for (int step = 0; step < kGroupSteps; ++step) {
-      UNROLL for (Bits& sum : sums) forget(x), sum = (Bits)dot4((Ints)sum, x, x), forget(sum);
+      UNROLLED_FOR (Bits& sum : sums) forget(x), sum = (Bits)dot4((Ints)sum, x, x), forget(sum);
     }
 #endif
   }
@@ -53,7 +54,8 @@ inline void peak_read(const byte* data, size_t bytes) {
   const size_t stream = bytes / Lookahead::kStreams;
   Bits sum = {};
   for (size_t at = 0; at < stream; at += sizeof sum) {
-    UNROLL for (int i = 0; i < Lookahead::kStreams; ++i) sum ^= load<Bits>(data + i * stream + at);
+    UNROLLED_FOR (int i = 0; i < Lookahead::kStreams; ++i)
+      sum ^= load<Bits>(data + i * stream + at);
     forget(sum);
   }
 }

@@ -38,7 +38,7 @@ ALWAYS_INLINE Vec mean(const float* x, int width, Term term) {
   int k = 0;
   for (; k + kBlock <= width; k += kBlock) {
     Vec block = term(load(x + k));  // a chain of its own, so that blocks overlap
-  UNROLL for (int i = 1; i < kBlockVecs; ++i) block += term(load(x + k + i * kLanes));
+    UNROLLED_FOR (int i = 1; i < kBlockVecs; ++i) block += term(load(x + k + i * kLanes));
     sum += block;
   }
   for (; k < width; k += kLanes) sum += keep_first(width - k, term(load(x + k)));

@@ -139,16 +139,16 @@ inline Vec hadamard(float* x, int depth) {
   Vec top = splat(1e-25f);
   for (const float* end = x + depth; x < end; x += kBlock) {
     Vec v[kBlockVecs];
-  UNROLL for (int i = 0; i < kBlockVecs; ++i) v[i] = hadamard_lanes(load(x + i * kLanes));
-    UNROLL for (int distance = 1; distance < kBlockVecs; distance *= 2) {
-      UNROLL for (int i = 0; i < kBlockVecs; ++i) {
+    UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) v[i] = hadamard_lanes(load(x + i * kLanes));
+    UNROLLED_FOR (int distance = 1; distance < kBlockVecs; distance *= 2) {
+      UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) {
         if (i & distance) continue;
         const Vec a = v[i], b = v[i + distance];
         v[i] = a + b, v[i + distance] = a - b;
       }
     }
     Vec block_top = {};
-    UNROLL for (int i = 0; i < kBlockVecs; ++i) {
+    UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) {
       store(x + i * kLanes, v[i]);
       block_top = max(block_top, abs(v[i]));
     }

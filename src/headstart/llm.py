@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from headstart.engine.budget import TimedBudget
 from headstart.engine.completion import Completion, join
 from headstart.engine.engine import Engine
-from headstart.engine.intake import Prompt
+from headstart.engine.intake import Conversation, Prompt
 from headstart.engine.loading import load
 from headstart.engine.request import Request
 from headstart.engine.thread import Delivery, EngineThread, Mailbox
@@ -97,8 +97,7 @@ class LLM(_Loaded):
         self, prompt: Prompt, **options: Unpack[SamplingOptions]
     ) -> Generator[Completion, None, None]:
         """Yield a piece for each token. Closing or dropping the iterator cancels the request."""
-        request = self._intake.request(prompt, options)  # refuses now, not at the first `next`
-        return (piece for _, piece in self._pieces([request]))
+        return self._stream(self._intake.request(prompt, options))  # refuses now, not at `next`
 
     @overload
     def chat(
@@ -124,16 +123,24 @@ class LLM(_Loaded):
         **options: Unpack[SamplingOptions],
     ) -> Completion | Generator[Completion, None, None]:
         """The assistant's next reply, through the checkpoint's chat template."""
-        tokens = self._intake.encode_chat(messages)
-        return self.stream(tokens, **options) if stream else self.generate(tokens, **options)
+        request = self._intake.request(Conversation(messages), options)
+        return self._stream(request) if stream else self._complete([request])[0]
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """Raw logits [tokens, vocabulary]. Row i predicts the token after token i."""
-        request = self._intake.request(prompt, {"max_tokens": 0}, lambda i, row: keep(i, row))
+
+        def keep(position: int, row: NDArray[np.float32]) -> None:
+            logits[position] = row
+
+        request = self._intake.request(prompt, {"max_tokens": 0}, keep)
         logits = np.empty((len(request.tokens), self._intake.vocab_size), np.float32)
-        keep = logits.__setitem__
         self._complete([request])
         return logits
+
+    def _stream(self, request: Request) -> Generator[Completion, None, None]:
+        with closing(self._pieces([request])) as pieces:
+            for _, piece in pieces:
+                yield piece
 
     def _complete(self, requests: Sequence[Request]) -> list[Completion]:
         answers: list[list[Completion]] = [[] for _ in requests]
@@ -163,11 +170,8 @@ class AsyncLLM(_Loaded):
     def healthy(self) -> bool:
         return self._thread.end_reason is None
 
-    async def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        return await asyncio.to_thread(self._intake.encode_chat, messages)
-
     async def prepare(
-        self, prompts: Sequence[Prompt], options: Mapping[str, object]
+        self, prompts: Sequence[Prompt | Conversation], options: Mapping[str, object]
     ) -> list[Request]:
         """Raise whatever would refuse these prompts, while a reply can still say so."""
         if self._thread.end_reason:

@@ -1,6 +1,7 @@
 """From what a user calls a model to a folder on this machine."""
 
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,10 +24,11 @@ def locate(model: str, vet: Callable[[Path], object]) -> Path:
 
     `vet` gets a folder with only config.json in it, and may raise to spare the download.
     """
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists():
+    # Unlike Path's methods, these answer False for a name that no file could have.
+    path = os.path.expanduser(model)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        return Path(path)
+    if os.path.exists(path):  # noqa: PTH110
         raise ModelError(f"{model} is a file. Give the folder that holds {files.CONFIG}.")
 
     from huggingface_hub import errors, try_to_load_from_cache

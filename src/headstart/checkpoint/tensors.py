@@ -23,6 +23,7 @@ _SLAB_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class StoredTensor:
+    name: str
     dtype: str  # one of FLOAT_DTYPES, or else the file's own name for it
     array: NDArray[Any]  # empty unless the tensor holds floats
     file: mmap.mmap
@@ -76,11 +77,11 @@ def _map_file(path: Path) -> dict[str, StoredTensor]:
     header = json.loads(file[8:data_start])
     header.pop("__metadata__", None)
 
-    def view(entry: dict[str, Any]) -> StoredTensor:
+    def view(name: str, entry: dict[str, Any]) -> StoredTensor:
         if entry["dtype"] not in _FLOAT_TYPES:
-            return StoredTensor(entry["dtype"], np.empty(0), file)
+            return StoredTensor(name, entry["dtype"], np.empty(0), file)
         dtype, holder = _FLOAT_TYPES[entry["dtype"]]
         start = data_start + entry["data_offsets"][0]
-        return StoredTensor(dtype, np.ndarray(entry["shape"], holder, file, start), file)
+        return StoredTensor(name, dtype, np.ndarray(entry["shape"], holder, file, start), file)
 
-    return {name: view(entry) for name, entry in header.items()}
+    return {name: view(name, entry) for name, entry in header.items()}

@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from headstart.cli import options
+from headstart.errors import RequestError
 
 
 def generate(
@@ -36,7 +37,10 @@ def generate(
         ignore_eos=ignore_eos,
     )
     if prompt == "-":
-        prompt = sys.stdin.read()
+        try:
+            prompt = sys.stdin.buffer.read().decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise RequestError(f"The prompt is not UTF-8 ({error}). Convert it first.") from None
     with LLM(model, dtype=dtype, kv_dtype=kv_dtype, threads=threads, context=context) as llm:
         if chat:
             pieces = llm.chat([{"role": "user", "content": prompt}], stream=True, **sampling)

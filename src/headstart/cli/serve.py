@@ -1,3 +1,5 @@
+import signal
+import sys
 from typing import Annotated
 
 from typer import Option
@@ -22,6 +24,9 @@ def serve(
     """Serve a model over the OpenAI API."""
     from headstart.server.listener import listen
 
+    # For while the model loads, and for when uvicorn raises the signal again after a clean stop.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
     with listen(host, port) as listener:
         from headstart.llm import AsyncLLM
         from headstart.server import app

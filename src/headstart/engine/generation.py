@@ -23,6 +23,7 @@ class Generation:
         self,
         params: SamplingParams,
         tokenizer: Tokenizer,
+        text: TextStream,
         prompt_tokens: int,
         context: int,
         observer: Observer | None = None,
@@ -32,7 +33,7 @@ class Generation:
         wanted = context if params.max_tokens is None else prompt_tokens + params.max_tokens
         self.final_length = min(wanted, context)
         self._sampler = Sampler(params)
-        self._text = TextStream(params.stop)
+        self._text = text
 
     def __call__(self, request: Request, logits: NDArray[np.float32]) -> Completion | None:
         if self._observer:

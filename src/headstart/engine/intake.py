@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from headstart.engine.generation import Generation, Observer
@@ -9,10 +10,16 @@ from headstart.engine.request import Request
 from headstart.errors import Fault, RequestError
 from headstart.sampling.drafts import Drafter
 from headstart.sampling.params import read_defaults
+from headstart.text.stream import TextStream
 from headstart.text.template import ChatTemplate, Message
 from headstart.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
 
 
 class Intake:
@@ -25,8 +32,11 @@ class Intake:
         self._template = ChatTemplate(folder, self._tokenizer.named_tokens)
         self._defaults = read_defaults(folder)
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt | Conversation) -> list[int]:
         """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
+        if isinstance(prompt, Conversation):  # its template writes the start token itself
+            text = self._template.render(prompt.messages)
+            return self._tokenizer.encode(text, add_special_tokens=False)
         if isinstance(prompt, str):
             return self._tokenizer.encode(prompt)
         try:
@@ -36,13 +46,9 @@ class Intake:
             pass
         raise RequestError("A prompt must be a string or a list of token ids.", "prompt")
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        # A template writes the start token itself.
-        return self._tokenizer.encode(self._template.render(messages), add_special_tokens=False)
-
     def request(
         self,
-        prompt: Prompt,
+        prompt: Prompt | Conversation,
         options: Mapping[str, object],
         observer: Observer | None = None,
     ) -> Request:
@@ -64,6 +70,9 @@ class Intake:
                     f"The token id {token} is out of range. Use 0 to {self.vocab_size - 1}.",
                     "prompt",
                 )
-        generation = Generation(params, self._tokenizer, len(tokens), self.context, observer)
+        # A reply is a text of its own, where a continuation needs the space before its first word.
+        padded = isinstance(prompt, Conversation) and self._tokenizer.pads_first_word
+        text = TextStream(params.stop, drop_first_space=padded)
+        generation = Generation(params, self._tokenizer, text, len(tokens), self.context, observer)
         drafter = Drafter(generation.final_length) if self._speculation else None
         return Request(tokens, generation, 0 if observer else len(tokens) - 1, drafter)

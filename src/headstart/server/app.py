@@ -1,7 +1,6 @@
 """Assembles the routes and serves them."""
 
 import logging
-import signal
 import socket
 import sys
 
@@ -42,8 +41,5 @@ def serve(llm: AsyncLLM, model_name: str, listener: socket.socket) -> None:
     )
     # The engine needs the GIL between steps, and the default wait for it is a whole decode step.
     sys.setswitchinterval(0.0002)
-    # After a clean shutdown uvicorn raises the signal again, which would end in a failure status.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: sys.exit(0))
     logger.info("Serving %s at %s/v1", model_name, url_of(listener))
     uvicorn.Server(config).run(sockets=[listener])

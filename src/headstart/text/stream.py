@@ -7,8 +7,8 @@ from collections.abc import Sequence
 class TextStream:
     """Holds back part of a character, and whatever could still become a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], *, drop_first_space: bool = False) -> None:
+        self._stops, self._drop_space = stops, drop_first_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self._length = 0  # characters decoded so far, sent or not
@@ -17,6 +17,8 @@ class TextStream:
 
     def push(self, token_bytes: bytes, *, last: bool) -> str:
         """The text that may now be sent. Nothing is held back once `last` or `stopped`."""
+        if self._drop_space and token_bytes:
+            token_bytes, self._drop_space = token_bytes.removeprefix(b" "), False
         decoded = self._decoder.decode(token_bytes[:1])
         ends_character = bool(decoded) and not self._decoder.getstate()[0]
         self.offset = self._length + len(decoded) - ends_character

@@ -73,7 +73,9 @@ class ChatTemplate:
             raise RequestError(
                 f"{where}.content must be a string or a list of text parts.", "messages"
             )
-        return {**message, "role": role, "content": content}
+        # Templates ask whether a field is there, and clients send the ones that are not as null.
+        given = {name: value for name, value in message.items() if value not in (None, [])}
+        return given | {"role": role, "content": content}
 
 
 class _GenerationTag(Extension):

@@ -33,13 +33,17 @@ class Tokenizer:
         self._inner.no_truncation()
         self._inner.no_padding()
 
+        config = files.read_json(folder / files.SPECIAL_TOKENS, optional=True)
+        config |= files.read_json(folder / files.TOKENIZER_CONFIG, optional=True)
         self._decoder = self._inner.decoder
         stages = json.dumps(json.loads(self._decoder.__getstate__())) if self._decoder else ""
         self._byte_level = '"ByteLevel"' in stages
         self._added = self._inner.get_added_tokens_decoder()
+        if str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and not self._byte_level:
+            _mark_words_as_transformers_does(self._inner, config)
+        # SentencePiece puts a space before a text's first word, and takes it away in decoding.
+        self.pads_first_word = bool(self._decoder and self._decoder.decode(["\u2581a"]) == "a")
 
-        config = files.read_json(folder / files.SPECIAL_TOKENS, optional=True)
-        config |= files.read_json(folder / files.TOKENIZER_CONFIG, optional=True)
         self.named_tokens = _named_tokens(config)  # bos_token, eos_token and so on
         self.end_tokens = _configured_end_tokens(folder)
         eos = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
@@ -75,6 +79,15 @@ class Tokenizer:
             return bytes.fromhex(fallback[1])
         # Decoded behind a letter, since decoders drop the space that opens a text.
         return str(self._decoder.decode(["a", piece]))[1:].encode()
+
+
+def _mark_words_as_transformers_does(inner: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """Llama 2's stored tokenizer adds a space after each special token, and transformers not."""
+    scheme = "always" if config.get("legacy") else "first"
+    if config.get("add_prefix_space") is False:
+        scheme = "never"
+    inner.normalizer = None
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

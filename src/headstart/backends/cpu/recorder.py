@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from headstart import _native
 from headstart.checkpoint.tensors import StoredTensor
+from headstart.errors import ModelError
 from headstart.model.decoder import Activation
 from headstart.model.weights import Linear, Norm
 from headstart.settings import Dtype
@@ -89,7 +90,11 @@ class Recorder:
             bias = _floats(part.bias)
             for first, slab in part.weight.slabs():
                 rows = _tensor(slab, part.weight.dtype)
-                matrix.pack(part_start + first, rows, bias[first : first + len(slab)])
+                if not matrix.pack(part_start + first, rows, bias[first : first + len(slab)]):
+                    raise ModelError(
+                        f"The tensor {part.weight.name} holds NaN or infinity. "
+                        "Download or export the checkpoint again."
+                    )
                 self._on_packed(slab.size)
             part_start += len(part.weight.array)
         return matrix

@@ -17,6 +17,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "frequency_penalty": (0,),
     "repetition_penalty": (1,),
     "logit_bias": ({},),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "use_beam_search": (False,),
     "min_p": (0,),
     "min_tokens": (0,),
     "stop_token_ids": ([],),
@@ -69,6 +72,7 @@ class Body(BaseModel):
 class CompletionBody(Body):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     logprobs: int | None = None
+    add_special_tokens: Literal[True] | None = None  # for the opposite, send token ids
 
     def prompts(self) -> list[Any]:
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
@@ -89,6 +93,7 @@ class ChatMessage(BaseModel):
 class ChatBody(Body):
     messages: list[ChatMessage]
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
+    add_special_tokens: Literal[False] | None = None  # the template writes them
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 

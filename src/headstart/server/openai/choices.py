@@ -21,16 +21,21 @@ def _finite(entry: TokenLogprob) -> float:
     return max(entry.logprob, -9999.0)  # JSON has no minus infinity
 
 
+def _by_spelling(*ranked: TokenLogprob) -> dict[str, float]:
+    """Of tokens that are spelt alike, such as `a` and the byte 0x61, the likeliest stands."""
+    logprobs: dict[str, float] = {}
+    for entry in ranked:
+        logprobs.setdefault(entry.token, _finite(entry))
+    return logprobs
+
+
 def _text_choice(answer: Completion) -> Json:
     logprobs = None
     if answer.logprobs is not None:
         logprobs = {
             "tokens": [entry.token for entry in answer.logprobs],
             "token_logprobs": [_finite(entry) for entry in answer.logprobs],
-            "top_logprobs": [
-                {other.token: _finite(other) for other in (*entry.top, entry)}
-                for entry in answer.logprobs
-            ],
+            "top_logprobs": [_by_spelling(*entry.top, entry) for entry in answer.logprobs],
             "text_offset": answer.text_offsets,
         }
     return {"text": answer.text, "logprobs": logprobs}

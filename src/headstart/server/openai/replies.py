@@ -1,5 +1,6 @@
 """Wraps the pieces of one HTTP request's answers as a JSON reply or a stream of events."""
 
+import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterable
@@ -12,6 +13,8 @@ from headstart.engine.completion import Completion, join
 from headstart.errors import HeadstartError
 from headstart.server.openai.choices import Json, Wording
 from headstart.server.openai.errors import describe
+
+logger = logging.getLogger(__name__)
 
 Pieces = AsyncGenerator[tuple[int, Completion]]
 
@@ -53,7 +56,9 @@ class Reply:
             if include_usage:
                 usage = _usage(map(join, self._received.values()))
                 yield _event(header | {"choices": [], "usage": usage})
-        except HeadstartError as error:  # too late for a status
+        except Exception as error:  # too late for a status
+            if not isinstance(error, HeadstartError):
+                logger.exception("A stream failed")
             yield _event(describe(error)[1])
         yield b"data: [DONE]\n\n"
 

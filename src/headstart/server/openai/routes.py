@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fastapi import APIRouter, Response
 
-from headstart.engine.intake import Prompt
+from headstart.engine.intake import Conversation, Prompt
 from headstart.errors import Fault, RequestError
 from headstart.llm import AsyncLLM
 from headstart.server.openai.bodies import Body, ChatBody, CompletionBody
@@ -32,7 +32,9 @@ def create_router(llm: AsyncLLM, model_name: str) -> APIRouter:
                 Fault.UNKNOWN_MODEL,
             )
 
-    async def answer(body: Body, prompts: Sequence[Prompt], wording: Wording) -> Response:
+    async def answer(
+        body: Body, prompts: Sequence[Prompt | Conversation], wording: Wording
+    ) -> Response:
         reply = Reply(wording, model_name, llm.run(await llm.prepare(prompts, body.options())))
         if not body.stream:
             return Deferred(reply.whole)
@@ -57,6 +59,6 @@ def create_router(llm: AsyncLLM, model_name: str) -> APIRouter:
     async def chat(body: ChatBody) -> Response:
         check_model(body.model)
         messages = [message.model_dump() for message in body.messages]
-        return await answer(body, [await llm.encode_chat(messages)], CHAT)
+        return await answer(body, [Conversation(messages)], CHAT)
 
     return router
