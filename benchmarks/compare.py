@@ -1,0 +1,140 @@
+"""Headstart beside its peers: in turns, on the same prompts and threads, with their quality."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import common
+from common import Corpus
+from peers import Peers
+from servers import HttpSubject, headstart_command, running
+
+from headstart import LLM
+from headstart.measure import plots, workloads
+from headstart.measure.workloads import Subject
+
+OURS, OPENVINO, LLAMA_CPP = "Headstart int8", "OpenVINO GenAI int8", "llama.cpp Q8_0"
+PROMPT_TOKENS, CONTEXTS = (500, 2000, 3000), (64, 3000)
+CLIENTS, CLIENT_PROMPT_TOKENS, NEW_TOKENS = 8, 256, 64
+
+Figures = dict[str, float]  # by engine
+
+
+def race(
+    subjects: Mapping[str, Subject],
+    rounds: int,
+    new_input: Callable[[], object],
+    workload: Callable[..., float],
+) -> Figures:
+    inputs = [new_input() for _ in range(rounds)]
+    runs = {name: map(partial(workload, subject), inputs) for name, subject in subjects.items()}
+    return common.in_turns({name: run.__next__ for name, run in runs.items()}, rounds)
+
+
+def speeds(subjects: Mapping[str, Subject], corpus: Corpus, rounds: int) -> list[list[Figures]]:
+    """First tokens by prompt length, decoding by context, and the burst."""
+
+    def burst(subject: Subject, prompts: Sequence[Sequence[int]]) -> float:
+        return workloads.burst(subject, prompts, NEW_TOKENS).tokens_per_second
+
+    def burst_prompts() -> list[list[int]]:
+        return [corpus.prompt(CLIENT_PROMPT_TOKENS) for _ in range(CLIENTS)]
+
+    for subject in subjects.values():
+        for new_tokens in (1, 8):  # to warm up
+            subject([corpus.prompt(100)], new_tokens)
+    run = partial(race, subjects, rounds)
+    decode = partial(workloads.decode_rate, new_tokens=NEW_TOKENS)
+    return [
+        [run(partial(corpus.prompt, n), workloads.first_token_seconds) for n in PROMPT_TOKENS],
+        [run(partial(corpus.prompt, n), decode) for n in CONTEXTS],
+        [run(burst_prompts, burst)],
+    ]
+
+
+def divergences(model: str, peers: Peers, tokens: list[int]) -> Figures:
+    """Each engine's mean KL divergence from transformers in fp32."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.no_grad():
+        exact = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        reference = exact(torch.tensor([tokens])).logits[0].double().log_softmax(-1)
+        del exact
+
+    def divergence(logits: object) -> float:
+        logprobs = torch.as_tensor(logits).double().log_softmax(-1)
+        return float((reference.exp() * (reference - logprobs)).sum(-1).mean())
+
+    with LLM(model) as llm:
+        return {
+            OURS: divergence(llm.logits(tokens)),
+            OPENVINO: divergence(peers.logits("openvino", tokens)),
+            LLAMA_CPP: divergence(peers.logits("llama.cpp", tokens)),
+        }
+
+
+def table(first: list[Figures], rates: list[Figures], quality: Figures) -> list[list[str]]:
+    headings = ["", *(f"First token of {n:,}, s" for n in PROMPT_TOKENS)]
+    headings += [f"Decode at {n:,}, tokens/s" for n in CONTEXTS]
+    rows = [[*headings, f"Burst of {CLIENTS}, tokens/s", "KL"]]
+    for name in first[0]:
+        cells = [f"{each[name]:.2f}" for each in first] + [f"{each[name]:.1f}" for each in rates]
+        rows.append([name, *cells, f"{quality[name]:.4f}" if name in quality else "-"])
+    peers = [name for name in first[0] if name != OURS]
+    leads = [min(each[name] for name in peers) / each[OURS] for each in first]
+    leads += [each[OURS] / max(each[name] for name in peers) for each in rates]
+    return [*rows, ["**Against the best peer**", *(f"**{lead:.2f}x**" for lead in leads), ""]]
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--quality-tokens", type=int, default=3000)
+    parser.add_argument(
+        "--server",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "URL"),
+        help="also time a running OpenAI-compatible server, such as http://127.0.0.1:8081",
+    )
+    arguments = parser.parse_args()
+    model, name = arguments.model, arguments.model.rpartition("/")[2]
+    corpus, peers = Corpus(model, arguments.text), Peers(arguments.peers, model, arguments.threads)
+
+    with ExitStack() as stack:
+
+        def serve(command: list[object]) -> Subject:
+            return HttpSubject(stack.enter_context(running(command)).url, model, corpus)
+
+        reader = serve(peers.llama_server_command(for_prompts=True))
+        decoder = serve(peers.llama_server_command())
+        subjects = {
+            OURS: serve(headstart_command(model, arguments.threads, "--no-speculation")),
+            OPENVINO: stack.enter_context(peers.openvino()),
+            LLAMA_CPP: lambda prompts, count: (reader if count == 1 else decoder)(prompts, count),
+        } | {label: HttpSubject(url, model, corpus) for label, url in arguments.server}
+        first, decode, burst = speeds(subjects, corpus, arguments.rounds)
+    quality = divergences(model, peers, corpus.tokens[: arguments.quality_tokens])
+
+    def lines(lengths: Sequence[int], figures: list[Figures]) -> dict[str, list]:
+        return {
+            s: [(n, each[s]) for n, each in zip(lengths, figures, strict=True)] for s in subjects
+        }
+
+    panels = [
+        plots.Panel("prompt tokens", "cold first token, s", lines(PROMPT_TOKENS, first)),
+        plots.Panel("context", "decoding, tokens/s", lines(CONTEXTS, decode)),
+    ]
+    plots.plot(name, panels, common.PAGE.parent / "plots" / f"{name}.svg")
+    note = f"KL over the first {arguments.quality_tokens:,} tokens of {corpus.name}."
+    common.publish(
+        name,
+        arguments,
+        *table(first, decode + burst, quality),
+        note=f"{note}\n\n![First token and decoding, by length](plots/{name}.svg)",
+    )
+
+
+if __name__ == "__main__":
+    main()

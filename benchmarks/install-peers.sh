@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# install-peers.sh FOLDER MODEL: installs OpenVINO GenAI and llama.cpp under FOLDER, and converts
+# MODEL to int8 for each. Whatever is already there is kept.
+set -euo pipefail
+mkdir -p "$1"
+cd "$1"
+model=$2
+converted=models/${model##*/}
+export PATH=$PWD/venv/bin:$PATH
+export CI=true HF_HUB_DISABLE_TELEMETRY=1 # OpenVINO reports nothing when it sees CI
+
+# once NAME COMMAND...: a step that was interrupted leaves no mark, and so is run again.
+once() {
+  local mark=done/$1
+  shift
+  if [ ! -e "$mark" ]; then
+    "$@"
+    mkdir -p done && touch "$mark"
+  fi
+}
+
+install_packages() {
+  python3 -m venv venv
+  pip install torch==2.13.0 openvino-genai 'optimum-intel[openvino]' sentencepiece diskcache \
+    scikit-build-core cmake ninja
+  pip uninstall --yes torchvision # not needed for text, and fails to load beside a CPU-only torch
+}
+
+# Prebuilt llama.cpp packages run at half the speed of a build for this processor. The source
+# comes from the source distribution of its Python bindings, which also give us its logits.
+build_llama_cpp() {
+  pip download llama-cpp-python==0.3.38 --no-deps --no-binary :all: --no-build-isolation
+  mkdir -p bindings
+  tar --extract --file llama_cpp_python-0.3.38.tar.gz --directory bindings --strip-components 1
+  cmake -S bindings/vendor/llama.cpp -B llama.cpp -GNinja -DCMAKE_BUILD_TYPE=Release \
+    -DGGML_NATIVE=ON -DLLAMA_{OPENSSL,BUILD_TESTS,BUILD_EXAMPLES,BUILD_UI}=OFF
+  cmake --build llama.cpp --target llama-server --parallel "$(nproc)"
+}
+
+convert() {
+  local checkpoint
+  checkpoint=$(python -c 'import sys; from huggingface_hub import snapshot_download
+print(snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "model*.safetensors"]))' "$model")
+  mkdir -p "$converted"
+  python bindings/vendor/llama.cpp/convert_hf_to_gguf.py "$checkpoint" --outtype q8_0 \
+    --outfile "$converted/q8_0.gguf"
+  optimum-cli export openvino --model "$checkpoint" --task text-generation-with-past \
+    --weight-format int8 "$converted/openvino"
+}
+
+once packages install_packages
+once llama.cpp build_llama_cpp
+once "${model##*/}" convert

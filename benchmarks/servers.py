@@ -1,0 +1,98 @@
+"""Starting servers on loopback, and timing any OpenAI-compatible one as its clients see it."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from common import Corpus
+
+from headstart.measure.workloads import Timing
+
+
+class Server(NamedTuple):
+    url: str
+    pid: int
+    seconds_to_start: float
+
+
+def headstart_command(model: str, threads: int, *flags: str) -> list[object]:
+    return [sys.executable, "-m", "headstart", "serve", model, "--threads", threads, *flags]
+
+
+@contextmanager
+def running(command: Sequence[object], **options: Any) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, words = f"http://127.0.0.1:{port}", [*command, "--host", "127.0.0.1", "--port", port]
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen([*map(str, words)], stdout=log, stderr=log, **options)
+        try:
+            while not _is_healthy(url):
+                if process.poll() is not None:
+                    log.seek(0)
+                    sys.exit(f"{command[0]} did not start:\n{log.read()[-2000:]}")
+                time.sleep(0.01)
+            yield Server(url, process.pid, time.perf_counter() - start)
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _is_healthy(url: str) -> bool:
+    try:
+        with _exchange(url, "/health") as response:
+            return response.status == 200
+    except ConnectionError:
+        return False
+
+
+@contextmanager
+def _exchange(url: str, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
+    with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=1800)) as connection:
+        if body is None:
+            connection.request("GET", path)
+        else:
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        yield connection.getresponse()
+
+
+@dataclass
+class HttpSubject:
+    """Sends prompts as text, so that tokenizing is timed too."""
+
+    url: str
+    model: str
+    corpus: Corpus
+
+    def __call__(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> list[Timing]:
+        options = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+        bodies = [options | {"prompt": self.corpus.spell(prompt)} for prompt in prompts]
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            return list(pool.map(self.time, bodies))
+
+    def time(self, body: dict[str, Any], path: str = "/v1/completions") -> Timing:
+        body |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        start = time.perf_counter()
+        with _exchange(self.url, path, body) as response:
+            if response.status != 200:
+                sys.exit(f"{self.url} answered {response.status}: {response.read()[:500]!r}")
+            # Parsed afterwards, since the client shares the server's cores.
+            lines = [(time.perf_counter() - start, line) for line in response]
+        events = [(at, json.loads(line[6:])) for at, line in lines if line.startswith(b"data: {")]
+        usage = next(event["usage"] for _, event in reversed(events) if event.get("usage"))
+        return Timing(
+            [at for at, event in events if event.get("choices")],
+            usage["completion_tokens"],
+            (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+        )
