@@ -17,7 +17,7 @@ include_directories(csrc)
 
 find_package(Threads REQUIRED)
 add_library(core STATIC csrc/attention.cpp csrc/ceilings.cpp csrc/dispatch.cpp csrc/linear.cpp
-                        csrc/memory.cpp csrc/plan.cpp csrc/pool.cpp)
+                        csrc/memory.cpp csrc/plan.cpp csrc/pool.cpp csrc/sampler.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 # Compiles the kernels for one instruction set, with the flags that follow its name.

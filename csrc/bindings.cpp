@@ -7,8 +7,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cmath>
+
 #include "ceilings.h"
 #include "plan.h"
+#include "sampler.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -114,6 +117,29 @@ void bind_plan(nb::module_& m) {
       .def_prop_ro("weight_bytes", &Plan::weight_bytes);
 }
 
+void bind_sampler(nb::module_& m) {
+  struct Sampler {
+    const Kernels* kernels;
+    Sampling sampling;
+  };
+  nb::class_<Sampler>(m, "Sampler")
+      .def(
+          "__init__",
+          [](Sampler* self, const std::string& isa, float inverse_temperature, int top_k,
+             double top_p) {
+            require(inverse_temperature > 0 && top_k >= 0, "the sampling is out of range");
+            new (self) Sampler{&kernels_for(isa), {inverse_temperature, top_k, top_p}};
+          },
+          "isa"_a, "inverse_temperature"_a, "top_k"_a, "top_p"_a)
+      .def(
+          "draw",
+          [](const Sampler& self, Array<const float, 1> logits, size_t best, double uniform) {
+            require(best < logits.size() && std::isfinite(logits(best)), "no logit is finite");
+            return draw_token(*self.kernels, span_of(logits), logits(best), self.sampling, uniform);
+          },
+          "logits"_a, "best"_a, "uniform"_a);
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -123,4 +149,5 @@ NB_MODULE(_native, m) {
   m.def("supported_isas", &supported_isas);
   bind_weights(m);
   bind_plan(m);
+  bind_sampler(m);
 }

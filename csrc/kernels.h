@@ -101,6 +101,9 @@ struct Kernels {
 
   void (*fold)(float* total, const float* partial, int depth);
 
+  // For each block of logits, the sum of 2^((logit - top) * factor). The last may be partial.
+  void (*sum_weights)(const float* logits, int count, float top, float factor, float* sums);
+
   double (*peak_int8)();
   double (*peak_fp32)();
   void (*peak_read)(const byte* data, size_t bytes);

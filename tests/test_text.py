@@ -135,11 +135,16 @@ def test_chat_prompts_equal_those_of_transformers(editable, template):
     (editable / "chat_template.jinja").write_text(template)
     reference = transformers.AutoTokenizer.from_pretrained(editable)
     expected = reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert Intake(editable, VOCAB, 1024).encode(Conversation(MESSAGES)) == expected
+    assert (
+        Intake(editable, VOCAB, 1024, isa="portable", speculation=False).encode(
+            Conversation(MESSAGES)
+        )
+        == expected
+    )
 
 
 def test_the_start_token_is_neither_doubled_nor_lost(tiny):
-    intake = Intake(tiny, VOCAB, 1024)
+    intake = Intake(tiny, VOCAB, 1024, isa="portable", speculation=False)
     assert intake.encode(Conversation(MESSAGES)).count(BOS) == intake.encode("Hi").count(BOS) == 1
     assert intake.encode([5, 6]) == [5, 6]
 

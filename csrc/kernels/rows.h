@@ -69,4 +69,18 @@ inline void load_head(const float* __restrict x, int width, const float* __restr
   zero_padding(out, width);
 }
 
+inline void sum_weights(const float* logits, int count, float top, float factor, float* sums) {
+  auto block_sum = [&](const float* block) {
+    Vec sum = {};
+    UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i)
+      sum += exp2((load(block + i * kLanes) - top) * factor);
+    return sum_lanes(sum)[0];
+  };
+  for (; count >= kBlock; count -= kBlock, logits += kBlock) *sums++ = block_sum(logits);
+  if (count == 0) return;
+  float last[kBlock];
+  for (int i = 0; i < kBlock; ++i) last[i] = i < count ? logits[i] : -kInfinity;
+  *sums = block_sum(last);
+}
+
 }  // namespace headstart::HEADSTART_ISA

@@ -30,6 +30,7 @@ extern constinit const Kernels kKernels = {
     .normalize = normalize,
     .load_head = load_head,
     .fold = fold,
+    .sum_weights = sum_weights,
     .peak_int8 = peak_int8,
     .peak_fp32 = peak_fp32,
     .peak_read = peak_read,

@@ -23,6 +23,7 @@ class Generation:
         self,
         params: SamplingParams,
         tokenizer: Tokenizer,
+        sampler: Sampler,
         text: TextStream,
         prompt_tokens: int,
         context: int,
@@ -32,8 +33,7 @@ class Generation:
         self._prompt_tokens = prompt_tokens
         wanted = context if params.max_tokens is None else prompt_tokens + params.max_tokens
         self.final_length = min(wanted, context)
-        self._sampler = Sampler(params)
-        self._text = text
+        self._sampler, self._text = sampler, text
 
     def __call__(self, request: Request, logits: NDArray[np.float32]) -> Completion | None:
         if self._observer:

@@ -10,6 +10,7 @@ from headstart.engine.request import Request
 from headstart.errors import Fault, RequestError
 from headstart.sampling.drafts import Drafter
 from headstart.sampling.params import read_defaults
+from headstart.sampling.sampler import Sampler
 from headstart.text.stream import TextStream
 from headstart.text.template import ChatTemplate, Message
 from headstart.text.tokenizer import Tokenizer
@@ -24,10 +25,10 @@ class Conversation:
 
 class Intake:
     def __init__(
-        self, folder: Path, vocab_size: int, context: int, *, speculation: bool = False
+        self, folder: Path, vocab_size: int, context: int, *, isa: str, speculation: bool
     ) -> None:
         self.vocab_size, self.context = vocab_size, context
-        self._speculation = speculation
+        self._isa, self._speculation = isa, speculation
         self._tokenizer = Tokenizer(folder)
         self._template = ChatTemplate(folder, self._tokenizer.named_tokens)
         self._defaults = read_defaults(folder)
@@ -73,6 +74,14 @@ class Intake:
         # A reply is a text of its own, where a continuation needs the space before its first word.
         padded = isinstance(prompt, Conversation) and self._tokenizer.pads_first_word
         text = TextStream(params.stop, drop_first_space=padded)
-        generation = Generation(params, self._tokenizer, text, len(tokens), self.context, observer)
+        generation = Generation(
+            params,
+            self._tokenizer,
+            Sampler(params, self._isa),
+            text,
+            len(tokens),
+            self.context,
+            observer,
+        )
         drafter = Drafter(generation.final_length) if self._speculation else None
         return Request(tokens, generation, 0 if observer else len(tokens) - 1, drafter)

@@ -35,6 +35,10 @@ def load(name: str, settings: Settings) -> tuple[Model, Intake, CpuBackend]:
             )
         logger.warning("The context is limited to %d tokens by the K/V pool (kv_tokens).", room)
     intake = Intake(
-        folder, model.config.vocab_size, min(context, room), speculation=settings.speculation
+        folder,
+        model.config.vocab_size,
+        min(context, room),
+        isa=backend.isa,
+        speculation=settings.speculation,
     )
     return model, intake, backend
