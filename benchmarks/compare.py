@@ -11,7 +11,7 @@ from servers import HttpSubject, headstart_command, running
 
 from headstart import LLM
 from headstart.measure import plots, workloads
-from headstart.measure.workloads import Subject
+from headstart.measure.workloads import Subject, Timing
 
 OURS, OPENVINO, LLAMA_CPP = "Headstart int8", "OpenVINO GenAI int8", "llama.cpp Q8_0"
 PROMPT_TOKENS, CONTEXTS = (500, 2000, 3000), (64, 3000)
@@ -107,12 +107,17 @@ def main() -> None:
         def serve(command: list[object]) -> Subject:
             return HttpSubject(stack.enter_context(running(command)).url, model, corpus)
 
-        reader = serve(peers.llama_server_command(for_prompts=True))
-        decoder = serve(peers.llama_server_command())
+        batcher = serve(peers.llama_server_command(one_stream=False))
+        decoder = serve(peers.llama_server_command(one_stream=True))
+
+        def llama_cpp(prompts: Sequence[Sequence[int]], new_tokens: int) -> list[Timing]:
+            one_stream = len(prompts) == 1 and new_tokens > 1
+            return (decoder if one_stream else batcher)(prompts, new_tokens)
+
         subjects = {
             OURS: serve(headstart_command(model, arguments.threads, "--no-speculation")),
             OPENVINO: stack.enter_context(peers.openvino()),
-            LLAMA_CPP: lambda prompts, count: (reader if count == 1 else decoder)(prompts, count),
+            LLAMA_CPP: llama_cpp,
         } | {label: HttpSubject(url, model, corpus) for label, url in arguments.server}
         first, decode, burst = speeds(subjects, corpus, arguments.rounds)
     quality = divergences(model, peers, corpus.tokens[: arguments.quality_tokens])

@@ -48,7 +48,7 @@ def main() -> None:
     commands = {
         "Headstart": headstart_command(model, arguments.threads),
         "llama-server": Peers(arguments.peers, model, arguments.threads).llama_server_command(
-            for_prompts=True
+            one_stream=True
         ),
     }
     peaks = [peak_bytes(command, model, corpus) for command in commands.values()]

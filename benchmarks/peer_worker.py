@@ -23,10 +23,14 @@ def time_openvino(weights: str, threads: int) -> None:
     for line in sys.stdin:
         prompts, new_tokens = json.loads(line)
         config = openvino_genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True)
-        result = pipeline.generate(openvino.Tensor(np.array(prompts, np.int64)), config)
-        first, last = result.perf_metrics.get_ttft(), result.perf_metrics.get_generate_duration()
-        arrivals = [first.mean / 1000, last.mean / 1000]
-        print(json.dumps([arrivals, min(map(len, result.tokens)), 0]), flush=True)
+        if len(prompts) == 1:
+            given = openvino.Tensor(np.array(prompts, np.int64))
+        else:  # it batches only text
+            given, config.apply_chat_template = pipeline.get_tokenizer().decode(prompts), False
+        figures = pipeline.generate(given, config).perf_metrics
+        arrivals = [figures.get_ttft().mean / 1000, figures.get_generate_duration().mean / 1000]
+        generated = figures.get_num_generated_tokens() // len(prompts)
+        print(json.dumps([arrivals, generated, 0]), flush=True)
 
 
 def score_openvino(weights: str, threads: int) -> None:

@@ -27,21 +27,12 @@ class Peers:
             "LLAMA_CPP_LIB_PATH": str(self._folder / "llama.cpp" / "bin"),
         }
 
-    def llama_server_command(self, *, for_prompts: bool = False) -> list[object]:
-        """Flash attention reads long prompts sooner and decodes slower, so each gets a server."""
+    def llama_server_command(self, *, one_stream: bool) -> list[object]:
+        """Flash attention is better for prompts and bursts, and worse for decoding one stream."""
         tuning = (
-            ("--flash-attn", "on", "--parallel", 1, "--ctx-size", 3328)
-            if for_prompts
-            else (
-                "--flash-attn",
-                "off",
-                "--ubatch-size",
-                128,
-                "--parallel",
-                8,
-                "--ctx-size",
-                8 * 3328,
-            )
+            ("--flash-attn", "off", "--ubatch-size", 128, "--parallel", 1, "--ctx-size", 3328)
+            if one_stream
+            else ("--flash-attn", "on", "--parallel", 8, "--ctx-size", 8 * 3328)
         )
         return [
             self._folder / "llama.cpp" / "bin" / "llama-server",
