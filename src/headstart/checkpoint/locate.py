@@ -31,12 +31,12 @@ def locate(model: str, vet: Callable[[Path], object]) -> Path:
     if os.path.exists(path):  # noqa: PTH110
         raise ModelError(f"{model} is a file. Give the folder that holds {files.CONFIG}.")
 
-    from huggingface_hub import errors, try_to_load_from_cache
+    if (cached := _cached_folder(model)) and _is_whole(cached):
+        return cached  # a second start needs no network
+
+    from huggingface_hub import errors
 
     try:
-        config = try_to_load_from_cache(model, files.CONFIG)
-        if isinstance(config, str) and _is_whole(Path(config).parent):
-            return Path(config).parent  # a second start needs no network
         return _download(model, vet)
     except errors.HFValidationError:
         problem = "is neither a folder nor a hub id such as owner/name. Check the path."
@@ -57,9 +57,20 @@ def locate(model: str, vet: Callable[[Path], object]) -> Path:
     raise ModelError(f"The model {model!r} {problem}")
 
 
+def _cached_folder(model: str) -> Path | None:
+    """Reads the hub cache's documented layout, since importing its client takes 0.1 s."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "--".join(["models", *model.split("/")]))
+    try:
+        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+    except (OSError, ValueError):
+        return None
+
+
 def _is_whole(folder: Path) -> bool:
     # Weights are downloaded last, so the optional files were already looked for.
-    needed = [files.TOKENIZER, files.TOKENIZER_CONFIG, *files.weight_files(folder)]
+    needed = [files.CONFIG, files.TOKENIZER, files.TOKENIZER_CONFIG, *files.weight_files(folder)]
     return all((folder / name).exists() for name in needed)
 
 

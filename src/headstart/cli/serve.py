@@ -1,5 +1,8 @@
+import gc
 import signal
 import sys
+import threading
+from importlib import import_module
 from typing import Annotated
 
 from typer import Option
@@ -27,10 +30,15 @@ def serve(
     # For while the model loads, and for when uvicorn raises the signal again after a clean stop.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))
+    # The engine needs the GIL between steps, and the default wait for it is a whole decode step.
+    sys.setswitchinterval(0.0002)
+    gc.disable()  # starting up makes many objects and little garbage
     with listen(host, port) as listener:
         from headstart.llm import AsyncLLM
-        from headstart.server import app
 
+        # Packing the weights releases the GIL, so the web framework can be imported meanwhile.
+        importer = threading.Thread(target=import_module, args=["headstart.server.app"])
+        importer.start()
         with AsyncLLM(
             model,
             dtype=dtype,
@@ -41,4 +49,9 @@ def serve(
             prefix_cache=prefix_cache,
             speculation=speculation,
         ) as llm:
+            importer.join()
+            from headstart.server import app
+
+            gc.freeze()  # or a full collection would walk every imported module in mid-stream
+            gc.enable()
             app.serve(llm, model, listener)

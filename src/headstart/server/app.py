@@ -1,9 +1,7 @@
 """Assembles the routes and serves them."""
 
-import gc
 import logging
 import socket
-import sys
 
 import uvicorn
 from fastapi import FastAPI, Response
@@ -40,8 +38,5 @@ def serve(llm: AsyncLLM, model_name: str, listener: socket.socket) -> None:
         access_log=False,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    # The engine needs the GIL between steps, and the default wait for it is a whole decode step.
-    sys.setswitchinterval(0.0002)
-    gc.freeze()  # or a full collection would walk every imported module in mid-stream
     logger.info("Serving %s at %s/v1", model_name, url_of(listener))
     uvicorn.Server(config).run(sockets=[listener])
