@@ -45,11 +45,11 @@ def installed_bytes(source: str, model: str, corpus: Corpus) -> int:
 def main() -> None:
     arguments = common.parser(__doc__).parse_args()
     model, corpus = arguments.model, Corpus(arguments.model, arguments.text)
+    peers = Peers(arguments.peers, model, arguments.threads)
     commands = {
         "Headstart": headstart_command(model, arguments.threads),
-        "llama-server": Peers(arguments.peers, model, arguments.threads).llama_server_command(
-            one_stream=True
-        ),
+        "llama-server, 8 slots": peers.llama_server_command(one_stream=False),
+        "llama-server, 1 slot": peers.llama_server_command(one_stream=True),
     }
     peaks = [peak_bytes(command, model, corpus) for command in commands.values()]
     starts = {name: partial(seconds_to_start, command) for name, command in commands.items()}
@@ -73,9 +73,9 @@ def main() -> None:
             f"Peak memory for a {PROMPT_TOKENS:,}-token prompt, MB",
             *(f"{p / 1e6:.0f}" for p in peaks),
         ],
-        ["Of that, packed weights and K/V, MB", f"{weights / 1e6:.0f} + {kv / 1e6:.0f}", ""],
-        ["Installed from a wheel, MB", f"{from_wheel / 1e6:.0f}", ""],
-        ["Installed from a git URL, MB", f"{from_git / 1e6:.0f}", ""],
+        ["Of that, packed weights and K/V, MB", f"{weights / 1e6:.0f} + {kv / 1e6:.0f}", "", ""],
+        ["Installed from a wheel, MB", f"{from_wheel / 1e6:.0f}", "", ""],
+        ["Installed from a git URL, MB", f"{from_git / 1e6:.0f}", "", ""],
     )
 
 
