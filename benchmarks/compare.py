@@ -90,6 +90,7 @@ def table(first: list[Figures], rates: list[Figures], quality: Figures) -> list[
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--quality-tokens", type=int, default=3000)
+    parser.add_argument("--quality-only", action="store_true", help="time nothing")
     parser.add_argument(
         "--server",
         nargs=2,
@@ -101,6 +102,13 @@ def main() -> None:
     arguments = parser.parse_args()
     model, name = arguments.model, arguments.model.rpartition("/")[2]
     corpus, peers = Corpus(model, arguments.text), Peers(arguments.peers, model, arguments.threads)
+
+    quality = divergences(model, peers, corpus.tokens[: arguments.quality_tokens])
+    note = f"KL over the first {arguments.quality_tokens:,} tokens of {corpus.name}."
+    if arguments.quality_only:
+        rows = ([engine, f"{divergence:.4f}"] for engine, divergence in quality.items())
+        common.publish(name, arguments, ["", "KL"], *rows, note=note)
+        return
 
     with ExitStack() as stack:
 
@@ -120,7 +128,6 @@ def main() -> None:
             LLAMA_CPP: llama_cpp,
         } | {label: HttpSubject(url, model, corpus) for label, url in arguments.server}
         first, decode, burst = speeds(subjects, corpus, arguments.rounds)
-    quality = divergences(model, peers, corpus.tokens[: arguments.quality_tokens])
 
     def lines(lengths: Sequence[int], figures: list[Figures]) -> dict[str, list]:
         return {
@@ -132,7 +139,6 @@ def main() -> None:
         plots.Panel("context", "decoding, tokens/s", lines(CONTEXTS, decode)),
     ]
     plots.plot(name, panels, common.PAGE.parent / "plots" / f"{name}.svg")
-    note = f"KL over the first {arguments.quality_tokens:,} tokens of {corpus.name}."
     common.publish(
         name,
         arguments,
