@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import socket
 import threading
 import time
 from types import SimpleNamespace
@@ -36,6 +37,13 @@ def served(tiny):
         yield view
         server.should_exit = True
         thread.join()
+
+
+def test_connections_send_each_token_at_once():
+    with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
+        accepted, _ = listener.accept()
+        with accepted:
+            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
 def send(served, **body):
