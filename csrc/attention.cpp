@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <numbers>
+#include <tuple>
 
 namespace headstart {
 namespace {
@@ -77,14 +78,17 @@ class PagedAttention::Pass {
   void attend_by_block() const {
     const size_t room = most_rows_ * partial_stride_;
     float* partials = runtime_.partials.reserve<float>(runtime_.pool.size() * 2 * room);
-    runtime_.pool.run(static_cast<int>(owner_.blocks_.size()), [&](int task, int worker) {
+    const int blocks = static_cast<int>(owner_.blocks_.size());
+    runtime_.pool.run(blocks, [&](int task, int worker) {
       const QueryBlock& block = owner_.blocks_[task];
       float *totals = partials + worker * 2 * room, *latest = totals + room;
       encode_queries(block, worker, totals);
-      attend_segment(block, 0, worker, totals);
-      for (int segment = 1; segment < block.segments; ++segment) {
-        attend_segment(block, segment, worker, latest);
-        fold_segment(block, segment, latest, totals);
+      for (int segment = 0; segment < block.segments; ++segment) {
+        const SegmentTask next = segment + 1 < block.segments
+                                     ? SegmentTask{task, segment + 1}
+                                     : SegmentTask{std::min(task + 1, blocks - 1), 0};
+        attend_segment({task, segment}, next, worker, segment ? latest : totals);
+        if (segment) fold_segment(block, segment, latest, totals);
       }
       finish(block, totals);
     });
@@ -97,6 +101,10 @@ class PagedAttention::Pass {
     for (int block = 0; block < blocks; ++block) {
       for (int i = 0; i < owner_.blocks_[block].segments; ++i) tasks.push_back({block, i});
     }
+    // A page's heads lie side by side, so in this order each stream of reads runs on through them.
+    std::ranges::sort(tasks, {}, [&](SegmentTask task) {
+      return std::tuple(owner_.blocks_[task.block].sequence, task.segment, task.block);
+    });
     float* partials = runtime_.partials.reserve<float>(partial_rows * partial_stride_);
     auto partials_of = [&](const QueryBlock& block, int segment) {
       return partials + (block.first_partial + segment * block.queries * group_) * partial_stride_;
@@ -105,7 +113,7 @@ class PagedAttention::Pass {
       const QueryBlock& block = owner_.blocks_[tasks[task].block];
       float* own = partials_of(block, tasks[task].segment);
       encode_queries(block, worker, own);
-      attend_segment(block, tasks[task].segment, worker, own);
+      attend_segment(tasks[task], tasks[std::min<size_t>(task + 1, tasks.size() - 1)], worker, own);
     });
     runtime_.for_each_row(blocks, 0, [&](int index, float*) {
       const QueryBlock& block = owner_.blocks_[index];
@@ -126,7 +134,10 @@ class PagedAttention::Pass {
     }
   }
 
-  void attend_segment(const QueryBlock& block, int segment, int worker, float* partials) const {
+  // `next` is what this thread is likely to do afterwards.
+  void attend_segment(SegmentTask task, SegmentTask next, int worker, float* partials) const {
+    const QueryBlock& block = owner_.blocks_[task.block];
+    const int segment = task.segment;
     const int first = first_row_seeing(block, segment);
     Segment work{
         .queries = queries_of(worker) + first * query_stride_,
@@ -140,11 +151,7 @@ class PagedAttention::Pass {
         .partials = partials + first * partial_stride_,
     };
     find_pages(block, segment, work.pages);
-    if (segment + 1 == block.segments && &block != &owner_.blocks_.back()) {
-      find_pages((&block)[1], 0, work.next_pages);
-    } else {
-      find_pages(block, segment + 1, work.next_pages);
-    }
+    find_pages(owner_.blocks_[next.block], next.segment, work.next_pages);
     format_.attend(work);
   }
 
@@ -234,6 +241,12 @@ PagedAttention::PagedAttention(Runtime& runtime, Dtype dtype, AttentionShape sha
       head_bytes_(format_.page_bytes(depth_)),
       page_bytes_(page_bytes(runtime, dtype, shape)),
       store_(pages * page_bytes_) {}
+
+void PagedAttention::copy_page(int source, int target) {
+  require(std::min(source, target) >= 0 && std::max(source, target) < pages_ && source != target,
+          "a page is out of range");
+  std::memcpy(head_page(target, 0, 0), head_page(source, 0, 0), page_bytes_);
+}
 
 void PagedAttention::check(const Batch& batch) const {
   const size_t sequences = batch.lengths.size();

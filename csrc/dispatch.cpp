@@ -78,7 +78,8 @@ std::vector<std::string> supported_isas() {
 }
 
 const Kernels& kernels_for(const std::string& isa) {
-  for (const Candidate& candidate : supported()) {
+  static const std::vector<Candidate> candidates = supported();  // cpuid traps in a guest
+  for (const Candidate& candidate : candidates) {
     if (candidate.name == isa) return *candidate.kernels;
   }
   throw std::invalid_argument("this processor does not run the instruction set " + isa);
