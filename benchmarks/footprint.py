@@ -1,6 +1,5 @@
 """Start-up time, peak memory, and the size of an installation made outside the checkout."""
 
-import re
 import subprocess
 import sys
 import tempfile
@@ -28,8 +27,7 @@ def peak_bytes(command: list[object], model: str, corpus: Corpus) -> int:
     with running(command) as server:
         subject = HttpSubject(server.url, model, corpus)
         workloads.run_cold(subject, [corpus.prompt(PROMPT_TOKENS)], NEW_TOKENS)
-        status = Path(f"/proc/{server.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024
+        return server.peak_bytes()
 
 
 def installed_bytes(source: str, model: str, corpus: Corpus) -> int:
