@@ -5,6 +5,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
@@ -113,11 +114,17 @@ void bind_plan(nb::module_& m) {
                                   self.vocabulary()});
           },
           "first_row"_a, "out"_a.noconvert())
+      .def("copy_page", &Plan::copy_page, "source"_a, "target"_a)
       .def("take_profile", &Plan::take_profile, WithoutGil())
       .def_prop_ro("weight_bytes", &Plan::weight_bytes);
 }
 
 void bind_sampler(nb::module_& m) {
+  using Logits = Array<const float, 1>;
+  static constexpr auto top_of = [](const Logits& logits, size_t best) {
+    require(best < logits.size() && std::isfinite(logits(best)), "no logit is finite");
+    return logits(best);
+  };
   struct Sampler {
     const Kernels* kernels;
     Sampling sampling;
@@ -126,18 +133,34 @@ void bind_sampler(nb::module_& m) {
       .def(
           "__init__",
           [](Sampler* self, const std::string& isa, float inverse_temperature, int top_k,
-             double top_p) {
+             double top_p, float min_p) {
             require(inverse_temperature > 0 && top_k >= 0, "the sampling is out of range");
-            new (self) Sampler{&kernels_for(isa), {inverse_temperature, top_k, top_p}};
+            new (self) Sampler{&kernels_for(isa), {inverse_temperature, top_k, top_p, min_p}};
           },
-          "isa"_a, "inverse_temperature"_a, "top_k"_a, "top_p"_a)
+          "isa"_a, "inverse_temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a)
       .def(
           "draw",
-          [](const Sampler& self, Array<const float, 1> logits, size_t best, double uniform) {
-            require(best < logits.size() && std::isfinite(logits(best)), "no logit is finite");
-            return draw_token(*self.kernels, span_of(logits), logits(best), self.sampling, uniform);
+          [](const Sampler& self, Logits logits, size_t best, double uniform) {
+            return draw_token(*self.kernels, span_of(logits), top_of(logits, best), self.sampling,
+                              uniform);
           },
           "logits"_a, "best"_a, "uniform"_a);
+
+  m.def(
+      "mask_logits",
+      [](Array<float, 1> logits, const nb::bytes& allowed) {
+        mask_logits(span_of(logits), {static_cast<const uint8_t*>(allowed.data()), allowed.size()});
+      },
+      "logits"_a.noconvert(), "allowed"_a);
+  m.def(
+      "rank_tokens",
+      [](const std::string& isa, Logits logits, size_t best, size_t token, uint16_t count) {
+        require(token < logits.size(), "the token is out of range");
+        Ranking ranking = rank_tokens(kernels_for(isa), span_of(logits), top_of(logits, best),
+                                      static_cast<int>(token), count);
+        return std::tuple(ranking.log_total, ranking.rank, std::move(ranking.best));
+      },
+      "isa"_a, "logits"_a, "best"_a, "token"_a, "count"_a);
 }
 
 }  // namespace

@@ -1,13 +1,15 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <limits>
 #include <numbers>
 #include <numeric>
-#include <vector>
+#include <ranges>
 
 #include "isa/core.h"
-#include "memory.h"
+#include "runtime.h"
 
 namespace headstart {
 namespace {
@@ -43,14 +45,18 @@ class Distribution {
     return first + locate(weights_of(block), uniform);
   }
 
-  int draw_truncated(int top_k, double top_p, double uniform) const {
-    double total = total_of(block_sums_);
+  // As in transformers, top-k comes first, then top-p among those tokens, then min-p.
+  int draw_truncated(const Sampling& sampling, double uniform) const {
+    const auto [_, top_k, top_p, min_p] = sampling;
+    double mass = total();
     // Lowers the bar until enough tokens pass. Usually few do, and only those get sorted.
     std::vector<int> tokens;
     for (float exponent = -4; exponent > -256; exponent += std::min(-4.0f, exponent / 2)) {
       tokens = tokens_above(exponent);
-      if (top_k ? std::ssize(tokens) >= top_k : total_of(weights_of(tokens)) >= top_p * total)
+      if (top_k ? std::ssize(tokens) >= top_k
+                : std::exp2(exponent) < min_p || total_of(weights_of(tokens)) >= top_p * mass) {
         break;
+      }
     }
     std::ranges::stable_sort(tokens, std::greater(), [&](int token) { return logits_[token]; });
     if (top_k && top_k < std::ssize(tokens)) {
@@ -58,13 +64,16 @@ class Distribution {
       std::erase_if(tokens, [&](int token) { return logits_[token] < last; });
     }
     const std::vector<float> weights = weights_of(tokens);
-    if (top_k) total = total_of(weights);
+    if (top_k) mass = total_of(weights);
     size_t kept = 1;
-    for (double sum = weights[0]; kept < weights.size() && sum < top_p * total;) {
+    for (double sum = weights[0];
+         kept < weights.size() && sum < top_p * mass && weights[kept] >= min_p;) {
       sum += weights[kept++];
     }
     return tokens[locate({weights.data(), kept}, uniform)];
   }
+
+  double total() const { return total_of(block_sums_); }
 
  private:
   int size() const { return static_cast<int>(logits_.size()); }
@@ -101,8 +110,42 @@ int draw_token(const Kernels& kernels, std::span<const float> logits, float top,
   const KernelFloatMode mode;
   const Distribution distribution(kernels, logits, top,
                                   sampling.inverse_temperature * std::numbers::log2e_v<float>);
-  if (!sampling.top_k && sampling.top_p >= 1) return distribution.draw(uniform);
-  return distribution.draw_truncated(sampling.top_k, sampling.top_p, uniform);
+  const bool truncated = sampling.top_k || sampling.top_p < 1 || sampling.min_p > 0;
+  return truncated ? distribution.draw_truncated(sampling, uniform) : distribution.draw(uniform);
+}
+
+void mask_logits(std::span<float> logits, std::span<const uint8_t> allowed) {
+  constexpr float kNever = -std::numeric_limits<float>::infinity();
+  require(allowed.size() * 8 >= logits.size(), "the mask is shorter than the logits");
+  // Most words allow everything or nothing, so only their exceptions are visited.
+  for (size_t first = 0; first < logits.size(); first += 64) {
+    const size_t count = std::min<size_t>(64, logits.size() - first);
+    const uint64_t in_range = ~uint64_t{0} >> (64 - count);
+    uint64_t word = 0;
+    for (size_t i = 0; i < count; i += 8) word |= uint64_t{allowed[(first + i) / 8]} << i;
+    if ((word & in_range) == 0) {
+      std::fill_n(&logits[first], count, kNever);
+      continue;
+    }
+    for (uint64_t banned = ~word & in_range; banned; banned &= banned - 1) {
+      logits[first + std::countr_zero(banned)] = kNever;
+    }
+  }
+}
+
+Ranking rank_tokens(const Kernels& kernels, std::span<const float> logits, float top, int token,
+                    int count) {
+  const KernelFloatMode mode;
+  const Distribution distribution(kernels, logits, top, std::numbers::log2e_v<float>);
+  Ranking ranking{top + std::log(distribution.total()), 1, {}};
+  for (const float own = logits[token]; float logit : logits) ranking.rank += logit > own;
+
+  const auto ids = std::views::iota(0, static_cast<int>(logits.size()));
+  ranking.best.resize(std::min<size_t>(count, logits.size()));
+  std::partial_sort_copy(
+      ids.begin(), ids.end(), ranking.best.begin(), ranking.best.end(),
+      [&](int a, int b) { return logits[a] > logits[b] || (logits[a] == logits[b] && a < b); });
+  return ranking;
 }
 
 }  // namespace headstart

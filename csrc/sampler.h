@@ -1,7 +1,8 @@
-// Draws a token in one vector pass over the logits, without sorting the vocabulary.
+// What is done to a row of logits: masking, drawing and ranking, without sorting the vocabulary.
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "kernels.h"
 
@@ -11,10 +12,24 @@ struct Sampling {
   float inverse_temperature;
   int top_k;  // 0 keeps every token. Tokens that tie with the last one kept are kept too.
   double top_p;
+  float min_p;  // of the likeliest token's probability
 };
 
 // The token that lies `uniform` of the way through the distribution. `top` is the largest logit.
 int draw_token(const Kernels& kernels, std::span<const float> logits, float top,
                const Sampling& sampling, double uniform);
+
+// Sets a logit to minus infinity unless its bit is set. Token 0 is the lowest bit of byte 0.
+void mask_logits(std::span<float> logits, std::span<const uint8_t> allowed);
+
+struct Ranking {
+  double log_total;       // a logit minus this is a log-probability
+  int rank;               // of the token asked about: 1 unless another is likelier
+  std::vector<int> best;  // the likeliest tokens, in order; the lower id wins a tie
+};
+
+// `top` is the largest logit, and finite.
+Ranking rank_tokens(const Kernels& kernels, std::span<const float> logits, float top, int token,
+                    int count);
 
 }  // namespace headstart

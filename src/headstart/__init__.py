@@ -10,11 +10,13 @@ from headstart.errors import EngineError, HeadstartError, ModelError, RequestErr
 
 if TYPE_CHECKING:
     from headstart.engine.completion import Completion
-    from headstart.llm import LLM
+    from headstart.llm import LLM, AsyncLLM
     from headstart.sampling.logprobs import TokenLogprob
+    from headstart.text.tools import ToolCall
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "Completion",
     "EngineError",
     "HeadstartError",
@@ -22,10 +24,17 @@ __all__ = [
     "RequestError",
     "SettingsError",
     "TokenLogprob",
+    "ToolCall",
 ]
 
 # Imported on first use, so that `headstart --help` does not wait for numpy.
-_HOMES = {"LLM": "llm", "Completion": "engine.completion", "TokenLogprob": "sampling.logprobs"}
+_HOMES = {
+    "LLM": "llm",
+    "AsyncLLM": "llm",
+    "Completion": "engine.completion",
+    "TokenLogprob": "sampling.logprobs",
+    "ToolCall": "text.tools",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -1,70 +1,60 @@
-"""LLM and AsyncLLM: what the library, the server and the command line all call."""
+"""LLM and AsyncLLM: the library. The two differ only in how they wait."""
 
-import asyncio
 import os
-import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing, closing
+from functools import partial
 from numbers import Integral
-from queue import SimpleQueue
-from typing import Literal, Self, Unpack, cast, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 import numpy as np
-from numpy.typing import NDArray
+from pydantic import BaseModel
 
-from headstart.engine.budget import TimedBudget
-from headstart.engine.completion import Completion, join
-from headstart.engine.engine import Engine
-from headstart.engine.intake import Conversation, Prompt
-from headstart.engine.loading import load
+from headstart.engine.completion import Completion
+from headstart.engine.prompts import Prompt, as_conversation
+from headstart.engine.readings import Continuation, LogitsReading, scoring
 from headstart.engine.request import Request
-from headstart.engine.thread import Delivery, EngineThread, Mailbox
-from headstart.errors import EngineError
-from headstart.sampling.params import SamplingOptions
-from headstart.settings import Dtype, Settings
-from headstart.text.template import Message
+from headstart.engine.runner import Runner
+from headstart.errors import RequestError
+from headstart.sampling.params import Logits, SamplingOptions
+from headstart.settings import Settings, SettingsOptions
+from headstart.text.conversation import Conversation, Message
 
-__all__ = ["LLM"]
+__all__ = ["LLM", "AsyncLLM"]
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+class ChatOptions(SamplingOptions, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["none", "auto", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
 
 
 class _Loaded:
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        dtype: Dtype | None = None,
-        kv_dtype: Dtype | None = None,
-        threads: int | None = None,
-        context: int | None = None,
-        kv_tokens: int | None = None,
-        prefix_cache: bool | None = None,
-        speculation: bool | None = None,
-    ) -> None:
-        """Load a hub id or a folder. A setting left None comes from HEADSTART_* or its default."""
-        settings = Settings.resolve(
-            dtype=dtype,
-            kv_dtype=kv_dtype,
-            threads=threads,
-            context=context,
-            kv_tokens=kv_tokens,
-            prefix_cache=prefix_cache,
-            speculation=speculation,
-        )
-        _, self._intake, backend = load(os.fspath(model), settings)
-        self._thread = EngineThread(
-            Engine(backend, TimedBudget(), prefix_cache=settings.prefix_cache)
-        )
-        # Also runs at exit, which must not find the thread inside a native call.
-        self._close = weakref.finalize(self, self._thread.close)
+    def __init__(self, model: str | os.PathLike[str], **settings: Unpack[SettingsOptions]) -> None:
+        """Load a hub id or a folder. A setting left out comes from HEADSTART_* or its default."""
+        self._runner = Runner(os.fspath(model), Settings.resolve(**settings))
 
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its answer can have together."""
-        return self._intake.context
+        return self._runner.prompts.context
+
+    def tokenize(self, prompt: Prompt, *, add_special_tokens: bool | None = None) -> list[int]:
+        """The token ids that the model would read for a text or a list of messages."""
+        return self._runner.prompts.encode(prompt, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """Their text, special tokens included."""
+        return self._runner.prompts.decode(token_ids)
 
     def close(self) -> None:
         """Free the model's memory. Requests that are still running fail with EngineError."""
-        self._close()
+        self._runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -72,32 +62,44 @@ class _Loaded:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _request(
+        self, prompt: Prompt, options: Mapping[str, object], chat: bool = False
+    ) -> Request:
+        if not chat and not as_conversation(prompt):
+            return self._runner.intake.request(prompt, options)
+        rest = dict(options)
+        return self._runner.intake.request(Conversation.take_from(rest, prompt), rest)
+
+    def _requests(self, prompts: Any, options: Mapping[str, object]) -> list[Request]:
+        return [self._request(p, options) for p in ([prompts] if _is_one(prompts) else prompts)]
+
 
 class LLM(_Loaded):
-    """A loaded model. Calls from any number of threads are batched together."""
+    """A loaded model. Calls from any number of threads are batched together.
+
+    A prompt is a text, a list of token ids, or a list of messages.
+    """
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of str
-        self, prompt: Prompt, **options: Unpack[SamplingOptions]
+        self, prompt: Prompt, **options: Unpack[ChatOptions]
     ) -> Completion: ...
     @overload
     def generate(
-        self, prompt: Sequence[Prompt], **options: Unpack[SamplingOptions]
+        self, prompt: Sequence[Prompt], **options: Unpack[ChatOptions]
     ) -> list[Completion]: ...
     def generate(
-        self, prompt: Prompt | Sequence[Prompt], **options: Unpack[SamplingOptions]
+        self, prompt: Prompt | Sequence[Prompt], **options: Unpack[ChatOptions]
     ) -> Completion | list[Completion]:
-        """Continue a text or a list of token ids. A list of prompts gives a list of answers."""
-        if _is_one_prompt(prompt):
-            return self._complete([self._intake.request(cast(Prompt, prompt), options)])[0]
-        prompts = cast(Sequence[Prompt], prompt)
-        return self._complete([self._intake.request(each, options) for each in prompts])
+        """Continue a prompt. A list of prompts gives a list of answers."""
+        answers = self._runner.complete(self._requests(prompt, options))
+        return answers[0] if _is_one(prompt) else answers
 
     def stream(
-        self, prompt: Prompt, **options: Unpack[SamplingOptions]
+        self, prompt: Prompt, **options: Unpack[ChatOptions]
     ) -> Generator[Completion, None, None]:
         """Yield a piece for each token. Closing or dropping the iterator cancels the request."""
-        return self._stream(self._intake.request(prompt, options))  # refuses now, not at `next`
+        return self._stream(self._request(prompt, options))  # refuses now, not at `next`
 
     @overload
     def chat(
@@ -105,104 +107,159 @@ class LLM(_Loaded):
         messages: Sequence[Message],
         *,
         stream: Literal[False] = False,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[ChatOptions],
     ) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Message], *, stream: Literal[True], **options: Unpack[ChatOptions]
+    ) -> Generator[Completion, None, None]: ...
+    def chat(
+        self, messages: Sequence[Message], *, stream: bool = False, **options: Unpack[ChatOptions]
+    ) -> Completion | Generator[Completion, None, None]:
+        """The assistant's next reply, through the checkpoint's chat template."""
+        request = self._request(messages, options, chat=True)
+        return self._stream(request) if stream else self._runner.complete([request])[0]
+
+    def parse(self, prompt: Prompt, model: type[Parsed], **options: Unpack[ChatOptions]) -> Parsed:
+        """An answer that follows a pydantic model's schema, as an instance of that model."""
+        (answer,) = self._runner.complete([self._request(prompt, _following(model, options))])
+        return _instance(model, answer)
+
+    def logits(
+        self,
+        prompt: Prompt,
+        *,
+        positions: Iterable[int] | None = None,
+        token_ids: Iterable[int] | None = None,
+    ) -> Logits:
+        """Raw logits [positions, token_ids], by default all. Position i predicts token i + 1."""
+        reading = LogitsReading(self._runner.prompts, prompt, positions, token_ids)
+        self._runner.complete(reading.start())
+        return reading.logits
+
+    def score(self, prompt: Prompt, continuations: Sequence[Continuation]) -> list[float]:
+        """The log-probability of each continuation. The prompt is read once."""
+        scores = scoring(self._runner.intake, prompt, continuations)
+        self._runner.complete(scores.requests)
+        return scores.totals()
+
+    def _stream(self, request: Request) -> Generator[Completion, None, None]:
+        with closing(self._runner.pieces([request])) as pieces:
+            for _, piece in pieces:
+                yield piece
+
+
+class AsyncLLM(_Loaded):
+    """LLM for asyncio. Cancelling a task cancels its requests. Loading and closing block."""
+
+    @overload
+    async def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of str
+        self, prompt: Prompt, **options: Unpack[ChatOptions]
+    ) -> Completion: ...
+    @overload
+    async def generate(
+        self, prompt: Sequence[Prompt], **options: Unpack[ChatOptions]
+    ) -> list[Completion]: ...
+    async def generate(
+        self, prompt: Prompt | Sequence[Prompt], **options: Unpack[ChatOptions]
+    ) -> Completion | list[Completion]:
+        """Continue a prompt. A list of prompts gives a list of answers."""
+        requests = await self._runner.prepare(partial(self._requests, prompt, options))
+        answers = await self._runner.complete_async(requests)
+        return answers[0] if _is_one(prompt) else answers
+
+    def stream(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> AsyncGenerator[Completion]:
+        """Yield a piece for each token. Closing or dropping the iterator cancels the request."""
+        return self._stream(prompt, options)
+
     @overload
     def chat(
         self,
         messages: Sequence[Message],
         *,
-        stream: Literal[True],
-        **options: Unpack[SamplingOptions],
-    ) -> Generator[Completion, None, None]: ...
+        stream: Literal[False] = False,
+        **options: Unpack[ChatOptions],
+    ) -> Coroutine[None, None, Completion]: ...
+    @overload
     def chat(
+        self, messages: Sequence[Message], *, stream: Literal[True], **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[Completion]: ...
+    def chat(
+        self, messages: Sequence[Message], *, stream: bool = False, **options: Unpack[ChatOptions]
+    ) -> Coroutine[None, None, Completion] | AsyncGenerator[Completion]:
+        """The assistant's next reply: to await or, with `stream`, to iterate over."""
+        return (self._stream if stream else self._answer)(messages, options, chat=True)
+
+    async def parse(
+        self, prompt: Prompt, model: type[Parsed], **options: Unpack[ChatOptions]
+    ) -> Parsed:
+        """An answer that follows a pydantic model's schema, as an instance of that model."""
+        return _instance(model, await self._answer(prompt, _following(model, options)))
+
+    async def logits(
         self,
-        messages: Sequence[Message],
+        prompt: Prompt,
         *,
-        stream: bool = False,
-        **options: Unpack[SamplingOptions],
-    ) -> Completion | Generator[Completion, None, None]:
-        """The assistant's next reply, through the checkpoint's chat template."""
-        request = self._intake.request(Conversation(messages), options)
-        return self._stream(request) if stream else self._complete([request])[0]
+        positions: Iterable[int] | None = None,
+        token_ids: Iterable[int] | None = None,
+    ) -> Logits:
+        """Raw logits [positions, token_ids], by default all. Position i predicts token i + 1."""
+        make = partial(LogitsReading, self._runner.prompts, prompt, positions, token_ids)
+        reading = await self._runner.prepare(make)
+        await self._runner.complete_async(reading.start())
+        return reading.logits
 
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
-        """Raw logits [tokens, vocabulary]. Row i predicts the token after token i."""
+    async def score(self, prompt: Prompt, continuations: Sequence[Continuation]) -> list[float]:
+        """The log-probability of each continuation. The prompt is read once."""
+        make = partial(scoring, self._runner.intake, prompt, continuations)
+        scores = await self._runner.prepare(make)
+        await self._runner.complete_async(scores.requests)
+        return scores.totals()
 
-        def keep(position: int, row: NDArray[np.float32]) -> None:
-            logits[position] = row
+    async def __aenter__(self) -> Self:
+        return self
 
-        request = self._intake.request(prompt, {"max_tokens": 0}, keep)
-        logits = np.empty((len(request.tokens), self._intake.vocab_size), np.float32)
-        self._complete([request])
-        return logits
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
 
-    def _stream(self, request: Request) -> Generator[Completion, None, None]:
-        with closing(self._pieces([request])) as pieces:
-            for _, piece in pieces:
+    async def _answer(
+        self, prompt: Prompt, options: Mapping[str, object], chat: bool = False
+    ) -> Completion:
+        request = await self._runner.prepare(partial(self._request, prompt, options, chat))
+        return (await self._runner.complete_async([request]))[0]
+
+    async def _stream(
+        self, prompt: Prompt, options: Mapping[str, object], chat: bool = False
+    ) -> AsyncGenerator[Completion]:
+        request = await self._runner.prepare(partial(self._request, prompt, options, chat))
+        async with aclosing(self._runner.pieces_async([request])) as pieces:
+            async for _, piece in pieces:
                 yield piece
 
-    def _complete(self, requests: Sequence[Request]) -> list[Completion]:
-        answers: list[list[Completion]] = [[] for _ in requests]
-        with closing(self._pieces(requests)) as pieces:
-            for index, piece in pieces:
-                answers[index].append(piece)
-        return [join(answer) for answer in answers]
 
-    def _pieces(self, requests: Sequence[Request]) -> Generator[tuple[int, Completion], None, None]:
-        inbox: SimpleQueue[Delivery] = SimpleQueue()
-        unfinished = len(requests)
-        try:
-            self._thread.submit(requests, Mailbox(inbox.put))
-            while unfinished:
-                index, piece = _opened(inbox.get())
-                unfinished -= piece.finish_reason is not None
-                yield index, piece
-        finally:
-            if unfinished:
-                self._thread.cancel(requests)
-
-
-class AsyncLLM(_Loaded):
-    """The server's view of a model. Tokenizing happens off the event loop."""
-
-    @property
-    def healthy(self) -> bool:
-        return self._thread.end_reason is None
-
-    async def prepare(
-        self, prompts: Sequence[Prompt | Conversation], options: Mapping[str, object]
-    ) -> list[Request]:
-        """Raise whatever would refuse these prompts, while a reply can still say so."""
-        if self._thread.end_reason:
-            raise EngineError(self._thread.end_reason)
-        return await asyncio.to_thread(lambda: [self._intake.request(p, options) for p in prompts])
-
-    async def run(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, Completion]]:
-        """Yield each piece with its request's index. Closing the generator cancels them all."""
-        inbox: asyncio.Queue[Delivery] = asyncio.Queue()
-        unfinished = len(requests)
-        try:
-            self._thread.submit(requests, Mailbox(inbox.put_nowait, asyncio.get_running_loop()))
-            while unfinished:
-                index, piece = _opened(await inbox.get())
-                unfinished -= piece.finish_reason is not None
-                yield index, piece
-        finally:
-            if unfinished:
-                self._thread.cancel(requests)
-
-
-def _opened(delivery: Delivery) -> tuple[int, Completion]:
-    index, outcome = delivery
-    if isinstance(outcome, Exception):
-        raise outcome
-    return index, outcome
-
-
-def _is_one_prompt(prompt: object) -> bool:
-    if isinstance(prompt, str) or not isinstance(prompt, Iterable):
+def _is_one(prompt: object) -> bool:
+    if isinstance(prompt, str | Mapping) or not isinstance(prompt, Iterable):
         return True
     return isinstance(prompt, Sequence | np.ndarray) and any(
-        isinstance(item, Integral) for item in prompt[:1]
+        isinstance(item, Integral | Mapping) for item in prompt[:1]
     )
+
+
+def _following(model: object, options: Mapping[str, object]) -> dict[str, object]:
+    if not (isinstance(model, type) and issubclass(model, BaseModel)) or "json_schema" in options:
+        raise RequestError(
+            "parse takes a pydantic model class. Give other schemas to generate, as json_schema.",
+            "model",
+        )
+    return {**options, "json_schema": model}
+
+
+def _instance(model: type[Parsed], answer: Completion) -> Parsed:
+    if answer.finish_reason == "length":
+        raise RequestError(
+            f"The answer reached its limit of {len(answer.token_ids)} tokens before the "
+            f"{model.__name__} was complete. Raise max_tokens, or bound the model's strings and "
+            f"lists. So far it is: {answer.text}",
+            "max_tokens",
+        )
+    return model.model_validate_json(answer.text)

@@ -3,7 +3,7 @@
 import logging
 import os
 from difflib import get_close_matches
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
@@ -15,6 +15,18 @@ Dtype = Literal["int8", "bf16", "fp16", "fp32"]
 
 _PREFIX = "HEADSTART_"
 _SERVER_VARIABLES = ("HEADSTART_HOST", "HEADSTART_PORT")
+
+
+class SettingsOptions(TypedDict, total=False):
+    """Settings as keyword arguments. None defers to a HEADSTART_* variable or the default."""
+
+    dtype: Dtype | None
+    kv_dtype: Dtype | None
+    threads: int | None
+    context: int | None
+    kv_tokens: int | None
+    prefix_cache: bool | None
+    speculation: bool | None
 
 
 class Settings(BaseModel):
@@ -34,6 +46,9 @@ class Settings(BaseModel):
     @classmethod
     def resolve(cls, **given: object) -> Self:
         """Take each setting from `given` unless it is None there, and else from the environment."""
+        known = SettingsOptions.__annotations__
+        if unknown := sorted(given.keys() - known):
+            raise SettingsError(f"{unknown[0]} is no setting. Use: {', '.join(known)}.")
         variables = {_PREFIX + name.upper(): name for name in cls.model_fields}
         _warn_of_unknown_variables([*variables, *_SERVER_VARIABLES])
         values: dict[str, object] = {

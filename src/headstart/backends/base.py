@@ -30,3 +30,6 @@ class Backend(Protocol):
 
     def head(self, first: int, count: int) -> NDArray[np.float32]:
         """Logits [count, vocabulary] for a slice of the last step's output rows."""
+
+    def copy_page(self, source: int, target: int) -> None:
+        """Copy one page's K and V, in every layer, over another's."""

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 _SMALL_FILES = (
     files.GENERATION_CONFIG,
     files.CHAT_TEMPLATE,
+    files.TOOL_TEMPLATE,
     files.SPECIAL_TOKENS,
     files.TOKENIZER_CONFIG,
     files.TOKENIZER,

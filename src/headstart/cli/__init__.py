@@ -7,6 +7,7 @@ import sys
 import typer
 
 from headstart.cli.bench import bench
+from headstart.cli.chat import chat
 from headstart.cli.generate import generate
 from headstart.cli.serve import serve
 from headstart.errors import HeadstartError
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(generate)
+app.command()(chat)
 app.command()(bench)
 
 

@@ -7,6 +7,7 @@ from typer import BadParameter, Option
 from headstart.cli import options
 
 
+@options.with_settings(without=("prefix_cache", "speculation"))
 def bench(
     model: options.Model,
     prompt_tokens: Annotated[
@@ -24,11 +25,8 @@ def bench(
     profile: Annotated[bool, Option("--profile", help="Split the time by kernel.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON rather than tables.")] = False,
     plot: Annotated[Path | None, Option(help="Also write a .png, .svg or .pdf plot.")] = None,
-    dtype: options.Dtype = None,
-    kv_dtype: options.KvDtype = None,
-    threads: options.Threads = None,
-    context: options.Context = None,
-    kv_tokens: options.KvTokens = None,
+    *,
+    settings: options.Values,
 ) -> None:
     """Measure a model's speed, and how near it comes to this machine's limits."""
     from headstart.measure import plots, tables
@@ -43,12 +41,9 @@ def bench(
         new_tokens,
         repeats,
     )
-    settings = Settings.resolve(
-        dtype=dtype, kv_dtype=kv_dtype, threads=threads, context=context, kv_tokens=kv_tokens
-    )
     if plot:
         plots.check_can_plot(plot)
-    report = run_bench(model, settings, schedule)
+    report = run_bench(model, Settings.resolve(**settings), schedule)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -1,12 +1,13 @@
 """What generation gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from headstart.sampling.logprobs import TokenLogprob
+from headstart.text.tools import ToolCall, join_calls
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,10 +17,15 @@ class Completion:
     text: str
     token_ids: list[int]  # including an end token, and those that spell a stop string
     finish_reason: FinishReason | None  # None until a stream's last piece
-    logprobs: list[TokenLogprob] | None  # for each token, if they were asked for
-    text_offsets: list[int]  # for each token, the character of the answer at which it starts
     prompt_tokens: int
     cached_tokens: int  # how many of the prompt's tokens came from the prefix cache
+    # For each token, the character of the answer at which it starts.
+    text_offsets: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] | None = None  # for each token, if they were asked for
+    # For each token of the prompt, if they were asked for; in a stream, with the first piece.
+    # Nothing predicts the first token, so its entry is None.
+    prompt_logprobs: list[TokenLogprob | None] | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.text
@@ -34,4 +40,6 @@ def join(pieces: Sequence[Completion]) -> Completion:
         token_ids=[token for piece in pieces for token in piece.token_ids],
         logprobs=None if pieces[-1].logprobs is None else logprobs,
         text_offsets=[offset for piece in pieces for offset in piece.text_offsets],
+        prompt_logprobs=pieces[0].prompt_logprobs,
+        tool_calls=join_calls(call for piece in pieces for call in piece.tool_calls),
     )

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headstart.backends.base import Backend, Batch
 from headstart.cache.pool import PagePool
@@ -12,6 +11,7 @@ from headstart.engine.budget import Budget
 from headstart.engine.completion import Completion
 from headstart.engine.request import Chunk, Request
 from headstart.engine.scheduler import Scheduler
+from headstart.sampling.params import Logits
 
 Outcome = Completion | Exception
 
@@ -23,7 +23,7 @@ class Engine:
     def __init__(self, backend: Backend, budget: Budget, *, prefix_cache: bool) -> None:
         self._backend, self._budget = backend, budget
         self.pool = PagePool(backend.pages, backend.page_tokens)
-        self.scheduler = Scheduler(self.pool, prefix_cache=prefix_cache)
+        self.scheduler = Scheduler(self.pool, backend.copy_page, prefix_cache=prefix_cache)
 
     def step(self) -> list[tuple[Request, Outcome]]:
         """Advance the scheduled requests by one forward pass."""
@@ -31,33 +31,31 @@ class Engine:
         if not chunks:
             return []
         started = time.perf_counter()
-        batch = _pack(chunks, self._backend.page_tokens)
+        batch, outputs = _pack(chunks, self._backend.page_tokens)
         self._backend.step(batch)
         for request, _, end in chunks:
             self.scheduler.commit(request, end - len(request.draft))
         outcomes = [
             (request, outcome)
-            for request, logits in self._logits(chunks)
-            if (outcome := self._advance(request, logits)) is not None
+            for (request, position), logits in zip(outputs, self._logits(len(outputs)), strict=True)
+            if (outcome := self._advance(request, position, logits)) is not None
         ]
         self._budget.record(len(batch.tokens), time.perf_counter() - started)
         return outcomes
 
-    def _logits(self, chunks: list[Chunk]) -> Iterator[tuple[Request, NDArray[np.float32]]]:
-        owners = [chunk.request for chunk in chunks for _ in range(chunk.outputs)]
-        for first in range(0, len(owners), _HEAD_ROWS):
-            some = owners[first : first + _HEAD_ROWS]
-            yield from zip(some, self._backend.head(first, len(some)), strict=True)
+    def _logits(self, rows: int) -> Iterator[Logits]:
+        for first in range(0, rows, _HEAD_ROWS):
+            yield from self._backend.head(first, min(_HEAD_ROWS, rows - first))
 
-    def _advance(self, request: Request, logits: NDArray[np.float32]) -> Outcome | None:
-        if request.next_output >= request.computed:  # it has ended, or this row's guess was wrong
+    def _advance(self, request: Request, position: int, logits: Logits) -> Outcome | None:
+        if position >= request.computed:  # it has ended, or this row's guess was wrong
             return None
         try:
-            piece = request.consume(request, logits)
+            piece = request.consume(request, position, logits)
         except Exception as error:  # fails this request alone
             self.scheduler.remove(request)
             return error
-        request.next_output += 1
+        request.next_output = position + 1
         if piece is None:
             return None
         request.tokens += piece.token_ids
@@ -71,7 +69,9 @@ class Engine:
         return piece
 
 
-def _pack(chunks: list[Chunk], page_tokens: int) -> Batch:
+def _pack(chunks: list[Chunk], page_tokens: int) -> tuple[Batch, list[tuple[Request, int]]]:
+    """The batch, and the request and position of each of its output rows."""
+    outputs: list[tuple[Request, int]] = []
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
@@ -84,9 +84,11 @@ def _pack(chunks: list[Chunk], page_tokens: int) -> Batch:
         positions += span
         slots += [request.pages[p // page_tokens] * page_tokens + p % page_tokens for p in span]
         pages += request.pages
-        output_rows += range(len(tokens) - chunk.outputs, len(tokens))
+        for position in chunk.outputs():
+            outputs.append((request, position))
+            output_rows.append(row_starts[-1] + position - chunk.start)
         row_starts.append(len(tokens))
         page_starts.append(len(pages))
     lengths = [chunk.end for chunk in chunks]
     fields = tokens, positions, slots, row_starts, lengths, page_starts, pages, output_rows
-    return Batch(*(np.array(field, np.int32) for field in fields))
+    return Batch(*(np.array(field, np.int32) for field in fields)), outputs

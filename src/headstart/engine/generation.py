@@ -1,72 +1,97 @@
 """From each row of a request's logits to the next piece of its answer."""
 
-from collections.abc import Callable
-
-import numpy as np
-from numpy.typing import NDArray
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from headstart.engine.completion import Completion, FinishReason
 from headstart.engine.request import Request
-from headstart.sampling.logprobs import score
-from headstart.sampling.params import SamplingParams
+from headstart.sampling.drafts import Drafter
+from headstart.sampling.logprobs import Scorer, TokenLogprob
+from headstart.sampling.params import Logits, SamplingParams
 from headstart.sampling.sampler import Sampler
+from headstart.text.call_parser import CallParser
 from headstart.text.stream import TextStream
 from headstart.text.tokenizer import Tokenizer
+from headstart.text.tools import ToolCall
 
-Observer = Callable[[int, NDArray[np.float32]], None]  # gets a position and the logits after it
+if TYPE_CHECKING:
+    from headstart.constraints.matching import Constraint
+
+# A longer run of forced tokens takes several steps, or it would stall the other streams.
+_MOST_FORCED = 64
 
 
+@dataclass(slots=True, kw_only=True)
 class Generation:
-    """Serves as a Request's `consume`."""
+    """Serves as a Request's `consume` and `guess`."""
 
-    def __init__(
-        self,
-        params: SamplingParams,
-        tokenizer: Tokenizer,
-        sampler: Sampler,
-        text: TextStream,
-        prompt_tokens: int,
-        context: int,
-        observer: Observer | None = None,
-    ) -> None:
-        self._params, self._tokenizer, self._observer = params, tokenizer, observer
-        self._prompt_tokens = prompt_tokens
-        wanted = context if params.max_tokens is None else prompt_tokens + params.max_tokens
-        self.final_length = min(wanted, context)
-        self._sampler, self._text = sampler, text
+    params: SamplingParams
+    prompt_tokens: int
+    final_length: int
+    end_tokens: frozenset[int]
+    tokenizer: Tokenizer
+    score: Scorer
+    sampler: Sampler
+    text: TextStream
+    constraint: "Constraint | None"
+    calls: CallParser | None
+    drafter: Drafter | None
+    _prompt_logprobs: list[TokenLogprob | None] = field(default_factory=lambda: [None])
 
-    def __call__(self, request: Request, logits: NDArray[np.float32]) -> Completion | None:
-        if self._observer:
-            self._observer(request.next_output, logits)
-        if request.next_output < len(request.tokens) - 1:
+    def guess(self, tokens: list[int], streams: int) -> list[int]:
+        """What a grammar forces is a draft that cannot fail, and needs no path of its own."""
+        if self.constraint and (forced := self.constraint.forced_tokens()):
+            return forced[: max(0, min(_MOST_FORCED, self.final_length - len(tokens) - 1))]
+        return self.drafter.propose(tokens, streams) if self.drafter else []
+
+    def consume(self, request: Request, position: int, logits: Logits) -> Completion | None:
+        params, length = self.params, position + 1
+        if length < self.prompt_tokens:
+            entry = self.score(logits, request.tokens[length], params.prompt_logprobs or 0)
+            self._prompt_logprobs.append(entry)
             return None
 
         tokens: list[int] = []
+        calls: list[ToolCall] = []
         text, finish_reason = "", None
-        if len(request.tokens) < self.final_length:
-            tokens.append(self._sampler.sample(logits))
-            text, finish_reason = self._write(tokens[0], len(request.tokens) + 1)
+        if length < self.final_length:
+            tokens.append(self.sampler.sample(request.tokens, logits))
+            text, calls, finish_reason = self._write(tokens[0], length + 1)
         else:
             finish_reason = "length"
 
-        alternatives, logprobs = self._params.logprobs, None
-        if alternatives is not None:
-            logprobs = [score(logits, t, alternatives, self._tokenizer.spell) for t in tokens]
+        logprobs = None
+        if params.logprobs is not None:
+            logprobs = [self.score(logits, token, params.logprobs) for token in tokens]
+        scores_prompt = params.prompt_logprobs is not None and length == self.prompt_tokens
         return Completion(
             text=text,
             token_ids=tokens,
             finish_reason=finish_reason,
-            logprobs=logprobs,
-            text_offsets=[self._text.offset] * len(tokens),
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=self.prompt_tokens,
             cached_tokens=request.cached_tokens,
+            text_offsets=[self.text.offset] * len(tokens),
+            logprobs=logprobs,
+            prompt_logprobs=self._prompt_logprobs if scores_prompt else None,
+            tool_calls=calls,
         )
 
-    def _write(self, token: int, length: int) -> tuple[str, FinishReason | None]:
-        ended = token in self._tokenizer.end_tokens and not self._params.ignore_eos
+    def _write(self, token: int, length: int) -> tuple[str, list[ToolCall], FinishReason | None]:
+        params, ended = self.params, token in self.end_tokens
+        complete = self.constraint is not None and self.constraint.accept(token)
+        silent = (ended and not params.include_stop_str_in_output) or (
+            params.skip_special_tokens and self.tokenizer.is_special(token)
+        )
         full = length == self.final_length
-        silent = ended or self._tokenizer.is_special(token)
-        text = self._text.push(b"" if silent else self._tokenizer.spell(token), last=ended or full)
-        if ended or self._text.stopped:
-            return text, "stop"
-        return text, "length" if full else None
+        text = self.text.push(
+            b"" if silent else self.tokenizer.spell(token),
+            last=ended or complete or full,
+            may_stop=length - self.prompt_tokens > params.min_tokens,
+        )
+        stopped = ended or complete or self.text.stopped
+        calls: list[ToolCall] = []
+        if self.calls:
+            text, calls = self.calls.push(text, last=stopped or full)
+            if self.calls.finished or (stopped and self.calls.calls):
+                return text, calls, "tool_calls"
+        return text, calls, "stop" if stopped else "length" if full else None

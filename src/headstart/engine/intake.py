@@ -1,87 +1,118 @@
-"""From prompts and options to checked requests. Whatever is wrong with one is found here."""
+"""From a prompt and its options to checked requests. Whatever is wrong with one is found here."""
 
-import operator
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
 
-from headstart.engine.generation import Generation, Observer
-from headstart.engine.request import Request
-from headstart.errors import Fault, RequestError
+from headstart.engine.generation import Generation
+from headstart.engine.prompts import Prompt, Prompts, as_conversation
+from headstart.engine.request import Request, share_prefix
 from headstart.sampling.drafts import Drafter
-from headstart.sampling.params import read_defaults
+from headstart.sampling.logprobs import Scorer
+from headstart.sampling.params import SamplingParams
+from headstart.sampling.processors import processors_for, put_off_ending
 from headstart.sampling.sampler import Sampler
+from headstart.text.call_parser import CallParser
+from headstart.text.conversation import Conversation
 from headstart.text.stream import TextStream
-from headstart.text.template import ChatTemplate, Message
-from headstart.text.tokenizer import Tokenizer
 
-Prompt = str | Sequence[int]
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: Sequence[Message]
+if TYPE_CHECKING:
+    from headstart.constraints.matching import Compiler, Constraint
 
 
 class Intake:
     def __init__(
-        self, folder: Path, vocab_size: int, context: int, *, isa: str, speculation: bool
+        self, prompts: Prompts, defaults: SamplingParams, *, isa: str, speculation: bool
     ) -> None:
-        self.vocab_size, self.context = vocab_size, context
-        self._isa, self._speculation = isa, speculation
-        self._tokenizer = Tokenizer(folder)
-        self._template = ChatTemplate(folder, self._tokenizer.named_tokens)
-        self._defaults = read_defaults(folder)
+        self.prompts, self.scorer = prompts, Scorer(isa, prompts.tokenizer.spell)
+        self._defaults, self._isa, self._speculation = defaults, isa, speculation
+        self._compiler: Compiler | None = None
+        self._making_compiler = threading.Lock()
 
-    def encode(self, prompt: Prompt | Conversation) -> list[int]:
-        """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
-        if isinstance(prompt, Conversation):  # its template writes the start token itself
-            text = self._template.render(prompt.messages)
-            return self._tokenizer.encode(text, add_special_tokens=False)
-        if isinstance(prompt, str):
-            return self._tokenizer.encode(prompt)
-        try:
-            if not isinstance(prompt, bytes):
-                return [operator.index(token) for token in prompt]
-        except TypeError:
-            pass
-        raise RequestError("A prompt must be a string or a list of token ids.", "prompt")
+    def request(self, prompt: Prompt | Conversation, options: Mapping[str, object]) -> Request:
+        return self.samples(prompt, options, 1)[0]
 
-    def request(
-        self,
-        prompt: Prompt | Conversation,
-        options: Mapping[str, object],
-        observer: Observer | None = None,
-    ) -> Request:
-        """With an `observer`, logits are computed for every token of the prompt too."""
-        params = self._defaults.updated(options)
-        tokens = self.encode(prompt)
-        if not tokens:
-            raise RequestError("The prompt is empty. Give at least one token.", "prompt")
-        if len(tokens) + (params.max_tokens != 0) > self.context:
-            raise RequestError(
-                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}, "
-                "the answer included. Shorten the prompt, or load the model with a larger context.",
-                "prompt",
-                Fault.TOO_LONG,
+    def samples(
+        self, prompt: Prompt | Conversation, options: Mapping[str, object], count: int
+    ) -> list[Request]:
+        """Independent answers to one prompt, which is read once. Their seeds count upwards."""
+        params, conversation = self._defaults.updated(options), as_conversation(prompt)
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            self.prompts.check_range(getattr(params, name) or (), name)
+        tokens = self.prompts.fit(prompt, params)
+        start_constraint = self._constraint_maker(params, conversation)
+
+        requests = []
+        for index in range(count):
+            if index and params.seed is not None:
+                params = params.model_copy(update={"seed": params.seed + 1})
+            generation = self._generation(params, tokens, conversation, start_constraint())
+            first_output = len(tokens) - 1 if params.prompt_logprobs is None else 0
+            requests.append(
+                Request(tokens.copy(), generation.consume, first_output, guess=generation.guess)
             )
-        for token in (min(tokens), max(tokens)):
-            if not 0 <= token < self.vocab_size:
-                raise RequestError(
-                    f"The token id {token} is out of range. Use 0 to {self.vocab_size - 1}.",
-                    "prompt",
-                )
+        share_prefix(requests, len(tokens))
+        return requests
+
+    def _generation(
+        self,
+        params: SamplingParams,
+        prompt: list[int],
+        conversation: Conversation | None,
+        constraint: "Constraint | None",
+    ) -> Generation:
+        tokenizer, context = self.prompts.tokenizer, self.prompts.context
+        wanted = context if params.max_tokens is None else len(prompt) + params.max_tokens
+        final_length = min(wanted, context)
+        end_tokens = frozenset(params.stop_token_ids)
+        if not params.ignore_eos:
+            end_tokens |= {t for t in tokenizer.end_tokens if 0 <= t < self.prompts.vocab_size}
+
+        processors = processors_for(params, prompt)
+        if params.min_tokens:
+            processors.append(put_off_ending(end_tokens, len(prompt) + params.min_tokens))
+
         # A reply is a text of its own, where a continuation needs the space before its first word.
-        padded = isinstance(prompt, Conversation) and self._tokenizer.pads_first_word
-        text = TextStream(params.stop, drop_first_space=padded)
-        generation = Generation(
-            params,
-            self._tokenizer,
-            Sampler(params, self._isa),
-            text,
-            len(tokens),
-            self.context,
-            observer,
+        # Under a constraint, a space is there only if the grammar has it.
+        is_reply = conversation is not None and conversation.opens_reply
+        text = TextStream(
+            params.stop,
+            keep_stop=params.include_stop_str_in_output,
+            drop_first_space=is_reply and tokenizer.pads_first_word and not constraint,
         )
-        drafter = Drafter(generation.final_length) if self._speculation else None
-        return Request(tokens, generation, 0 if observer else len(tokens) - 1, drafter)
+        calls = None
+        if conversation and (names := {function.name for function in conversation.functions}):
+            calls = CallParser(names, several=conversation.may_call_several)
+        return Generation(
+            params=params,
+            prompt_tokens=len(prompt),
+            final_length=final_length,
+            end_tokens=end_tokens,
+            tokenizer=tokenizer,
+            score=self.scorer,
+            sampler=Sampler(params, self._isa, processors, constraint),
+            text=text,
+            constraint=constraint,
+            calls=calls,
+            drafter=Drafter(final_length) if self._speculation else None,
+        )
+
+    def _constraint_maker(
+        self, params: SamplingParams, conversation: Conversation | None
+    ) -> Callable[[], "Constraint | None"]:
+        if not params.constraints and not (conversation and conversation.functions):
+            return lambda: None
+        # Loaded by the first request that needs them, to keep the start quick.
+        from headstart.constraints import grammars, matching
+
+        if conversation:
+            grammar = grammars.for_reply(params, conversation, self.prompts.template.call_format)
+        else:
+            grammar = grammars.for_answer(params)
+        if grammar is None:
+            return lambda: None
+        with self._making_compiler:
+            if self._compiler is None:
+                self._compiler = matching.Compiler(self.prompts.tokenizer, self.prompts.vocab_size)
+        return partial(self._compiler.start, grammar)

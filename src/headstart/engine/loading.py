@@ -5,9 +5,11 @@ import logging
 from headstart.backends.cpu.backend import CpuBackend
 from headstart.checkpoint.locate import locate
 from headstart.engine.intake import Intake
+from headstart.engine.prompts import Prompts
 from headstart.errors import SettingsError
 from headstart.model.config import read_config
 from headstart.model.weights import Model, read_model
+from headstart.sampling.params import read_defaults
 from headstart.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -34,11 +36,7 @@ def load(name: str, settings: Settings) -> tuple[Model, Intake, CpuBackend]:
                 "Lower context, or raise kv_tokens."
             )
         logger.warning("The context is limited to %d tokens by the K/V pool (kv_tokens).", room)
-    intake = Intake(
-        folder,
-        model.config.vocab_size,
-        min(context, room),
-        isa=backend.isa,
-        speculation=settings.speculation,
-    )
+    prompts = Prompts(folder, model.config.vocab_size, min(context, room))
+    defaults = read_defaults(folder)
+    intake = Intake(prompts, defaults, isa=backend.isa, speculation=settings.speculation)
     return model, intake, backend

@@ -1,35 +1,43 @@
 """A request, as the scheduler sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from headstart.engine.completion import Completion
-from headstart.sampling.drafts import Drafter
+from headstart.sampling.params import Logits
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SharedPrefix:
+    """The tokens that several requests begin with, which only one of them has to read."""
+
+    length: int
 
 
 @dataclass(slots=True, eq=False)
 class Request:
     tokens: list[int]  # the prompt, then the output
-    # Gets the logits that follow tokens[next_output], and gives the answer's next piece, if any.
-    consume: Callable[["Request", NDArray[np.float32]], Completion | None]
+    # Gets a position and the logits after it, and gives the answer's next piece, if any.
+    consume: Callable[["Request", int, Logits], Completion | None]
     next_output: int  # the first token whose logits are still wanted
-    drafter: Drafter | None = None
+    unwanted: Container[int] = ()  # later positions in the prompt whose logits are not
+    # Guesses what follows the tokens, for a step in which so many requests decode.
+    guess: Callable[[list[int], int], list[int]] | None = None
+    prefix: SharedPrefix | None = None
 
     draft: list[int] = field(default_factory=list)  # guesses that this step verifies
     computed: int = 0  # tokens[:computed] have their K/V in `pages`
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
+    leader: "Request | None" = None  # still reading their shared prefix, while this one waits
     cached_tokens: int = 0  # found in the prefix cache when first admitted
     arrival: int = 0  # on the scheduler's clock
     preempted_at: int | None = None  # how many requests had ended by then
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.computed
+        return 0 if self.leader else len(self.tokens) - self.computed
 
 
 class Chunk(NamedTuple):
@@ -39,7 +47,15 @@ class Chunk(NamedTuple):
     start: int
     end: int
 
-    @property
-    def outputs(self) -> int:
-        """How many of its tokens, counted from its end, need logits."""
-        return max(0, self.end - max(self.start, self.request.next_output))
+    def outputs(self) -> list[int]:
+        """The positions whose logits are wanted."""
+        request, start, end = self
+        return [p for p in range(max(start, request.next_output), end) if p not in request.unwanted]
+
+
+def share_prefix(requests: Sequence[Request], length: int) -> None:
+    """Note that these requests' first `length` tokens are the same."""
+    # Logits are not shared, so a token whose logits are wanted has to run in each.
+    prefix = SharedPrefix(min(length, *(request.next_output for request in requests)))
+    for request in requests:
+        request.prefix = prefix if len(requests) > 1 else None

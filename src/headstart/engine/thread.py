@@ -37,9 +37,15 @@ class EngineThread:
     def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
         """Each request's deliveries end with a finish reason or an exception."""
         with self._accepting:
-            if self.end_reason:
-                raise EngineError(self.end_reason)
+            self.check()
             self._commands.put(partial(self._add, requests, mailbox))
+
+    def check(self) -> None:
+        """Raise unless a request from this thread would be served."""
+        if self.end_reason:
+            raise EngineError(self.end_reason)
+        if threading.current_thread() is self._thread:
+            raise EngineError("A logits processor cannot call its own model: load a second one.")
 
     def cancel(self, requests: Sequence[Request]) -> None:
         """Takes effect before the next step. Requests that have ended are ignored."""

@@ -1,38 +1,59 @@
-"""Log-probabilities under the model's raw distribution: before temperature, top-k and top-p."""
+"""Log-probabilities under the model's raw distribution: before any processor or temperature."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
+from headstart import _native
+from headstart.errors import EngineError
+from headstart.sampling.params import Logits
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TokenLogprob:
     token_id: int
     token_bytes: bytes
     logprob: float
+    rank: int  # 1 for the likeliest token
     top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this place, best first
 
     @property
     def token(self) -> str:
         """The token's text, or `bytes:` and escapes if it holds only part of a character."""
-        try:
-            return self.token_bytes.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes)
+        return token_name(self.token_bytes)
 
 
-def score(
-    logits: NDArray[np.float32], token: int, alternatives: int, spell: Callable[[int], bytes]
-) -> TokenLogprob:
-    peak = float(logits.max())
-    log_total = peak + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+def token_name(token_bytes: bytes) -> str:
+    try:
+        return token_bytes.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token_bytes)
 
-    def entry(token_id: int, top: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
-        return TokenLogprob(token_id, spell(token_id), float(logits[token_id]) - log_total, top)
 
-    count = min(alternatives, len(logits))
-    best: list[int] = np.argpartition(logits, -count)[-count:].tolist() if count else []
-    best.sort(key=lambda token_id: (-logits[token_id], token_id))
-    return entry(token, tuple(map(entry, best)))
+def likeliest(logits: Logits) -> int:
+    best = int(logits.argmax())  # the first NaN, if there is one
+    if not math.isfinite(logits[best]):
+        raise EngineError("The model's logits are not finite. Check the checkpoint's weights.")
+    return best
+
+
+@dataclass(frozen=True)
+class Scorer:
+    isa: str
+    spell: Callable[[int], bytes]
+
+    def __call__(self, logits: Logits, token: int, alternatives: int = 0) -> TokenLogprob:
+        log_total, rank, best = _native.rank_tokens(
+            self.isa, logits, likeliest(logits), token, alternatives
+        )
+
+        def entry(token_id: int, rank: int, top: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
+            return TokenLogprob(
+                token_id=token_id,
+                token_bytes=self.spell(token_id),
+                logprob=float(logits[token_id]) - log_total,
+                rank=rank,
+                top=top,
+            )
+
+        return entry(token, rank, tuple(entry(other, i) for i, other in enumerate(best, 1)))

@@ -1,67 +1,131 @@
 """What a request may ask of generation. Every API validates through here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Self, TypedDict
+from typing import Annotated, Any, Self, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
 from headstart.checkpoint import files
 from headstart.errors import ModelError, RequestError
+from headstart.validation import checked
+
+Logits = NDArray[np.float32]
+LogitsProcessor = Callable[[list[int], Logits], ArrayLike]
+JsonSchema = Mapping[str, Any] | str | type[BaseModel]
+
+_Alternatives = Annotated[int, Field(ge=0, le=20)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Text = Annotated[str, Field(min_length=1)]
+
+_CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 
 class SamplingOptions(TypedDict, total=False):
     """SamplingParams as keyword arguments. None asks for the default."""
 
-    max_tokens: int | None
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
     seed: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    logits_processors: Sequence[LogitsProcessor | type[LogitsProcessor]] | None
+    json_schema: JsonSchema | None
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
+    max_tokens: int | None
+    min_tokens: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
     logprobs: int | None
+    prompt_logprobs: int | None
 
 
 class SamplingParams(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    max_tokens: NonNegativeInt | None = None  # None: until an end token or the end of the context
+    add_special_tokens: bool | None = None  # None: for text, but not for a conversation
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None  # -1: to fit the context
+
     temperature: Annotated[float, Field(ge=0)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0  # 0 and -1 keep every token
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     seed: int | None = None
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    logit_bias: Mapping[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    allowed_token_ids: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
+    logits_processors: tuple[Callable[..., Any], ...] = ()
+
+    json_schema: object = None  # checked as it is compiled
+    regex: _Text | None = None
+    choices: Annotated[tuple[_Text, ...], Field(min_length=1)] | None = None
+    grammar: _Text | None = None
+
+    max_tokens: NonNegativeInt | None = None  # None: until an end token or the end of the context
+    min_tokens: NonNegativeInt = 0
+    stop: tuple[_Text, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None  # how many alternatives to report
+
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: _Alternatives | None = None
+    prompt_logprobs: _Alternatives | None = None
+
+    @property
+    def constraints(self) -> list[str]:
+        """The names of those that are set."""
+        return [name for name in _CONSTRAINTS if getattr(self, name) is not None]
 
     @field_validator("stop", mode="before")
     @classmethod
     def _allow_one_string(cls, stop: object) -> object:
         return (stop,) if isinstance(stop, str) else stop
 
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens is {self.min_tokens}, but max_tokens is {self.max_tokens}. "
+                "Lower the first, or raise the second.",
+                "min_tokens",
+            )
+        if len(given := self.constraints) > 1:
+            raise RequestError(f"Give one constraint, not {' and '.join(given)}.", given[1])
+        return self
+
     def updated(self, options: Mapping[str, object]) -> Self:
         """These parameters, overridden by the options that are not None."""
         given = {name: value for name, value in options.items() if value is not None}
-        try:
-            return self.model_validate(dict(self) | given)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            name = str(problem["loc"][0])
-            message = f"{name} is {given[name]!r}. {problem['msg']}."
-            if problem["type"] == "extra_forbidden":
-                message = f"{name} is no option. Use: {', '.join(type(self).model_fields)}."
-            raise RequestError(message, name) from None
+        return checked(type(self), self.model_dump(exclude_unset=True) | given)
 
 
 def read_defaults(folder: Path) -> SamplingParams:
     """How the checkpoint's publisher recommends sampling from it."""
     path = folder / files.GENERATION_CONFIG
     stored = files.read_json(path, optional=True)
-    options = {name: stored.get(name) for name in ("temperature", "top_k", "top_p")}
+    names = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+    options = {name: stored.get(name) for name in names}
     if stored.get("do_sample") is False:
         options["temperature"] = 0
     try:
-        return SamplingParams().updated(options)
+        return checked(SamplingParams, options)
     except RequestError as error:
         raise ModelError(f"{path} is invalid: {error}") from None

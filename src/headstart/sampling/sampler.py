@@ -2,32 +2,75 @@
 
 import math
 import random
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Sequence
+from typing import Protocol
 
 from headstart import _native
-from headstart.errors import EngineError
-from headstart.sampling.params import SamplingParams
+from headstart.errors import RequestError
+from headstart.sampling.logprobs import likeliest
+from headstart.sampling.params import Logits, SamplingParams
+from headstart.sampling.processors import Processor
 
 # Temperatures beyond these would change nothing, and could leave the range of float32.
 _GREEDY_BELOW, _UNIFORM_ABOVE = 1e-5, 1e30
 
 
-class Sampler:
-    """Takes one number of its own random stream for each token, so a seed fixes the whole text."""
+class Filter(Protocol):
+    """The tokens that may come next. Asking about one is far cheaper than masking them all."""
 
-    def __init__(self, params: SamplingParams, isa: str) -> None:
+    def allows(self, token: int) -> bool: ...
+
+    def mask(self, logits: Logits) -> None: ...
+
+
+class Sampler:
+    """Has a random stream of its own, so a seed fixes the whole text."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        isa: str,
+        processors: Sequence[Processor] = (),
+        constraint: Filter | None = None,
+    ) -> None:
         # As a string, since Random takes an integer's absolute value.
         self._random = random.Random(None if params.seed is None else str(params.seed))
-        self._native = None
+        self._processors, self._constraint = processors, constraint
+        self._keeps_raw_logits = params.logprobs is not None and bool(processors or constraint)
+        self._native, self._truncates = None, False
         if params.temperature >= _GREEDY_BELOW:
             sharpness = 1 / min(params.temperature, _UNIFORM_ABOVE)
             top_k = params.top_k if 0 < params.top_k < 2**31 else 0
-            self._native = _native.Sampler(isa, sharpness, top_k, params.top_p)
+            self._native = _native.Sampler(isa, sharpness, top_k, params.top_p, params.min_p)
+            self._truncates = top_k > 0 or params.top_p < 1 or params.min_p > 0
 
-    def sample(self, logits: NDArray[np.float32]) -> int:
-        best = int(logits.argmax())  # the first NaN, if there is one
-        if not math.isfinite(logits[best]):
-            raise EngineError("The model's logits are not finite. Check the checkpoint's weights.")
+    def sample(self, tokens: list[int], logits: Logits) -> int:
+        """The token after `tokens`. Overwrites `logits`, unless their logprobs were asked for."""
+        best = likeliest(logits)
+        if self._keeps_raw_logits:
+            logits = logits.copy()
+        if self._processors:
+            for process in self._processors:
+                logits = process(tokens, logits)
+            best = _best_left(logits)
+        if self._constraint:  # comes last, so that no processor can undo it
+            # Keeping a free draw if it is allowed, and else drawing anew under the mask, gives the
+            # masked distribution exactly. A truncation, though, has to see the mask first.
+            if not self._truncates and self._constraint.allows(token := self._draw(logits, best)):
+                return token
+            self._constraint.mask(logits)
+            best = _best_left(logits)
+        return self._draw(logits, best)
+
+    def _draw(self, logits: Logits, best: int) -> int:
         return self._native.draw(logits, best, self._random.random()) if self._native else best
+
+
+def _best_left(logits: Logits) -> int:
+    best = int(logits.argmax())
+    if logits[best] == -math.inf:
+        raise RequestError(
+            "No token is possible. Loosen the constraint, allowed_token_ids or the logits "
+            "processors, so that they leave one."
+        )
+    return best

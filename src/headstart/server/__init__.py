@@ -1,1 +1,1 @@
-"""The HTTP server. Each protocol only translates to and from AsyncLLM."""
+"""The HTTP server. Each protocol only translates to and from the engine's Runner."""

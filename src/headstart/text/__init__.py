@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates, streamed text and stop strings."""
+"""Between text and tokens: the tokenizer, chat templates, stop strings and tool calls."""

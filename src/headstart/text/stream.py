@@ -7,15 +7,17 @@ from collections.abc import Sequence
 class TextStream:
     """Holds back part of a character, and whatever could still become a stop string."""
 
-    def __init__(self, stops: Sequence[str], *, drop_first_space: bool = False) -> None:
-        self._stops, self._drop_space = stops, drop_first_space
+    def __init__(
+        self, stops: Sequence[str] = (), *, keep_stop: bool = False, drop_first_space: bool = False
+    ) -> None:
+        self._stops, self._keep_stop, self._drop_space = stops, keep_stop, drop_first_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self._length = 0  # characters decoded so far, sent or not
         self.offset = 0  # the character that the latest token's first byte belongs to
         self.stopped = False
 
-    def push(self, token_bytes: bytes, *, last: bool) -> str:
+    def push(self, token_bytes: bytes, *, last: bool, may_stop: bool = True) -> str:
         """The text that may now be sent. Nothing is held back once `last` or `stopped`."""
         if self._drop_space and token_bytes:
             token_bytes, self._drop_space = token_bytes.removeprefix(b" "), False
@@ -25,20 +27,23 @@ class TextStream:
         decoded += self._decoder.decode(token_bytes[1:], final=last)
         self._length += len(decoded)
         text = self._held + decoded
-        matches = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        self.stopped = bool(matches)
-        if matches or last:
-            return text[: min(matches, default=len(text))]
-        end = min((_unfinished_match(text, stop) for stop in self._stops), default=len(text))
+        if not self._stops or not may_stop:
+            return text
+        matches = [(at, at + len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            self.stopped = True
+            start, end = min(matches)
+            return text[: end if self._keep_stop else start]
+        end = len(text) if last else min(unfinished_match(text, stop) for stop in self._stops)
         self._held = text[end:]
         return text[:end]
 
 
-def _unfinished_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts, or else the length of `text`."""
-    start = max(0, len(text) - len(stop) + 1)
-    while (start := text.find(stop[0], start)) >= 0:
-        if stop.startswith(text[start:]):
+def unfinished_match(text: str, marker: str) -> int:
+    """Where the longest end of `text` that begins `marker` starts, or else the length of `text`."""
+    start = max(0, len(text) - len(marker) + 1)
+    while (start := text.find(marker[0], start)) >= 0:
+        if marker.startswith(text[start:]):
             return start
         start += 1
     return len(text)

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -14,56 +15,80 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headstart.checkpoint import files
 from headstart.errors import RequestError
+from headstart.text.conversation import Conversation
+from headstart.text.tools import HERMES, LLAMA_3, OPENING_TAG, CallFormat, as_plain_messages
 
-Message = Mapping[str, Any]
+# Put at the end of a message that is to be continued, to find that place in the rendered text.
+_CUT_HERE = "\x00headstart\x00"
+
+
+class _Compiled(NamedTuple):
+    template: Template
+    knows_tools: bool
 
 
 class ChatTemplate:
     def __init__(self, folder: Path, named_tokens: Mapping[str, str]) -> None:
-        self._source = _read_source(folder)
+        sources = _read_sources(folder)
+        self.source = sources.get("default")
+        self._tool_source = sources.get("tool_use", self.source)
         self._named_tokens = named_tokens
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The conversation, up to where the assistant's next reply begins."""
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise RequestError("messages must be a list of at least one message.", "messages")
-        plain = [self._plain(index, message) for index, message in enumerate(messages)]
-        try:
-            return self._template.render(
-                messages=plain,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                **self._named_tokens,
-            )
-        except (TemplateError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
-            raise RequestError(
-                f"The model's chat template failed on these messages: {error}", "messages"
-            ) from None
+    @property
+    def call_format(self) -> CallFormat:
+        source = self._tool_source or ""
+        return LLAMA_3 if "ipython" in source and OPENING_TAG not in source else HERMES
 
-    @cached_property
-    def _template(self) -> Template:
-        if self._source is None:
+    def render(self, conversation: Conversation) -> str:
+        """The conversation, up to where the model is to go on."""
+        given = conversation.messages
+        if isinstance(given, str) or not isinstance(given, Sequence) or not given:
+            raise RequestError("messages must be a list of at least one message.", "messages")
+        messages = [self._plain(f"messages[{i}]", message) for i, message in enumerate(given)]
+        if not conversation.continue_final_message:
+            return self._render(conversation, messages)
+
+        messages[-1]["content"] += _CUT_HERE + " "
+        text, found, rest = self._render(conversation, messages).rpartition(_CUT_HERE)
+        if not found:
+            raise RequestError(
+                "The model's chat template leaves out the final message, so it cannot be "
+                "continued. Send a plain prompt instead.",
+                "continue_final_message",
+            )
+        return text if rest.startswith(" ") else text.rstrip()  # as the template trims it
+
+    def _render(self, conversation: Conversation, messages: list[dict[str, Any]]) -> str:
+        shown = conversation.tools if conversation.functions else ()
+        tools = [tool.model_dump(exclude_none=True) for tool in shown]
+        source = self._tool_source if tools else self.source
+        if source is None:
             raise RequestError(
                 "This model has no chat template. Send a plain prompt, or add "
                 f"{files.CHAT_TEMPLATE} to its folder.",
                 "messages",
             )
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        return environment.from_string(self._source)
+        try:
+            template, knows_tools = _compile(source)
+            if not knows_tools and (tools or any("tool_calls" in each for each in messages)):
+                messages = as_plain_messages(messages, tools)
+            return template.render(
+                {"documents": None, **self._named_tokens, **conversation.chat_template_kwargs},
+                messages=messages,
+                tools=tools or None,
+                add_generation_prompt=conversation.opens_reply,
+            )
+        except Exception as error:  # a template can raise whatever its expressions do
+            raise RequestError(
+                f"The model's chat template failed on these messages: {error}", "messages"
+            ) from None
 
-    def _plain(self, index: int, message: object) -> dict[str, Any]:
+    def _plain(self, where: str, message: object) -> dict[str, Any]:
         """A message as templates expect it: with a role that they know, and a string of content."""
-        where = f"messages[{index}]"
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise RequestError(f"{where} must be an object with a role and content.", "messages")
         role, content = message["role"], message.get("content")
-        if role == "developer" and "developer" not in (self._source or ""):
+        if role == "developer" and "developer" not in (self.source or ""):
             role = "system"
         if isinstance(content, list) and all(map(_is_text_part, content)):
             content = "\n".join(part["text"] for part in content)
@@ -75,7 +100,22 @@ class ChatTemplate:
             )
         # Templates ask whether a field is there, and clients send the ones that are not as null.
         given = {name: value for name, value in message.items() if value not in (None, [])}
+        if "tool_calls" in given:
+            given["tool_calls"] = _parsed_calls(where, given["tool_calls"])
         return given | {"role": role, "content": content}
+
+
+@lru_cache(maxsize=8)
+def _compile(source: str) -> _Compiled:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    tree = environment.parse(source)
+    knows_tools = any(variable.name == "tools" for variable in tree.find_all(nodes.Name))
+    return _Compiled(environment.from_string(tree), knows_tools)
 
 
 class _GenerationTag(Extension):
@@ -88,14 +128,37 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _read_source(folder: Path) -> str | None:
+def _read_sources(folder: Path) -> dict[str, str]:
+    """Templates by name. `default` is the usual one."""
     if (folder / files.CHAT_TEMPLATE).exists():
-        return files.read_text(folder / files.CHAT_TEMPLATE)
+        paths = {"default": files.CHAT_TEMPLATE, "tool_use": files.TOOL_TEMPLATE}
+        return {n: files.read_text(folder / p) for n, p in paths.items() if (folder / p).exists()}
     stored = files.read_json(folder / files.TOKENIZER_CONFIG, optional=True).get("chat_template")
-    if isinstance(stored, list):
-        named = {entry.get("name"): entry for entry in stored if isinstance(entry, dict)}
-        stored = named.get("default", {}).get("template")
-    return stored if isinstance(stored, str) else None
+    entries = stored if isinstance(stored, list) else [{"name": "default", "template": stored}]
+    return {
+        str(entry.get("name")): entry["template"]
+        for entry in entries
+        if isinstance(entry, dict) and isinstance(entry.get("template"), str)
+    }
+
+
+def _parsed_calls(where: str, calls: Any) -> list[dict[str, Any]]:
+    """Clients send a call's arguments as a JSON string, and templates expect an object."""
+    try:
+        functions = [(call, call["function"]["name"], call["function"]) for call in calls]
+    except (TypeError, LookupError):
+        raise RequestError(
+            f"{where}.tool_calls must be a list of objects, each with a function that has a name.",
+            "messages",
+        ) from None
+    parsed = []
+    for call, name, function in functions:
+        arguments = function.get("arguments") or {}
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):  # a model may have written them wrongly
+                arguments = json.loads(arguments)
+        parsed.append({**call, "function": {"name": name, "arguments": arguments}})
+    return parsed
 
 
 def _is_text_part(part: object) -> bool:

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import tokenizers
 
 from headstart.checkpoint import files
 from headstart.errors import ModelError, RequestError
+from headstart.text.tools import CLOSING_TAG, OPENING_TAG
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -20,6 +23,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 _BYTE_OF_LETTER = _byte_level_alphabet()
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_LONGEST_MATCH = 32  # bytes; a longer token is spelt by several instead
 
 
 class Tokenizer:
@@ -39,6 +43,12 @@ class Tokenizer:
         stages = json.dumps(json.loads(self._decoder.__getstate__())) if self._decoder else ""
         self._byte_level = '"ByteLevel"' in stages
         self._added = self._inner.get_added_tokens_decoder()
+        # Some vocabularies mark these tags as special, but calls are found in the text by them.
+        self._special = {
+            token
+            for token, added in self._added.items()
+            if added.special and added.content not in (OPENING_TAG, CLOSING_TAG)
+        }
         if str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and not self._byte_level:
             _mark_words_as_transformers_does(self._inner, config)
         # SentencePiece puts a space before a text's first word, and takes it away in decoding.
@@ -51,18 +61,29 @@ class Tokenizer:
             self.end_tokens |= {eos}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"The prompt has a lone surrogate at character {error.start}. Send valid Unicode."
-            ) from None
+        _check_unicode(text)
         # Unlike encode, the batch form releases the GIL and skips the offsets.
         batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
 
+    def encode_exactly(self, text: str) -> list[int]:
+        """Tokens that spell `text` in mid-sequence: no space added, and none of them special."""
+        # Behind a line break, so that SentencePiece's first space goes to that instead.
+        lead = "\n" if self.pads_first_word else ""
+        tokens = self.encode(lead + text, add_special_tokens=False)
+        if lead:
+            del tokens[: len(self.encode(lead, add_special_tokens=False))]
+        data = text.encode()
+        if b"".join(map(self.spell, tokens)) == data and self._special.isdisjoint(tokens):
+            return tokens
+        return self._longest_tokens_first(data)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        text = b"".join(map(self.spell, tokens)).decode(errors="replace")
+        return text.removeprefix(" ") if self.pads_first_word else text
+
     def is_special(self, token: int) -> bool:
-        return token in self._added and self._added[token].special
+        return token in self._special
 
     def spell(self, token: int) -> bytes:
         """The bytes that a token adds to a text. They need not be whole characters."""
@@ -79,6 +100,31 @@ class Tokenizer:
             return bytes.fromhex(fallback[1])
         # Decoded behind a letter, since decoders drop the space that opens a text.
         return str(self._decoder.decode(["a", piece]))[1:].encode()
+
+    def _longest_tokens_first(self, data: bytes) -> list[int]:
+        tokens = []
+        while data:
+            beginnings = (data[:end] for end in range(min(len(data), _LONGEST_MATCH), 0, -1))
+            found = next(filter(self._token_by_spelling.__contains__, beginnings), None)
+            if found is None:
+                raise RequestError(f"This model has no token for the byte {data[0]:#04x}.")
+            tokens.append(self._token_by_spelling[found])
+            data = data[len(found) :]
+        return tokens
+
+    @cached_property
+    def _token_by_spelling(self) -> dict[bytes, int]:
+        tokens = range(self._inner.get_vocab_size())
+        return {self.spell(token): token for token in tokens if token not in self._special}
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text has a lone surrogate at character {error.start}. Send valid Unicode."
+        ) from None
 
 
 def _mark_words_as_transformers_does(inner: tokenizers.Tokenizer, config: dict[str, Any]) -> None:

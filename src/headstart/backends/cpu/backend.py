@@ -67,6 +67,9 @@ class CpuBackend:
         self._plan.head(first, logits)
         return logits[:, : self._vocab_size]
 
+    def copy_page(self, source: int, target: int) -> None:
+        self._plan.copy_page(source, target)
+
     def take_profile(self) -> dict[str, float]:
         """Seconds spent in each kind of op since the last call."""
         return self._plan.take_profile()

@@ -1,1 +1,1 @@
-"""The OpenAI API."""
+"""The OpenAI API, with vLLM's extensions and our own."""

@@ -4,83 +4,101 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
+from headstart.engine.prompts import Prompt
 from headstart.errors import RequestError
+from headstart.sampling.params import SamplingParams
+from headstart.server.openai.formats import Constrained
+from headstart.text.conversation import Conversation, Tool
 
 # Fields that would change the answer but are not implemented, each with the values that ask for
 # nothing. Ignoring one would silently answer a different question. Other unknown fields pass.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
     "suffix": ("",),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "allowed_token_ids": (),
     "bad_words": ([],),
     "use_beam_search": (False,),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "truncate_prompt_tokens": (),
-    "prompt_logprobs": (),
     "cache_salt": (),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
+    "function_call": ("none", "auto"),
+    "chat_template": (),
+    "documents": ([],),
+    "truncation_side": ("left",),
+    "structural_tag": (),
+    "echo": (False,),  # in a chat
+    "tools": ([],),  # outside one
+    "choices": (),  # the library's names, which here belong in structured_outputs
+    "grammar": (),
+    "json_schema": (),
+    "regex": (),
 }
 
-
-class StreamOptions(BaseModel):
-    include_usage: bool | None = None
+_Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    ignore_eos: bool | None = None
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class GenerationBody(Constrained, Body):
+    n: Annotated[int, Field(ge=1, le=128)] | None = None
+    best_of: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
+    # These go to the engine under their own names.
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    logits_processors: list[str] | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: _Alternatives | None = None
+
     def options(self) -> dict[str, object]:
-        for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
-                raise RequestError(f"{name} is not supported. Leave it out.", name)
-        shared = ("max_tokens", "temperature", "top_k", "top_p", "seed", "ignore_eos")
-        return {name: getattr(self, name) for name in shared} | {"stop": self.stop or None}
+        refused = [name for name, value in (self.model_extra or {}).items() if _asks(name, value)]
+        if self.best_of not in (None, self.n or 1):
+            refused.append("best_of")
+        if refused:
+            raise RequestError(f"{refused[0]} is not supported here. Leave it out.", refused[0])
+        shared = GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys()
+        options = {name: getattr(self, name) for name in shared}
+        return options | self.constraint() | {"stop": self.stop or None}
 
 
-class CompletionBody(Body):
+class CompletionBody(GenerationBody):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-    logprobs: int | None = None
-    add_special_tokens: Literal[True] | None = None  # for the opposite, send token ids
+    logprobs: _Alternatives | None = None
+    echo: bool | None = None
 
     def prompts(self) -> list[Any]:
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if many else [self.prompt]
 
     def options(self) -> dict[str, object]:
+        options = super().options()
+        if self.echo and self.logprobs is not None:
+            options["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
         max_tokens = 16 if self.max_tokens is None else self.max_tokens
-        return super().options() | {"max_tokens": max_tokens, "logprobs": self.logprobs}
+        return options | {"max_tokens": max_tokens, "logprobs": self.logprobs}
 
 
 class ChatMessage(BaseModel):
@@ -90,12 +108,26 @@ class ChatMessage(BaseModel):
     content: str | list[dict[str, Any]] | None = None
 
 
-class ChatBody(Body):
+class _Templating(BaseModel):
+    tools: list[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def conversation(self, messages: list[ChatMessage]) -> Conversation:
+        return Conversation.take_from(dict(self), [message.model_dump() for message in messages])
+
+
+class ChatBody(GenerationBody, _Templating):
     messages: list[ChatMessage]
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
-    add_special_tokens: Literal[False] | None = None  # the template writes them
     logprobs: bool | None = None
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    top_logprobs: _Alternatives | None = None
+
+    def prompts(self) -> list[Any]:
+        return [self.conversation(self.messages)]
 
     def options(self) -> dict[str, object]:
         if self.top_logprobs and not self.logprobs:
@@ -104,3 +136,21 @@ class ChatBody(Body):
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         return options | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+
+
+class PromptBody(Body, _Templating):
+    """For the routes that take one prompt of any kind."""
+
+    prompt: str | list[StrictInt] | None = None
+    messages: list[ChatMessage] | None = None
+
+    def source(self) -> Prompt | Conversation:
+        if self.messages is None and self.prompt is not None:
+            return self.prompt
+        if self.prompt is None and self.messages is not None:
+            return self.conversation(self.messages)
+        raise RequestError("Give either prompt or messages.", "prompt")
+
+
+def _asks(name: str, value: object) -> bool:
+    return name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]

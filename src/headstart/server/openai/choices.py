@@ -1,44 +1,109 @@
 """How each endpoint words an answer, whole or in pieces."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Protocol
 
 from headstart.engine.completion import Completion
-from headstart.sampling.logprobs import TokenLogprob
+from headstart.engine.prompts import Echo
+from headstart.sampling.logprobs import TokenLogprob, token_name
+from headstart.text.tools import ToolCall
 
 Json = dict[str, object]
 
 
-class Wording(NamedTuple):
+class Wording(Protocol):
     id_prefix: str
     whole_object: str
     piece_object: str
-    whole: Callable[[Completion], Json]
-    piece: Callable[[Completion, bool], Json]  # the flag marks a choice's first piece
+
+    def whole(self, index: int, answer: Completion) -> Json: ...
+
+    def piece(self, index: int, piece: Completion, first: bool) -> Json: ...
+
+    def beside_choices(self, answer: Completion) -> Json: ...
+
+
+class TextWording:
+    id_prefix, whole_object, piece_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(
+        self, echoes: Sequence[Echo], logprobs: int | None, prompt_logprobs: int | None
+    ) -> None:
+        """`echoes` has one for each choice, or none at all."""
+        self._echoes, self._logprobs, self._prompt_logprobs = echoes, logprobs, prompt_logprobs
+
+    def whole(self, index: int, answer: Completion) -> Json:
+        return self.piece(index, answer, first=True)
+
+    def piece(self, index: int, piece: Completion, first: bool) -> Json:
+        echo = self._echoes[index] if self._echoes else Echo("", [], [])
+        choice: Json = {"text": echo.text + piece.text if first else piece.text, "logprobs": None}
+        if piece.logprobs is not None:
+            entries: list[TokenLogprob | None] = [*piece.logprobs]
+            names = [entry.token for entry in piece.logprobs]
+            offsets = [len(echo.text) + offset for offset in piece.text_offsets]
+            if first and self._echoes:
+                entries[:0] = piece.prompt_logprobs or ()
+                names[:0], offsets[:0] = map(token_name, echo.spellings), echo.offsets
+            choice["logprobs"] = {
+                "tokens": names,
+                "token_logprobs": [entry and _finite(entry) for entry in entries],
+                "top_logprobs": [
+                    entry and self._alternatives(name, entry)
+                    for name, entry in zip(names, entries, strict=True)
+                ],
+                "text_offset": offsets,
+            }
+        return choice | _prompt_logprobs(piece, self._prompt_logprobs)
+
+    def beside_choices(self, answer: Completion) -> Json:
+        return {}
+
+    def _alternatives(self, name: str, entry: TokenLogprob) -> dict[str, float]:
+        """Of tokens that are spelt alike, such as `a` and the byte 0x61, the likeliest stands."""
+        logprobs: dict[str, float] = {}
+        for other in entry.top[: self._logprobs]:
+            logprobs.setdefault(other.token, _finite(other))
+        logprobs.setdefault(name, _finite(entry))
+        return logprobs
+
+
+class ChatWording:
+    id_prefix, whole_object, piece_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, prompt_logprobs: int | None) -> None:
+        self._prompt_logprobs = prompt_logprobs
+
+    def whole(self, index: int, answer: Completion) -> Json:
+        message: Json = {"role": "assistant", "content": answer.text}
+        if answer.tool_calls:
+            calls = [_call(call) for call in answer.tool_calls]
+            message |= {"content": answer.text or None, "tool_calls": calls}
+        return {"message": message, "logprobs": _chat_logprobs(answer)}
+
+    def piece(self, index: int, piece: Completion, first: bool) -> Json:
+        # The role comes with the first token, not before it: load generators time the first chunk.
+        delta: Json = {"role": "assistant"} if first else {}
+        if piece.tool_calls:
+            delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.tool_calls]
+        if piece.text or not piece.tool_calls:
+            delta["content"] = piece.text
+        return {"delta": delta, "logprobs": _chat_logprobs(piece)}
+
+    def beside_choices(self, answer: Completion) -> Json:
+        return _prompt_logprobs(answer, self._prompt_logprobs)
 
 
 def _finite(entry: TokenLogprob) -> float:
     return max(entry.logprob, -9999.0)  # JSON has no minus infinity
 
 
-def _by_spelling(*ranked: TokenLogprob) -> dict[str, float]:
-    """Of tokens that are spelt alike, such as `a` and the byte 0x61, the likeliest stands."""
-    logprobs: dict[str, float] = {}
-    for entry in ranked:
-        logprobs.setdefault(entry.token, _finite(entry))
-    return logprobs
-
-
-def _text_choice(answer: Completion) -> Json:
-    logprobs = None
-    if answer.logprobs is not None:
-        logprobs = {
-            "tokens": [entry.token for entry in answer.logprobs],
-            "token_logprobs": [_finite(entry) for entry in answer.logprobs],
-            "top_logprobs": [_by_spelling(*entry.top, entry) for entry in answer.logprobs],
-            "text_offset": answer.text_offsets,
-        }
-    return {"text": answer.text, "logprobs": logprobs}
+def _call(call: ToolCall) -> Json:
+    """Clients concatenate every string of a stream, so the id and the name are sent only once."""
+    if not call.id:
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _chat_logprobs(answer: Completion) -> Json | None:
@@ -55,18 +120,15 @@ def _chat_logprobs(answer: Completion) -> Json | None:
     }
 
 
-def _chat_choice(answer: Completion) -> Json:
-    message = {"role": "assistant", "content": answer.text}
-    return {"message": message, "logprobs": _chat_logprobs(answer)}
+def _prompt_logprobs(answer: Completion, alternatives: int | None) -> Json:
+    """In vLLM's form, where each position's own token comes first."""
 
+    def by_id(entry: TokenLogprob) -> Json:
+        return {
+            str(e.token_id): {"logprob": _finite(e), "rank": e.rank, "decoded_token": e.token}
+            for e in (entry, *entry.top[:alternatives])
+        }
 
-def _chat_piece(piece: Completion, first: bool) -> Json:
-    # The role comes with the first token, not before it: load generators time the first chunk.
-    delta = {"role": "assistant", "content": piece.text} if first else {"content": piece.text}
-    return {"delta": delta, "logprobs": _chat_logprobs(piece)}
-
-
-TEXT = Wording(
-    "cmpl", "text_completion", "text_completion", _text_choice, lambda p, _: _text_choice(p)
-)
-CHAT = Wording("chatcmpl", "chat.completion", "chat.completion.chunk", _chat_choice, _chat_piece)
+    if alternatives is None or answer.prompt_logprobs is None:
+        return {}
+    return {"prompt_logprobs": [entry and by_id(entry) for entry in answer.prompt_logprobs]}

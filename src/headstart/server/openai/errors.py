@@ -1,19 +1,36 @@
 """Every failure in OpenAI's error format."""
 
 import json
+import logging
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from headstart.errors import Fault, HeadstartError, RequestError
+from headstart.errors import EngineError, Fault, HeadstartError, RequestError
 from headstart.server.openai.choices import Json
+
+logger = logging.getLogger(__name__)
 
 _FAULTS: dict[Fault, tuple[int, str | None]] = {
     Fault.INVALID: (400, None),
     Fault.TOO_LONG: (400, "context_length_exceeded"),
     Fault.UNKNOWN_MODEL: (404, "model_not_found"),
 }
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    """For the OpenAPI document."""
+
+    error: Problem
 
 
 def install_handlers(app: FastAPI) -> None:
@@ -38,6 +55,9 @@ def describe(error: Exception) -> tuple[int, Json]:
         status, message = error.status_code, f"{error.detail}. See /openapi.json for the API."
     elif not isinstance(error, HeadstartError):  # a bug, whose text may hold paths
         message = "The server failed on this request, and its log says why."
+    elif isinstance(error, EngineError) and error.__cause__:  # a plugin's bug, likewise
+        logger.error("%s", error, exc_info=error.__cause__)
+        message += " The server's log has the details."
     kind = "invalid_request_error" if status < 500 else "server_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -59,4 +79,4 @@ def _explain(error: RequestValidationError) -> RequestError:
 
 
 def _is_field_name(part: str) -> bool:
-    return part.isidentifier() and part != "str"
+    return part.isidentifier() and part not in ("str", "bool", "Tool")

@@ -3,79 +3,90 @@
 import logging
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from fastapi import Response
 from pydantic_core import to_json
 
 from headstart.engine.completion import Completion, join
+from headstart.engine.request import Request
 from headstart.errors import HeadstartError
 from headstart.server.openai.choices import Json, Wording
 from headstart.server.openai.errors import describe
+from headstart.server.served import Served
 
 logger = logging.getLogger(__name__)
 
-Pieces = AsyncGenerator[tuple[int, Completion]]
-
 
 class Reply:
-    def __init__(self, wording: Wording, model_name: str, pieces: Pieces) -> None:
-        self._wording, self._pieces = wording, pieces
+    """`requests` has `n` for each prompt, in order."""
+
+    def __init__(
+        self, served: Served, wording: Wording, requests: Sequence[Request], n: int
+    ) -> None:
+        self._runner, self._wording, self._requests, self._n = served.runner, wording, requests, n
         self._header: Json = {
             "id": f"{wording.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": model_name,
+            "model": served.name,
         }
-        self._received: dict[int, list[Completion]] = {}
 
     async def whole(self) -> Response:
-        async with aclosing(self._pieces):
-            async for index, piece in self._pieces:
-                self._received.setdefault(index, []).append(piece)
-        answers = {index: join(pieces) for index, pieces in sorted(self._received.items())}
+        wording, answers = self._wording, await self._runner.complete_async(self._requests)
         body = self._header | {
-            "object": self._wording.whole_object,
-            "choices": [_choice(i, a, self._wording.whole(a)) for i, a in answers.items()],
-            "usage": _usage(answers.values()),
+            "object": wording.whole_object,
+            "choices": [_choice(i, a, wording.whole(i, a)) for i, a in enumerate(answers)],
+            "usage": self._usage(answers),
         }
-        return Response(to_json(body), media_type="application/json")
+        return json_response(body | wording.beside_choices(answers[0]))
 
     async def events(self, *, include_usage: bool) -> AsyncGenerator[bytes]:
-        header = self._header | {"object": self._wording.piece_object}
+        wording, header = self._wording, self._header | {"object": self._wording.piece_object}
         if include_usage:
             header["usage"] = None
+        received: list[list[Completion]] = [[] for _ in self._requests]
         try:
-            async with aclosing(self._pieces):
-                async for index, piece in self._pieces:
-                    first = index not in self._received
-                    self._received.setdefault(index, []).append(piece)
-                    if first or piece.text or piece.logprobs or piece.finish_reason:
-                        choice = _choice(index, piece, self._wording.piece(piece, first))
-                        yield _event(header | {"choices": [choice]})
+            async with aclosing(self._runner.pieces_async(self._requests)) as pieces:
+                async for index, piece in pieces:
+                    first = not received[index]
+                    received[index].append(piece)
+                    news = piece.text or piece.tool_calls or piece.logprobs or piece.finish_reason
+                    if first or news:
+                        choice = _choice(index, piece, wording.piece(index, piece, first))
+                        yield _event(header | {"choices": [choice]} | wording.beside_choices(piece))
             if include_usage:
-                usage = _usage(map(join, self._received.values()))
-                yield _event(header | {"choices": [], "usage": usage})
+                yield _event(header | {"choices": [], "usage": self._usage([*map(join, received)])})
         except Exception as error:  # too late for a status
             if not isinstance(error, HeadstartError):
                 logger.exception("A stream failed")
             yield _event(describe(error)[1])
         yield b"data: [DONE]\n\n"
 
+    def _usage(self, answers: Sequence[Completion]) -> Json:
+        prompts = answers[:: self._n]
+        return usage(
+            sum(answer.prompt_tokens for answer in prompts),
+            sum(answer.cached_tokens for answer in prompts),
+            sum(len(answer.token_ids) for answer in answers),
+        )
 
-def _choice(index: int, answer: Completion, content: Json) -> Json:
-    return {"index": index, **content, "finish_reason": answer.finish_reason}
 
-
-def _usage(answers: Iterable[Completion]) -> Json:
-    counts = [(a.prompt_tokens, len(a.token_ids), a.cached_tokens) for a in answers]
-    prompt, completion, cached = map(sum, zip(*counts, strict=True))
+def usage(prompt: int, cached: int, completion: int = 0) -> Json:
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
     }
+
+
+def json_response(body: Json) -> Response:
+    return Response(to_json(body, inf_nan_mode="null"), media_type="application/json")
+
+
+def _choice(index: int, answer: Completion, content: Json) -> Json:
+    return {"index": index, **content, "finish_reason": answer.finish_reason}
 
 
 def _event(body: Json) -> bytes:

@@ -1,0 +1,136 @@
+import sys
+import time
+from contextlib import closing, suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from headstart.cli import options
+from headstart.errors import RequestError
+
+if TYPE_CHECKING:
+    from headstart.llm import LLM
+
+_HELP = """\
+/retry  answer the last message again    /undo  forget the last exchange
+/reset  forget the conversation          /exit  leave (or Ctrl-D)
+Ctrl-C stops a reply. Put several lines between two lines of three quotes (\"\"\")."""
+
+# The oldest exchanges are dropped until this share of the context, or max_tokens, is left to reply.
+_LEAST_ROOM = 1 / 8
+
+# A model could otherwise move the cursor, or retitle the window.
+_CONTROL_CHARACTERS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
+
+
+@options.with_settings()
+@options.with_sampling()
+def chat(
+    model: options.Model,
+    system: Annotated[str | None, Option(help="A system message to open with.")] = None,
+    max_tokens: Annotated[int, Option(min=1, help="The most tokens in a reply.")] = 1024,
+    *,
+    sampling: options.Values,
+    settings: options.Values,
+) -> None:
+    """Chat with a model in the terminal."""
+    from headstart.llm import LLM
+
+    with suppress(ImportError):
+        import_module("readline")  # gives `input` line editing, and earlier lines on the arrow keys
+    with LLM(model, **settings) as llm:
+        _Chat(llm, system, sampling | {"max_tokens": max_tokens}).run()
+
+
+class _Chat:
+    """Replies go to standard output, and all else to standard error."""
+
+    def __init__(self, llm: "LLM", system: str | None, sampling: options.Values) -> None:
+        from rich.console import Console
+
+        self._llm, self._sampling = llm, sampling
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._history: list[dict[str, str]] = []  # the user and the assistant in turns
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        # Finds a bad flag or a missing template before the user has typed anything.
+        llm.stream([*self._opening, {"role": "user", "content": ""}], **sampling).close()
+
+    def run(self) -> None:
+        self._note("Type a message, or /help.")
+        while True:
+            try:
+                if not self._obey(_read_message()):
+                    return
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                self._note("\nCtrl-D or /exit leaves.")
+            except RequestError as error:
+                self._console.print(str(error), style="red")
+
+    def _obey(self, line: str) -> bool:
+        match line.strip():
+            case "/exit" | "/quit":
+                return False
+            case "/reset":
+                self._history.clear()
+                self._note("The conversation is forgotten.")
+            case "/undo" | "/retry" if not self._history:
+                self._note("Nothing has been said yet.")
+            case "/undo":
+                del self._history[-2:]
+                self._note("The last exchange is forgotten.")
+            case "/retry":
+                self._answer(self._history[:-1])
+            case command if command.startswith("/") and command[1:].isalpha():
+                self._note(_HELP)
+            case "":
+                pass
+            case _:
+                self._answer([*self._history, {"role": "user", "content": line}])
+        return True
+
+    def _answer(self, turns: list[dict[str, str]]) -> None:
+        kept = self._fitting(turns)
+        pieces, arrivals, ending = [], [], ""
+        start = time.perf_counter()
+        with closing(self._llm.stream(self._opening + kept, **self._sampling)) as stream:
+            if len(kept) < len(turns):
+                self._note(f"The oldest {len(turns) - len(kept)} messages no longer fit.")
+            try:
+                for piece in stream:
+                    arrivals.append(time.perf_counter() - start)
+                    pieces.append(piece)
+                    print(piece.text.translate(_CONTROL_CHARACTERS), end="", flush=True)
+            except KeyboardInterrupt:
+                ending = " · stopped"
+        print(flush=True)
+        if not pieces:
+            return
+        self._history = [*kept, {"role": "assistant", "content": "".join(map(str, pieces))}]
+        last, count = pieces[-1], len(pieces)
+        rate = f" at {(count - 1) / (arrivals[-1] - arrivals[0]):.0f} a second" if count > 1 else ""
+        self._note(
+            f"First token in {arrivals[0]:.2f} s ({last.prompt_tokens} read, {last.cached_tokens} "
+            f"of them cached) · {count} tokens{rate}"
+            f"{' · cut at the limit' if last.finish_reason == 'length' else ending}\n"
+        )
+
+    def _fitting(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
+        context = self._llm.context
+        most = context - min(self._sampling["max_tokens"], context * _LEAST_ROOM)
+        while len(turns) > 1 and len(self._llm.tokenize(self._opening + turns)) > most:
+            turns = turns[2:]
+        return turns
+
+    def _note(self, text: str) -> None:
+        self._console.print(text, style="dim")
+
+
+def _read_message() -> str:
+    shown = sys.stdin.isatty()
+    line = input(">>> " * shown)
+    if line.strip() != '"""':
+        return line
+    return "\n".join(iter(lambda: input("... " * shown), '"""'))

@@ -1,0 +1,134 @@
+"""Compiles grammars for one vocabulary, and follows an answer through one, token by token."""
+
+import json
+import string
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from headstart import _native
+from headstart.constraints.grammars import Grammar
+from headstart.constraints.stack import on_deep_stack
+from headstart.errors import RequestError
+from headstart.sampling.params import Logits
+from headstart.text.tokenizer import Tokenizer
+
+_CACHED_GRAMMARS = 64
+
+# A grammar that allows endless whitespace or digits lets a model fill its whole answer with them.
+# After this many bytes of one kind, it has to move on if the grammar allows anything else.
+_FILLERS, _LONGEST_RUN = (string.whitespace.encode(), string.digits.encode()), 64
+
+
+class _Vocabulary:
+    """Ours in the shape that llguidance reads, so that it judges the very bytes that we send."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = [tokenizer.spell(token) for token in range(size)]
+        self.end_tokens = sorted(token for token in tokenizer.end_tokens if 0 <= token < size)
+        if not self.end_tokens:
+            raise RequestError(
+                "This model has no end token, which constraints need. Set eos_token_id in its "
+                "generation_config.json."
+            )
+        self.eos_token_id = self.end_tokens[0]
+        self.special_token_ids = [*filter(tokenizer.is_special, range(size)), *self.end_tokens]
+        # Those that are not plain text to llguidance, which marks special ones with the byte 0xff.
+        self.unusual = {i for i, spelt in enumerate(self.tokens) if not spelt or b"\xff" in spelt}
+        self.unusual.update(self.special_token_ids)
+        self.filler_masks = [
+            sum(1 << i for i, spelt in enumerate(self.tokens) if spelt and not spelt.strip(filler))
+            for filler in _FILLERS
+        ]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode_exactly(text.decode())
+
+
+class Constraint:
+    """One answer's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher, vocabulary: _Vocabulary, param: str) -> None:
+        self._matcher, self._vocabulary, self._param = matcher, vocabulary, param
+        self._runs = [0] * len(_FILLERS)
+        self._forced: list[int] | None = None  # these two are for the present place, once known
+        self._bits: bytes | None = None
+
+    def allows(self, token: int) -> bool:
+        """Always agrees with `mask`."""
+        if forced := self.forced_tokens():
+            return token == forced[0]
+        if token in self._vocabulary.unusual or max(self._runs) >= _LONGEST_RUN:
+            return bool(self._allowed()[token // 8] >> token % 8 & 1)
+        return self._matcher.validate_tokens([token]) == 1
+
+    def mask(self, logits: Logits) -> None:
+        _native.mask_logits(logits, self._allowed())
+
+    def accept(self, token: int) -> bool:
+        """Move past a token. Returns whether the answer is then complete."""
+        self._matcher.consume_token(token)
+        self._check()
+        self._forced = self._bits = None
+        spelt = self._vocabulary.tokens[token]
+        for index, filler in enumerate(_FILLERS):
+            before = len(spelt.rstrip(filler))
+            self._runs[index] = len(spelt) - before + (0 if before else self._runs[index])
+        return self._matcher.is_stopped()
+
+    def forced_tokens(self) -> list[int]:
+        if self._forced is None:
+            self._forced = self._matcher.compute_ff_tokens()
+        return self._forced
+
+    def _allowed(self) -> bytes:
+        if self._bits is None:
+            bits = self._matcher.compute_bitmask()
+            self._check()
+            for run, filler in zip(self._runs, self._vocabulary.filler_masks, strict=True):
+                if run >= _LONGEST_RUN and (others := int.from_bytes(bits, "little") & ~filler):
+                    bits = others.to_bytes(len(bits), "little")
+            self._bits = bits
+        return self._bits
+
+    def _check(self) -> None:
+        """A matcher that has failed allows the end token, which would pass for a valid end."""
+        if self._matcher.is_error():
+            raise RequestError(
+                f"The constraint cannot be followed any further: {self._matcher.get_error()}. "
+                "Simplify it.",
+                self._param,
+            )
+
+
+class Compiler:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._vocabulary = vocabulary = _Vocabulary(tokenizer, vocab_size)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.end_tokens)
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def start(self, grammar: Grammar) -> Constraint:
+        try:
+            matcher = self._compiled(grammar.lark)
+        except RequestError as error:
+            message = f"The constraint from {grammar.param} cannot be enforced: {error}"
+            raise RequestError(message, grammar.param) from None
+        return Constraint(matcher.deep_copy(), self._vocabulary, grammar.param)
+
+    def _compile(self, lark: str) -> LLMatcher:
+        def compile_and_try() -> LLMatcher:
+            # Wrapped, or text that opens with a brace would be read as such a wrapper itself.
+            wrapped = json.dumps({"grammars": [{"lark_grammar": lark}]})
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(self._tokenizer, wrapped, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # a grammar that matches nothing fails only now
+            return matcher
+
+        matcher = on_deep_stack(lark, compile_and_try)
+        # A warning means that some part of the grammar is ignored.
+        if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
+            raise RequestError(problem[:500])
+        return matcher

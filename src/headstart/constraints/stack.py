@@ -1,0 +1,33 @@
+"""llguidance recurses along a grammar's references, and a stack overflow would end the process."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from headstart.errors import RequestError
+
+Result = TypeVar("Result")
+
+MOST_CHARACTERS = 262_144
+# A chain of 5,000 rules overflows the usual 8 MiB. The stack is reserved, and seldom touched.
+_LEAST_STACK_BYTES, _STACK_BYTES_PER_CHARACTER = 8 << 20, 2048
+
+_sizing = threading.Lock()  # the size of a new thread's stack is one setting for the process
+
+
+def on_deep_stack(grammar: str, work: Callable[[], Result]) -> Result:
+    """Do `work` on a stack that is deep enough for any grammar of this length."""
+    if len(grammar) > MOST_CHARACTERS:
+        raise RequestError(
+            f"it takes {len(grammar)} characters, and the limit is {MOST_CHARACTERS}. Shorten it."
+        )
+    size = _LEAST_STACK_BYTES + len(grammar) * _STACK_BYTES_PER_CHARACTER
+    with ThreadPoolExecutor(1, "headstart-grammar") as thread:
+        with _sizing:
+            usual = threading.stack_size(size >> 20 << 20)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()

@@ -1,0 +1,115 @@
+"""From each kind of prompt to token ids that fit the model, and back."""
+
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from headstart.errors import Fault, RequestError
+from headstart.sampling.params import SamplingParams
+from headstart.text.conversation import Conversation, Message
+from headstart.text.stream import TextStream
+from headstart.text.template import ChatTemplate
+from headstart.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+
+class Echo(NamedTuple):
+    """A prompt as the model read it."""
+
+    text: str
+    spellings: list[bytes]  # for each token, what it adds to the text
+    offsets: list[int]
+
+
+class Prompts:
+    def __init__(self, folder: Path, vocab_size: int, context: int) -> None:
+        self.vocab_size, self.context = vocab_size, context
+        self.tokenizer = Tokenizer(folder)
+        self.template = ChatTemplate(folder, self.tokenizer.named_tokens)
+
+    def encode(
+        self, prompt: Prompt | Conversation, *, add_special_tokens: bool | None = None
+    ) -> list[int]:
+        """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
+        if conversation := as_conversation(prompt):  # its template writes the start token itself
+            prompt, add_special_tokens = (
+                self.template.render(conversation),
+                bool(add_special_tokens),
+            )
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
+        return self.token_ids(prompt, "prompt", "a string or a list of token ids or of messages")
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(self.token_ids(tokens, "tokens"))
+
+    def token_ids(self, given: Any, param: str, kind: str = "a list of token ids") -> list[int]:
+        tokens = integers(given, param, kind)
+        self.check_range(tokens, param)
+        return tokens
+
+    def check_range(self, tokens: Collection[int], param: str) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"The token id {token} is out of range. Use 0 to {self.vocab_size - 1}.", param
+                )
+
+    def fit(self, prompt: Prompt | Conversation, params: SamplingParams) -> list[int]:
+        """The tokens to read, cut only if the request asks for that."""
+        tokens = self.encode(prompt, add_special_tokens=params.add_special_tokens)
+        keep = params.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(1, self.context - (1 if params.max_tokens is None else params.max_tokens))
+        if keep is not None:
+            del tokens[: max(0, len(tokens) - keep)]
+        self.check_fit(tokens, answer_tokens=params.max_tokens != 0)
+        return tokens
+
+    def check_fit(self, tokens: Sequence[int], answer_tokens: int = 0) -> None:
+        if not tokens:
+            raise RequestError("The prompt is empty. Give at least one token.", "prompt")
+        if len(tokens) + answer_tokens > self.context:
+            raise RequestError(
+                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}, "
+                "the answer included. Shorten the prompt, or load the model with a larger context.",
+                "prompt",
+                Fault.TOO_LONG,
+            )
+        self.check_range(tokens, "prompt")  # a tokenizer can have more tokens than its model
+
+    def echo(self, prompt: object, tokens: Sequence[int]) -> Echo:
+        """What the tokenizer itself put before a text, a start token or a space, is left out."""
+        spellings = [self.tokenizer.spell(token) for token in tokens]
+        if isinstance(prompt, str):
+            given = prompt.encode()
+            for index, token in enumerate(tokens):
+                if given.endswith(b"".join(spellings)):
+                    break
+                if not self.tokenizer.is_special(token):
+                    if self.tokenizer.pads_first_word:
+                        spellings[index] = spellings[index].removeprefix(b" ")
+                    break
+                spellings[index] = b""
+        stream, parts, offsets = TextStream(), [], []
+        for count, spelling in enumerate(spellings, 1):
+            parts.append(stream.push(spelling, last=count == len(tokens)))
+            offsets.append(stream.offset)
+        return Echo("".join(parts), spellings, offsets)
+
+
+def as_conversation(prompt: object) -> Conversation | None:
+    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        return Conversation(messages=prompt)
+    return prompt if isinstance(prompt, Conversation) else None
+
+
+def integers(given: Any, param: str, kind: str) -> list[int]:
+    try:
+        if not isinstance(given, bytes | str):
+            return [operator.index(item) for item in given]
+    except TypeError:
+        pass
+    raise RequestError(f"{param} must be {kind}.", param)

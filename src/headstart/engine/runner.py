@@ -1,0 +1,88 @@
+"""A loaded model on its thread, as callers on other threads and event loops use it."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from contextlib import aclosing, closing
+from queue import SimpleQueue
+from typing import Self, TypeVar
+
+from headstart.engine.budget import TimedBudget
+from headstart.engine.completion import Completion, join
+from headstart.engine.engine import Engine
+from headstart.engine.loading import load
+from headstart.engine.request import Request
+from headstart.engine.thread import Delivery, EngineThread, Mailbox
+from headstart.settings import Settings
+
+Piece = tuple[int, Completion]  # with its request's index
+Prepared = TypeVar("Prepared")
+
+
+class Runner:
+    """Closing a generator of pieces cancels its requests, and so does an error in one of them."""
+
+    def __init__(self, model: str, settings: Settings) -> None:
+        _, self.intake, backend = load(model, settings)
+        self.prompts = self.intake.prompts
+        engine = Engine(backend, TimedBudget(), prefix_cache=settings.prefix_cache)
+        self._thread = EngineThread(engine)
+        # Also runs at exit, which must not find the thread inside a native call.
+        self.close = weakref.finalize(self, self._thread.close)
+
+    @property
+    def healthy(self) -> bool:
+        return self._thread.end_reason is None
+
+    def pieces(self, requests: Sequence[Request]) -> Generator[Piece, None, None]:
+        inbox: SimpleQueue[Delivery] = SimpleQueue()
+        with _Submission(self._thread, requests, Mailbox(inbox.put)) as submission:
+            while submission.unfinished:
+                yield submission.open(inbox.get())
+
+    async def pieces_async(self, requests: Sequence[Request]) -> AsyncGenerator[Piece]:
+        inbox: asyncio.Queue[Delivery] = asyncio.Queue()
+        mailbox = Mailbox(inbox.put_nowait, asyncio.get_running_loop())
+        with _Submission(self._thread, requests, mailbox) as submission:
+            while submission.unfinished:
+                yield submission.open(await inbox.get())
+
+    def complete(self, requests: Sequence[Request]) -> list[Completion]:
+        with closing(self.pieces(requests)) as pieces:
+            return _joined(list(pieces), len(requests))
+
+    async def complete_async(self, requests: Sequence[Request]) -> list[Completion]:
+        async with aclosing(self.pieces_async(requests)) as pieces:
+            return _joined([piece async for piece in pieces], len(requests))
+
+    async def prepare(self, make: Callable[[], Prepared]) -> Prepared:
+        """Tokenize and compile off the event loop. Raises while a reply can still say why."""
+        self._thread.check()
+        return await asyncio.to_thread(make)
+
+
+class _Submission:
+    def __init__(self, thread: EngineThread, requests: Sequence[Request], mailbox: Mailbox) -> None:
+        self._thread, self._requests, self.unfinished = thread, requests, len(requests)
+        thread.submit(requests, mailbox)
+
+    def open(self, delivery: Delivery) -> Piece:
+        index, outcome = delivery
+        if isinstance(outcome, Exception):
+            raise outcome
+        self.unfinished -= outcome.finish_reason is not None
+        return index, outcome
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.unfinished:
+            self._thread.cancel(self._requests)
+
+
+def _joined(pieces: list[Piece], requests: int) -> list[Completion]:
+    answers: list[list[Completion]] = [[] for _ in range(requests)]
+    for index, piece in pieces:
+        answers[index].append(piece)
+    return [join(answer) for answer in answers]

@@ -1,0 +1,147 @@
+"""Separates tool calls from prose as a reply streams, in the Hermes and Llama 3 formats.
+
+A call is a JSON object that names an offered function. It follows <tool_call>, or another call, or
+opens the reply. Whatever turns out not to be one is passed on as prose, unchanged.
+"""
+
+import json
+import re
+import uuid
+from collections.abc import Callable, Collection
+
+from headstart.text.stream import unfinished_match
+from headstart.text.tools import CLOSING_TAG, OPENING_TAG, ToolCall, join_calls
+
+_LEAD = re.compile(rf"\s*(?P<tag>{OPENING_TAG}\s*)?")
+_NAME = r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"(?P<name>[^"]*)"'
+_NAMED = re.compile(_NAME)
+_UP_TO_ARGUMENTS = re.compile(_NAME + r'\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
+_NO_CALL = re.compile(r'[^{]|\{\s*(?:[^\s"]|"(?!(?:name|type|arguments|parameters)")[^"]*")')
+_TRAIL = re.compile(rf"\s*(?:{CLOSING_TAG})?[\s;]*")
+
+
+class CallParser:
+    """Each `_read_*` method is a state. It returns whether the next state should run at once."""
+
+    def __init__(self, names: Collection[str], *, several: bool) -> None:
+        self._names, self._several = names, several
+        self._state: Callable[[bool], bool] = self._read_prose
+        self._unread, self._prose = "", ""
+        self._pieces: list[ToolCall] = []
+        self._nesting = _Nesting()
+        self._in_prose = False  # where only a tag can open a call
+        self.calls = 0
+        self.finished = False  # the one call that was allowed is complete
+
+    def push(self, text: str, *, last: bool) -> tuple[str, list[ToolCall]]:
+        """The prose and the pieces of calls that may now be sent."""
+        self._unread += text
+        self._prose, self._pieces = "", []
+        while not self.finished and self._state(last):
+            pass
+        return self._prose, join_calls(self._pieces)
+
+    def _read_prose(self, last: bool) -> bool:
+        text = self._unread
+        if not self._in_prose and text.lstrip().startswith("{"):
+            return self._enter(self._read_head)
+        if OPENING_TAG in text:
+            self._pass_on(len(text[: text.index(OPENING_TAG)].rstrip()))
+            return self._enter(self._read_head)
+        # Whitespace is held too, since it is dropped if a call follows.
+        safe = text if last else text[: unfinished_match(text, OPENING_TAG)].rstrip()
+        self._pass_on(len(safe))
+        return False
+
+    def _read_head(self, last: bool) -> bool:
+        lead = _LEAD.match(self._unread)
+        assert lead
+        body = self._unread[lead.end() :]
+        named = _NAMED.match(body)
+        if not _NO_CALL.match(body) and (not named or named["name"] in self._names):
+            if head := _UP_TO_ARGUMENTS.match(body):
+                self._open(head["name"], "", lead.end() + head.end())
+                return self._enter(self._read_arguments)
+            # In any other order, the object has to be whole before it can be judged.
+            end = _Nesting().end_in(body)
+            if end is None and not last:
+                return False
+            if end and (call := self._whole_call(body[:end])):
+                self._open(*call, lead.end() + end)
+                return self._end_call()
+        self._pass_on(lead.end() if lead["tag"] else lead.end() + 1)
+        return self._enter(self._read_prose)
+
+    def _read_arguments(self, last: bool) -> bool:
+        end = self._nesting.end_in(self._unread)
+        if arguments := self._take(end):
+            self._pieces.append(ToolCall(index=self.calls - 1, arguments=arguments))
+        return end is not None and self._enter(self._read_tail, depth=1)
+
+    def _read_tail(self, last: bool) -> bool:
+        end = self._nesting.end_in(self._unread)
+        self._take(end)
+        return end is not None and self._end_call()
+
+    def _read_trail(self, last: bool) -> bool:
+        trail = _TRAIL.match(self._unread)
+        assert trail
+        if CLOSING_TAG.startswith(self._unread[trail.end() :]):
+            return False
+        self._take(trail.end())
+        return self._enter(self._read_prose)
+
+    def _whole_call(self, text: str) -> tuple[str, str] | None:
+        try:
+            call = json.loads(text)
+        except (ValueError, RecursionError):
+            return None
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+        if not isinstance(name, str) or name not in self._names:
+            return None
+        return name, arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+    def _open(self, name: str, arguments: str, length: int) -> None:
+        self._take(length)
+        call_id = f"call_{uuid.uuid4().hex[:24]}"
+        self._pieces.append(ToolCall(index=self.calls, id=call_id, name=name, arguments=arguments))
+        self.calls += 1
+
+    def _end_call(self) -> bool:
+        self.finished, self._in_prose = not self._several, False
+        return self._enter(self._read_trail)
+
+    def _enter(self, state: Callable[[bool], bool], depth: int = 0) -> bool:
+        self._state, self._nesting = state, _Nesting(depth)
+        return True
+
+    def _pass_on(self, length: int) -> None:
+        self._prose += self._take(length)
+        self._in_prose |= length > 0
+
+    def _take(self, length: int | None) -> str:
+        taken = self._unread[:length]
+        self._unread = self._unread[len(taken) :]
+        return taken
+
+
+class _Nesting:
+    """Follows the braces of a JSON object that arrives in parts."""
+
+    def __init__(self, depth: int = 0) -> None:
+        self._depth, self._quoted, self._escaped = depth, False, False
+
+    def end_in(self, part: str) -> int | None:
+        """Where in this part the object ends, if it does."""
+        for index, character in enumerate(part):
+            if self._escaped:
+                self._escaped = False
+            elif character == '"':
+                self._quoted = not self._quoted
+            elif self._quoted:
+                self._escaped = character == "\\"
+            elif character in "{}":
+                self._depth += 1 if character == "{" else -1
+                if self._depth == 0:
+                    return index + 1
+        return None
