@@ -6,7 +6,15 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 VOCAB = 391  # no multiple of any tile
 BOS, EOS = 0, 1
@@ -43,6 +51,28 @@ def save_tokenizer(folder, tokenizer):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     ).save_pretrained(folder)
+
+
+def save_llama_2_tokenizer(folder, **config):
+    pieces = ["<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += [f"▁word{i}" for i in range(VOCAB - len(pieces))]
+    model = models.BPE(
+        {piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True
+    )
+    source = Tokenizer(model)
+    source.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    source.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    save_tokenizer(folder, source)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", **config)
 
 
 def llama(**changes):

@@ -4,6 +4,7 @@ import shutil
 import checkpoints
 import pytest
 from hypothesis import settings
+from serving import running_server
 
 from headstart import LLM
 
@@ -28,3 +29,9 @@ def editable(tiny, tmp_path):
 def llm(tiny):
     with LLM(tiny) as loaded:
         yield loaded
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    with running_server(tiny) as running:
+        yield running

@@ -1,5 +1,7 @@
 """The real server, in a process of its own on a free loopback port."""
 
+import http.client
+import json
 import re
 import subprocess
 import sys
@@ -12,13 +14,14 @@ from types import SimpleNamespace
 import openai
 
 HEADSTART = [sys.executable, "-m", "headstart"]
+MESSAGES = [{"role": "user", "content": "héllo"}]
 
 
 @contextmanager
-def running_server(model, *flags):
+def running_server(model, *flags, cwd=None, expect_traceback=False):
     with tempfile.NamedTemporaryFile("w") as log:
         command = [*HEADSTART, "serve", str(model), "--port", "0", *flags]
-        process = subprocess.Popen(command, stderr=log)
+        process = subprocess.Popen(command, stderr=log, cwd=cwd)
         read_log = Path(log.name).read_text
         try:
             while not (found := re.search(r"Serving .* at (http://\S+:(\d+)/v1)", read_log())):
@@ -31,4 +34,34 @@ def running_server(model, *flags):
         finally:
             process.terminate()
             process.wait(60)
-        assert "Traceback" not in read_log(), read_log()
+        assert ("Traceback" in read_log()) == expect_traceback, read_log()
+
+
+def complete(server, prompt="An object", **options):
+    return server.client.completions.create(model=server.model, prompt=prompt, **options)
+
+
+def chat(server, messages=MESSAGES, **options):
+    return server.client.chat.completions.create(model=server.model, messages=messages, **options)
+
+
+def fetch(server, path, body=None, content_type="application/json"):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    body = json.dumps(body) if isinstance(body, dict) else body
+    connection.request(
+        "GET" if body is None else "POST", path, body, {"Content-Type": content_type}
+    )
+    with connection.getresponse() as response:
+        return response.status, response.read()
+
+
+def post(server, path, **body):
+    status, reply = fetch(server, path, body)
+    assert status == 200, reply
+    return json.loads(reply)
+
+
+def refusal(server, path, **body):
+    status, reply = fetch(server, path, body)
+    assert status == 400, reply
+    return json.loads(reply)["error"]

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -34,6 +35,31 @@ def test_generate_prints_the_librarys_answer(tiny, llm):
     assert printed == llm.generate("An object", **options).text + "\n"
     printed = run("generate", tiny, "-", "--chat", *flags, input=b"Hi").stdout.decode()
     assert printed == llm.chat([{"role": "user", "content": "Hi"}], **options).text + "\n"
+
+
+def test_chat_keeps_its_history_and_obeys_commands(tiny, llm):
+    def said(*texts):
+        roles = ["system", *["user", "assistant"] * 2]
+        messages = [{"role": r, "content": text} for r, text in zip(roles, texts, strict=False)]
+        return llm.chat(messages, max_tokens=9, seed=1).text
+
+    first = said("Be brief.", "Hi")
+    second = said("Be brief.", "Hi", first, "a\nb")
+    lines = ["Hi", "", "Oops", "/undo", '"""', "a", "b", '"""', "/retry", "/what", "/reset", "Hi"]
+    flags = "--system", "Be brief.", "--max-tokens", 9, "--seed", 1
+    done = run("chat", tiny, *flags, input="\n".join([*lines, "/exit", "unread"]).encode())
+    replies = [first, said("Be brief.", "Hi", first, "Oops"), second, second, first]
+    assert done.stdout.decode() == re.sub("[\0-\b\v-\x1f\x7f-\x9f]", "", "\n".join([*replies, ""]))
+    assert len(re.findall(rb"First token in [\d.]+ s .* 9 tokens at \d+", done.stderr)) == 5
+    assert (done.returncode, b"/reset  forget" in done.stderr) == (0, True)
+
+
+def test_chat_outlives_a_full_context_and_an_overlong_message(tiny):
+    lines = ["Hello there"] * 5 + ["word " * 200, "Hi"]
+    done = run("chat", tiny, "--context", 100, "--max-tokens", 9, input="\n".join(lines).encode())
+    assert re.search(rb"(?s)no longer fit.*context holds 100.*First token", done.stderr)
+    assert (done.returncode, done.stderr.count(b"First token")) == (0, 6)
+    assert_fails(run("chat", tiny, "--top-p", 2, input=b""), "top_p is 2")
 
 
 def test_a_prompt_that_is_not_utf_8(tiny):

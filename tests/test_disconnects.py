@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import openai
@@ -12,10 +13,12 @@ import pytest
 import uvicorn
 
 from headstart.backends.cpu.backend import CpuBackend
+from headstart.engine.runner import Runner
 from headstart.engine.thread import EngineThread
-from headstart.llm import AsyncLLM
 from headstart.server.app import create_app
 from headstart.server.listener import listen, url_of
+from headstart.server.served import Served
+from headstart.settings import Settings
 
 
 def wait_until(condition):
@@ -27,10 +30,12 @@ def wait_until(condition):
 
 @pytest.fixture
 def served(tiny):
-    with AsyncLLM(tiny, kv_tokens=1024) as llm, listen("127.0.0.1", 0) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(llm, "tiny"), log_config=None, ws="none"))
+    runner = Runner(str(tiny), Settings(kv_tokens=1024))
+    app = create_app(Served(runner, "tiny"))
+    with closing(runner), listen("127.0.0.1", 0) as listener:
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
         view = SimpleNamespace(
-            engine=llm._thread._engine, url=url_of(listener), address=listener.getsockname()
+            engine=runner._thread._engine, url=url_of(listener), address=listener.getsockname()
         )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -46,16 +51,28 @@ def test_connections_send_each_token_at_once():
             assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
-def send(served, **body):
+def send(served, path, **body):
     connection = http.client.HTTPConnection(*served.address)
     body = json.dumps({"max_tokens": 999, "ignore_eos": True} | body)
-    connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+    connection.request("POST", path, body, {"Content-Type": "application/json"})
     return connection
 
 
-@pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("phase", ["queued", "reading", "decoding"])
-def test_a_client_that_leaves_frees_its_request_within_a_step(served, monkeypatch, phase, stream):
+@pytest.mark.parametrize(
+    ("path", "phase", "fields"),
+    [
+        *(
+            ("/v1/completions", phase, {"stream": stream})
+            for phase in ("queued", "reading", "decoding")
+            for stream in (True, False)
+        ),
+        ("/v1/completions", "reading", {"n": 2}),
+        ("/v1/completions", "decoding", {"guided_regex": "[ab]{999}", "stream": True}),
+        ("/v1/logits", "reading", {}),
+        ("/v1/score", "reading", {"continuations": [[1], [2]]}),
+    ],
+)
+def test_a_client_that_leaves_is_dropped_within_a_step(served, monkeypatch, path, phase, fields):
     scheduler, steps, cancels = served.engine.scheduler, [], []
     permits, step, cancel = threading.Semaphore(0), CpuBackend.step, EngineThread.cancel
 
@@ -74,7 +91,7 @@ def test_a_client_that_leaves_frees_its_request_within_a_step(served, monkeypatc
 
     # The second of two such prompts finds no room in the pool, and waits.
     prompt = {"queued": [[5] * 900, [6] * 900], "reading": [5] * 900, "decoding": [5]}[phase]
-    connection = send(served, prompt=prompt, stream=stream)
+    connection = send(served, path, prompt=prompt, **fields)
     wait_until(lambda: steps)
     if phase == "decoding":
         take_step()

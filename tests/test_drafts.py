@@ -1,7 +1,7 @@
 import pytest
+from stepping import record_steps
 
 from headstart import LLM
-from headstart.backends.cpu.backend import CpuBackend
 from headstart.sampling.drafts import Drafter
 
 DOCUMENT = list(range(100, 200))
@@ -38,8 +38,7 @@ def test_a_loop_is_drafted_past_the_end_of_the_text_but_not_of_the_answer():
 
 @pytest.mark.parametrize("temperature", [0, 0.05])
 def test_speculation_saves_steps_and_changes_nothing_else(tiny, monkeypatch, temperature):
-    steps, step = [], CpuBackend.step
-    monkeypatch.setattr(CpuBackend, "step", lambda *a: (steps.append(a), step(*a)))
+    steps = record_steps(monkeypatch)
     options = {"temperature": temperature, "seed": 1, "logprobs": 2, "ignore_eos": True}
     answers, counts = [], []
     for speculation in (False, True):

@@ -1,5 +1,6 @@
 """The library, as its users call it."""
 
+import asyncio
 import gc
 import subprocess
 import sys
@@ -7,15 +8,20 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 import transformers
 from checkpoints import EOS, VOCAB, edit_json, log_softmax, random_tokens, reference_logprobs
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from serving import MESSAGES
 
-from headstart import LLM, EngineError, RequestError
+from headstart import LLM, AsyncLLM, EngineError, RequestError
 from headstart.backends.cpu.backend import CpuBackend
+from headstart.llm import ChatOptions
+from headstart.sampling.params import SamplingParams
+from headstart.text.conversation import Conversation
 
 GREEDY = {"temperature": 0, "max_tokens": 20, "ignore_eos": True}
 
@@ -130,6 +136,40 @@ def test_the_context_caps_the_answer_and_refuses_a_longer_prompt(tiny):
             llm.generate([5] * 70)
 
 
+def test_a_prompt_is_truncated_only_on_request_and_keeps_its_end(tiny):
+    prompt = random_tokens(200)
+    with LLM(tiny, context=70) as llm:
+        for asked, kept in ((30, 30), (-1, 50)):
+            answer = llm.generate(prompt, truncate_prompt_tokens=asked, **GREEDY)
+            assert answer == llm.generate(prompt[-kept:], **GREEDY)
+        with pytest.raises(RequestError, match="has 99 tokens"):
+            llm.generate(prompt, truncate_prompt_tokens=99)
+
+
+def test_a_repetition_penalty_equals_that_of_transformers(tiny):
+    prompt, reference = random_tokens(150), transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    expected = reference.generate(torch.tensor([prompt]), max_new_tokens=40, repetition_penalty=1.4)
+    with LLM(tiny, dtype="fp32") as llm:
+        answer = llm.generate(prompt, temperature=0, max_tokens=40, repetition_penalty=1.4)
+    assert prompt + answer.token_ids == expected[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("token", "ending"), [(EOS, {}), (70, {"stop_token_ids": [70], "ignore_eos": True})]
+)
+def test_min_tokens_puts_off_an_end_token(llm, token, ending):
+    eager = {"logit_bias": {token: 100}, "seed": 0, **ending}
+    at_once, later = llm.generate("a", **eager), llm.generate("a", min_tokens=7, **eager)
+    assert (at_once.token_ids, at_once.text, at_once.finish_reason) == ([token], "", "stop")
+    assert (later.token_ids.index(token), later.finish_reason) == (7, "stop")
+
+
+def test_min_tokens_puts_off_a_stop_string(llm):
+    only_x = {"allowed_token_ids": llm.tokenize("x", add_special_tokens=False), "stop": "xx"}
+    assert llm.generate("a", min_tokens=3, **only_x).text == "xxx"
+    assert llm.generate("a", include_stop_str_in_output=True, **only_x).text == "xx"
+
+
 def test_a_small_pool_caps_the_context(tiny):
     with LLM(tiny, kv_tokens=128) as llm:
         answers = llm.generate(["a", "b", "c"], ignore_eos=True)
@@ -150,8 +190,15 @@ def test_a_small_pool_caps_the_context(tiny):
         ("a", {"temperature": float("nan")}, "finite"),
         ("a", {"top_p": 1.5}, "top_p is 1.5"),
         ("a", {"max_tokens": -1}, "max_tokens is -1"),
+        ("a", {"repetition_penalty": 0}, "repetition_penalty is 0"),
+        ("a", {"logit_bias": {5: 101}}, "logit_bias is .*At 5: .*100"),
+        ("a", {"logit_bias": {VOCAB: 1}}, "out of range"),
+        ("a", {"allowed_token_ids": []}, "allowed_token_ids is .*at least 1"),
+        ("a", {"truncate_prompt_tokens": 0}, "prompt is empty"),
+        ("a", {"logits_processors": [5]}, "callable"),
+        ("a", {"tools": []}, "tools is no option here"),
         ("a", {"stop": [""]}, "stop is"),
-        ("a", {"max_new_tokens": 5}, "max_new_tokens is no option. Use: max_tokens"),
+        ("a", {"max_new_tokens": 5}, "max_new_tokens is no option here. The nearest is max_tokens"),
     ],
 )
 def test_bad_input_is_named_and_the_engine_lives_on(llm, prompt, options, message):
@@ -171,7 +218,7 @@ def gate(monkeypatch):
 @pytest.mark.parametrize("close", [True, False])
 def test_closing_or_dropping_a_stream_frees_its_pages_within_a_step(tiny, gate, close):
     with LLM(tiny, speculation=False) as llm:
-        engine = llm._thread._engine
+        engine = llm._runner._thread._engine
         pieces = llm.stream("a", ignore_eos=True)
         gate.release()
         next(pieces)
@@ -185,6 +232,65 @@ def test_closing_or_dropping_a_stream_frees_its_pages_within_a_step(tiny, gate, 
         llm.generate("b", max_tokens=5)
         assert len(request.tokens) <= length + 1
         assert engine.pool.available == engine.pool.pages
+
+
+def test_a_cancelled_task_frees_its_pages(tiny, gate):
+    async def cancel_and_ask_again(llm):
+        pieces = llm.stream("a", ignore_eos=True)
+        gate.release()
+        await anext(pieces)
+        (request,) = llm._runner._thread._engine.scheduler.running
+        waiting = asyncio.ensure_future(anext(pieces))
+        await asyncio.sleep(0)
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        gate.release(999)
+        await llm.generate("b", max_tokens=5)
+        return request
+
+    with AsyncLLM(tiny, speculation=False) as llm:
+        request = asyncio.run(cancel_and_ask_again(llm))
+    assert (len(request.tokens) <= 4, request.pages) == (True, [])
+
+
+def test_every_async_method_gives_what_its_twin_does(tiny, llm):
+    class Verdict(pydantic.BaseModel):
+        sound: bool
+
+    async def gathered(pieces):
+        return [piece async for piece in pieces]
+
+    async def ask_all():
+        async with AsyncLLM(tiny) as twin:
+            with pytest.raises(RequestError, match="top_p is 2"):
+                await twin.generate("a", top_p=2)
+            return await asyncio.gather(
+                twin.generate("a", **GREEDY),
+                twin.generate(["a", [5], MESSAGES], **GREEDY),
+                gathered(twin.stream("a", **GREEDY)),
+                twin.chat(MESSAGES, **GREEDY),
+                gathered(twin.chat(MESSAGES, stream=True, **GREEDY)),
+                twin.parse(MESSAGES, Verdict, seed=0),
+                twin.score("a", [" b", " c"]),
+                twin.logits("a b", positions=[-1]),
+            )
+
+    *answers, logits = asyncio.run(ask_all())
+    assert answers == [
+        llm.generate("a", **GREEDY),
+        llm.generate(["a", [5], MESSAGES], **GREEDY),
+        list(llm.stream("a", **GREEDY)),
+        llm.chat(MESSAGES, **GREEDY),
+        list(llm.chat(MESSAGES, stream=True, **GREEDY)),
+        llm.parse(MESSAGES, Verdict, seed=0),
+        llm.score("a", [" b", " c"]),
+    ]
+    assert np.array_equal(logits, llm.logits("a b")[-1:])
+
+
+def test_the_keyword_hints_name_every_option():
+    options = {*SamplingParams.model_fields, *Conversation.model_fields} - {"messages"}
+    assert set(ChatOptions.__annotations__) == options
 
 
 def test_a_failed_engine_fails_its_requests_and_all_later_ones(tiny, monkeypatch):
@@ -211,7 +317,7 @@ def test_a_script_exits_cleanly_in_mid_stream_and_never_imports_torch(tiny):
         "import sys, headstart\n"
         "pieces = headstart.LLM(sys.argv[1]).stream('a', ignore_eos=True)\n"
         "next(pieces)\n"
-        "print(sorted({'torch', 'transformers', 'fastapi'} & set(sys.modules)))"
+        "print(sorted({'torch', 'transformers', 'fastapi', 'llguidance'} & set(sys.modules)))"
     )
     done = subprocess.run([sys.executable, "-c", script, tiny], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")

@@ -12,6 +12,7 @@ from stepping import ScriptedBudget
 from headstart import _native
 from headstart.engine.engine import Engine
 from headstart.engine.loading import load
+from headstart.engine.request import share_prefix
 from headstart.settings import Settings
 
 PROMPT = random_tokens(500)  # its answer crosses a page and a segment boundary
@@ -27,13 +28,14 @@ class Bench:
         """Returns the request, and a dict that will hold its logits by position."""
         rows = {}
 
-        def observe(position, logits):
+        def observe(request, position, logits):
             assert position not in rows
             rows[position] = logits.copy()
+            return consume(request, position, logits)
 
-        request = self.intake.request(prompt, OPTIONS | options, observe)
-        if not prompt_logits:
-            request.next_output = len(prompt) - 1
+        options["prompt_logprobs"] = 0 if prompt_logits else None
+        request = self.intake.request(prompt, OPTIONS | options)
+        consume, request.consume = request.consume, observe
         self.engine.scheduler.add(request)
         return request, rows
 
@@ -109,6 +111,16 @@ def test_from_the_prefix_cache(case):
         case.check(request, rows)
 
 
+@pytest.mark.parametrize("shared", [1, 320, 499])
+def test_branched_off_a_shared_prefix(case, shared):
+    bench = case.make(chunks=(200,))
+    leader, _ = bench.add(PROMPT[:shared] + random_tokens(30, seed=1))
+    request, rows = bench.add(PROMPT)
+    share_prefix([leader, request], shared)
+    bench.finish()
+    case.check(request, rows)
+
+
 def test_preempted(case):
     bench = case.make(kv_tokens=640)
     bench.add(random_tokens(60, seed=1), max_tokens=300)  # outlasts it, and evicts its pages
@@ -129,7 +141,7 @@ def test_drafted_rightly_and_wrongly(case):
         return draft
 
     request, rows = bench.add(PROMPT)
-    request.drafter = SimpleNamespace(propose=propose)
+    request.guess = propose
     bench.finish()
     assert len(steps) < OPTIONS["max_tokens"] / 3
     case.check(request, rows)

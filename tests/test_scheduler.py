@@ -4,6 +4,7 @@ import zlib
 from array import array
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stepping import ScriptedBudget
@@ -11,7 +12,7 @@ from stepping import ScriptedBudget
 from headstart.engine.budget import TimedBudget
 from headstart.engine.completion import Completion
 from headstart.engine.engine import Engine
-from headstart.engine.request import Request
+from headstart.engine.request import Request, share_prefix
 from headstart.sampling.drafts import Drafter
 
 PAGE = 4
@@ -29,9 +30,12 @@ class ChecksumBackend:
     def __init__(self, pages):
         self.pages = pages
         self.slots = [None] * (pages * PAGE)
+        self.tokens_read = 0
 
     def step(self, batch):
         rows = []
+        self.tokens_read += len(batch.tokens)
+        assert len(set(batch.slots)) == len(batch.slots)
         for i, length in enumerate(batch.lengths):
             pages = batch.pages[batch.page_starts[i] : batch.page_starts[i + 1]]
             table = [page * PAGE + offset for page in pages for offset in range(PAGE)]
@@ -49,16 +53,17 @@ class ChecksumBackend:
     def head(self, first, count):
         return self.outputs[first : first + count]
 
+    def copy_page(self, source, target):
+        self.slots[target * PAGE : (target + 1) * PAGE] = self.slots[source * PAGE :][:PAGE]
+
 
 def new_request(prompt, new_tokens):
-    def consume(request, logits):
+    def consume(request, position, logits):
         assert logits[0] == checksum(request.tokens)
         return Completion(
             text="",
             token_ids=[int(logits[0]) % 2],
             finish_reason="length" if len(request.tokens) + 1 == len(prompt) + new_tokens else None,
-            logprobs=None,
-            text_offsets=[0],
             prompt_tokens=len(prompt),
             cached_tokens=request.cached_tokens,
         )
@@ -81,9 +86,20 @@ def step(engine):
 
 def add(engine, prompt, new_tokens, drafts=False):
     request = new_request(prompt, new_tokens)
-    request.drafter = Drafter(len(prompt) + new_tokens) if drafts else None
+    request.guess = Drafter(len(prompt) + new_tokens).propose if drafts else None
     engine.scheduler.add(request)
     return request
+
+
+def add_siblings(engine, prefix, tails, new_tokens, drafts=False):
+    requests = [add(engine, prefix + tail, new_tokens, drafts) for tail in tails]
+    share_prefix(requests, len(prefix))
+    return requests
+
+
+def finish(engine):
+    while engine.scheduler.running or engine.scheduler.waiting:
+        step(engine)
 
 
 # Two letters and runs of them, so that prompts often share their beginnings.
@@ -92,8 +108,10 @@ prompts = st.builds(
     st.integers(0, 10),
     st.lists(st.integers(0, 1), min_size=1, max_size=6),
 )
+tails = st.lists(st.lists(st.integers(0, 1), max_size=4), min_size=2, max_size=4)
 actions = st.one_of(
     st.tuples(st.just("add"), st.tuples(prompts, st.integers(1, 16), st.booleans())),
+    st.tuples(st.just("siblings"), st.tuples(prompts, tails, st.integers(1, 12), st.booleans())),
     st.tuples(st.just("step"), st.integers(1, 6)),
     st.tuples(st.just("cancel"), st.integers(0, 30)),
 )
@@ -121,6 +139,8 @@ def test_every_request_ends_right_and_no_page_leaks(script, pages, chunks, prefi
     for action, argument in script:
         if action == "add":
             lengths[add(engine, *argument)] = len(argument[0]) + argument[1]
+        elif action == "siblings":
+            lengths |= {r: len(r.tokens) + argument[2] for r in add_siblings(engine, *argument)}
         elif action == "step":
             for _ in range(argument):
                 checked_step()
@@ -169,8 +189,29 @@ def test_the_youngest_is_preempted_and_waits_for_another_to_end():
         assert step(engine) == [old]
     while len(young.tokens) < 14:
         step(engine)
-    assert engine.scheduler.preemptions == 1
+    assert (old.preempted_at, young.preempted_at) == (None, 0)
     assert young.cached_tokens == 0  # its own pages, found again, were no saving
+
+
+@pytest.mark.parametrize("length", [1, 3, 8, 30])
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_shared_prefix_is_read_once(length, prefix_cache):
+    engine = new_engine(40, prefix_cache=prefix_cache)
+    add_siblings(engine, [1] * length, [[0], [1], [0, 0]], 1)
+    finish(engine)
+    assert engine._backend.tokens_read == length + 4
+
+
+def test_a_follower_takes_over_from_a_cancelled_leader_and_holds_no_one_up():
+    engine = new_engine(40, prefix_cache=False)
+    leader, *followers = add_siblings(engine, [1] * 30, [[0], [1], [1]], 1)
+    short = add(engine, [0, 0], 1)
+    assert step(engine) == [short]
+    step(engine)
+    engine.scheduler.remove(leader)
+    finish(engine)
+    assert [len(follower.tokens) for follower in followers] == [32, 32]
+    assert engine._backend.tokens_read == 2 + 30 + 1 + 1
 
 
 def test_shared_beginnings_are_evicted_last():

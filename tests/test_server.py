@@ -1,44 +1,19 @@
 """The OpenAI API of the real server, through the official client and raw HTTP."""
 
-import http.client
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import transformers
 from checkpoints import VOCAB, random_tokens
-from serving import running_server
+from serving import MESSAGES, chat, complete, fetch, post, running_server
 
 from headstart.errors import Fault, RequestError
 from headstart.server.openai.errors import describe
 
-MESSAGES = [{"role": "user", "content": "héllo"}]
 SEEDED = {"max_tokens": 24, "seed": 5}
-
-
-@pytest.fixture(scope="module")
-def server(tiny):
-    with running_server(tiny) as running:
-        yield running
-
-
-def complete(server, prompt="An object", **options):
-    return server.client.completions.create(model=server.model, prompt=prompt, **options)
-
-
-def chat(server, messages=MESSAGES, **options):
-    return server.client.chat.completions.create(model=server.model, messages=messages, **options)
-
-
-def fetch(server, path, body=None, content_type="application/json"):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port)
-    body = json.dumps(body) if isinstance(body, dict) else body
-    connection.request(
-        "GET" if body is None else "POST", path, body, {"Content-Type": content_type}
-    )
-    with connection.getresponse() as response:
-        return response.status, response.read()
 
 
 def test_health_and_models(server):
@@ -164,6 +139,57 @@ def test_concurrent_clients_get_the_answers_they_would_get_alone(server):
         assert list(pool.map(ask, range(24))) == list(map(ask, range(24)))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_n_choices_for_each_prompt(server, llm, stream):
+    prompts = [random_tokens(150, seed=4), [7, 8]]
+    expected = [llm.generate(p, max_tokens=9, seed=5 + i) for p in prompts for i in range(3)]
+    options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    reply, texts = complete(server, prompts, n=3, max_tokens=9, seed=5, **options), [""] * 6
+    for part in reply if stream else [reply]:
+        for choice in part.choices:
+            texts[choice.index] += choice.text
+    assert texts == [answer.text for answer in expected]
+    assert part.usage.prompt_tokens == 152
+    assert part.usage.completion_tokens == sum(len(answer.token_ids) for answer in expected)
+    replies = [choice.message.content for choice in chat(server, n=2, **SEEDED).choices]
+    assert replies == [llm.chat(MESSAGES, max_tokens=24, seed=seed).text for seed in (5, 6)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"presence_penalty": -2},
+        {"frequency_penalty": -2},
+        {"repetition_penalty": 0.5},
+        {"logit_bias": {"70": 5}},
+        {"allowed_token_ids": [70, 71]},
+        {"min_p": 0.5},
+        {"stop_token_ids": list(range(100, 300))},
+        {"stop_token_ids": list(range(100, 300)), "min_tokens": 9},
+        {"stop": "e", "include_stop_str_in_output": True},
+        {"logit_bias": {"0": 9}, "skip_special_tokens": False},
+        {"truncate_prompt_tokens": 1},
+        {"add_special_tokens": False},
+    ],
+)
+def test_each_option_reaches_the_engine(server, llm, options):
+    text = complete(server, **SEEDED, extra_body=options).choices[0].text
+    assert text == llm.generate("An object", **SEEDED, **options).text
+    assert text != llm.generate("An object", **SEEDED).text
+
+
+def test_tokenizing_equals_that_of_transformers(server, tiny):
+    reference, text = transformers.AutoTokenizer.from_pretrained(tiny), "héllo</s> 世界"
+    tokens = reference.encode(text)
+    expected = {"count": len(tokens), "max_model_len": 1024, "tokens": tokens}
+    assert post(server, "/tokenize", prompt=text) == expected
+    assert post(server, "/tokenize", prompt=text, add_special_tokens=False)["tokens"] == tokens[1:]
+    templated = reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert post(server, "/tokenize", messages=MESSAGES)["tokens"] == templated
+    assert post(server, "/detokenize", tokens=tokens) == {"prompt": reference.decode(tokens)}
+    assert json.loads(fetch(server, "/tokenizer_info")[1])["eos_token"] == reference.eos_token
+
+
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
 IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
@@ -186,20 +212,23 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         (TEXT, {"prompt": [5] * 2000, "stream": True}, 400, "2000 tokens.*1024"),
         (TEXT, {"prompt": "a", "temperature": "hot"}, 400, "temperature: .*number"),
         (TEXT, {"prompt": "a", "temperature": float("nan")}, 400, "temperature.*finite"),
-        (TEXT, {"prompt": "a", "logprobs": 99}, 400, "logprobs is 99"),
-        (TEXT, {"prompt": "a", "n": 2}, 400, "n is not supported"),
-        (TEXT, {"prompt": "a", "add_special_tokens": False}, 400, "add_special_tokens"),
+        (TEXT, {"prompt": "a", "logprobs": 99}, 400, "logprobs: .*20"),
+        (TEXT, {"prompt": "a", "n": 0}, 400, "n: .*greater"),
+        (TEXT, {"prompt": "a", "best_of": 2}, 400, "best_of is not supported"),
+        (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
+        (TEXT, {"prompt": "a", "logit_bias": {"x": 1}}, 400, "logit_bias.*integer"),
+        (TEXT, {"prompt": "a", "logit_bias": {"-1": 1}}, 400, "id -1 is out of range"),
+        (TEXT, {"prompt": "a", "stop_token_ids": [VOCAB]}, 400, "out of range"),
+        (TEXT, {"prompt": "a", "min_tokens": 17}, 400, "min_tokens is 17, but max_tokens is 16"),
+        (TEXT, {"prompt": "a", "logits_processors": ["os:system"]}, 400, "--plugin.*has: none"),
+        (CHAT, {"messages": MESSAGES, "echo": True}, 400, "echo is not supported"),
+        ("/tokenize", {}, 400, "either prompt or messages"),
+        ("/detokenize", {"tokens": [VOCAB]}, 400, "out of range"),
         (CHAT, {"messages": []}, 400, "at least one message"),
         (CHAT, {"messages": [{"role": "king"}]}, 400, "messages.0.role: .*'user'"),
         (CHAT, {"messages": [{"role": "user", "content": IMAGE}]}, 400, "text parts"),
         (CHAT, {"messages": [{"role": "tool", "content": ""}]}, 400, "No tools here"),
         (CHAT, {"messages": MESSAGES, "top_logprobs": 2}, 400, "needs logprobs"),
-        (
-            CHAT,
-            {"messages": MESSAGES, "response_format": {"type": "json_object"}},
-            400,
-            "response_",
-        ),
         ("/v1/absent", None, 404, "Not Found"),
         (TEXT, None, 405, "Method Not Allowed"),
     ],

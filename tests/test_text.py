@@ -1,13 +1,19 @@
 import pytest
-import tokenizers
 import transformers
-from checkpoints import BOS, TEMPLATE, VOCAB, byte_level_tokenizer, edit_json, save_tokenizer
+from checkpoints import (
+    BOS,
+    TEMPLATE,
+    VOCAB,
+    byte_level_tokenizer,
+    edit_json,
+    save_llama_2_tokenizer,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import decoders, normalizers
 
 from headstart import LLM, RequestError
-from headstart.engine.intake import Conversation, Intake
+from headstart.engine.prompts import Prompts
+from headstart.text.conversation import Conversation
 from headstart.text.stream import TextStream
 from headstart.text.template import ChatTemplate
 from headstart.text.tokenizer import Tokenizer
@@ -17,6 +23,10 @@ MESSAGES = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "héllo <b> 世界"},
 ]
+
+
+def render(folder, messages, **options):
+    return ChatTemplate(folder, {}).render(Conversation(messages=messages, **options))
 
 
 def streamed(pieces, stops=()):
@@ -61,28 +71,6 @@ def test_any_tokens_stream_as_the_library_decodes_them(byte_level, tokens):
     assert "".join(streamed([ours.spell(token) for token in tokens])) == reference.decode(tokens)
 
 
-def save_llama_2_tokenizer(folder, **config):
-    pieces = ["<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
-    pieces += [f"▁word{i}" for i in range(VOCAB - len(pieces))]
-    model = tokenizers.models.BPE(
-        {piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True
-    )
-    source = tokenizers.Tokenizer(model)
-    source.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    source.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1),
-        ]
-    )
-    save_tokenizer(folder, source)
-    edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", **config)
-
-
 def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes(tmp_path):
     save_llama_2_tokenizer(tmp_path)
     ours = Tokenizer(tmp_path)
@@ -104,7 +92,7 @@ def test_llama_2_prompts_equal_those_of_transformers(tmp_path, config):
 def test_a_reply_loses_the_space_that_a_continuation_keeps(editable):
     save_llama_2_tokenizer(editable)
     with LLM(editable) as llm:
-        prompt = llm._intake.encode(Conversation(MESSAGES))
+        prompt = llm.tokenize(MESSAGES)
         pairs = [
             (
                 llm.chat(MESSAGES, max_tokens=3, seed=seed),
@@ -119,7 +107,7 @@ def test_a_reply_loses_the_space_that_a_continuation_keeps(editable):
 def test_null_fields_of_a_message_are_absent_to_the_template(editable):
     (editable / "chat_template.jinja").write_text("{{ messages[0] | list | sort | join(' ') }}")
     message = {"role": "assistant", "content": None, "tool_calls": [], "refusal": None, "name": "x"}
-    assert ChatTemplate(editable, {}).render([message]) == "content name role"
+    assert render(editable, [message]) == "content name role"
 
 
 @pytest.mark.parametrize(
@@ -135,37 +123,63 @@ def test_chat_prompts_equal_those_of_transformers(editable, template):
     (editable / "chat_template.jinja").write_text(template)
     reference = transformers.AutoTokenizer.from_pretrained(editable)
     expected = reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert (
-        Intake(editable, VOCAB, 1024, isa="portable", speculation=False).encode(
-            Conversation(MESSAGES)
-        )
-        == expected
-    )
+    assert Prompts(editable, VOCAB, 1024).encode(MESSAGES) == expected
 
 
 def test_the_start_token_is_neither_doubled_nor_lost(tiny):
-    intake = Intake(tiny, VOCAB, 1024, isa="portable", speculation=False)
-    assert intake.encode(Conversation(MESSAGES)).count(BOS) == intake.encode("Hi").count(BOS) == 1
-    assert intake.encode([5, 6]) == [5, 6]
+    encode = Prompts(tiny, VOCAB, 1024).encode
+    assert encode(MESSAGES).count(BOS) == encode("Hi").count(BOS) == 1
+    assert BOS not in encode("Hi", add_special_tokens=False)
+    assert encode([5, 6]) == [5, 6]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE.replace("m.content", "m.content | trim")])
+@pytest.mark.parametrize(
+    "options", [{"continue_final_message": True}, {"add_generation_prompt": False}]
+)
+def test_a_conversation_can_end_as_in_transformers(editable, template, options):
+    (editable / "chat_template.jinja").write_text("{{ mood }}" + template)
+    messages = [*MESSAGES, {"role": "assistant", "content": "It is "}]
+    reference = transformers.AutoTokenizer.from_pretrained(editable)
+    expected = reference.apply_chat_template(messages, mood="calm", **options)["input_ids"]
+    conversation = Conversation(messages=messages, chat_template_kwargs={"mood": "calm"}, **options)
+    assert Prompts(editable, VOCAB, 1024).encode(conversation) == expected
+
+
+@pytest.mark.parametrize("text", ["a", " ab a", "\n世 a</s>", "<s>", "▁a"])
+def test_a_fragment_is_spelt_exactly_and_by_no_special_token(tiny, tmp_path, text):
+    save_llama_2_tokenizer(tmp_path)
+    for tokenizer in (Tokenizer(tiny), Tokenizer(tmp_path)):
+        tokens = tokenizer.encode_exactly(text)
+        assert b"".join(map(tokenizer.spell, tokens)).decode() == text
+        assert not any(map(tokenizer.is_special, tokens))
+
+
+@pytest.mark.parametrize("text", ["a", " a b", "世 a", "<s>a", "a</s>b"])
+def test_an_echo_is_the_text_that_was_sent(tiny, tmp_path, text):
+    save_llama_2_tokenizer(tmp_path)
+    for prompts in (Prompts(tiny, VOCAB, 99), Prompts(tmp_path, VOCAB, 99)):
+        echo = prompts.echo(text, prompts.encode(text))
+        assert echo.text == b"".join(echo.spellings).decode() == text
 
 
 def test_where_the_template_comes_from(editable):
     named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "named"}]
     edit_json(editable / "tokenizer_config.json", chat_template=named)
     (editable / "chat_template.jinja").write_text("file")
-    assert ChatTemplate(editable, {}).render(MESSAGES) == "file"
+    assert render(editable, MESSAGES) == "file"
     (editable / "chat_template.jinja").unlink()
-    assert ChatTemplate(editable, {}).render(MESSAGES) == "named"
+    assert render(editable, MESSAGES) == "named"
     edit_json(editable / "tokenizer_config.json", chat_template=...)
     with pytest.raises(RequestError, match="no chat template"):
-        ChatTemplate(editable, {}).render(MESSAGES)
+        render(editable, MESSAGES)
 
 
 @pytest.mark.parametrize("template", ["{{ messages.pop() }}", "{% include 'x' %}", "{% if %}"])
 def test_a_template_that_oversteps_or_is_broken_is_an_error(editable, template):
     (editable / "chat_template.jinja").write_text(template)
     with pytest.raises(RequestError, match="chat template failed"):
-        ChatTemplate(editable, {}).render(MESSAGES)
+        render(editable, MESSAGES)
 
 
 def test_stored_truncation_never_cuts_a_prompt(editable):

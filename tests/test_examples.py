@@ -1,0 +1,21 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXPECTED = {
+    "classify.py": r"positive \(\d+%\): I loved.*\nnegative \(\d+%\): A terrible",
+    "extract.py": r"Order\(item='.*lamps?', quantity=12, colour='blue'\)",
+    "processor.py": r"Without: ' boat, row your boat.*\nWith: (?!.*row your boat)",
+}
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[1].glob("examples/*.py")), ids=lambda path: path.name
+)
+def test_an_example_does_what_it_says(path):
+    printed = subprocess.check_output([sys.executable, path], text=True)
+    assert re.match(EXPECTED[path.name], printed), printed

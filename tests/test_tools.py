@@ -1,0 +1,264 @@
+"""Tool calls: their prompts, their grammars and their parsing."""
+
+import inspect
+import json
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+import transformers
+from checkpoints import EOS
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from serving import MESSAGES, chat, refusal, running_server
+from stepping import reciting
+
+from headstart import LLM
+from headstart.engine.prompts import Prompts
+from headstart.text.call_parser import CallParser
+from headstart.text.conversation import Conversation
+from headstart.text.tools import join_calls
+
+SCHEMAS = {
+    "add": {
+        "type": "object",
+        "properties": {"a": {"$ref": "#/$defs/digit"}, "b": {"$ref": "#/$defs/digit"}},
+        "required": ["a", "b"],
+        "$defs": {"digit": {"type": "integer", "minimum": 1, "maximum": 9}},
+    },
+    "say": {
+        "type": "object",
+        "properties": {"text": {"type": "string", "maxLength": 6}},
+        "required": ["text"],
+    },
+    "now": {"type": "object", "properties": {}},
+}
+TOOLS = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s in SCHEMAS.items()]
+STRICT = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+
+TEMPLATES = {
+    "hermes": "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}{% for m in messages %}"
+    "[{{ m.role }}] {{ m.content }}{% for c in m.tool_calls %}<tool_call>"
+    "{{ c.function | tojson }}</tool_call>{% endfor %}{% endfor %}[assistant]",
+    "llama": "{% if tools %}ipython {{ tools[0] | tojson }}{% endif %}{% for m in messages %}"
+    "[{{ m.role }}] {{ m.content }}{% for c in m.tool_calls %}"
+    "{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}[assistant]",
+}
+
+SAY = '{"text": "}\\"</tool_call>世"}'
+REPLIES = [
+    (f'<tool_call>\n{{"name": "say", "arguments": {SAY}}}\n</tool_call>', "", [("say", SAY)]),
+    (
+        'Sure.\n<tool_call>{"name":"now","arguments":{}}</tool_call>\n'
+        '<tool_call>\n{"name": "add", "arguments": {"a": {"b": 2}}}\n</tool_call>\nDone.',
+        "Sure.Done.",
+        [("now", "{}"), ("add", '{"a": {"b": 2}}')],
+    ),
+    ('<tool_call>{"arguments": {"a": 1}, "name": "add"}</tool_call>', "", [("add", '{"a": 1}')]),
+    ('<tool_call>{"name": "now"}', "", [("now", "{}")]),
+    (f'{{"name": "say", "parameters": {SAY}}}', "", [("say", SAY)]),
+    (
+        ' {"type": "function", "name": "now", "parameters": {}}; {"name": "now", "parameters": {}}',
+        "",
+        [("now", "{}")] * 2,
+    ),
+    *(
+        (prose, prose, [])
+        for prose in (
+            " Plain text, a < b and <tool> \n",
+            '{"answer": 42}',
+            '{"name": "Ada", "parameters": {}}',
+            'Write {"name": "now", "parameters": {}} to call it.',
+            '<tool_call>{"name": "absent", "arguments": {}}</tool_call>',
+            "<tool_call> no JSON </tool_call> <tool_call",
+            '{"name": "no',
+        )
+    ),
+]
+
+
+def calls_of(message):
+    return [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+
+
+def whole_and_streamed(server, **options):
+    """The choice, once it is clear that the official client gathers the same from a stream."""
+    whole = chat(server, **options).choices[0]
+    completions = server.client.chat.completions
+    with completions.stream(model=server.model, messages=MESSAGES, **options) as stream:
+        stream.until_done()
+        (gathered,) = stream.current_completion_snapshot.choices
+    assert calls_of(gathered.message) == calls_of(whole.message)
+    assert (gathered.message.content or "") == (whole.message.content or "")
+    assert (gathered.finish_reason, gathered.message.role) == (whole.finish_reason, "assistant")
+    ids = [call.id for each in (whole, gathered) for call in each.message.tool_calls or ()]
+    assert (len(set(ids)), len(set(map(len, ids))) <= 1) == (len(ids), True)
+    return whole
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(REPLIES), st.lists(st.integers(0, 160), max_size=60))
+def test_a_reply_is_parsed_alike_however_it_is_cut(reply, cuts):
+    text, prose, calls = reply
+    parser, ends = CallParser(SCHEMAS, several=True), sorted(cuts)
+    parts = [text[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
+    sent = [parser.push(part, last=i == len(ends)) for i, part in enumerate(parts)]
+    joined = join_calls(piece for _, pieces in sent for piece in pieces)
+    assert "".join(text for text, _ in sent) == prose
+    assert [(call.name, call.arguments) for call in joined] == calls
+    assert [call.index for call in joined] == list(range(len(calls)))
+
+
+def test_prose_and_arguments_are_sent_as_they_come():
+    parser = CallParser(SCHEMAS, several=True)
+    parts = ['{"x"', ": 1} <tool", '_call>{"name": "say", "arguments": {"te', 'xt"']
+    sent = [parser.push(part, last=False) for part in parts]
+    assert [text for text, _ in sent] == ['{"x"', ": 1}", "", ""]
+    assert [call.arguments for _, calls in sent for call in calls] == ['{"te', 'xt"']
+
+
+def test_auto_through_the_official_client(tiny, llm, tmp_path):
+    scripts = [[*llm.tokenize(text, add_special_tokens=False), EOS] for text, _, _ in REPLIES]
+    lines = [f"reply{i} = reciting({script})" for i, script in enumerate(scripts)]
+    (tmp_path / "replies.py").write_text("\n".join([inspect.getsource(reciting), *lines]))
+    flags = [f"--plugin=replies:reply{i}" for i in range(len(REPLIES))]
+    with running_server(tiny, *flags, cwd=tmp_path) as server:
+
+        def ask(index, **options):
+            script = {"logits_processors": [f"reply{index}"]}
+            return whole_and_streamed(server, tools=TOOLS, extra_body=script, **options)
+
+        for index, (_, prose, calls) in enumerate(REPLIES):
+            choice = ask(index)
+            assert (choice.message.content, calls_of(choice.message)) == (prose or None, calls)
+            assert choice.finish_reason == ("tool_calls" if calls else "stop")
+        assert calls_of(ask(1, parallel_tool_calls=False).message) == [("now", "{}")]
+        assert ask(0, tool_choice="none").message.content == REPLIES[0][0]
+        assert ask(0, max_tokens=len(scripts[0]) - 20).finish_reason == "length"
+
+
+@pytest.mark.parametrize("choice", ["required", "add", "say", "now"])
+def test_a_required_or_named_call_is_enforced(server, choice):
+    named = {"type": "function", "function": {"name": choice}}
+    options = {"tools": TOOLS, "tool_choice": named if choice in SCHEMAS else choice}
+    replies = [whole_and_streamed(server, **options, seed=seed) for seed in range(6)]
+    for reply in replies:
+        assert (reply.finish_reason, reply.message.content) == ("tool_calls", None)
+        for name, arguments in calls_of(reply.message):
+            assert choice in (name, "required")
+            assert json.loads(arguments).keys() == SCHEMAS[name]["properties"].keys()
+            jsonschema.validate(json.loads(arguments), SCHEMAS[name])
+    counts = {len(reply.message.tool_calls) for reply in replies}
+    assert counts == {1} if choice in SCHEMAS else max(counts) > 1
+
+
+def test_the_clients_parse_gives_arguments_and_its_message_can_be_sent_back(server):
+    class Switch(pydantic.BaseModel):
+        on: bool
+
+    options = {"tools": [openai.pydantic_function_tool(Switch)], "parallel_tool_calls": False}
+    reply = server.client.chat.completions.parse(
+        model=server.model, messages=MESSAGES, tool_choice="required", **options
+    )
+    (call,) = reply.choices[0].message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Switch)
+    result = {"role": "tool", "tool_call_id": call.id, "content": "done"}
+    again = chat(server, [*MESSAGES, reply.choices[0].message, result], max_tokens=1, **options)
+    assert again.usage.prompt_tokens > reply.usage.prompt_tokens + reply.usage.completion_tokens
+
+
+@pytest.fixture(params=TEMPLATES)
+def native(request, editable):
+    """A model whose template knows tools, and how it opens a call of `add`."""
+    (editable / "chat_template.jinja").write_text(TEMPLATES[request.param])
+    opening = {
+        "hermes": '<tool_call>\n{"name": "add", "arguments": ',
+        "llama": '{"name": "add", "parameters": ',
+    }
+    with LLM(editable) as llm:
+        yield llm, opening[request.param]
+
+
+def trying_to_say(llm, text):
+    return {
+        "logits_processors": [reciting([*llm.tokenize(text, add_special_tokens=False), EOS])],
+        "seed": 0,
+        "parallel_tool_calls": False,
+    }
+
+
+def test_calls_are_enforced_in_the_models_own_format(native):
+    llm, opening = native
+    named = {"type": "function", "function": {"name": "add"}}
+    reply = llm.chat(MESSAGES, tools=TOOLS, tool_choice=named)
+    assert llm.detokenize(reply.token_ids).startswith(opening + reply.tool_calls[0].arguments)
+
+
+def test_a_strict_function_is_enforced_under_auto_and_prose_stays_free(native):
+    llm, opening = native
+    wrong = trying_to_say(llm, opening + '{"a": "one"}}')
+    assert llm.chat(MESSAGES, tools=TOOLS, **wrong).tool_calls[0].arguments == '{"a": "one"}'
+    (call,) = llm.chat(MESSAGES, tools=STRICT, **wrong).tool_calls
+    jsonschema.validate(json.loads(call.arguments), SCHEMAS["add"])
+    prose = "Just {prose}.\nMore"
+    assert llm.chat(MESSAGES, tools=STRICT, **trying_to_say(llm, prose)).text == prose
+
+
+def test_with_a_schema_too_the_reply_is_a_call_or_follows_it(native):
+    llm, opening = native
+    options = {"tools": TOOLS, "json_schema": {"enum": [{"name": 1}, {"x": 1}]}}
+    for text in ('{"name": 1}', '{"x": 1}'):
+        assert llm.chat(MESSAGES, **options, **trying_to_say(llm, text)).text == text
+    reply = llm.chat(MESSAGES, **options, **trying_to_say(llm, opening + '{"a": 1, "b": 2}}'))
+    assert [call.arguments for call in reply.tool_calls] == ['{"a": 1, "b": 2}']
+
+
+def history(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": arguments}}
+    results = [{"role": "tool", "tool_call_id": "1", "content": text} for text in ("3", "4")]
+    return [*MESSAGES, {"role": "assistant", "content": "", "tool_calls": [call]}, *results]
+
+
+@pytest.mark.parametrize("template", TEMPLATES.values())
+def test_prompts_with_tools_equal_those_of_transformers(editable, template):
+    (editable / "chat_template.jinja").write_text(template)
+    reference = transformers.AutoTokenizer.from_pretrained(editable)
+    expected = reference.apply_chat_template(history({"a": 1}), tools=TOOLS)["input_ids"]
+    conversation = Conversation(messages=history('{"a":1}'), tools=TOOLS)
+    assert Prompts(editable, 999, 999).encode(conversation) == expected
+
+
+def test_a_template_that_knows_no_tools_gets_them_as_text(tiny):
+    messages = [{"role": "system", "content": "Be brief."}, *history('{"a":1}')]
+    text = Prompts(tiny, 999, 999).template.render(Conversation(messages=messages, tools=TOOLS))
+    assert text.startswith("<s>[system] Be brief.\n\nYou can call")
+    assert all(json.dumps(tool) in text for tool in TOOLS)
+    assert text.endswith(
+        '[assistant] <tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call></s>[user] '
+        "<tool_response>\n3\n</tool_response>\n<tool_response>\n4\n</tool_response></s>[assistant]"
+    )
+
+
+def tool(**function):
+    return [{"type": "function", "function": {"name": "f"} | function}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tool_choice": "required"}, "not in tools"),
+        ({"tools": TOOLS, "tool_choice": tool()[0]}, "not in tools"),
+        ({"tools": TOOLS * 2}, "same name"),
+        ({"tools": tool(name='a"b')}, "tools.0.function.name"),
+        ({"tools": [{"type": "retrieval"}]}, "tools.0.type"),
+        ({"tools": tool(parameters={"type": "string"}, strict=True)}, "type object"),
+        ({"tools": tool(parameters={"not": {"const": 1}}), "tool_choice": "required"}, "not at #"),
+        ({"tools": tool(parameters={"not": {}}), "tool_choice": "required"}, "not at #"),
+        ({"tools": TOOLS, "guided_regex": "a"}, "cannot be combined with tools"),
+        ({"messages": [{"role": "assistant", "tool_calls": [5]}]}, "messages[0].tool_calls"),
+    ],
+)
+def test_bad_tools_are_refused(server, fields, message):
+    body = {"messages": MESSAGES, "stream": True} | fields
+    assert message in refusal(server, "/v1/chat/completions", **body)["message"]
