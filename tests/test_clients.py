@@ -24,8 +24,9 @@ from lm_eval.tasks import TaskManager
 
 model, url, data = sys.argv[1:]
 base = {"dataset_path": "json", "dataset_kwargs": {"data_files": data}, "test_split": "train"}
+base["target_delimiter"] = ""
 tasks = {
-    "choose": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 0, "target_delimiter": ""},
+    "choose": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 0},
     "roll": {"output_type": "loglikelihood_rolling", "doc_to_target": "text"},
     "write": {
         "output_type": "generate_until",
@@ -37,6 +38,8 @@ backends = {
     "hf": {"pretrained": model, "dtype": "float32", "device": "cpu", "add_bos_token": False},
     "local-completions": {"model": model, "base_url": url, "batch_size": 4},
 }
+# Left alone, the two would open a rolling window with different tokens.
+backends["hf"]["prefix_token_id"] = backends["local-completions"]["custom_prefix_token_id"] = 1
 results = {}
 for backend, arguments in backends.items():
     report = lm_eval.simple_evaluate(

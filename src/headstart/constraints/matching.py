@@ -1,5 +1,6 @@
 """Compiles grammars for one vocabulary, and follows an answer through one, token by token."""
 
+import codecs
 import json
 import string
 from functools import lru_cache
@@ -16,8 +17,9 @@ from headstart.text.tokenizer import Tokenizer
 _CACHED_GRAMMARS = 64
 
 # A grammar that allows endless whitespace or digits lets a model fill its whole answer with them.
-# After this many bytes of one kind, it has to move on if the grammar allows anything else.
-_FILLERS, _LONGEST_RUN = (string.whitespace.encode(), string.digits.encode()), 64
+# After this many characters of one kind, it has to move on if the grammar allows anything else.
+_LONGEST_RUN = 64
+_FILLERS = None, string.digits  # for str.strip, to which None means all of Unicode's whitespace
 
 
 class _Vocabulary:
@@ -39,8 +41,10 @@ class _Vocabulary:
         # Those that are not plain text to llguidance, which marks special ones with the byte 0xff.
         self.unusual = {i for i, spelt in enumerate(self.tokens) if not spelt or b"\xff" in spelt}
         self.unusual.update(self.special_token_ids)
+        # Part of a character counts as filler, since it may become whitespace.
+        texts = {i: spelt.decode(errors="ignore") for i, spelt in enumerate(self.tokens) if spelt}
         self.filler_masks = [
-            sum(1 << i for i, spelt in enumerate(self.tokens) if spelt and not spelt.strip(filler))
+            sum(1 << i for i, text in texts.items() if not text.strip(filler))
             for filler in _FILLERS
         ]
 
@@ -53,6 +57,7 @@ class Constraint:
 
     def __init__(self, matcher: LLMatcher, vocabulary: _Vocabulary, param: str) -> None:
         self._matcher, self._vocabulary, self._param = matcher, vocabulary, param
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._runs = [0] * len(_FILLERS)
         self._forced: list[int] | None = None  # these two are for the present place, once known
         self._bits: bytes | None = None
@@ -73,10 +78,10 @@ class Constraint:
         self._matcher.consume_token(token)
         self._check()
         self._forced = self._bits = None
-        spelt = self._vocabulary.tokens[token]
+        text = self._decoder.decode(self._vocabulary.tokens[token])
         for index, filler in enumerate(_FILLERS):
-            before = len(spelt.rstrip(filler))
-            self._runs[index] = len(spelt) - before + (0 if before else self._runs[index])
+            before = len(text.rstrip(filler))
+            self._runs[index] = len(text) - before + (0 if before else self._runs[index])
         return self._matcher.is_stopped()
 
     def forced_tokens(self) -> list[int]:
