@@ -318,3 +318,33 @@ def test_a_dead_end_is_an_error_and_never_a_finished_answer(llm):
     for constraint in ({"grammar": 'start: /[ab]/ loop\nloop: loop "x"'}, {"json_schema": endless}):
         with pytest.raises(RequestError, match="cannot be"):
             llm.generate("a", **constraint)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_stop_ends_an_answer_only_where_it_is_whole(llm, seed):
+    (comma,) = favouring(llm, ",", 0)
+    expected = llm.parse("a", Owner, seed=seed)
+    assert llm.parse("a", Owner, seed=seed, stop=[",", '"']) == expected
+    assert llm.parse("a", Owner, seed=seed, stop_token_ids=[comma]) == expected
+    for stop in ({"stop": ","}, {"stop_token_ids": [comma]}):
+        answer = llm.generate("a", regex=r"(\d,){2}\d(,\d){4,}|(\d,){2}\d", min_tokens=5, **stop)
+        assert re.fullmatch(r"\d,\d,\d", answer.text)
+
+
+def test_an_end_token_is_never_part_of_a_constrained_answer(llm):
+    options = {"ignore_eos": True, "skip_special_tokens": False, "logit_bias": {EOS: 100}}
+    assert re.fullmatch("[0-9]", llm.generate("a", regex=r"\d+", **options).text)
+
+
+def test_integers_beyond_a_double_are_refused_or_kept_out(llm):
+    for keyword, value in {"const": 2**53 + 1, "enum": [[-(2**60)]], "minimum": 2**60}.items():
+        with pytest.raises(RequestError, match=f"{keyword} at #: integers beyond"):
+            llm.generate("a", json_schema={keyword: value})
+    int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1, "uniqueItems": False}
+    answer = llm.generate("a", json_schema=int64, logit_bias=favouring(llm, "9", 100))
+    assert 10**14 < int(answer.text) < 2**63
+
+
+def test_forced_text_that_is_too_long_is_refused_before_a_stream_starts(server):
+    error = refusal(server, "/v1/completions", prompt="a", stream=True, guided_regex="a{1000000}")
+    assert error["param"] == "guided_regex"

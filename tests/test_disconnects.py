@@ -125,3 +125,19 @@ def test_a_failure_in_mid_stream_is_an_error_and_health_says_so(served, monkeypa
     connection = http.client.HTTPConnection(*served.address)
     connection.request("GET", "/health")
     assert connection.getresponse().status == 503
+
+
+def test_a_reader_that_stalls_delays_only_itself(served):
+    with socket.socket() as stalled:
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        stalled.connect(served.address)
+        # Several megabytes of reply, which is more than the sockets' buffers hold.
+        fields = {"prompt": [5], "n": 20, "max_tokens": 400, "logprobs": 20, "ignore_eos": True}
+        connection = http.client.HTTPConnection(*served.address)
+        connection.sock, body = stalled, json.dumps(fields | {"stream": True})
+        connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+        scheduler = served.engine.scheduler
+        wait_until(lambda: scheduler.running)
+        assert send(served, "/v1/completions", prompt=[6], max_tokens=5).getresponse().status == 200
+        wait_until(lambda: not scheduler.running and not scheduler.waiting)
+        assert connection.getresponse().read().count(b'"finish_reason":"length"') == 20

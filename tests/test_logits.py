@@ -211,3 +211,27 @@ def test_prompt_logprobs_in_vllms_form(server, llm):
         == expected
     )
     assert chat(server, **options).prompt_logprobs == expected
+
+
+def test_a_score_does_not_depend_on_the_other_continuations(llm):
+    continuations = ["object", [5, 6]]
+    alone = [llm.score("It is an ", [each])[0] for each in continuations]
+    assert llm.score("It is an ", continuations) == alone
+
+
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [
+        ("/v1/logits", "truncate_prompt_tokens"),
+        ("/v1/score", "add_special_tokens"),
+        ("/v1/completions", "return_token_ids"),
+        ("/v1/completions", "max_completion_tokens"),
+        ("/v1/completions", "top_logprobs"),
+    ],
+)
+def test_a_field_that_a_route_would_ignore_is_refused(server, path, field):
+    assert refusal(server, path, prompt="a", continuations=["b"], **{field: 1})["param"] == field
+
+
+def test_logprobs_false_asks_for_none(server):
+    assert post(server, "/v1/completions", prompt="a", logprobs=False)["choices"][0]["logprobs"] is None

@@ -262,3 +262,32 @@ def tool(**function):
 def test_bad_tools_are_refused(server, fields, message):
     body = {"messages": MESSAGES, "stream": True} | fields
     assert message in refusal(server, "/v1/chat/completions", **body)["message"]
+
+
+def test_a_json_answer_that_names_a_function_is_no_call(llm):
+    options = {"tools": TOOLS, "logit_bias": {llm.tokenize("{")[-1]: 100}}
+    answer = llm.chat(MESSAGES, json_schema={"const": {"name": "now"}}, **options)
+    assert (answer.text, answer.tool_calls) == ('{"name": "now"}', [])
+
+
+def test_a_stop_string_does_not_cut_an_enforced_call(llm):
+    options = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False}
+    (call,) = llm.chat(MESSAGES, stop=",", **options).tool_calls
+    jsonschema.validate(json.loads(call.arguments), SCHEMAS["add"])
+
+
+def test_a_function_that_takes_any_object_may_get_arguments(llm):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    options = {"tool_choice": "required", "logit_bias": {llm.tokenize("}")[-1]: -100}}
+    (call,) = llm.chat(MESSAGES, tools=tools, max_tokens=60, **options).tool_calls
+    assert call.arguments.startswith('{"')
+
+
+def test_the_official_client_adds_a_stream_up_to_the_whole_reply(server):
+    options = {"model": server.model, "messages": MESSAGES, "tools": TOOLS[:1], "seed": 0, "n": 3}
+    options |= {"tool_choice": "required", "parallel_tool_calls": False, "logprobs": True}
+    completions = server.client.chat.completions
+    with completions.stream(**options) as stream:
+        streamed = stream.get_final_completion().choices
+    for ours, whole in zip(streamed, completions.create(**options).choices, strict=True):
+        assert (ours.message.content, ours.logprobs) == (None, whole.logprobs)

@@ -1,3 +1,4 @@
+import re
 import sys
 import time
 from contextlib import closing, suppress
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 _HELP = """\
 /retry  answer the last message again    /undo  forget the last exchange
 /reset  forget the conversation          /exit  leave (or Ctrl-D)
-Ctrl-C stops a reply. Put several lines between two lines of three quotes (\"\"\")."""
+Ctrl-C stops a reply. Type several lines between triple quotes (\"\"\")."""
+_QUOTES = '"""'
 
 # The oldest exchanges are dropped until this share of the context, or max_tokens, is left to reply.
 _LEAST_ROOM = 1 / 8
@@ -38,7 +40,9 @@ def chat(
     from headstart.llm import LLM
 
     with suppress(ImportError):
-        import_module("readline")  # gives `input` line editing, and earlier lines on the arrow keys
+        # Gives `input` line editing and a history, and keeps pasted lines in one message.
+        if sys.stdin.isatty():
+            import_module("readline").parse_and_bind("set enable-bracketed-paste on")
     with LLM(model, **settings) as llm:
         _Chat(llm, system, sampling | {"max_tokens": max_tokens}).run()
 
@@ -83,7 +87,7 @@ class _Chat:
                 self._note("The last exchange is forgotten.")
             case "/retry":
                 self._answer(self._history[:-1])
-            case command if command.startswith("/") and command[1:].isalpha():
+            case command if re.match(r"/[a-z]+(\s|$)", command):
                 self._note(_HELP)
             case "":
                 pass
@@ -110,11 +114,11 @@ class _Chat:
             return
         self._history = [*kept, {"role": "assistant", "content": "".join(map(str, pieces))}]
         last, count = pieces[-1], len(pieces)
-        rate = f" at {(count - 1) / (arrivals[-1] - arrivals[0]):.0f} a second" if count > 1 else ""
+        rate = f" at {(count - 1) / (arrivals[-1] - arrivals[0]):.0f}/s" if count > 1 else ""
         self._note(
             f"First token in {arrivals[0]:.2f} s ({last.prompt_tokens} read, {last.cached_tokens} "
-            f"of them cached) · {count} tokens{rate}"
-            f"{' · cut at the limit' if last.finish_reason == 'length' else ending}\n"
+            f"cached) · {count} tokens{rate}"
+            f"{' · cut off' if last.finish_reason == 'length' else ending}\n"
         )
 
     def _fitting(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
@@ -131,6 +135,10 @@ class _Chat:
 def _read_message() -> str:
     shown = sys.stdin.isatty()
     line = input(">>> " * shown)
-    if line.strip() != '"""':
+    if not line.startswith(_QUOTES):
         return line
-    return "\n".join(iter(lambda: input("... " * shown), '"""'))
+    text = line.removeprefix(_QUOTES)
+    with suppress(EOFError):  # which closes the quotes, rather than lose the message
+        while not text.endswith(_QUOTES):
+            text += "\n" + input("... " * shown)
+    return text.removesuffix(_QUOTES).strip("\n")

@@ -89,7 +89,8 @@ def _arguments(function: Function) -> str:
     title, schema = f"The schema of {function.name}'s parameters", function.parameters or {}
     if schema.get("type", "object") != "object":
         raise RequestError(f"{title} must have the type object.", "tools")
-    if not schema.get("properties") and not schema.get("required") and schema.keys() <= _OUTLINE:
+    lists_none = not schema or (schema.get("properties") == {} and not schema.get("required"))
+    if lists_none and schema.keys() <= _OUTLINE:
         schema = _NO_ARGUMENTS
     return prepared(schema | {"type": "object"}, "tools", title)
 

@@ -4,6 +4,7 @@ import codecs
 import json
 import string
 from functools import lru_cache
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -52,14 +53,21 @@ class _Vocabulary:
         return self._tokenizer.encode_exactly(text.decode())
 
 
+class _Start(NamedTuple):
+    matcher: LLMatcher  # only ever copied
+    forced: list[int]
+
+
 class Constraint:
     """One answer's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: _Vocabulary, param: str) -> None:
-        self._matcher, self._vocabulary, self._param = matcher, vocabulary, param
+    def __init__(self, start: _Start, vocabulary: _Vocabulary, param: str) -> None:
+        self._start, self._vocabulary, self._param = start, vocabulary, param
+        self._matcher = start.matcher.deep_copy()
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._runs = [0] * len(_FILLERS)
-        self._forced: list[int] | None = None  # these two are for the present place, once known
+        # These two are for the present place, once known.
+        self._forced: list[int] | None = start.forced
         self._bits: bytes | None = None
 
     def allows(self, token: int) -> bool:
@@ -77,12 +85,20 @@ class Constraint:
         """Move past a token. Returns whether the answer is then complete."""
         self._matcher.consume_token(token)
         self._check()
-        self._forced = self._bits = None
+        self._forced, self._bits = (self._forced or [])[1:] or None, None
         text = self._decoder.decode(self._vocabulary.tokens[token])
         for index, filler in enumerate(_FILLERS):
             before = len(text.rstrip(filler))
             self._runs[index] = len(text) - before + (0 if before else self._runs[index])
         return self._matcher.is_stopped()
+
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def is_whole(self, text: str) -> bool:
+        """Whether `text`, from the start, is an answer that the grammar accepts."""
+        matcher = self._start.matcher.deep_copy()
+        return matcher.consume_tokens(self._vocabulary(text.encode())) and matcher.is_accepting()
 
     def forced_tokens(self) -> list[int]:
         if self._forced is None:
@@ -117,23 +133,23 @@ class Compiler:
 
     def start(self, grammar: Grammar) -> Constraint:
         try:
-            matcher = self._compiled(grammar.lark)
+            start = self._compiled(grammar.lark)
         except RequestError as error:
             message = f"The constraint from {grammar.param} cannot be enforced: {error}"
             raise RequestError(message, grammar.param) from None
-        return Constraint(matcher.deep_copy(), self._vocabulary, grammar.param)
+        return Constraint(start, self._vocabulary, grammar.param)
 
-    def _compile(self, lark: str) -> LLMatcher:
-        def compile_and_try() -> LLMatcher:
+    def _compile(self, lark: str) -> _Start:
+        def compile_and_try() -> _Start:
             # Wrapped, or text that opens with a brace would be read as such a wrapper itself.
             wrapped = json.dumps({"grammars": [{"lark_grammar": lark}]})
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(self._tokenizer, wrapped, log_level=0, limits=limits)
             matcher.compute_bitmask()  # a grammar that matches nothing fails only now
-            return matcher
+            return _Start(matcher, matcher.compute_ff_tokens())
 
-        matcher = on_deep_stack(lark, compile_and_try)
+        matcher, forced = on_deep_stack(lark, compile_and_try)
         # A warning means that some part of the grammar is ignored.
         if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
             raise RequestError(problem[:500])
-        return matcher
+        return _Start(matcher, forced)

@@ -25,6 +25,10 @@ _ABOUT_KEYS = {"properties", "patternProperties", "additionalProperties", "requi
 # Without one of these, a complaint about the keywords that rest on it would end too.
 _BEARING = {"type", "required", "$ref", "allOf", "anyOf", *_MAPS_OF_SCHEMAS, *_SCHEMAS}
 
+_EXACT_UP_TO = 2**53 - 1  # llguidance holds numbers as doubles
+_UPPER_BOUNDS, _LOWER_BOUNDS = {"maximum", "exclusiveMaximum"}, {"minimum", "exclusiveMinimum"}
+_NUMERIC = {"const", "enum", "multipleOf", *_UPPER_BOUNDS, *_LOWER_BOUNDS}
+
 _BLAMING_BYTES = 2_000_000  # how much schema text may be compiled in search of a keyword
 
 
@@ -33,7 +37,9 @@ def prepared(source: object, param: str, title: str = "The JSON Schema") -> str:
     try:
         schema = _own_copy(source)
         parts = list(_parts(schema, "#"))
-        fault = _check_counts(parts) or _blame(schema, parts)
+        for _, part in parts:
+            _simplify(part)
+        fault = _check_counts(parts) or _check_integers(parts) or _blame(schema, parts)
     except RequestError as error:
         raise RequestError(f"{title} cannot be enforced: {error}", param) from None
     except (TypeError, ValueError, RecursionError, PydanticUserError) as error:
@@ -72,6 +78,30 @@ def _parts(schema: object, path: str) -> Iterator[tuple[str, Schema]]:
                 for name, item in value.items():
                     yield from _parts(item, f"{path}/{keyword}/{name}")
         yield path, schema
+
+
+def _simplify(part: Schema) -> None:
+    """Drops what asks for nothing, and narrows the bounds of 64-bit integers to exact ones."""
+    if part.get("uniqueItems") is False:
+        del part["uniqueItems"]
+    for keyword, value in part.items():
+        if type(value) is int and keyword in _UPPER_BOUNDS:
+            part[keyword] = min(value, _EXACT_UP_TO)
+        elif type(value) is int and keyword in _LOWER_BOUNDS:
+            part[keyword] = max(value, -_EXACT_UP_TO)
+
+
+def _check_integers(parts: list[tuple[str, Schema]]) -> str | None:
+    def inexact(value: object) -> bool:
+        if isinstance(value, dict | list):
+            return any(map(inexact, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, int) and abs(value) > _EXACT_UP_TO
+
+    for path, part in parts:
+        for keyword in filter(_NUMERIC.__contains__, part):
+            if inexact(part[keyword]):
+                return f"{keyword} at {path}: integers beyond {_EXACT_UP_TO} would be rounded."
+    return None
 
 
 def _check_counts(parts: list[tuple[str, Schema]]) -> str | None:

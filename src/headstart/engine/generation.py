@@ -78,7 +78,10 @@ class Generation:
 
     def _write(self, token: int, length: int) -> tuple[str, list[ToolCall], FinishReason | None]:
         params, ended = self.params, token in self.end_tokens
-        complete = self.constraint is not None and self.constraint.accept(token)
+        complete = False
+        if self.constraint:  # where the value is unfinished, a stop token is a part of it
+            ended = (ended or token in self.tokenizer.end_tokens) and self.constraint.may_end()
+            complete = self.constraint.accept(token)
         silent = (ended and not params.include_stop_str_in_output) or (
             params.skip_special_tokens and self.tokenizer.is_special(token)
         )
@@ -92,6 +95,6 @@ class Generation:
         calls: list[ToolCall] = []
         if self.calls:
             text, calls = self.calls.push(text, last=stopped or full)
-            if self.calls.finished or (stopped and self.calls.calls):
+            if self.calls.finished or (stopped and self.calls.has_whole_calls):
                 return text, calls, "tool_calls"
         return text, calls, "stop" if stopped else "length" if full else None

@@ -80,10 +80,12 @@ class Intake:
             params.stop,
             keep_stop=params.include_stop_str_in_output,
             drop_first_space=is_reply and tokenizer.pads_first_word and not constraint,
+            may_end=constraint.is_whole if constraint else None,
         )
         calls = None
         if conversation and (names := {function.name for function in conversation.functions}):
-            calls = CallParser(names, several=conversation.may_call_several)
+            form = self.prompts.template.call_format if params.constraints else None
+            calls = CallParser(names, several=conversation.may_call_several, only=form)
         return Generation(
             params=params,
             prompt_tokens=len(prompt),

@@ -1,6 +1,7 @@
 """Work that reads a prompt's logits and generates nothing: raw logits, and scores."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from os.path import commonprefix
 from typing import NamedTuple
 
 import numpy as np
@@ -80,21 +81,24 @@ def scoring(
 ) -> Scoring:
     if isinstance(continuations, str) or not isinstance(continuations, Sequence):
         raise RequestError("continuations must be a list of texts or token ids.", "continuations")
-    prompts, gap = intake.prompts, ""
+    prompts = intake.prompts
+    before_ids = before_text = prompts.encode(prompt)
+    prompts.check_fit(before_ids)
+    gap = ""
     if as_conversation(prompt):
         gap = " " * prompts.tokenizer.pads_first_word  # which a reply loses, and its tokens have
-    elif isinstance(prompt, str) and all(isinstance(each, str) for each in continuations):
+    elif isinstance(prompt, str) and (text := prompt.rstrip(" ")) not in ("", prompt):
         # Words are learnt with the space before them, so a lone space would mislead the model.
-        text = prompt.rstrip(" ") or prompt
-        prompt, gap = text, prompt[len(text) :]
-    tokens = prompts.encode(prompt)
-    prompts.check_fit(tokens)
+        before_text, gap = prompts.encode(text), prompt[len(text) :]
 
-    result = Scoring([], len(tokens), [])
+    has_text = any(isinstance(given, str) for given in continuations)
+    result = Scoring([], len(before_text if has_text else before_ids), [])
     for given in continuations:
         if isinstance(given, str):
+            tokens = before_text
             more = prompts.tokenizer.encode_exactly(gap + given) if given else []
         else:
+            tokens = before_ids
             more = prompts.token_ids(given, "continuations", "a list of texts or token ids")
         if not more:
             raise RequestError("A continuation is empty. Give at least one token.", "continuations")
@@ -102,7 +106,7 @@ def scoring(
         result.entries.append([])
         result.requests.append(_scoring(intake, tokens + more, len(tokens), result.entries[-1]))
     if result.requests:
-        share_prefix(result.requests, len(tokens))
+        share_prefix(result.requests, len(commonprefix([before_ids, before_text])))
     return result
 
 

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Collection
 
 from headstart.text.stream import unfinished_match
-from headstart.text.tools import CLOSING_TAG, OPENING_TAG, ToolCall, join_calls
+from headstart.text.tools import CLOSING_TAG, OPENING_TAG, CallFormat, ToolCall, join_calls
 
 _LEAD = re.compile(rf"\s*(?P<tag>{OPENING_TAG}\s*)?")
 _NAME = r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"(?P<name>[^"]*)"'
@@ -21,10 +21,15 @@ _TRAIL = re.compile(rf"\s*(?:{CLOSING_TAG})?[\s;]*")
 
 
 class CallParser:
-    """Each `_read_*` method is a state. It returns whether the next state should run at once."""
+    """Each `_read_*` method is a state. It returns whether the next state should run at once.
 
-    def __init__(self, names: Collection[str], *, several: bool) -> None:
-        self._names, self._several = names, several
+    Where the answer is itself JSON, `only` is the one format in which an object counts as a call.
+    """
+
+    def __init__(
+        self, names: Collection[str], *, several: bool, only: CallFormat | None = None
+    ) -> None:
+        self._names, self._several, self._only = names, several, only
         self._state: Callable[[bool], bool] = self._read_prose
         self._unread, self._prose = "", ""
         self._pieces: list[ToolCall] = []
@@ -32,6 +37,10 @@ class CallParser:
         self._in_prose = False  # where only a tag can open a call
         self.calls = 0
         self.finished = False  # the one call that was allowed is complete
+
+    @property
+    def has_whole_calls(self) -> bool:
+        return self.calls > 0 and self._state != self._read_arguments
 
     def push(self, text: str, *, last: bool) -> tuple[str, list[ToolCall]]:
         """The prose and the pieces of calls that may now be sent."""
@@ -58,7 +67,8 @@ class CallParser:
         assert lead
         body = self._unread[lead.end() :]
         named = _NAMED.match(body)
-        if not _NO_CALL.match(body) and (not named or named["name"] in self._names):
+        untagged = self._only and self._only.opening and not lead["tag"]
+        if not (untagged or _NO_CALL.match(body)) and (not named or named["name"] in self._names):
             if head := _UP_TO_ARGUMENTS.match(body):
                 self._open(head["name"], "", lead.end() + head.end())
                 return self._enter(self._read_arguments)
@@ -66,7 +76,7 @@ class CallParser:
             end = _Nesting().end_in(body)
             if end is None and not last:
                 return False
-            if end and (call := self._whole_call(body[:end])):
+            if end and not self._only and (call := self._whole_call(body[:end])):
                 self._open(*call, lead.end() + end)
                 return self._end_call()
         self._pass_on(lead.end() if lead["tag"] else lead.end() + 1)

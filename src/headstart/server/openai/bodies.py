@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
 from headstart.engine.prompts import Prompt
 from headstart.errors import RequestError
@@ -23,8 +23,13 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "documents": ([],),
     "truncation_side": ("left",),
     "structural_tag": (),
+    "return_token_ids": (False,),
     "echo": (False,),  # in a chat
     "tools": ([],),  # outside one
+    "max_completion_tokens": (),
+    "top_logprobs": (0,),
+    "add_special_tokens": (),  # where nothing is generated
+    "truncate_prompt_tokens": (),
     "choices": (),  # the library's names, which here belong in structured_outputs
     "grammar": (),
     "json_schema": (),
@@ -34,10 +39,19 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
+def _false_as_none(value: object) -> object:
+    return None if value is False else value
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
+
+    def refuse_unsupported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
+                raise RequestError(f"{name} is not supported here. Leave it out.", name)
 
 
 class StreamOptions(BaseModel):
@@ -74,11 +88,9 @@ class GenerationBody(Constrained, Body):
     prompt_logprobs: _Alternatives | None = None
 
     def options(self) -> dict[str, object]:
-        refused = [name for name, value in (self.model_extra or {}).items() if _asks(name, value)]
+        self.refuse_unsupported()
         if self.best_of not in (None, self.n or 1):
-            refused.append("best_of")
-        if refused:
-            raise RequestError(f"{refused[0]} is not supported here. Leave it out.", refused[0])
+            raise RequestError("best_of is not supported here. Leave it out.", "best_of")
         shared = GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys()
         options = {name: getattr(self, name) for name in shared}
         return options | self.constraint() | {"stop": self.stop or None}
@@ -86,7 +98,7 @@ class GenerationBody(Constrained, Body):
 
 class CompletionBody(GenerationBody):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-    logprobs: _Alternatives | None = None
+    logprobs: Annotated[_Alternatives | None, BeforeValidator(_false_as_none)] = None
     echo: bool | None = None
 
     def prompts(self) -> list[Any]:
@@ -145,12 +157,9 @@ class PromptBody(Body, _Templating):
     messages: list[ChatMessage] | None = None
 
     def source(self) -> Prompt | Conversation:
+        self.refuse_unsupported()
         if self.messages is None and self.prompt is not None:
             return self.prompt
         if self.prompt is None and self.messages is not None:
             return self.conversation(self.messages)
         raise RequestError("Give either prompt or messages.", "prompt")
-
-
-def _asks(name: str, value: object) -> bool:
-    return name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]

@@ -18,7 +18,7 @@ class Wording(Protocol):
 
     def whole(self, index: int, answer: Completion) -> Json: ...
 
-    def piece(self, index: int, piece: Completion, first: bool) -> Json: ...
+    def chunks(self, index: int, piece: Completion, first: bool) -> list[Json]: ...
 
     def beside_choices(self, answer: Completion) -> Json: ...
 
@@ -33,9 +33,9 @@ class TextWording:
         self._echoes, self._logprobs, self._prompt_logprobs = echoes, logprobs, prompt_logprobs
 
     def whole(self, index: int, answer: Completion) -> Json:
-        return self.piece(index, answer, first=True)
+        return self.chunks(index, answer, first=True)[0]
 
-    def piece(self, index: int, piece: Completion, first: bool) -> Json:
+    def chunks(self, index: int, piece: Completion, first: bool) -> list[Json]:
         echo = self._echoes[index] if self._echoes else Echo("", [], [])
         choice: Json = {"text": echo.text + piece.text if first else piece.text, "logprobs": None}
         if piece.logprobs is not None:
@@ -54,7 +54,7 @@ class TextWording:
                 ],
                 "text_offset": offsets,
             }
-        return choice | _prompt_logprobs(piece, self._prompt_logprobs)
+        return [choice | _prompt_logprobs(piece, self._prompt_logprobs) | _ending(piece)]
 
     def beside_choices(self, answer: Completion) -> Json:
         return {}
@@ -71,27 +71,34 @@ class TextWording:
 class ChatWording:
     id_prefix, whole_object, piece_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, prompt_logprobs: int | None) -> None:
-        self._prompt_logprobs = prompt_logprobs
+    def __init__(self, prompt_logprobs: int | None, *, may_call: bool) -> None:
+        self._prompt_logprobs, self._may_call = prompt_logprobs, may_call
 
     def whole(self, index: int, answer: Completion) -> Json:
         message: Json = {"role": "assistant", "content": answer.text}
         if answer.tool_calls:
             calls = [_call(call) for call in answer.tool_calls]
             message |= {"content": answer.text or None, "tool_calls": calls}
-        return {"message": message, "logprobs": _chat_logprobs(answer)}
+        return {"message": message, "logprobs": _chat_logprobs(answer)} | _ending(answer)
 
-    def piece(self, index: int, piece: Completion, first: bool) -> Json:
+    def chunks(self, index: int, piece: Completion, first: bool) -> list[Json]:
         # The role comes with the first token, not before it: load generators time the first chunk.
         delta: Json = {"role": "assistant"} if first else {}
+        opening: list[Json] = []
+        if first and piece.logprobs:  # which the official client would count twice in this chunk
+            opening, delta = [{"delta": delta, "logprobs": None, "finish_reason": None}], {}
         if piece.tool_calls:
             delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.tool_calls]
-        if piece.text or not piece.tool_calls:
+        if piece.text or not self._may_call:  # a reply of calls alone has no content
             delta["content"] = piece.text
-        return {"delta": delta, "logprobs": _chat_logprobs(piece)}
+        return [*opening, {"delta": delta, "logprobs": _chat_logprobs(piece)} | _ending(piece)]
 
     def beside_choices(self, answer: Completion) -> Json:
         return _prompt_logprobs(answer, self._prompt_logprobs)
+
+
+def _ending(answer: Completion) -> Json:
+    return {"finish_reason": answer.finish_reason}
 
 
 def _finite(entry: TokenLogprob) -> float:

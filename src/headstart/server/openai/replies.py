@@ -36,7 +36,7 @@ class Reply:
         wording, answers = self._wording, await self._runner.complete_async(self._requests)
         body = self._header | {
             "object": wording.whole_object,
-            "choices": [_choice(i, a, wording.whole(i, a)) for i, a in enumerate(answers)],
+            "choices": [{"index": i} | wording.whole(i, a) for i, a in enumerate(answers)],
             "usage": self._usage(answers),
         }
         return json_response(body | wording.beside_choices(answers[0]))
@@ -52,9 +52,10 @@ class Reply:
                     first = not received[index]
                     received[index].append(piece)
                     news = piece.text or piece.tool_calls or piece.logprobs or piece.finish_reason
-                    if first or news:
-                        choice = _choice(index, piece, wording.piece(index, piece, first))
-                        yield _event(header | {"choices": [choice]} | wording.beside_choices(piece))
+                    beside = wording.beside_choices(piece)
+                    for chunk in wording.chunks(index, piece, first) if first or news else ():
+                        yield _event(header | {"choices": [{"index": index} | chunk]} | beside)
+                        beside = {}
             if include_usage:
                 yield _event(header | {"choices": [], "usage": self._usage([*map(join, received)])})
         except Exception as error:  # too late for a status
@@ -83,10 +84,6 @@ def usage(prompt: int, cached: int, completion: int = 0) -> Json:
 
 def json_response(body: Json) -> Response:
     return Response(to_json(body, inf_nan_mode="null"), media_type="application/json")
-
-
-def _choice(index: int, answer: Completion, content: Json) -> Json:
-    return {"index": index, **content, "finish_reason": answer.finish_reason}
 
 
 def _event(body: Json) -> bytes:

@@ -64,6 +64,6 @@ def create_router(served: Served) -> APIRouter:
     @router.post("/chat/completions")
     async def chat(body: ChatBody) -> Response:
         requests = await runner.prepare(lambda: requests_for(body))
-        return respond(body, ChatWording(body.prompt_logprobs), requests)
+        return respond(body, ChatWording(body.prompt_logprobs, may_call=bool(body.tools)), requests)
 
     return router
