@@ -11,6 +11,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from headstart import _native, machine
+from headstart.checkpoint.base import Source
+from headstart.checkpoint.files import Files
 from headstart.checkpoint.locate import locate
 from headstart.model.config import read_config
 from headstart.text.tokenizer import Tokenizer
@@ -35,7 +37,7 @@ class Corpus:
     def __init__(self, model: str, path: Path | None) -> None:
         self.name = path.name if path else "Python's language reference"
         text = path.read_text("utf-8") if path else " ".join(" ".join(topics.values()).split())
-        self._tokenizer = Tokenizer(locate(model, read_config))
+        self._tokenizer = Tokenizer(Files.find(locate(Source(model), read_config)))
         self.tokens = self._tokenizer.encode(text[:500_000], add_special_tokens=False)
         words = [t for t in set(self.tokens) if re.fullmatch(rb" [a-z]+", self._tokenizer.spell(t))]
         self._openers = itertools.cycle(random.sample(words, len(words)))

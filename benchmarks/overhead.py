@@ -9,6 +9,7 @@ from common import Corpus
 from servers import HttpSubject, headstart_command, running
 
 from headstart.backends.base import Backend, Batch
+from headstart.checkpoint.base import Source
 from headstart.engine.loading import load
 from headstart.settings import Settings
 
@@ -40,7 +41,7 @@ def main() -> None:
     parser.set_defaults(rounds=15)
     arguments = parser.parse_args()
     model, corpus = arguments.model, Corpus(arguments.model, arguments.text)
-    *_, backend = load(model, Settings(threads=arguments.threads))
+    *_, backend = load(Source(model), Settings(threads=arguments.threads))
 
     rows = [["", "Native calls alone, ms", "Streamed over HTTP, ms", "Overhead"]]
     with running(headstart_command(model, arguments.threads, "--no-speculation")) as server:

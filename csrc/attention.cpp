@@ -20,13 +20,14 @@ constexpr int kBlocksPerThread = 4;
 class PagedAttention::Pass {
  public:
   Pass(PagedAttention& owner, const Batch& batch, int layer, const Rows& qkv, const Rows& turns,
-       float scale, Batch::Ints query_rows, const Rows& out)
+       Scoring scoring, Batch::Ints query_rows, const Rows& out)
       : owner_(owner),
         batch_(batch),
-        layer_(layer),
+        layer_(owner.layers_[layer]),
         qkv_(qkv),
         turns_(turns),
-        query_scale_(scale * std::numbers::log2e_v<float>),
+        query_scale_(scoring.scale * std::numbers::log2e_v<float>),
+        window_(scoring.window),
         query_rows_(query_rows),
         out_(out) {}
 
@@ -37,7 +38,7 @@ class PagedAttention::Pass {
       for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
         load_head(row, shape_.heads + kv_head, true, 1, key);
         load_head(row, shape_.heads + shape_.kv_heads + kv_head, false, 1, value);
-        format_.store_token(key, value, depth_, owner_.head_page(page, layer_, kv_head), slot);
+        format_.store_token(key, value, depth_, head_page(page, kv_head), slot);
       }
     });
   }
@@ -66,9 +67,10 @@ class PagedAttention::Pass {
       for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
         for (int first = begin; first < end; first += block_queries_) {
           const int queries = std::min(block_queries_, end - first);
-          const int segments = divide_up(keys_seen(sequence, first + queries - 1), kSegmentTokens);
-          owner_.blocks_.push_back({sequence, kv_head, first, queries, segments, partial_rows});
-          partial_rows += size_t(segments) * queries * group_;
+          const int from = std::max(0, keys_seen(sequence, first) - window_) / kSegmentTokens;
+          const int to = divide_up(keys_seen(sequence, first + queries - 1), kSegmentTokens);
+          owner_.blocks_.push_back({sequence, kv_head, first, queries, from, to, partial_rows});
+          partial_rows += size_t(to - from) * queries * group_;
         }
       }
     }
@@ -83,12 +85,15 @@ class PagedAttention::Pass {
       const QueryBlock& block = owner_.blocks_[task];
       float *totals = partials + worker * 2 * room, *latest = totals + room;
       encode_queries(block, worker, totals);
-      for (int segment = 0; segment < block.segments; ++segment) {
-        const SegmentTask next = segment + 1 < block.segments
-                                     ? SegmentTask{task, segment + 1}
-                                     : SegmentTask{std::min(task + 1, blocks - 1), 0};
-        attend_segment({task, segment}, next, worker, segment ? latest : totals);
-        if (segment) fold_segment(block, segment, latest, totals);
+      const int following = std::min(task + 1, blocks - 1);
+      for (int segment = block.first_segment; segment < block.end_segment; ++segment) {
+        const SegmentTask next =
+            segment + 1 < block.end_segment
+                ? SegmentTask{task, segment + 1}
+                : SegmentTask{following, owner_.blocks_[following].first_segment};
+        const bool first = segment == block.first_segment;
+        attend_segment({task, segment}, next, worker, first ? totals : latest);
+        if (!first) fold_segment(block, segment, latest, totals);
       }
       finish(block, totals);
     });
@@ -98,8 +103,9 @@ class PagedAttention::Pass {
     std::vector<SegmentTask>& tasks = owner_.segment_tasks_;
     const int blocks = static_cast<int>(owner_.blocks_.size());
     tasks.clear();
-    for (int block = 0; block < blocks; ++block) {
-      for (int i = 0; i < owner_.blocks_[block].segments; ++i) tasks.push_back({block, i});
+    for (int index = 0; index < blocks; ++index) {
+      const QueryBlock& block = owner_.blocks_[index];
+      for (int i = block.first_segment; i < block.end_segment; ++i) tasks.push_back({index, i});
     }
     // A page's heads lie side by side, so in this order each stream of reads runs on through them.
     std::ranges::sort(tasks, {}, [&](SegmentTask task) {
@@ -107,7 +113,8 @@ class PagedAttention::Pass {
     });
     float* partials = runtime_.partials.reserve<float>(partial_rows * partial_stride_);
     auto partials_of = [&](const QueryBlock& block, int segment) {
-      return partials + (block.first_partial + segment * block.queries * group_) * partial_stride_;
+      const int rows_before = (segment - block.first_segment) * block.queries * group_;
+      return partials + (block.first_partial + rows_before) * partial_stride_;
     };
     runtime_.pool.run(static_cast<int>(tasks.size()), [&](int task, int worker) {
       const QueryBlock& block = owner_.blocks_[tasks[task].block];
@@ -117,10 +124,11 @@ class PagedAttention::Pass {
     });
     runtime_.for_each_row(blocks, 0, [&](int index, float*) {
       const QueryBlock& block = owner_.blocks_[index];
-      for (int segment = 1; segment < block.segments; ++segment) {
-        fold_segment(block, segment, partials_of(block, segment), partials_of(block, 0));
+      float* totals = partials_of(block, block.first_segment);
+      for (int segment = block.first_segment + 1; segment < block.end_segment; ++segment) {
+        fold_segment(block, segment, partials_of(block, segment), totals);
       }
-      finish(block, partials_of(block, 0));
+      finish(block, totals);
     });
   }
 
@@ -144,6 +152,7 @@ class PagedAttention::Pass {
         .query_stride = query_stride_,
         .query_count = block.queries * group_ - first,
         .visible = visible_of(worker) + first,
+        .window = window_,
         .first_key = segment * kSegmentTokens,
         .pages = {},
         .next_pages = {},
@@ -161,7 +170,7 @@ class PagedAttention::Pass {
     const int last = (batch_.lengths[block.sequence] - 1) / kPageTokens;
     for (int i = 0; i < kSegmentPages; ++i) {
       const int page = table[std::min(segment * kSegmentPages + i, last)];
-      pages[i] = owner_.head_page(page, layer_, block.kv_head);
+      pages[i] = head_page(page, block.kv_head);
     }
   }
 
@@ -200,20 +209,24 @@ class PagedAttention::Pass {
     return query * group_;
   }
 
+  byte* head_page(int page, int kv_head) const {
+    return owner_.page_at(page) + layer_.offset + kv_head * layer_.head_bytes;
+  }
   byte* queries_of(int worker) const { return queries_ + worker * most_rows_ * query_stride_; }
   int* visible_of(int worker) const { return visible_ + worker * round_up(most_rows_, 32); }
 
   PagedAttention& owner_;
   const Batch& batch_;
-  const int layer_;
+  const Layer& layer_;
   const Rows qkv_, turns_;
   const float query_scale_;
+  const int window_;
   const Batch::Ints query_rows_;
   const Rows out_;
 
   Runtime& runtime_ = owner_.runtime_;
-  const Format& format_ = owner_.format_;
-  const AttentionShape shape_ = owner_.shape_;
+  const Format& format_ = layer_.format;
+  const AttentionShape& shape_ = owner_.shape_;
   const int depth_ = owner_.depth_;
   const int group_ = shape_.heads / shape_.kv_heads;
   const int block_queries_ = std::max(1, kBlockRows / group_);
@@ -224,28 +237,36 @@ class PagedAttention::Pass {
   int* visible_ = nullptr;
 };
 
-size_t PagedAttention::page_bytes(const Runtime& runtime, Dtype dtype, AttentionShape shape) {
-  require(shape.layers > 0 && shape.heads > 0 && shape.kv_heads > 0 && shape.head_size > 0 &&
+size_t PagedAttention::page_bytes(const Runtime& runtime, const AttentionShape& shape) {
+  require(!shape.dtypes.empty() && shape.heads > 0 && shape.kv_heads > 0 && shape.head_size > 0 &&
               shape.heads % shape.kv_heads == 0,
           "the heads do not form whole groups");
-  return runtime.format(dtype).page_bytes(round_up(shape.head_size, kBlock)) * shape.layers *
-         shape.kv_heads;
+  size_t bytes = 0;
+  for (Dtype dtype : shape.dtypes) {
+    bytes += runtime.format(dtype).page_bytes(round_up(shape.head_size, kBlock)) * shape.kv_heads;
+  }
+  return bytes;
 }
 
-PagedAttention::PagedAttention(Runtime& runtime, Dtype dtype, AttentionShape shape, int pages)
+PagedAttention::PagedAttention(Runtime& runtime, const AttentionShape& shape, int pages)
     : runtime_(runtime),
-      format_(runtime.format(dtype)),
       shape_(shape),
       pages_(pages),
       depth_(round_up(shape.head_size, kBlock)),
-      head_bytes_(format_.page_bytes(depth_)),
-      page_bytes_(page_bytes(runtime, dtype, shape)),
-      store_(pages * page_bytes_) {}
+      page_bytes_(page_bytes(runtime, shape)),
+      store_(pages * page_bytes_) {
+  size_t offset = 0;
+  for (Dtype dtype : shape.dtypes) {
+    const Format& format = runtime.format(dtype);
+    layers_.push_back({format, offset, format.page_bytes(depth_)});
+    offset += shape.kv_heads * layers_.back().head_bytes;
+  }
+}
 
 void PagedAttention::copy_page(int source, int target) {
   require(std::min(source, target) >= 0 && std::max(source, target) < pages_ && source != target,
           "a page is out of range");
-  std::memcpy(head_page(target, 0, 0), head_page(source, 0, 0), page_bytes_);
+  std::memcpy(page_at(target), page_at(source), page_bytes_);
 }
 
 void PagedAttention::check(const Batch& batch) const {
@@ -268,12 +289,13 @@ void PagedAttention::check(const Batch& batch) const {
 }
 
 void PagedAttention::apply(const Batch& batch, int layer, const Rows& qkv, const Rows& turns,
-                           float scale, Batch::Ints query_rows, const Rows& out) {
-  require(layer >= 0 && layer < shape_.layers && qkv.count == batch.size() &&
+                           Scoring scoring, Batch::Ints query_rows, const Rows& out) {
+  require(layer >= 0 && layer < std::ssize(layers_) && scoring.window > 0 &&
+              qkv.count == batch.size() &&
               qkv.width == (shape_.heads + 2 * shape_.kv_heads) * shape_.head_size &&
               turns.width <= shape_.head_size && out.count == std::ssize(query_rows),
           "the rows do not fit the heads");
-  Pass pass(*this, batch, layer, qkv, turns, scale, query_rows, out);
+  Pass pass(*this, batch, layer, qkv, turns, scoring, query_rows, out);
   pass.store_tokens();
   pass.attend();
 }

@@ -43,7 +43,7 @@ void bind_weights(nb::module_& m) {
           "__init__",
           [](Tensor* self, Array<const uint8_t, 2> bytes, Dtype dtype) {
             require(dtype != Dtype::kInt8, "a tensor holds floats");
-            const size_t width = bytes.shape(1) / (dtype == Dtype::kFp32 ? 4 : 2);
+            const size_t width = bytes.shape(1) / bytes_of(dtype);
             new (self) Tensor{reinterpret_cast<const byte*>(bytes.data()), dtype,
                               static_cast<int>(bytes.shape(0)), static_cast<int>(width)};
           },
@@ -53,23 +53,48 @@ void bind_weights(nb::module_& m) {
       nb::init<std::vector<float>, std::vector<float>, float, bool>(), "gain"_a, "bias"_a,
       "epsilon"_a, "centered"_a);
 
+  // Bytes for packed weights: zeroed, on huge pages, and freed with the last view of them.
+  m.def("allocate", [](size_t bytes) {
+    auto* mapping = new Mapping(bytes);
+    const nb::capsule owner(mapping, [](void* p) noexcept { delete static_cast<Mapping*>(p); });
+    return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(mapping->data(), {bytes}, owner);
+  });
+
+  nb::class_<MatrixLayout>(m, "MatrixLayout")
+      .def(nb::init<Dtype, int, int, bool>(), "dtype"_a, "inputs"_a, "outputs"_a, "gated"_a)
+      .def_prop_ro("bytes", &MatrixLayout::bytes);
+
+  m.def(
+      "pack",
+      [](Runtime& runtime, const MatrixLayout& layout, Array<uint8_t, 1> memory, int first,
+         const Tensor& weights) {
+        const nb::gil_scoped_release released;
+        return pack(runtime, layout, std::as_writable_bytes(span_of(memory)), first, weights);
+      },
+      "runtime"_a, "layout"_a, "memory"_a.noconvert(), "first"_a, "weights"_a);
+
   nb::class_<Matrix>(m, "Matrix")
       .def(
-          "pack",
-          [](Matrix& self, int first, const Tensor& weights, const std::vector<float>& bias) {
-            return self.pack(first, weights, bias);
+          "__init__",
+          [](Matrix* self, Runtime& runtime, const MatrixLayout& layout,
+             Array<const uint8_t, 1> memory, const std::vector<float>& bias) {
+            new (self) Matrix(runtime, layout, std::as_bytes(span_of(memory)), bias);
           },
-          "first"_a, "weights"_a, "bias"_a, WithoutGil());
+          "runtime"_a, "layout"_a, "memory"_a.noconvert(), "bias"_a, nb::keep_alive<1, 2>(),
+          nb::keep_alive<1, 4>());
 }
 
 void bind_plan(nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
-      .value("gelu_tanh", Activation::kGeluTanh);
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("relu", Activation::kRelu);
 
   nb::class_<AttentionShape>(m, "AttentionShape")
-      .def(nb::init<int, int, int, int>(), "layers"_a, "heads"_a, "kv_heads"_a, "head_size"_a);
+      .def(nb::init<int, int, int, std::vector<Dtype>>(), "heads"_a, "kv_heads"_a, "head_size"_a,
+           "dtypes"_a);
+  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, int>(), "scale"_a, "window"_a);
 
   nb::class_<Ceilings>(m, "Ceilings")
       .def_ro("int8_operations", &Ceilings::int8_operations)
@@ -82,22 +107,21 @@ void bind_plan(nb::module_& m) {
            }),
            "isa"_a, "threads"_a)
       .def("measure_ceilings", &measure_ceilings, WithoutGil())
-      .def("page_bytes", &PagedAttention::page_bytes, "dtype"_a, "shape"_a);
+      .def("page_bytes", &PagedAttention::page_bytes, "shape"_a);
 
   nb::class_<Plan>(m, "Plan")
-      .def(nb::init<std::shared_ptr<Runtime>, Dtype, AttentionShape, int>(), "runtime"_a,
-           "kv_dtype"_a, "shape"_a, "pages"_a)
-      .def("new_matrix", &Plan::new_matrix, "dtype"_a, "inputs"_a, "outputs"_a, "gated"_a,
-           nb::rv_policy::reference_internal)
-      .def("add_embed", &Plan::add_embed, "tokens"_a, "positions"_a.none(), "out"_a,
-           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(nb::init<std::shared_ptr<Runtime>, AttentionShape, int>(), "runtime"_a, "shape"_a,
+           "pages"_a)
+      .def("add_embed", &Plan::add_embed, "table"_a, "by_position"_a, "residual"_a.none(), "out"_a,
+           nb::keep_alive<1, 2>())
       .def("add_turns", &Plan::add_turns, "frequencies"_a, "out"_a)
       .def("add_linear", &Plan::add_linear, "matrix"_a, "x"_a, "norm"_a.none(), "activation"_a,
-           "residual"_a.none(), "out"_a)
-      .def("add_attend", &Plan::add_attend, "layer"_a, "qkv"_a, "turns"_a.none(), "scale"_a,
+           "residual"_a.none(), "out"_a, nb::keep_alive<1, 2>())
+      .def("add_norm", &Plan::add_norm, "x"_a, "norms"_a, "out"_a)
+      .def("add_attend", &Plan::add_attend, "layer"_a, "qkv"_a, "turns"_a.none(), "scoring"_a,
            "outputs_only"_a, "out"_a)
       .def("add_keep_outputs", &Plan::add_keep_outputs, "x"_a, "out"_a)
-      .def("set_head", &Plan::set_head, "matrix"_a, "x"_a, "norm"_a.none())
+      .def("set_head", &Plan::set_head, "matrix"_a, "x"_a, "norm"_a.none(), nb::keep_alive<1, 2>())
       .def("step",
            [](Plan& self, IntArray tokens, IntArray positions, IntArray slots, IntArray row_starts,
               IntArray lengths, IntArray page_starts, IntArray pages, IntArray output_rows) {
@@ -115,8 +139,7 @@ void bind_plan(nb::module_& m) {
           },
           "first_row"_a, "out"_a.noconvert())
       .def("copy_page", &Plan::copy_page, "source"_a, "target"_a)
-      .def("take_profile", &Plan::take_profile, WithoutGil())
-      .def_prop_ro("weight_bytes", &Plan::weight_bytes);
+      .def("take_profile", &Plan::take_profile, WithoutGil());
 }
 
 void bind_sampler(nb::module_& m) {

@@ -12,7 +12,7 @@ namespace headstart {
 using std::byte;
 
 enum class Dtype { kInt8, kBf16, kFp16, kFp32 };
-enum class Activation { kNone, kSilu, kGeluTanh };
+enum class Activation { kNone, kSilu, kGeluTanh, kRelu };
 
 // Every depth is padded with zeros to whole blocks, the width of the Hadamard rotation.
 constexpr int kBlock = 64;
@@ -67,6 +67,7 @@ struct Segment {
   size_t query_stride;
   int query_count;
   const int* visible;  // for each query, how many keys it sees: ascending, all above `first_key`
+  int window;          // of those, only this many of the last count
   int first_key;
   const byte* pages[kSegmentPages];
   const byte* next_pages[kSegmentPages];  // what this thread is likely to read next
@@ -76,7 +77,6 @@ struct Segment {
 
 // The kernels of one storage type. A `float*` argument is a zero-padded row, and is overwritten.
 struct Format {
-  int element_bytes;
   size_t (*encoded_bytes)(int depth);
   void (*encode)(float* x, int depth, byte* row);
   void (*store_column)(float* weights, int depth, byte* panels, float* scales, int column);

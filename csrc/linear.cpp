@@ -17,77 +17,87 @@ bool all_finite(std::span<const float> values) {
 
 }  // namespace
 
-Matrix::Matrix(Runtime& runtime, Arena& arena, Dtype dtype, int inputs, int outputs, bool gated)
-    : runtime_(&runtime),
-      format_(&runtime.format(dtype)),
-      inputs_(inputs),
-      outputs_(outputs),
-      gated_(gated),
-      depth_(round_up(inputs, kBlock)),
-      columns_(round_up(gated ? 2 * round_up(outputs, kPanel) : outputs, kStrip)) {
-  require(inputs > 0 && outputs > 0, "a matrix needs inputs and outputs");
-  // Padding columns keep the arena's zeros, and so give zeros.
-  panels_ = arena.allocate(size_t(columns_) * depth_ * format_->element_bytes);
-  scales_ = reinterpret_cast<float*>(arena.allocate(columns_ * sizeof(float)));
-  bias_ = reinterpret_cast<float*>(arena.allocate(columns_ * sizeof(float)));
+MatrixLayout::MatrixLayout(Dtype dtype, int inputs, int outputs, bool gated)
+    : dtype(dtype), inputs(inputs), outputs(outputs), gated(gated) {
+  require(std::min(inputs, outputs) > 0 && std::max(inputs, outputs) <= 1 << 24,
+          "a matrix's size is out of range");
+  depth = round_up(inputs, kBlock);
+  columns = round_up(gated ? 2 * round_up(outputs, kPanel) : outputs, kStrip);
+  panel_bytes = size_t(columns) * depth * bytes_of(dtype);
 }
 
-int Matrix::column_of(int output) const {
-  if (!gated_) return output;
-  const int up = output / outputs_, index = output % outputs_;
+int MatrixLayout::column_of(int output) const {
+  if (!gated) return output;
+  const int up = output / outputs, index = output % outputs;
   return (index / kPanel * 2 + up) * kPanel + index % kPanel;
 }
 
-bool Matrix::pack(int first, const Tensor& weights, std::span<const float> bias) {
-  require(weights.width == inputs_ && first >= 0 &&
-              first + weights.rows <= (gated_ ? 2 : 1) * outputs_ &&
-              (bias.empty() || std::ssize(bias) == weights.rows),
-          "the weights do not fit the matrix");
-  const std::lock_guard lock(runtime_->mutex);
-  biased_ |= !bias.empty();
+void MatrixLayout::check(std::span<const byte> memory) const {
+  require(memory.size() == bytes() && reinterpret_cast<uintptr_t>(memory.data()) % 64 == 0,
+          "the memory does not fit the matrix");
+}
+
+bool pack(Runtime& runtime, const MatrixLayout& layout, std::span<byte> memory, int first,
+          const Tensor& weights) {
+  layout.check(memory);
+  require(
+      weights.width == layout.inputs && first >= 0 && first + weights.rows <= layout.used_columns(),
+      "the weights do not fit the matrix");
+  const std::lock_guard lock(runtime.mutex);
+  float* scales = reinterpret_cast<float*>(memory.data() + layout.panel_bytes);
   std::atomic<bool> finite = true;
-  runtime_->for_each_row(weights.rows, depth_, [&](int row, float* spare) {
-    const int column = column_of(first + row);
-    runtime_->kernels.widen(weights[row], weights.dtype, inputs_, spare);
-    if (!all_finite({spare, size_t(inputs_)})) finite = false;  // rounding would hide it
-    format_->store_column(spare, depth_, panels_, scales_, column);
-    if (!bias.empty()) bias_[column] = bias[row];
+  runtime.for_each_row(weights.rows, layout.depth, [&](int row, float* spare) {
+    runtime.kernels.widen(weights[row], weights.dtype, layout.inputs, spare);
+    if (!all_finite({spare, size_t(layout.inputs)})) finite = false;  // rounding would hide it
+    runtime.format(layout.dtype)
+        .store_column(spare, layout.depth, memory.data(), scales, layout.column_of(first + row));
   });
   return finite;
 }
 
+Matrix::Matrix(Runtime& runtime, const MatrixLayout& layout, std::span<const byte> memory,
+               std::span<const float> bias)
+    : runtime_(&runtime), layout_(layout), memory_(memory.data()) {
+  layout.check(memory);
+  if (bias.empty()) return;
+  require(std::ssize(bias) == layout.used_columns(), "the bias does not fit the matrix");
+  bias_.resize(layout.columns);
+  for (int i = 0; i < layout.used_columns(); ++i) bias_[layout.column_of(i)] = bias[i];
+}
+
 void Matrix::apply(const Rows& x, const Norm& norm, Activation activation, const Rows* residual,
                    const Rows& out) const {
-  require(x.width == inputs_ && out.width == outputs_ && out.count == x.count &&
+  require(x.width == inputs() && out.width == outputs() && out.count == x.count &&
               (!residual || (residual->count == out.count && residual->stride == out.stride)),
           "the rows do not fit the matrix");
   if (x.count == 0) return;
   const Kernels& kernels = runtime_->kernels;
+  const Format& format = runtime_->format(layout_.dtype);
 
-  const size_t stride = padded_stride(format_->encoded_bytes(depth_));
+  const size_t stride = padded_stride(format.encoded_bytes(layout_.depth));
   byte* encoded = runtime_->encoded_rows.reserve<byte>(x.count * stride);
-  runtime_->for_each_row(x.count, depth_, [&](int row, float* spare) {
-    kernels.normalize(x[row], inputs_, norm, spare);
-    format_->encode(spare, depth_, encoded + row * stride);
+  runtime_->for_each_row(x.count, layout_.depth, [&](int row, float* spare) {
+    kernels.normalize(x[row], inputs(), norm, spare);
+    format.encode(spare, layout_.depth, encoded + row * stride);
   });
 
   const int most_rows = std::max(kLeastBlockRows, static_cast<int>(kRowBlockBytes / stride));
   const int block_rows =
       round_up(divide_up(x.count, divide_up(x.count, most_rows)), kernels.tile_rows);
-  const int strips = columns_ / kStrip;
+  const int strips = layout_.columns / kStrip;
   runtime_->pool.run(divide_up(x.count, block_rows) * strips, [&](int task, int) {
     const int row = task / strips * block_rows, column = task % strips * kStrip;
-    format_->multiply({
+    format.multiply({
         .rows = encoded + row * stride,
         .row_stride = stride,
         .row_count = std::min(block_rows, x.count - row),
-        .panels = panels_,
-        .scales = scales_,
-        .bias = biased_ ? bias_ : nullptr,
-        .depth = depth_,
+        .panels = memory_,
+        .scales = reinterpret_cast<const float*>(memory_ + layout_.panel_bytes),
+        .bias = bias_.empty() ? nullptr : bias_.data(),
+        .depth = layout_.depth,
         .column = column,
         .activation = activation,
-        .gated = gated_,
+        .gated = layout_.gated,
         .residual = residual ? (*residual)[row] : nullptr,
         .out = out[row],
         .out_stride = out.stride,

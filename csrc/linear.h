@@ -2,38 +2,54 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "runtime.h"
 
 namespace headstart {
 
-// Weights in the panels that the kernels stream. The memory belongs to the arena.
+// A packed matrix is one run of bytes: its panels, then a float scale for each column. Compiled
+// artifacts hold such runs as they are, so a change to the layout needs a new artifact version.
+struct MatrixLayout {
+  MatrixLayout(Dtype dtype, int inputs, int outputs, bool gated);
+
+  size_t bytes() const { return panel_bytes + columns * sizeof(float); }
+  // A gated matrix numbers its gates first, then its ups.
+  int column_of(int output) const;
+  int used_columns() const { return gated ? 2 * outputs : outputs; }
+  void check(std::span<const byte> memory) const;
+
+  Dtype dtype;
+  int inputs, outputs;
+  bool gated;          // it computes activation(gate) * up, with two columns for each output
+  int depth, columns;  // as padded
+  size_t panel_bytes;
+};
+
+// Stores `weights` [outputs, inputs] from the output `first` on, and returns whether all were
+// finite. `memory` starts out as zeros, which its padding keeps.
+bool pack(Runtime& runtime, const MatrixLayout& layout, std::span<byte> memory, int first,
+          const Tensor& weights);
+
+// Reads its packed weights in place, so they must outlive it.
 class Matrix {
  public:
-  // A gated matrix computes activation(gate) * up, and so has two columns for each output.
-  Matrix(Runtime& runtime, Arena& arena, Dtype dtype, int inputs, int outputs, bool gated);
-
-  // Stores `weights` [outputs, inputs] and their `bias`, if any, from the output `first` on.
-  // A gated matrix numbers its gates first, then its ups. Returns whether all were finite.
-  bool pack(int first, const Tensor& weights, std::span<const float> bias);
+  // `bias` may be empty.
+  Matrix(Runtime& runtime, const MatrixLayout& layout, std::span<const byte> memory,
+         std::span<const float> bias);
 
   // out = activation(norm(x) W + bias) + residual. `residual` may be null.
   void apply(const Rows& x, const Norm& norm, Activation activation, const Rows* residual,
              const Rows& out) const;
 
-  int inputs() const { return inputs_; }
-  int outputs() const { return outputs_; }
+  int inputs() const { return layout_.inputs; }
+  int outputs() const { return layout_.outputs; }
 
  private:
-  int column_of(int output) const;
-
   Runtime* runtime_;
-  const Format* format_;
-  int inputs_, outputs_;
-  bool gated_, biased_ = false;
-  int depth_, columns_;  // as padded
-  byte* panels_;
-  float *scales_, *bias_;
+  MatrixLayout layout_;
+  const byte* memory_;
+  std::vector<float> bias_;  // by column
 };
 
 }  // namespace headstart

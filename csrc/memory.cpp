@@ -2,13 +2,12 @@
 
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <cstdint>
 
 namespace headstart {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20, kArenaStep = 256 << 20;
+constexpr size_t kHugePage = 2 << 20;
 
 }  // namespace
 
@@ -24,16 +23,5 @@ Mapping::Mapping(size_t bytes) : mapped_bytes_(bytes + kHugePage) {
 }
 
 Mapping::~Mapping() { munmap(mapped_, mapped_bytes_); }
-
-std::byte* Arena::allocate(size_t bytes) {
-  bytes = round_up<size_t>(bytes, 64);
-  if (bytes > left_) {
-    const size_t size = std::max(bytes, kArenaStep);
-    next_ = mappings_.emplace_back(std::make_unique<Mapping>(size))->data();
-    left_ = size;
-  }
-  next_ += bytes, left_ -= bytes, used_ += bytes;
-  return next_ - bytes;
-}
 
 }  // namespace headstart

@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <memory>
 #include <new>
-#include <vector>
 
 namespace headstart {
 
@@ -34,18 +33,6 @@ class Mapping {
   size_t mapped_bytes_;
   void* mapped_;
   std::byte* data_;
-};
-
-// Lays matrices end to end, so that small ones share huge pages. Freed as a whole.
-class Arena {
- public:
-  std::byte* allocate(size_t bytes);
-  size_t used_bytes() const { return used_; }
-
- private:
-  std::vector<std::unique_ptr<Mapping>> mappings_;
-  std::byte* next_ = nullptr;
-  size_t left_ = 0, used_ = 0;
 };
 
 // Grows to the largest size asked of it. Growing discards the contents.

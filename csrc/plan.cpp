@@ -1,7 +1,6 @@
 #include "plan.h"
 
 #include <cmath>
-#include <cstring>
 #include <numeric>
 #include <utility>
 
@@ -14,12 +13,8 @@ bool all_below(Batch::Ints values, int limit) {
 
 }  // namespace
 
-Plan::Plan(std::shared_ptr<Runtime> runtime, Dtype kv_dtype, AttentionShape shape, int pages)
-    : runtime_(std::move(runtime)), attention_(*runtime_, kv_dtype, shape, pages) {}
-
-Matrix& Plan::new_matrix(Dtype dtype, int inputs, int outputs, bool gated) {
-  return matrices_.emplace_back(*runtime_, weights_, dtype, inputs, outputs, gated);
-}
+Plan::Plan(std::shared_ptr<Runtime> runtime, const AttentionShape& shape, int pages)
+    : runtime_(std::move(runtime)), attention_(*runtime_, shape, pages) {}
 
 void Plan::add(std::string name, std::function<void(const Batch&)> run) {
   ops_.push_back({std::move(name), std::move(run)});
@@ -34,26 +29,25 @@ Norm Plan::keep(const std::optional<NormWeights>& norm, int width) {
   if (!norm) return {};
   auto padded = [&](const std::vector<float>& values) {
     require(std::ssize(values) == width, "the norm does not fit the matrix");
-    void* copy = weights_.allocate(round_up(width, kBlock) * sizeof(float));
-    return static_cast<const float*>(std::memcpy(copy, values.data(), width * sizeof(float)));
+    std::vector<float>& copy = norm_vectors_.emplace_back(values);
+    copy.resize(round_up(width, kBlock));
+    return copy.data();
   };
   return {padded(norm->gain), norm->bias.empty() ? nullptr : padded(norm->bias), norm->epsilon,
           norm->centered};
 }
 
-void Plan::add_embed(Tensor tokens, std::optional<Tensor> positions, int out) {
-  require(!positions || positions->width == tokens.width, "the tables differ in width");
+void Plan::add_embed(Tensor table, bool by_position, std::optional<int> residual, int out) {
   add("embed", [=, this](const Batch& batch) {
-    require(all_below(batch.tokens, tokens.rows), "a token is out of range");
-    require(!positions || all_below(batch.positions, positions->rows),
-            "a position is out of range");
-    const Rows& x = resize(out, batch.size(), tokens.width);
-    const auto widen = runtime_->kernels.widen;
-    runtime_->for_each_row(x.count, x.width, [&](int row, float* spare) {
-      widen(tokens[batch.tokens[row]], tokens.dtype, x.width, x[row]);
-      if (!positions) return;
-      widen((*positions)[batch.positions[row]], positions->dtype, x.width, spare);
-      for (int i = 0; i < x.width; ++i) x[row][i] += spare[i];
+    const Batch::Ints indices = by_position ? batch.positions : batch.tokens;
+    require(all_below(indices, table.rows), "a token or position is out of range");
+    require(!residual || rows(*residual).width == table.width, "the rows do not fit the table");
+    const Rows& x = resize(out, batch.size(), table.width);
+    runtime_->for_each_row(x.count, 0, [&](int row, float*) {
+      runtime_->kernels.widen(table[indices[row]], table.dtype, x.width, x[row]);
+      if (!residual) return;
+      const float* added = rows(*residual)[row];
+      for (int i = 0; i < x.width; ++i) x[row][i] += added[i];
     });
   });
 }
@@ -77,18 +71,42 @@ void Plan::add_linear(const Matrix& matrix, int x, const std::optional<NormWeigh
                       Activation activation, std::optional<int> residual, int out) {
   const std::string name =
       "linear " + std::to_string(matrix.inputs()) + "x" + std::to_string(matrix.outputs());
-  add(name, [=, this, &matrix, kept = keep(norm, matrix.inputs())](const Batch&) {
+  add(name, [=, this, kept = keep(norm, matrix.inputs())](const Batch&) {
     matrix.apply(rows(x), kept, activation, residual ? &rows(*residual) : nullptr,
                  resize(out, rows(x).count, matrix.outputs()));
   });
 }
 
-void Plan::add_attend(int layer, int qkv, std::optional<int> turns, float scale, bool outputs_only,
-                      int out) {
+void Plan::add_norm(int x, const std::vector<NormWeights>& norms, int out) {
+  std::vector<std::pair<Norm, int>> parts;
+  int covered = 0;
+  for (const NormWeights& norm : norms) {
+    const int width = static_cast<int>(norm.gain.size());
+    parts.emplace_back(keep(norm, width), width);
+    covered += width;
+  }
+  add("norm", [=, this](const Batch&) {
+    const Rows& from = rows(x);
+    require(covered <= from.width, "the norms do not fit the rows");
+    const Rows& to = resize(out, from.count, from.width);
+    runtime_->for_each_row(to.count, to.width, [&](int row, float* spare) {
+      int column = 0;
+      for (const auto& [norm, width] : parts) {
+        runtime_->kernels.normalize(from[row] + column, width, norm, spare);
+        std::copy_n(spare, width, to[row] + column);
+        column += width;
+      }
+      std::copy(from[row] + covered, from[row] + from.width, to[row] + covered);
+    });
+  });
+}
+
+void Plan::add_attend(int layer, int qkv, std::optional<int> turns, Scoring scoring,
+                      bool outputs_only, int out) {
   add("attention", [=, this](const Batch& batch) {
     const Batch::Ints queries = outputs_only ? batch.output_rows : all_rows_;
     const int count = static_cast<int>(queries.size());
-    attention_.apply(batch, layer, rows(qkv), turns ? rows(*turns) : Rows{}, scale, queries,
+    attention_.apply(batch, layer, rows(qkv), turns ? rows(*turns) : Rows{}, scoring, queries,
                      resize(out, count, attention_.query_width()));
   });
 }
@@ -105,7 +123,7 @@ void Plan::add_keep_outputs(int x, int out) {
 }
 
 void Plan::set_head(const Matrix& matrix, int x, const std::optional<NormWeights>& norm) {
-  head_ = Head{&matrix, x, keep(norm, matrix.inputs())};
+  head_ = Head{matrix, x, keep(norm, matrix.inputs())};
 }
 
 void Plan::step(const Batch& batch) {
@@ -127,8 +145,8 @@ void Plan::head(int first_row, const Rows& out) {
           "the last step had no such output rows");
   require(out.stride >= size_t(round_up(out.width, kBlock)), "the logits' rows are too short");
   head_->seconds += seconds_of([&] {
-    head_->matrix->apply(rows(head_->x).slice(first_row, out.count), head_->norm, Activation::kNone,
-                         nullptr, out);
+    head_->matrix.apply(rows(head_->x).slice(first_row, out.count), head_->norm, Activation::kNone,
+                        nullptr, out);
   });
 }
 

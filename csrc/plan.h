@@ -22,16 +22,16 @@ struct NormWeights {
 // Ops name their inputs and output by buffer number. An output is never one of the op's inputs.
 class Plan {
  public:
-  Plan(std::shared_ptr<Runtime> runtime, Dtype kv_dtype, AttentionShape shape, int pages);
+  Plan(std::shared_ptr<Runtime> runtime, const AttentionShape& shape, int pages);
 
-  Matrix& new_matrix(Dtype dtype, int inputs, int outputs, bool gated);
-
-  // The tables are read in place, and must outlive the plan.
-  void add_embed(Tensor tokens, std::optional<Tensor> positions, int out);
+  // Tables and packed matrices are read in place, and must outlive the plan.
+  void add_embed(Tensor table, bool by_position, std::optional<int> residual, int out);
   void add_turns(std::vector<float> frequencies, int out);
   void add_linear(const Matrix& matrix, int x, const std::optional<NormWeights>& norm,
                   Activation activation, std::optional<int> residual, int out);
-  void add_attend(int layer, int qkv, std::optional<int> turns, float scale, bool outputs_only,
+  // Each norm takes as many columns as it is wide, from the left. The rest pass unchanged.
+  void add_norm(int x, const std::vector<NormWeights>& norms, int out);
+  void add_attend(int layer, int qkv, std::optional<int> turns, Scoring scoring, bool outputs_only,
                   int out);
   void add_keep_outputs(int x, int out);
   void set_head(const Matrix& matrix, int x, const std::optional<NormWeights>& norm);
@@ -41,8 +41,7 @@ class Plan {
   void head(int first_row, const Rows& out);
   void copy_page(int source, int target) { attention_.copy_page(source, target); }
 
-  int vocabulary() const { return head_ ? head_->matrix->outputs() : 0; }
-  size_t weight_bytes() const { return weights_.used_bytes(); }
+  int vocabulary() const { return head_ ? head_->matrix.outputs() : 0; }
   // Seconds spent in each kind of op since the last call.
   std::map<std::string, double> take_profile();
 
@@ -57,7 +56,7 @@ class Plan {
     double seconds = 0;
   };
   struct Head {
-    const Matrix* matrix;
+    Matrix matrix;
     int x;
     Norm norm;
     double seconds = 0;
@@ -69,8 +68,7 @@ class Plan {
   Norm keep(const std::optional<NormWeights>& norm, int width);
 
   std::shared_ptr<Runtime> runtime_;
-  Arena weights_;
-  std::deque<Matrix> matrices_;
+  std::deque<std::vector<float>> norm_vectors_;
   PagedAttention attention_;
   std::map<int, Buffer> buffers_;
   std::vector<Op> ops_;

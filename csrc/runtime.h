@@ -17,6 +17,10 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+constexpr int bytes_of(Dtype dtype) {
+  return dtype == Dtype::kInt8 ? 1 : dtype == Dtype::kFp32 ? 4 : 2;
+}
+
 template <class Work>
 double seconds_of(const Work& work) {
   const auto start = std::chrono::steady_clock::now();
@@ -45,9 +49,7 @@ struct Tensor {
   Dtype dtype;
   int rows, width;
 
-  const byte* operator[](int row) const {
-    return data + size_t(row) * width * (dtype == Dtype::kFp32 ? 4 : 2);
-  }
+  const byte* operator[](int row) const { return data + size_t(row) * width * bytes_of(dtype); }
 };
 
 // Models may share a runtime. Whoever runs ops on it holds `mutex` meanwhile.

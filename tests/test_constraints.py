@@ -18,6 +18,7 @@ from serving import MESSAGES, chat, complete, refusal
 from stepping import record_steps
 
 from headstart import LLM, RequestError
+from headstart.checkpoint.files import Files
 from headstart.constraints import matching
 from headstart.constraints.grammars import for_answer
 from headstart.sampling.params import SamplingParams
@@ -236,7 +237,10 @@ def test_an_object_keeps_to_its_properties_unless_it_may_need_others(llm, schema
     ],
 )
 def test_asking_about_one_token_agrees_with_the_mask(tiny, options):
-    compiler, rng = matching.Compiler(Tokenizer(tiny), VOCAB + 5), np.random.default_rng(0)
+    compiler, rng = (
+        matching.Compiler(Tokenizer(Files.find(tiny)), VOCAB + 5),
+        np.random.default_rng(0),
+    )
     for _ in range(3):
         constraint = compiler.start(for_answer(SamplingParams(**options)))
         for _ in range(90):

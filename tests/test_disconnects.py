@@ -13,10 +13,13 @@ import pytest
 import uvicorn
 
 from headstart.backends.cpu.backend import CpuBackend
-from headstart.engine.runner import Runner
+from headstart.checkpoint.base import Source
+from headstart.deployment.base import Behaviour, Deployment
 from headstart.engine.thread import EngineThread
-from headstart.server.app import create_app
+from headstart.server.app import single_model_app
 from headstart.server.listener import listen, url_of
+from headstart.server.plugins import Plugins
+from headstart.server.registry import Registry
 from headstart.server.served import Served
 from headstart.settings import Settings
 
@@ -30,10 +33,13 @@ def wait_until(condition):
 
 @pytest.fixture
 def served(tiny):
-    runner = Runner(str(tiny), Settings(kv_tokens=1024))
-    app = create_app(Served(runner, "tiny"))
+    behaviour = Behaviour(handler="llama", reason="", max_new_tokens=999)
+    deployment = Deployment(name="tiny", source=Source(str(tiny)), behaviour=behaviour)
+    registry = Registry()
+    registry.add(Served(deployment, Settings(kv_tokens=1024), Plugins()))
+    runner, app = registry.find("tiny").runner, single_model_app(registry)
     with closing(runner), listen("127.0.0.1", 0) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="off"))
         view = SimpleNamespace(
             engine=runner._thread._engine, url=url_of(listener), address=listener.getsockname()
         )

@@ -234,4 +234,7 @@ def test_a_field_that_a_route_would_ignore_is_refused(server, path, field):
 
 
 def test_logprobs_false_asks_for_none(server):
-    assert post(server, "/v1/completions", prompt="a", logprobs=False)["choices"][0]["logprobs"] is None
+    assert (
+        post(server, "/v1/completions", prompt="a", logprobs=False)["choices"][0]["logprobs"]
+        is None
+    )

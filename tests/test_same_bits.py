@@ -10,6 +10,7 @@ from checkpoints import random_tokens
 from stepping import ScriptedBudget
 
 from headstart import _native
+from headstart.checkpoint.base import Source
 from headstart.engine.engine import Engine
 from headstart.engine.loading import load
 from headstart.engine.request import share_prefix
@@ -21,7 +22,7 @@ OPTIONS = {"max_tokens": 90, "seed": 1, "ignore_eos": True}
 
 class Bench:
     def __init__(self, folder, chunks=(1024,), **settings):
-        _, self.intake, backend = load(str(folder), Settings(speculation=False, **settings))
+        _, self.intake, backend = load(Source(str(folder)), Settings(speculation=False, **settings))
         self.engine = Engine(backend, ScriptedBudget(chunks), prefix_cache=True)
 
     def add(self, prompt, *, prompt_logits=False, **options):

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headstart import LLM, RequestError
+from headstart.checkpoint.files import Files
 from headstart.engine.prompts import Prompts
 from headstart.text.conversation import Conversation
 from headstart.text.stream import TextStream
@@ -26,7 +27,7 @@ MESSAGES = [
 
 
 def render(folder, messages, **options):
-    return ChatTemplate(folder, {}).render(Conversation(messages=messages, **options))
+    return ChatTemplate(Files.find(folder), {}).render(Conversation(messages=messages, **options))
 
 
 def streamed(pieces, stops=()):
@@ -61,7 +62,7 @@ def test_only_what_could_become_a_stop_string_is_held_back():
 
 @pytest.fixture(scope="module")
 def byte_level(tiny):
-    return Tokenizer(tiny), byte_level_tokenizer()
+    return Tokenizer(Files.find(tiny)), byte_level_tokenizer()
 
 
 @settings(max_examples=300)
@@ -73,7 +74,7 @@ def test_any_tokens_stream_as_the_library_decodes_them(byte_level, tokens):
 
 def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes(tmp_path):
     save_llama_2_tokenizer(tmp_path)
-    ours = Tokenizer(tmp_path)
+    ours = Tokenizer(Files.find(tmp_path))
     assert b"".join(map(ours.spell, ours.encode("ab  a世\n"))).decode() == " ab  a世\n"
     assert ours.spell(VOCAB + 5) == b""
 
@@ -83,7 +84,10 @@ def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_bytes(tmp_path):
 )
 def test_llama_2_prompts_equal_those_of_transformers(tmp_path, config):
     save_llama_2_tokenizer(tmp_path, **config)
-    ours, reference = Tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    ours, reference = (
+        Tokenizer(Files.find(tmp_path)),
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
     for text in ("a</s>\nab", "<s>[a", " a", "a b"):
         expected = reference.encode(text, add_special_tokens=False)
         assert ours.encode(text, add_special_tokens=False) == expected
@@ -123,11 +127,11 @@ def test_chat_prompts_equal_those_of_transformers(editable, template):
     (editable / "chat_template.jinja").write_text(template)
     reference = transformers.AutoTokenizer.from_pretrained(editable)
     expected = reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert Prompts(editable, VOCAB, 1024).encode(MESSAGES) == expected
+    assert Prompts(Files.find(editable), VOCAB, 1024).encode(MESSAGES) == expected
 
 
 def test_the_start_token_is_neither_doubled_nor_lost(tiny):
-    encode = Prompts(tiny, VOCAB, 1024).encode
+    encode = Prompts(Files.find(tiny), VOCAB, 1024).encode
     assert encode(MESSAGES).count(BOS) == encode("Hi").count(BOS) == 1
     assert BOS not in encode("Hi", add_special_tokens=False)
     assert encode([5, 6]) == [5, 6]
@@ -143,13 +147,13 @@ def test_a_conversation_can_end_as_in_transformers(editable, template, options):
     reference = transformers.AutoTokenizer.from_pretrained(editable)
     expected = reference.apply_chat_template(messages, mood="calm", **options)["input_ids"]
     conversation = Conversation(messages=messages, chat_template_kwargs={"mood": "calm"}, **options)
-    assert Prompts(editable, VOCAB, 1024).encode(conversation) == expected
+    assert Prompts(Files.find(editable), VOCAB, 1024).encode(conversation) == expected
 
 
 @pytest.mark.parametrize("text", ["a", " ab a", "\n世 a</s>", "<s>", "▁a"])
 def test_a_fragment_is_spelt_exactly_and_by_no_special_token(tiny, tmp_path, text):
     save_llama_2_tokenizer(tmp_path)
-    for tokenizer in (Tokenizer(tiny), Tokenizer(tmp_path)):
+    for tokenizer in (Tokenizer(Files.find(tiny)), Tokenizer(Files.find(tmp_path))):
         tokens = tokenizer.encode_exactly(text)
         assert b"".join(map(tokenizer.spell, tokens)).decode() == text
         assert not any(map(tokenizer.is_special, tokens))
@@ -158,7 +162,7 @@ def test_a_fragment_is_spelt_exactly_and_by_no_special_token(tiny, tmp_path, tex
 @pytest.mark.parametrize("text", ["a", " a b", "世 a", "<s>a", "a</s>b"])
 def test_an_echo_is_the_text_that_was_sent(tiny, tmp_path, text):
     save_llama_2_tokenizer(tmp_path)
-    for prompts in (Prompts(tiny, VOCAB, 99), Prompts(tmp_path, VOCAB, 99)):
+    for prompts in (Prompts(Files.find(tiny), VOCAB, 99), Prompts(Files.find(tmp_path), VOCAB, 99)):
         echo = prompts.echo(text, prompts.encode(text))
         assert echo.text == b"".join(echo.spellings).decode() == text
 
@@ -185,4 +189,4 @@ def test_a_template_that_oversteps_or_is_broken_is_an_error(editable, template):
 def test_stored_truncation_never_cuts_a_prompt(editable):
     truncation = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
     edit_json(editable / "tokenizer.json", truncation=truncation)
-    assert len(Tokenizer(editable).encode("one two three four five")) > 3
+    assert len(Tokenizer(Files.find(editable)).encode("one two three four five")) > 3

@@ -15,6 +15,7 @@ from serving import MESSAGES, chat, refusal, running_server
 from stepping import reciting
 
 from headstart import LLM
+from headstart.checkpoint.files import Files
 from headstart.engine.prompts import Prompts
 from headstart.text.call_parser import CallParser
 from headstart.text.conversation import Conversation
@@ -226,12 +227,14 @@ def test_prompts_with_tools_equal_those_of_transformers(editable, template):
     reference = transformers.AutoTokenizer.from_pretrained(editable)
     expected = reference.apply_chat_template(history({"a": 1}), tools=TOOLS)["input_ids"]
     conversation = Conversation(messages=history('{"a":1}'), tools=TOOLS)
-    assert Prompts(editable, 999, 999).encode(conversation) == expected
+    assert Prompts(Files.find(editable), 999, 999).encode(conversation) == expected
 
 
 def test_a_template_that_knows_no_tools_gets_them_as_text(tiny):
     messages = [{"role": "system", "content": "Be brief."}, *history('{"a":1}')]
-    text = Prompts(tiny, 999, 999).template.render(Conversation(messages=messages, tools=TOOLS))
+    text = Prompts(Files.find(tiny), 999, 999).template.render(
+        Conversation(messages=messages, tools=TOOLS)
+    )
     assert text.startswith("<s>[system] Be brief.\n\nYou can call")
     assert all(json.dumps(tool) in text for tool in TOOLS)
     assert text.endswith(

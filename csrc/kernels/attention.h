@@ -33,12 +33,14 @@ void store_token(float* key, float* value, int depth, byte* page, int slot) {
                       reinterpret_cast<float*>(page + at.value_scales), slot);
 }
 
-// Masks the scores from `visible` to the end of the last page, and finds the largest of the rest.
-inline float mask_and_max(float* scores, int visible, int pages) {
+// Masks the scores before `first` and from `visible` to the end of the last page, and finds the
+// largest of the rest. That is finite even if none is left, so that every weight is then zero.
+inline float mask_and_max(float* scores, int first, int visible, int pages) {
+  for (int k = 0; k < least(first, visible); ++k) scores[k] = -kInfinity;
   for (int k = visible & -kLanes; k < pages * kPageTokens; k += kLanes) {
     store(scores + k, keep_first(visible - k, load(scores + k), -kInfinity));
   }
-  Vec top = splat(-kInfinity);
+  Vec top = splat(-__FLT_MAX__);
   for (int page = 0; page < pages; ++page, scores += kPageTokens) {
     Vec page_top = load(scores);  // a chain of its own, so that pages overlap
     UNROLLED_FOR (int i = 1; i < kPageVecs; ++i)
@@ -87,7 +89,8 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
   float tops[Rows];
   Vec sums[Rows] = {};
   for (int r = 0; r < Rows; ++r) {
-    tops[r] = mask_and_max(scores + r * kSegmentTokens, seen_by(r), pages);
+    const int first = s.visible[row + r] - s.first_key - s.window;
+    tops[r] = mask_and_max(scores + r * kSegmentTokens, first, seen_by(r), pages);
     for (int k = 0; k < s.depth; k += kBlock) {
       UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i)
         store(partials + r * stride + k + i * kLanes, Vec{});

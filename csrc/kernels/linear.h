@@ -11,6 +11,8 @@ ALWAYS_INLINE Vec activate(Activation activation, Vec x) {
       return x * sigmoid(x);
     case Activation::kGeluTanh:  // (1 + tanh u) / 2 is sigmoid(2u)
       return x * sigmoid(x * fma(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
+    case Activation::kRelu:
+      return max(x, Vec{});
     default:
       return x;
   }

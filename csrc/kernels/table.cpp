@@ -10,7 +10,6 @@ namespace headstart::HEADSTART_ISA {
 
 template <class F>
 constexpr Format kFormat = {
-    .element_bytes = F::kElementBytes,
     .encoded_bytes = F::encoded_bytes,
     .encode = F::encode,
     .store_column = F::store_column,

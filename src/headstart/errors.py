@@ -25,6 +25,9 @@ class Fault(Enum):
     INVALID = auto()
     TOO_LONG = auto()
     UNKNOWN_MODEL = auto()
+    UNKNOWN_VERSION = auto()
+    CONFLICT = auto()
+    BUSY = auto()
 
 
 class RequestError(HeadstartError, ValueError):

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar, Unpack, overload
 import numpy as np
 from pydantic import BaseModel
 
+from headstart.deployment.opening import open_deployment
 from headstart.engine.completion import Completion
 from headstart.engine.prompts import Prompt, as_conversation
 from headstart.engine.readings import Continuation, LogitsReading, scoring
@@ -36,8 +37,13 @@ class ChatOptions(SamplingOptions, total=False):
 
 class _Loaded:
     def __init__(self, model: str | os.PathLike[str], **settings: Unpack[SettingsOptions]) -> None:
-        """Load a hub id or a folder. A setting left out comes from HEADSTART_* or its default."""
-        self._runner = Runner(os.fspath(model), Settings.resolve(**settings))
+        """Load a hub id, a checkpoint, a compiled artifact or a deployment.
+
+        A setting left out comes from HEADSTART_*, a deployment's files, or its default.
+        """
+        given = Settings.resolve(**settings)
+        with open_deployment(os.fspath(model)) as deployment:
+            self._runner = Runner(deployment.source, deployment.settings(given))
 
     @property
     def context(self) -> int:

@@ -1,11 +1,12 @@
-"""How a model is loaded and run. Arguments and flags beat `HEADSTART_*` variables."""
+"""How a model is loaded and run. Arguments and flags beat `HEADSTART_*` variables, then files."""
 
 import logging
 import os
+from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Annotated, Literal, Self, TypedDict
+from typing import Annotated, Literal, NamedTuple, Self, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PrivateAttr, ValidationError
 
 from headstart.errors import SettingsError
 
@@ -14,7 +15,7 @@ logger = logging.getLogger(__name__)
 Dtype = Literal["int8", "bf16", "fp16", "fp32"]
 
 _PREFIX = "HEADSTART_"
-_SERVER_VARIABLES = ("HEADSTART_HOST", "HEADSTART_PORT")
+_SERVER_VARIABLES = ("HEADSTART_HOST", "HEADSTART_PORT", "HEADSTART_MODEL", "HEADSTART_HANDLER")
 
 
 class SettingsOptions(TypedDict, total=False):
@@ -25,8 +26,15 @@ class SettingsOptions(TypedDict, total=False):
     threads: int | None
     context: int | None
     kv_tokens: int | None
+    max_batch: int | None
     prefix_cache: bool | None
     speculation: bool | None
+
+
+class Given(NamedTuple):
+    value: object
+    origin: str  # for people to read
+    firm: bool = False  # the caller's own word, which is refused rather than adjusted
 
 
 class Settings(BaseModel):
@@ -39,9 +47,12 @@ class Settings(BaseModel):
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
     context: PositiveInt | None = None
     kv_tokens: Annotated[int, Field(gt=0, lt=2**30)] | None = None
+    max_batch: PositiveInt = 256
     prefix_cache: bool = True
     speculation: bool = True
     isa: str | None = None
+
+    _given: Mapping[str, Given] = PrivateAttr({})
 
     @classmethod
     def resolve(cls, **given: object) -> Self:
@@ -51,17 +62,39 @@ class Settings(BaseModel):
             raise SettingsError(f"{unknown[0]} is no setting. Use: {', '.join(known)}.")
         variables = {_PREFIX + name.upper(): name for name in cls.model_fields}
         _warn_of_unknown_variables([*variables, *_SERVER_VARIABLES])
-        values: dict[str, object] = {
-            name: os.environ[key] for key, name in variables.items() if os.environ.get(key)
+        values = {
+            name: Given(os.environ[key], key, firm=True)
+            for key, name in variables.items()
+            if os.environ.get(key)
         }
-        values |= {name: value for name, value in given.items() if value is not None}
+        values |= {k: Given(value, k, firm=True) for k, value in given.items() if value is not None}
+        return cls._from(values)
+
+    def over(self, weaker: Mapping[str, Given]) -> Self:
+        """These settings, with those that were not given taken from `weaker`."""
+        return self._from({**weaker, **self.given})
+
+    def with_given(self, name: str, given: Given) -> Self:
+        return self._from({**self.given, name: given})
+
+    @property
+    def given(self) -> dict[str, Given]:
+        """Those that are not left to their defaults."""
+        direct = {name: Given(getattr(self, name), name, True) for name in self.model_fields_set}
+        return direct | {
+            k: each._replace(value=getattr(self, k)) for k, each in self._given.items()
+        }
+
+    @classmethod
+    def _from(cls, given: Mapping[str, Given]) -> Self:
         try:
-            return cls.model_validate(values)
+            settings = cls.model_validate({name: each.value for name, each in given.items()})
         except ValidationError as error:
             problem = error.errors()[0]
-            name = str(problem["loc"][0])
-            source = name if given.get(name) is not None else _PREFIX + name.upper()
-            raise SettingsError(f"{source} is {problem['input']!r}. {problem['msg']}.") from None
+            origin = given[str(problem["loc"][0])].origin
+            raise SettingsError(f"{origin} is {problem['input']!r}. {problem['msg']}.") from None
+        settings._given = given
+        return settings
 
 
 def _warn_of_unknown_variables(known: list[str]) -> None:

@@ -10,10 +10,10 @@ namespace {
 struct Problem {
   AttentionShape shape;
   Table qkv;
-  float scale = 1 / std::sqrt(float(shape.head_size));
+  Scoring scoring{1 / std::sqrt(float(shape.head_size))};
 
   Problem(int heads, int kv_heads, int head_size, int tokens)
-      : shape{2, heads, kv_heads, head_size},
+      : shape{heads, kv_heads, head_size, {}},
         qkv(gaussian(tokens, (heads + 2 * kv_heads) * head_size)) {}
 
   float* query(int token, int head) { return &qkv[token][head * shape.head_size]; }
@@ -25,7 +25,9 @@ struct Problem {
 Table attend(const Subject& subject, const Problem& problem, int chunk, int threads) {
   const int tokens = problem.qkv.size(), page_count = divide_up(tokens, kPageTokens);
   Runtime runtime(subject.isa, threads);
-  PagedAttention attention(runtime, subject.dtype, problem.shape, page_count);
+  AttentionShape shape = problem.shape;
+  shape.dtypes = {Dtype::kFp16, subject.dtype};
+  PagedAttention attention(runtime, shape, page_count);
   std::ranges::fill(attention.memory(), byte{0xff});
   std::vector<int32_t> pages(page_count);
   std::iota(pages.rbegin(), pages.rend(), 0);
@@ -42,7 +44,7 @@ Table attend(const Subject& subject, const Problem& problem, int chunk, int thre
     const int32_t page_starts[] = {0, page_count};
     const Batch batch{rows, rows, slots, row_starts, lengths, page_starts, pages, rows};
     attention.check(batch);
-    attention.apply(batch, 1, qkv.slice(start, count), {}, problem.scale, rows,
+    attention.apply(batch, 1, qkv.slice(start, count), {}, problem.scoring, rows,
                     out.slice(start, count));
   }
   return out.table();
@@ -60,9 +62,10 @@ void expect_attention(const Subject& subject, Problem& problem, const Table& got
     const int edge = token % kPageTokens;
     if (edge > 1 && edge < kPageTokens - 1 && token % 11 && token + 1 < std::ssize(got)) continue;
     for (int head = 0; head < problem.shape.heads; ++head) {
-      std::vector<double> weights(token + 1), exact(size);
-      for (int i = 0; i <= token; ++i) {
-        weights[i] = dot(problem.query(token, head), problem.key(i, head / group)) * problem.scale;
+      std::vector<double> weights(token + 1, -INFINITY), exact(size);
+      for (int i = std::max(0, token + 1 - problem.scoring.window); i <= token; ++i) {
+        weights[i] =
+            dot(problem.query(token, head), problem.key(i, head / group)) * problem.scoring.scale;
       }
       const double top = std::ranges::max(weights);
       double total = 0, spread = 0, error = 0, length = 0;
@@ -86,6 +89,12 @@ void test_random(const Subject& subject, Problem problem) {
   expect_attention(subject, problem, whole);
   expect(attend(subject, problem, 1, 2) == whole, "decoding differs from prefill");
   expect(attend(subject, problem, 37, 3) == whole, "chunks change the result");
+}
+
+void test_window(const Subject& subject, int window) {
+  Problem problem(1, 1, 64, 330);
+  problem.scoring.window = window;
+  test_random(subject, problem);
 }
 
 // Equal scores over values of +-127 throughout make the largest integer sums there are.
@@ -115,6 +124,7 @@ void test_attention(const Subject& subject) {
   test_random(subject, Problem(4, 2, 20, 66));
   test_random(subject, Problem(2, 2, 80, 33));
   test_random(subject, Problem(50, 1, 128, 3));
+  for (int window : {1, 41}) test_window(subject, window);
   for (float value : {1.0f, -1.0f, 0.0f}) test_equal_scores(subject, value);
   for (int winner : {0, 260}) test_one_winner(subject, winner);
 }

@@ -15,14 +15,15 @@ struct Options {
 
 Table product(const Subject& subject, const Table& x, const Table& w, const Options& options = {}) {
   Runtime runtime(subject.isa, options.threads);
-  Arena arena;
   const int inputs = w[0].size(), outputs = w.size() / (options.gated ? 2 : 1);
-  Matrix matrix(runtime, arena, subject.dtype, inputs, outputs, options.gated);
+  const MatrixLayout layout(subject.dtype, inputs, outputs, options.gated);
+  const Mapping mapping(layout.bytes());
+  const std::span memory(mapping.data(), layout.bytes());
   for (size_t i = 0; i < w.size(); ++i) {
-    matrix.pack(
-        i, {reinterpret_cast<const byte*>(w[i].data()), Dtype::kFp32, 1, inputs},
-        std::span(options.bias).subspan(options.bias.empty() ? 0 : i, !options.bias.empty()));
+    pack(runtime, layout, memory, i,
+         {reinterpret_cast<const byte*>(w[i].data()), Dtype::kFp32, 1, inputs});
   }
+  const Matrix matrix(runtime, layout, memory, options.bias);
   const OwnedRows out(x.size(), outputs), residual(options.residual ? *options.residual : x);
   matrix.apply(OwnedRows(x), {}, options.activation, options.residual ? &residual : nullptr, out);
   return out.table();
@@ -74,6 +75,7 @@ Table extremes(int depth, float magnitude) {
 
 double activate(Activation activation, double x) {
   if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
+  if (activation == Activation::kRelu) return std::max(x, 0.0);
   if (activation == Activation::kNone) return x;
   return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
 }
@@ -118,7 +120,8 @@ void test_linear(const Subject& subject) {
   const Table deep = extremes(28672, 1);  // Llama 70B's widest input
   expect_product(subject, Table(&deep[1], &deep[3]), Table(&deep[1], &deep[6]));
 
-  for (Activation activation : {Activation::kNone, Activation::kSilu, Activation::kGeluTanh}) {
+  for (Activation activation :
+       {Activation::kNone, Activation::kSilu, Activation::kGeluTanh, Activation::kRelu}) {
     test_epilogue(subject, activation, false, 65);
     test_epilogue(subject, activation, true, 41);
   }

@@ -1,59 +1,121 @@
-"""The text files of a checkpoint folder."""
+"""The small files of a checkpoint: its configuration, tokenizer and templates."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from headstart.errors import ModelError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
+TOKENIZER_MODEL = "tokenizer.model"
+VOCABULARY = "vocab.json"
+MERGES = "merges.txt"
+ADDED_TOKENS = "added_tokens.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
+
+# The forms that a vocabulary comes in. The first one present is used.
+VOCABULARIES = ((TOKENIZER,), (TOKENIZER_MODEL,), (VOCABULARY, MERGES))
+OPTIONAL = (
+    GENERATION_CONFIG,
+    ADDED_TOKENS,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    CHAT_TEMPLATE,
+    TOOL_TEMPLATE,
+)
 
 
-def read_text(path: Path) -> str:
-    """Read a file as an editor may have saved it: with a byte order mark, CRLF, or in UTF-16."""
+class Files:
+    """By their usual names. Each is a path or, as an artifact holds it, its content."""
+
+    def __init__(self, place: Path, sources: Mapping[str, Path | bytes]) -> None:
+        self.place, self.sources = place, sources
+
+    @classmethod
+    def find(cls, *folders: Path) -> Self:
+        """Each file from the first of `folders` that has it."""
+        names = [CONFIG, *OPTIONAL, *(name for form in VOCABULARIES for name in form)]
+        paths = {
+            name: each / name for each in folders[::-1] for name in names if (each / name).exists()
+        }
+        return cls(folders[0], paths)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.sources
+
+    @property
+    def vocabulary(self) -> tuple[str, ...]:
+        """The names of the files that hold it, or none."""
+        return next((form for form in VOCABULARIES if all(name in self for name in form)), ())
+
+    @property
+    def used(self) -> list[str]:
+        return [name for name in (CONFIG, *OPTIONAL, *self.vocabulary) if name in self]
+
+    def where(self, name: str) -> str:
+        source = self.sources.get(name)
+        return str(source) if isinstance(source, Path) else f"{name} of {self.place}"
+
+    def data(self, name: str) -> bytes:
+        source = self.sources.get(name, self.place / name)
+        return read_bytes(source) if isinstance(source, Path) else source
+
+    def text(self, name: str) -> str:
+        return _decode(self.data(name), self.where(name))
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        return _parse_json(self.text(name), self.where(name)) if name in self else {}
+
+
+def read_bytes(path: Path) -> bytes:
     try:
-        utf16 = path.read_bytes().startswith((b"\xff\xfe", b"\xfe\xff"))
-        return path.read_text("utf-16" if utf16 else "utf-8-sig")
-    except FileNotFoundError:
-        raise ModelError(
-            f"{path.parent} has no {path.name}. Give the folder of a whole Hugging Face checkpoint."
-        ) from None
+        return path.read_bytes()
     except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise ModelError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from None
+        raise unreadable(path, error) from None
 
 
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
+def read_json(path: Path) -> dict[str, Any]:
+    return _parse_json(_decode(read_bytes(path), str(path)), str(path))
+
+
+def unreadable(path: Path, error: OSError) -> ModelError:
+    if isinstance(error, FileNotFoundError):
+        return ModelError(f"{path.parent} has no {path.name}. Copy or download it again.")
+    return ModelError(f"Cannot read {path}: {error.strerror or error}.")
+
+
+def damaged(path: object, cause: object) -> ModelError:
+    return ModelError(f"{path} is truncated or damaged ({cause}). Copy or download it again.")
+
+
+def neighbour(index: Path, name: object) -> Path:
+    """A file that `index` names, which must lie beside it."""
+    if not isinstance(name, str) or name != Path(name).name or name in ("", "..") or "\0" in name:
+        raise ModelError(f"{index} must name files in the same folder. Correct or replace it.")
+    return index.with_name(name)
+
+
+def _decode(data: bytes, where: str) -> str:
+    """As an editor may have saved it: with a byte order mark, CRLF, or in UTF-16."""
     try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise ModelError(f"{path} is not valid JSON ({error}). Correct or replace it.") from None
+        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{where} is not Unicode text ({error}). Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse_json(text: str, where: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{where} is not valid JSON ({error}). Correct or replace it.") from None
     if not isinstance(content, dict):
-        raise ModelError(f"{path} does not hold a JSON object. Correct or replace it.")
+        raise ModelError(f"{where} does not hold a JSON object. Correct or replace it.")
     return content
-
-
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that should hold the weights."""
-    if (folder / WEIGHTS).exists() or not (folder / WEIGHTS_INDEX).exists():
-        return [WEIGHTS]
-    shards = read_json(folder / WEIGHTS_INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(
-        isinstance(name, str) and name == Path(name).name for name in shards.values()
-    ):
-        raise ModelError(
-            f"{folder / WEIGHTS_INDEX} needs a weight_map from tensors to files in the same "
-            "folder. Correct or replace it."
-        )
-    return sorted(set(shards.values()))

@@ -1,87 +1,167 @@
-"""A checkpoint's tensors, mapped from safetensors files rather than read."""
+"""Tensors that stay in their files until some of their rows are wanted."""
 
-import json
+import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
-from headstart.checkpoint import files
-from headstart.errors import ModelError
+from headstart.checkpoint.files import damaged, unreadable
 
-# Our name for each float type, and what numpy holds it in.
-_FLOAT_TYPES = {"F32": ("fp32", "<f4"), "F16": ("fp16", "<f2"), "BF16": ("bf16", "<u2")}
-FLOAT_DTYPES = tuple(name for name, _ in _FLOAT_TYPES.values())
+Shape = tuple[int, ...]
+
+# What numpy holds each float type in.
+FLOAT_DTYPES: dict[str, np.dtype[Any]] = {
+    "fp32": np.dtype("<f4"),
+    "fp16": np.dtype("<f2"),
+    "bf16": np.dtype("<u2"),
+}
 
 _SLAB_BYTES = 8 << 20
+
+
+class Extent(NamedTuple):
+    """A run of a file's bytes."""
+
+    path: Path
+    start: int
+    size: int
+
+    @classmethod
+    def whole(cls, path: Path) -> Self:
+        try:
+            return cls(path, 0, path.stat().st_size)
+        except OSError as error:
+            raise unreadable(path, error) from None
+
+    def mapping(self) -> mmap.mmap:
+        """Ends where the extent does, but starts on a page boundary at or before it."""
+        lead = self.start % mmap.ALLOCATIONGRANULARITY
+        try:
+            with self.path.open("rb") as file:
+                return mmap.mmap(
+                    file.fileno(),
+                    lead + self.size,
+                    access=mmap.ACCESS_READ,
+                    offset=self.start - lead,
+                )
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+        except (ValueError, OverflowError):
+            raise damaged(self.path, "it ends too early") from None
+
+    def array(self) -> NDArray[np.uint8]:
+        """What is read of it leaves this process's memory with the last view of it."""
+        if not self.size:
+            return np.empty(0, np.uint8)
+        return np.frombuffer(self.mapping(), np.uint8)[-self.size :]
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
     dtype: str  # one of FLOAT_DTYPES, or else the file's own name for it
-    array: NDArray[Any]  # empty unless the tensor holds floats
-    file: mmap.mmap
+    shape: Shape
+    rows: Callable[[slice], NDArray[Any]]  # for floats only
 
-    def transposed(self) -> Self:
-        return replace(self, array=self.array.T)
+    @classmethod
+    def at(
+        cls, extent: Extent, name: str, dtype: str, shape: Shape, strides: Shape | None = None
+    ) -> Self:
+        """`strides` count elements, and must stay within the extent."""
+
+        def rows(wanted: slice) -> NDArray[Any]:
+            holder = FLOAT_DTYPES[dtype]
+            steps = strides and tuple(step * holder.itemsize for step in strides)
+            whole: NDArray[Any] = np.ndarray(shape, holder, extent.array(), strides=steps)
+            return whole[wanted]
+
+        return cls(name, dtype, shape, rows)
+
+    def read(self) -> NDArray[Any]:
+        """Mapped in place, if the file holds it row after row."""
+        return np.ascontiguousarray(self.rows(slice(0, self.shape[0])))
 
     def to_float32(self) -> NDArray[np.float32]:
         if self.dtype == "bf16":
-            return (self.array.astype(np.uint32) << 16).view(np.float32)
-        return self.array.astype(np.float32)
+            return (self.read().astype(np.uint32) << 16).view(np.float32)
+        return self.read().astype(np.float32)
 
-    def slabs(self) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Runs of rows, each contiguous and with the number of its first row.
+    def slabs(self) -> Iterator[NDArray[Any]]:
+        """Contiguous runs of rows, so that no more than one is ever in memory."""
+        row_bytes = math.prod(self.shape[1:]) * FLOAT_DTYPES[self.dtype].itemsize
+        count = max(1, _SLAB_BYTES // row_bytes)
+        for first in range(0, self.shape[0], count):
+            yield np.ascontiguousarray(self.rows(slice(first, min(first + count, self.shape[0]))))
 
-        What has been read leaves this process's memory again, so loading never holds the
-        checkpoint beside its packed copy.
+    def transposed(self) -> Self:
+        return replace(self, shape=self.shape[::-1], rows=lambda wanted: self.read().T[wanted])
+
+    def reordered(self, order: NDArray[np.intp]) -> Self:
+        """Row i of the result is row order[i]."""
+
+        def rows(wanted: slice) -> NDArray[Any]:
+            first, last = order[wanted].min(), order[wanted].max()
+            taken: NDArray[Any] = self.rows(slice(first, last + 1))[order[wanted] - first]
+            return taken
+
+        return replace(self, shape=(len(order), *self.shape[1:]), rows=rows)
+
+    def with_pairs_apart(self, head_size: int, rotary_size: int) -> Self:
+        """Queries or keys that rotate in pairs (2i, 2i + 1), for pairs (i, i + rotary_size / 2).
+
+        Scores are the same under any order of a head's dimensions, so one kernel serves both.
         """
-        rows = max(1, _SLAB_BYTES // self.array[0].nbytes)
-        for first in range(0, len(self.array), rows):
-            yield first, np.ascontiguousarray(self.array[first : first + rows])
-            self.file.madvise(mmap.MADV_DONTNEED)
+        head = np.r_[0:rotary_size:2, 1:rotary_size:2, rotary_size:head_size]
+        return self.reordered(np.add.outer(np.arange(0, self.shape[0], head_size), head).ravel())
 
 
-def read_tensors(folder: Path) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for name in files.weight_files(folder):
-        tensors |= _map_file(folder / name)
-    return tensors
+class Piece(NamedTuple):
+    corner: Shape  # where it starts in the whole
+    tensor: StoredTensor
+
+    @property
+    def ranges(self) -> list[range]:
+        return [
+            range(at, at + size) for at, size in zip(self.corner, self.tensor.shape, strict=True)
+        ]
 
 
-def _map_file(path: Path) -> dict[str, StoredTensor]:
-    if not path.exists():
-        raise ModelError(
-            f"{path.parent} has no {path.name}. Download the checkpoint again, or convert it if "
-            "its weights are not in safetensors."
-        )
-    try:
-        # The library checks every shape and offset against the file, but can only copy tensors
-        # out, and not in bf16.
-        with safe_open(path, framework="numpy"), path.open("rb") as opened:
-            file = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-    except SafetensorError as error:
-        raise ModelError(
-            f"{path} is truncated or damaged ({error}). Delete it and download it again."
-        ) from None
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error}.") from None
+def assemble(name: str, shape: Shape, pieces: Sequence[Piece]) -> StoredTensor:
+    """One tensor from the pieces that ranks saved. Raises ValueError unless they tile it."""
+    if not _tile(shape, pieces) or len({piece.tensor.dtype for piece in pieces}) != 1:
+        raise ValueError(f"the pieces of {name} do not fit together")
+    first = pieces[0].tensor
+    if len(pieces) == 1:
+        return replace(first, name=name)
 
-    data_start = 8 + int.from_bytes(file[:8], "little")
-    header = json.loads(file[8:data_start])
-    header.pop("__metadata__", None)
+    def rows(wanted: slice) -> NDArray[Any]:
+        out = np.empty((wanted.stop - wanted.start, *shape[1:]), FLOAT_DTYPES[first.dtype])
+        for piece in pieces:
+            own, *others = piece.ranges
+            start, stop = max(wanted.start, own.start), min(wanted.stop, own.stop)
+            if start < stop:
+                place = [slice(start - wanted.start, stop - wanted.start)]
+                place += [slice(other.start, other.stop) for other in others]
+                out[tuple(place)] = piece.tensor.rows(slice(start - own.start, stop - own.start))
+        return out
 
-    def view(name: str, entry: dict[str, Any]) -> StoredTensor:
-        if entry["dtype"] not in _FLOAT_TYPES:
-            return StoredTensor(name, entry["dtype"], np.empty(0), file)
-        dtype, holder = _FLOAT_TYPES[entry["dtype"]]
-        start = data_start + entry["data_offsets"][0]
-        return StoredTensor(name, dtype, np.ndarray(entry["shape"], holder, file, start), file)
+    return StoredTensor(name, first.dtype, shape, rows)
 
-    return {name: view(name, entry) for name, entry in header.items()}
+
+def _tile(shape: Shape, pieces: Sequence[Piece]) -> bool:
+    def overlap(one: Piece, other: Piece) -> bool:
+        axes = zip(one.ranges, other.ranges, strict=True)
+        return all(max(a.start, b.start) < min(a.stop, b.stop) for a, b in axes)
+
+    return (
+        all(len(piece.corner) == len(piece.tensor.shape) == len(shape) for piece in pieces)
+        and all(r.stop <= size for p in pieces for r, size in zip(p.ranges, shape, strict=True))
+        and sum(math.prod(piece.tensor.shape) for piece in pieces) == math.prod(shape)
+        and not any(overlap(*pair) for pair in combinations(pieces, 2))
+    )

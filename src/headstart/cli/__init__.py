@@ -8,7 +8,9 @@ import typer
 
 from headstart.cli.bench import bench
 from headstart.cli.chat import chat
+from headstart.cli.compile import compile_model
 from headstart.cli.generate import generate
+from headstart.cli.info import info
 from headstart.cli.serve import serve
 from headstart.errors import HeadstartError
 
@@ -21,6 +23,8 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(generate)
 app.command()(chat)
+app.command("compile")(compile_model)
+app.command()(info)
 app.command()(bench)
 
 

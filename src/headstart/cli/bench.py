@@ -7,7 +7,7 @@ from typer import BadParameter, Option
 from headstart.cli import options
 
 
-@options.with_settings(without=("prefix_cache", "speculation"))
+@options.with_settings(only=("dtype", "kv_dtype", "threads", "context", "kv_tokens"))
 def bench(
     model: options.Model,
     prompt_tokens: Annotated[

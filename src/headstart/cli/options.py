@@ -1,13 +1,15 @@
 """The flags that several commands share. One that is left out is None."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-Model = Annotated[str, Argument(help="A Hugging Face id or a checkpoint folder.")]
+MODEL_HELP = "A Hugging Face id, a checkpoint, a compiled artifact, a deployment folder or a .mar."
+Model = Annotated[str, Argument(help=MODEL_HELP)]
 Values = dict[str, Any]
 Command = Callable[..., None]
 
@@ -20,6 +22,7 @@ _SETTINGS = {
     "threads": (int, "Threads to compute on.", "usable cores"),
     "context": (int, "The most tokens in a prompt and answer.", "the model's"),
     "kv_tokens": (int, "Tokens that the K/V pool holds.", "fitted to memory"),
+    "max_batch": (int, "The most requests that run at once.", "256"),
     "prefix_cache": (bool, "Reuse the beginnings of earlier prompts.", "on"),
     "speculation": (bool, "Guess tokens from the request's own text. Changes speed only.", "on"),
 }
@@ -32,13 +35,26 @@ _SAMPLING = {
     "seed": (int, "Makes sampling repeatable.", "random"),
     "stop": (list[str], "End before this text. Repeatable.", "none"),
 }
+_TORCHSERVE = {  # then its spellings
+    "start": (bool, "Start in the background, and return once ready.", "", "--start"),
+    "stop": (bool, "Stop the server that --start started.", "", "--stop"),
+    "foreground": (bool, "With --start, stay in the foreground.", "", "--foreground"),
+    "model_store": (str, "The folder of model archives.", ""),
+    "models": (list[str], "Archives to load: NAME, NAME=FILE or all.", ""),
+    "ts_config": (Path, "The server's properties file.", "config.properties"),
+    "disable_token_auth": (bool, "Ask for no keys.", "", "--disable-token-auth", "--dt"),
+    "enable_model_api": (bool, "Let the management API make changes.", "", "--enable-model-api"),
+    "ncs": (bool, "Accepted. No snapshots are ever written.", "", "--no-config-snapshots", "--ncs"),
+    "workflow_store": (str, "Accepted, and ignored.", ""),
+    "log_config": (str, "Accepted, and ignored.", ""),
+    "cpp_log_config": (str, "Accepted, and ignored.", ""),
+    "plugins_path": (str, "Accepted, and ignored.", "", "--plugins-path", "--ppath"),
+}
 
 
-def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+def with_settings(*, only: Collection[str] = _SETTINGS) -> Callable[[Command], Command]:
     """Gives a command these flags, and their values as its argument `settings`."""
-    return _group(
-        "settings", {name: flag for name, flag in _SETTINGS.items() if name not in without}
-    )
+    return _group("settings", {name: _SETTINGS[name] for name in only})
 
 
 def with_sampling() -> Callable[[Command], Command]:
@@ -46,9 +62,19 @@ def with_sampling() -> Callable[[Command], Command]:
     return _group("sampling", _SAMPLING)
 
 
+def with_torchserve() -> Callable[[Command], Command]:
+    """Likewise, as `torchserve`."""
+    return _group("torchserve", _TORCHSERVE)
+
+
 def _group(argument: str, flags: dict[str, Any]) -> Callable[[Command], Command]:
-    def parameter(name: str, kind: Any, summary: str, default: str) -> inspect.Parameter:
-        option = Option(help=summary, show_default=default, rich_help_panel=argument.title())
+    def parameter(
+        name: str, kind: Any, summary: str, default: str, *spellings: str
+    ) -> inspect.Parameter:
+        panel = "TorchServe's flags" if argument == "torchserve" else argument.title()
+        option = Option(
+            *spellings, help=summary, show_default=default or False, rich_help_panel=panel
+        )
         annotation = Annotated[kind | None, option]
         return inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

@@ -1,35 +1,69 @@
 import gc
+import os
 import signal
 import sys
-import threading
-from contextlib import closing
-from importlib import import_module
-from typing import Annotated
+from contextlib import nullcontext
+from typing import Annotated, Literal
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
-from headstart.cli import options
+from headstart.cli import daemon, options
+
+_Handler = Literal[
+    "text", "text-json", "opt", "neuron-batching", "llama", "vllm", "djl-neuron", "lmi", "lmi-async"
+]
 
 
 @options.with_settings()
+@options.with_torchserve()
 def serve(
-    model: options.Model,
-    host: Annotated[str, Option(envvar="HEADSTART_HOST", help="Where to listen.")] = "127.0.0.1",
+    model: Annotated[
+        list[str] | None,
+        Argument(metavar="MODEL", help=options.MODEL_HELP, show_default="HEADSTART_MODEL"),
+    ] = None,
+    host: Annotated[
+        str | None,
+        Option(envvar="HEADSTART_HOST", help="Where to listen.", show_default="127.0.0.1"),
+    ] = None,
     port: Annotated[
-        int, Option(envvar="HEADSTART_PORT", min=0, max=65535, help="0 takes any free port.")
-    ] = 8080,
+        int | None,
+        Option(
+            envvar=["HEADSTART_PORT", "SAGEMAKER_BIND_TO_PORT"],
+            min=0,
+            max=65535,
+            help="0 takes any free port.",
+            show_default="8080",
+        ),
+    ] = None,
     plugin: Annotated[
         list[str] | None,
         Option(
-            metavar="MODULE:OBJECT", help="A logits processor for requests to name. Repeatable."
+            metavar="MODULE:OBJECT",
+            help="A logits processor, or request and reply hooks. Repeatable.",
         ),
+    ] = None,
+    handler: Annotated[
+        _Handler | None,
+        Option(
+            envvar="HEADSTART_HANDLER",
+            metavar="NAME",
+            help="How to answer TorchServe's or DJL's clients.",
+            show_default="by the deployment's files",
+        ),
+    ] = None,
+    defaults: Annotated[
+        str | None,
+        Option(metavar="JSON", help="A constraint and processors for those clients' requests."),
     ] = None,
     *,
     settings: options.Values,
+    torchserve: options.Values,
 ) -> None:
-    """Serve a model over the OpenAI API."""
-    from headstart.server.listener import listen
-    from headstart.server.plugins import load_plugins
+    """Serve a model over the OpenAI API and, for a deployment, over its old protocol too."""
+    start, foreground = torchserve.pop("start"), torchserve.pop("foreground")
+    if torchserve.pop("stop"):
+        return daemon.stop()
+    chosen = _one_model(model or [], torchserve, start)
 
     # For while the model loads, and for when uvicorn raises the signal again after a clean stop.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -37,19 +71,30 @@ def serve(
     # The engine needs the GIL between steps, and the default wait for it is a whole decode step.
     sys.setswitchinterval(0.0002)
     gc.disable()  # starting up makes many objects and little garbage
-    with listen(host, port) as listener:
-        from headstart.engine.runner import Runner
-        from headstart.server.served import Served
-        from headstart.settings import Settings
 
-        plugins = load_plugins(plugin or ())
-        # Packing the weights releases the GIL, so the web framework can be imported meanwhile.
-        importer = threading.Thread(target=import_module, args=["headstart.server.app"])
-        importer.start()
-        with closing(Runner(model, Settings.resolve(**settings))) as runner:
-            importer.join()
-            from headstart.server import app
+    from headstart.server import logs
 
-            gc.freeze()  # or a full collection would walk every imported module in mid-stream
-            gc.enable()
-            app.serve(Served(runner, model, plugins), listener)
+    detaches = start and not foreground
+    log = logs.server_log(also_to_stderr=not detaches) if detaches or chosen is None else None
+    with daemon.started(log if detaches else None) if start else nullcontext(lambda: None) as ready:
+        from headstart.server.launch import Launch
+
+        launch = Launch(host, port, plugin or [], handler, defaults, settings, ready)
+        return launch.serve_store(torchserve) if chosen is None else launch.serve_model(chosen)
+
+
+def _one_model(words: list[str], torchserve: options.Values, start: bool) -> str | None:
+    """The model, or None for a launch as TorchServe."""
+    if torchserve["models"]:  # which takes any number of words
+        torchserve["models"] += words
+        return None
+    given = [name for name, value in torchserve.items() if value and name != "ncs"]
+    if given and words:
+        raise BadParameter(f"--{given[0].replace('_', '-')} goes with --models, not with MODEL.")
+    if len(words) > 1:
+        raise BadParameter("Give one MODEL, or several with --model-store and --models.")
+    if words or given or start:
+        return words[0] if words else None
+    if model := os.environ.get("HEADSTART_MODEL"):
+        return model
+    raise BadParameter("Give a MODEL, or TorchServe's --model-store.")

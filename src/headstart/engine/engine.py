@@ -20,10 +20,14 @@ _HEAD_ROWS = 48
 
 
 class Engine:
-    def __init__(self, backend: Backend, budget: Budget, *, prefix_cache: bool) -> None:
+    def __init__(
+        self, backend: Backend, budget: Budget, *, prefix_cache: bool, max_batch: int = 256
+    ) -> None:
         self._backend, self._budget = backend, budget
         self.pool = PagePool(backend.pages, backend.page_tokens)
-        self.scheduler = Scheduler(self.pool, backend.copy_page, prefix_cache=prefix_cache)
+        self.scheduler = Scheduler(
+            self.pool, backend.copy_page, prefix_cache=prefix_cache, max_batch=max_batch
+        )
 
     def step(self) -> list[tuple[Request, Outcome]]:
         """Advance the scheduled requests by one forward pass."""
@@ -34,6 +38,7 @@ class Engine:
         batch, outputs = _pack(chunks, self._backend.page_tokens)
         self._backend.step(batch)
         for request, _, end in chunks:
+            request.started = request.started or started
             self.scheduler.commit(request, end - len(request.draft))
         outcomes = [
             (request, outcome)

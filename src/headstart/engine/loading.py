@@ -1,42 +1,84 @@
 """Puts a model's parts together."""
 
 import logging
+from typing import NamedTuple
 
 from headstart.backends.cpu.backend import CpuBackend
+from headstart.checkpoint.base import Checkpoint, Source
+from headstart.checkpoint.layouts import open_checkpoint
 from headstart.checkpoint.locate import locate
+from headstart.engine.compiling import kept_artifact
 from headstart.engine.intake import Intake
 from headstart.engine.prompts import Prompts
 from headstart.errors import SettingsError
 from headstart.model.config import read_config
-from headstart.model.weights import Model, read_model
+from headstart.model.reader import read_model
+from headstart.model.weights import Model
 from headstart.sampling.params import read_defaults
-from headstart.settings import Settings
+from headstart.settings import Given, Settings
 
 logger = logging.getLogger(__name__)
 
 
-def load(name: str, settings: Settings) -> tuple[Model, Intake, CpuBackend]:
-    logger.info("Loading %s", name)
-    folder = locate(name, vet=read_config)
-    model = read_model(folder)
-    context = settings.context or model.config.context
-    if context > model.config.context:
-        raise SettingsError(
-            f"context is {context}, but the model has positions for {model.config.context} "
-            "tokens. Choose at most that."
-        )
+class Loaded(NamedTuple):
+    model: Model
+    intake: Intake
+    backend: CpuBackend
+
+
+def load(source: Source, settings: Settings) -> Loaded:
+    checkpoint, settings = open_fitted(source, settings)
+    family, config = read_config(checkpoint.files)
+    if source.keep_packed and not checkpoint.matrices:
+        checkpoint = kept_artifact(source.keep_packed, checkpoint, settings)
+    model, context = read_model(checkpoint), settings.context or config.context
+    prompts = Prompts(
+        checkpoint.files, config.vocab_size, context, llama_dialog=family.llama_dialog
+    )
+    defaults = read_defaults(checkpoint.files)
     backend = CpuBackend(model, settings, context)
 
     # The scheduler relies on any one request fitting in the pool.
     room = backend.pages * backend.page_tokens
     if context > room:
-        if settings.context:
+        if settings.context and settings.given["context"].firm:
             raise SettingsError(
                 f"context is {context}, but the K/V pool holds {room} tokens. "
                 "Lower context, or raise kv_tokens."
             )
         logger.warning("The context is limited to %d tokens by the K/V pool (kv_tokens).", room)
-    prompts = Prompts(folder, model.config.vocab_size, min(context, room))
-    defaults = read_defaults(folder)
+        prompts.context = room
     intake = Intake(prompts, defaults, isa=backend.isa, speculation=settings.speculation)
-    return model, intake, backend
+    return Loaded(model, intake, backend)
+
+
+def open_fitted(source: Source, settings: Settings) -> tuple[Checkpoint, Settings]:
+    logger.info("Loading %s", source.model)
+    checkpoint = open_checkpoint(locate(source, vet=read_config), source)
+    return checkpoint, fitted(settings, checkpoint)
+
+
+def fitted(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """What the model cannot honour is an error from the caller, but a warning from a file."""
+
+    def overrule(name: str, better: Given, reason: str, remedy: str) -> Settings:
+        if given := settings.given.get(name):
+            problem = f"{given.origin} is {given.value}, but {reason}."
+            if given.firm:
+                raise SettingsError(f"{problem} {remedy}")
+            logger.warning("%s Using %s.", problem, better.value)
+        return settings.with_given(name, better)
+
+    _, config = read_config(checkpoint.files)
+    if settings.context and settings.context > config.context:
+        reason = f"the model has positions for {config.context} tokens"
+        settings = overrule(
+            "context", Given(config.context, "the model"), reason, "Choose at most that."
+        )
+    if checkpoint.dtype:
+        compiled = Given(checkpoint.dtype, "the artifact")
+        if settings.dtype != checkpoint.dtype:
+            reason = f"{checkpoint.files.place} was compiled in {checkpoint.dtype}"
+            settings = overrule("dtype", compiled, reason, "Leave it out, or compile again.")
+        settings = settings.over({"dtype": compiled})
+    return settings

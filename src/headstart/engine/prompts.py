@@ -2,11 +2,12 @@
 
 import operator
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from headstart.checkpoint.files import Files
 from headstart.errors import Fault, RequestError
 from headstart.sampling.params import SamplingParams
+from headstart.text import dialogs
 from headstart.text.conversation import Conversation, Message
 from headstart.text.stream import TextStream
 from headstart.text.template import ChatTemplate
@@ -24,10 +25,13 @@ class Echo(NamedTuple):
 
 
 class Prompts:
-    def __init__(self, folder: Path, vocab_size: int, context: int) -> None:
+    def __init__(
+        self, files: Files, vocab_size: int, context: int, *, llama_dialog: bool = False
+    ) -> None:
         self.vocab_size, self.context = vocab_size, context
-        self.tokenizer = Tokenizer(folder)
-        self.template = ChatTemplate(folder, self.tokenizer.named_tokens)
+        self.tokenizer = Tokenizer(files)
+        fallback = dialogs.for_tokenizer(self.tokenizer) if llama_dialog else None
+        self.template = ChatTemplate(files, self.tokenizer.named_tokens, fallback)
 
     def encode(
         self, prompt: Prompt | Conversation, *, add_special_tokens: bool | None = None
@@ -38,6 +42,8 @@ class Prompts:
                 self.template.render(conversation),
                 bool(add_special_tokens),
             )
+            if self.template.source is dialogs.LLAMA_2:
+                return self.tokenizer.encode_turns(prompt)
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
         return self.token_ids(prompt, "prompt", "a string or a list of token ids or of messages")

@@ -1,7 +1,8 @@
 """Work that reads a prompt's logits and generates nothing: raw logits, and scores."""
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
-from os.path import commonprefix
+from itertools import starmap, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -106,7 +107,8 @@ def scoring(
         result.entries.append([])
         result.requests.append(_scoring(intake, tokens + more, len(tokens), result.entries[-1]))
     if result.requests:
-        share_prefix(result.requests, len(commonprefix([before_ids, before_text])))
+        pairs = zip(before_ids, before_text, strict=False)
+        share_prefix(result.requests, len(list(takewhile(bool, starmap(operator.eq, pairs)))))
     return result
 
 

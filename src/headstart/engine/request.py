@@ -33,6 +33,7 @@ class Request:
     leader: "Request | None" = None  # still reading their shared prefix, while this one waits
     cached_tokens: int = 0  # found in the prefix cache when first admitted
     arrival: int = 0  # on the scheduler's clock
+    started: float | None = None  # when its first step began, by time.perf_counter
     preempted_at: int | None = None  # how many requests had ended by then
 
     @property

@@ -7,6 +7,7 @@ from contextlib import aclosing, closing
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
+from headstart.checkpoint.base import Source
 from headstart.engine.budget import TimedBudget
 from headstart.engine.completion import Completion, join
 from headstart.engine.engine import Engine
@@ -20,12 +21,18 @@ Prepared = TypeVar("Prepared")
 
 
 class Runner:
-    """Closing a generator of pieces cancels its requests, and so does an error in one of them."""
+    """Closing a generator of pieces cancels its requests, and so does an error in one of them.
 
-    def __init__(self, model: str, settings: Settings) -> None:
-        _, self.intake, backend = load(model, settings)
-        self.prompts = self.intake.prompts
-        engine = Engine(backend, TimedBudget(), prefix_cache=settings.prefix_cache)
+    It closes by itself once nothing refers to it, and every unfinished request does.
+    """
+
+    def __init__(self, source: Source, settings: Settings) -> None:
+        _, self.intake, backend = load(source, settings)
+        self.prompts, self.max_batch = self.intake.prompts, settings.max_batch
+        self.weight_bytes = backend.weight_bytes
+        engine = Engine(
+            backend, TimedBudget(), prefix_cache=settings.prefix_cache, max_batch=settings.max_batch
+        )
         self._thread = EngineThread(engine)
         # Also runs at exit, which must not find the thread inside a native call.
         self.close = weakref.finalize(self, self._thread.close)
@@ -33,6 +40,15 @@ class Runner:
     @property
     def healthy(self) -> bool:
         return self._thread.end_reason is None
+
+    @property
+    def queued(self) -> int:
+        """About how many requests the batch has no room for."""
+        return max(0, self._thread.backlog - self.max_batch)
+
+    def set_max_batch(self, requests: int) -> None:
+        self.max_batch = requests
+        self._thread.set_max_batch(requests)
 
     def pieces(self, requests: Sequence[Request]) -> Generator[Piece, None, None]:
         inbox: SimpleQueue[Delivery] = SimpleQueue()

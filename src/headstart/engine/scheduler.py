@@ -7,8 +7,6 @@ from headstart.cache.pool import PagePool, page_key
 from headstart.engine.budget import Budget
 from headstart.engine.request import Chunk, Request
 
-_MOST_RUNNING = 256
-
 # A waiting prompt counts as one token shorter for every four that other prompts get to read.
 _TOKENS_READ_PER_TOKEN_AGED = 4
 
@@ -21,9 +19,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: PagePool, copy_page: Callable[[int, int], None], *, prefix_cache: bool
+        self,
+        pool: PagePool,
+        copy_page: Callable[[int, int], None],
+        *,
+        prefix_cache: bool,
+        max_batch: int,
     ) -> None:
         self._pool, self._copy_page, self._prefix_cache = pool, copy_page, prefix_cache
+        self.max_batch = max_batch
         self.running: list[Request] = []
         self.waiting: deque[Request] = deque()
         self._clock = 0  # prompt tokens read
@@ -45,7 +49,7 @@ class Scheduler:
     def schedule(self, budget: Budget) -> list[Chunk]:
         """A token for each stream, then as much as the budget allows of the most urgent prompts."""
         self._grow_running()
-        while self.waiting and len(self.running) < _MOST_RUNNING and self._admit(self.waiting[0]):
+        while self.waiting and len(self.running) < self.max_batch and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
 
         streams = [request for request in self.running if request.pending == 1]

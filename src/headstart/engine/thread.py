@@ -47,6 +47,14 @@ class EngineThread:
         if threading.current_thread() is self._thread:
             raise EngineError("A logits processor cannot call its own model: load a second one.")
 
+    @property
+    def backlog(self) -> int:
+        """About how many requests are running or waiting."""
+        return len(self._addresses) + self._commands.qsize()
+
+    def set_max_batch(self, requests: int) -> None:
+        self._commands.put(lambda: setattr(self._engine.scheduler, "max_batch", requests))
+
     def cancel(self, requests: Sequence[Request]) -> None:
         """Takes effect before the next step. Requests that have ended are ignored."""
         self._commands.put(partial(self._drop, requests))

@@ -10,7 +10,7 @@ from headstart import machine
 from headstart.errors import SettingsError
 from headstart.measure import workloads
 from headstart.measure.local import LocalEngine
-from headstart.settings import Settings
+from headstart.settings import Given, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -34,20 +34,20 @@ class Schedule:
 
 
 def run_bench(model: str, settings: Settings, schedule: Schedule) -> Report:
-    engine = LocalEngine(model, settings.model_copy(update={"speculation": False}))
+    engine = LocalEngine(model, settings.with_given("speculation", Given(False, "bench")))
     context, new_tokens = engine.intake.prompts.context, schedule.new_tokens
     prompt_tokens = _lengths(schedule.prompt_tokens, _PROMPT_TOKENS, 1, context)
     contexts = _lengths(schedule.contexts, _CONTEXTS, new_tokens, context)
     (client_prompt,) = _lengths(None, [schedule.client_prompt_tokens], new_tokens, context)
 
-    bench = _Bench(engine, settings.dtype == "int8", schedule)
+    bench = _Bench(engine, engine.backend.dtype == "int8", schedule)
     return {
         "model": model,
         "processor": machine.processor_name(),
         "isa": engine.backend.isa,
         "threads": engine.backend.threads,
-        "dtype": settings.dtype,
-        "kv_dtype": settings.kv_dtype or settings.dtype,
+        "dtype": engine.backend.dtype,
+        "kv_dtype": engine.backend.kv_dtype,
         "first_token": [bench.first_token(tokens) for tokens in prompt_tokens],
         "decode": [bench.decode(tokens) for tokens in contexts],
         "concurrency": [bench.burst(n, client_prompt) for n in schedule.clients or _CLIENTS],

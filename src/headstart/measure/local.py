@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 
+from headstart.deployment.opening import open_deployment
 from headstart.engine.budget import TimedBudget
 from headstart.engine.completion import Completion
 from headstart.engine.engine import Engine
@@ -15,7 +16,9 @@ class LocalEngine:
     """Stepped by the calling thread. It has no prefix cache, so every request is cold."""
 
     def __init__(self, name: str, settings: Settings) -> None:
-        self._model, self.intake, self.backend = load(name, settings)
+        with open_deployment(name) as deployment:
+            loaded = load(deployment.source, deployment.settings(settings))
+        self._model, self.intake, self.backend = loaded
         self._engine = Engine(self.backend, TimedBudget(), prefix_cache=False)
         # Seconds by kind of op in the latest run: up to its first token, and after that.
         self.profiles: list[dict[str, float]] = []

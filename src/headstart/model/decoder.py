@@ -1,20 +1,25 @@
 """The decoder, written once over a few fused ops. A backend compiles it by implementing them."""
 
+from collections.abc import Sequence
 from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headstart.checkpoint.tensors import StoredTensor
-from headstart.model.weights import Linear, Model, Norm
+from headstart.model.config import Config
+from headstart.model.weights import Layer, Linear, Model, Norm
 
-Activation = Literal["none", "silu", "gelu_tanh"]
+Activation = Literal["none", "silu", "gelu_tanh", "relu"]
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "relu": "relu"}
 Rows = TypeVar("Rows")  # a backend's handle on activations: a row for each token of a batch
 
 
 class Ops(Protocol[Rows]):
-    def embed(self, tokens: StoredTensor, positions: StoredTensor | None) -> Rows:
-        """Each token's row of the first table, plus its position's row of the second."""
+    def embed(
+        self, table: StoredTensor, *, by_position: bool = False, residual: Rows | None = None
+    ) -> Rows:
+        """The table's row for each token or for its position, plus `residual`."""
 
     def turns(self, frequencies: NDArray[np.float32]) -> Rows:
         """The cosines, then the sines, of each token's position times `frequencies`."""
@@ -30,8 +35,18 @@ class Ops(Protocol[Rows]):
     ) -> Rows:
         """activation(weights(norm(x))) + residual."""
 
+    def norm(self, x: Rows, norms: Sequence[Norm]) -> Rows:
+        """Each norm takes as many columns as it is wide, from the left. The rest pass unchanged."""
+
     def attend(
-        self, qkv: Rows, layer: int, turns: Rows | None, scale: float, outputs_only: bool
+        self,
+        qkv: Rows,
+        layer: int,
+        turns: Rows | None,
+        *,
+        scale: float,
+        window: int | None,
+        outputs_only: bool,
     ) -> Rows:
         """Rotate, write every token's K and V to its slot, then attend causally.
 
@@ -41,23 +56,47 @@ class Ops(Protocol[Rows]):
     def keep_outputs(self, x: Rows) -> Rows:
         """The batch's output rows of `x`."""
 
-    def head(self, x: Rows, weights: Linear, norm: Norm) -> None:
+    def head(self, x: Rows, weights: Linear, norm: Norm | None) -> None:
         """Name the hidden states that a step leaves, and how they become logits."""
 
 
 def decode(model: Model, ops: Ops[Rows]) -> None:
-    config = model.config
-    activation: Activation = "gelu_tanh" if config.activation.startswith("gelu") else "silu"
-    rope = config.rope_parameters
-
-    x = ops.embed(model.tokens, model.positions)
-    turns = ops.turns(rope.frequencies(config.head_size)) if rope else None
+    config, rope = model.config, model.config.rope_parameters
+    x = ops.embed(model.tokens)
+    if model.project_in:
+        x = ops.linear(x, model.project_in)
+    if model.positions:
+        x = ops.embed(model.positions, by_position=True, residual=x)
+    turns = ops.turns(rope.frequencies(config.rotary_size)) if rope else None
     for index, layer in enumerate(model.layers):
-        # Past the last layer's K and V, a row matters only if its logits are wanted.
-        last = index == config.layers - 1
-        qkv = ops.linear(x, layer.qkv, norm=layer.attention_norm)
-        mixed = ops.attend(qkv, index, turns, config.attention_scale(index), outputs_only=last)
-        x = ops.linear(mixed, layer.attention_out, residual=ops.keep_outputs(x) if last else x)
-        inner = ops.linear(x, layer.mlp_in, norm=layer.mlp_norm, activation=activation)
-        x = ops.linear(inner, layer.mlp_out, residual=x)
-    ops.head(x, model.head, model.final_norm)
+        x = _layer(ops, config, index, layer, x, turns)
+    if model.project_out:
+        ops.head(ops.linear(x, model.project_out, norm=model.final_norm), model.head, None)
+    else:
+        ops.head(x, model.head, model.final_norm)
+
+
+def _layer(
+    ops: Ops[Rows], config: Config, index: int, layer: Layer, x: Rows, turns: Rows | None
+) -> Rows:
+    def before(norm: Norm) -> Norm | None:
+        return norm if config.norm_first else None
+
+    def after(norm: Norm, rows: Rows) -> Rows:
+        return rows if config.norm_first else ops.norm(rows, [norm])
+
+    qkv = ops.linear(x, layer.qkv, norm=before(layer.attention_norm))
+    if layer.head_norms:
+        qkv = ops.norm(qkv, layer.head_norms)
+    # Past the last layer's K and V, a row matters only if its logits are wanted.
+    last = index == config.layers - 1
+    scale, window = config.attention_scale(index), config.window(index)
+    mixed = ops.attend(qkv, index, turns, scale=scale, window=window, outputs_only=last)
+    if last:
+        x = ops.keep_outputs(x)
+    attended = after(layer.attention_norm, ops.linear(mixed, layer.attention_out, residual=x))
+
+    x, norm = (attended, layer.mlp_norm) if layer.mlp_norm else (x, layer.attention_norm)
+    activation = _ACTIVATIONS.get(config.activation, "gelu_tanh")
+    inner = ops.linear(x, layer.mlp_in, norm=before(norm), activation=activation)
+    return after(norm, ops.linear(inner, layer.mlp_out, residual=attended))

@@ -26,11 +26,11 @@ class Rope(BaseModel):
             raise ValueError("low_freq_factor must be below high_freq_factor")
         return self
 
-    def frequencies(self, head_size: int) -> NDArray[np.float32]:
-        """Radians for each position, for each pair of a head's dimensions."""
+    def frequencies(self, rotary_size: int) -> NDArray[np.float32]:
+        """Radians for each position, for each pair of the dimensions that rotate."""
         # Rounded to float32 where transformers rounds: at position 3,000 the last bit of a
         # frequency is 1e-4 of a radian.
-        exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+        exponents = np.arange(0, rotary_size, 2, dtype=np.float32) / np.float32(rotary_size)
         periods = (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
         plain: NDArray[np.float32] = np.reciprocal(periods)
         if self.rope_type == "default":

@@ -1,7 +1,6 @@
 """What a request may ask of generation. Every API validates through here."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Any, Self, TypedDict
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
 from headstart.checkpoint import files
+from headstart.checkpoint.files import Files
 from headstart.errors import ModelError, RequestError
 from headstart.validation import checked
 
@@ -117,10 +117,9 @@ class SamplingParams(BaseModel):
         return checked(type(self), self.model_dump(exclude_unset=True) | given)
 
 
-def read_defaults(folder: Path) -> SamplingParams:
+def read_defaults(found: Files) -> SamplingParams:
     """How the checkpoint's publisher recommends sampling from it."""
-    path = folder / files.GENERATION_CONFIG
-    stored = files.read_json(path, optional=True)
+    path, stored = found.where(files.GENERATION_CONFIG), found.json(files.GENERATION_CONFIG)
     names = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
     options = {name: stored.get(name) for name in names}
     if stored.get("do_sample") is False:

@@ -1,44 +1,48 @@
-"""Assembles the routes and serves them."""
+"""Serves each listener its own API, from one event loop."""
 
-import logging
+import gc
 import socket
+from collections.abc import Callable, Mapping
 
 import uvicorn
-from fastapi import FastAPI, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headstart.server.listener import url_of
-from headstart.server.openai import errors, readings, routes, tokens
-from headstart.server.served import Served
-
-logger = logging.getLogger(__name__)
+from headstart.server.openai.app import create_app
+from headstart.server.registry import Registry
 
 _GRACE_SECONDS = 25  # container runtimes send SIGKILL 30 s after SIGTERM
+_MAX_REQUEST_SIZE = {"TorchServe": 6_553_500, "DJL": 64 << 20}  # their own defaults
 
 
-def create_app(served: Served) -> FastAPI:
-    # The documentation pages would load their scripts from a CDN.
-    app = FastAPI(title="Headstart", docs_url=None, redoc_url=None)
+def single_model_app(registry: Registry) -> ASGIApp:
+    (served,) = registry
+    if (behaviour := served.deployment.behaviour) is None:
+        return create_app(registry)
+    from headstart.server.handlers.table import check_defaults
+    from headstart.server.legacy import gates
+    from headstart.server.legacy.inference import Inference
 
-    @app.get("/health")
-    async def health() -> Response:
-        return Response(status_code=200 if served.runner.healthy else 503)
-
-    for module in (routes, readings, tokens):
-        router = module.create_router(served)
-        app.include_router(router, responses={"4XX": {"model": errors.ErrorBody}})
-    errors.install_handlers(app)
-    return app
+    check_defaults(served)
+    legacy = Inference(registry, behaviour.protocol, _MAX_REQUEST_SIZE[behaviour.protocol])
+    return gates.observed(gates.beside_openai(legacy.app, create_app(registry)), None)
 
 
-def serve(served: Served, listener: socket.socket) -> None:
+def serve(apps: Mapping[socket.socket, ASGIApp], on_ready: Callable[[], None]) -> None:
     """Serve until SIGINT or SIGTERM, and then finish the running requests."""
+    by_port = {listener.getsockname()[1]: app for listener, app in apps.items()}
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        await by_port[scope["server"][1]](scope, receive, send)
+
     config = uvicorn.Config(
-        create_app(served),
+        dispatch,
         lifespan="off",
         ws="none",
         log_config=None,
         access_log=False,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    logger.info("Serving %s at %s/v1", served.name, url_of(listener))
-    uvicorn.Server(config).run(sockets=[listener])
+    gc.freeze()  # or a full collection would walk every imported module in mid-stream
+    gc.enable()
+    on_ready()
+    uvicorn.Server(config).run(sockets=list(apps))

@@ -6,7 +6,7 @@ import socket
 from headstart.errors import SettingsError
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, setting: str = "--port") -> socket.socket:
     """Connections made from now on wait until the server is ready for them."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -15,10 +15,10 @@ def listen(host: str, port: int) -> socket.socket:
         if error.errno == errno.EADDRINUSE:
             raise SettingsError(
                 f"Port {port} on {host} is already in use. "
-                "Stop the program that holds it, or choose another with --port."
+                f"Stop the program that holds it, or choose another with {setting}."
             ) from None
         raise SettingsError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port."
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Check the host and {setting}."
         ) from None
     # Connections inherit this. asyncio does not set it on a socket made here, and without it a
     # token could wait 40 ms for the acknowledgement of the one before.

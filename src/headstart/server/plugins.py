@@ -1,33 +1,92 @@
-"""Loads the logits processors that the operator names."""
+"""The code that the operator names: logits processors, and hooks on the old protocols."""
 
+import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
-from headstart.errors import SettingsError
+from headstart.errors import EngineError, RequestError, SettingsError
+
+_HOOKS = "parse_request", "format_reply"
 
 
-def load_plugins(specs: Iterable[str]) -> dict[str, object]:
-    """Each `module:object`, under the object's name. Modules may lie in the working folder."""
-    plugins: dict[str, object] = {}
-    for spec in dict.fromkeys(specs):
-        name = spec.partition(":")[2]
-        if not name:
-            raise SettingsError(f"--plugin is {spec!r}. Write it as module:object.")
-        if name in plugins:
-            raise SettingsError(f"Two plugins are named {name}. Rename one.")
-        if (folder := str(Path.cwd())) not in sys.path:
-            sys.path.append(folder)  # last, so that no file there can shadow a package
-        try:
-            plugins[name] = resolve_name(spec)
-        except Exception as error:  # whatever its module raises
-            raise SettingsError(
-                f"Cannot load --plugin {spec}: {type(error).__name__}: {error}. Its module must "
-                "be installed, on PYTHONPATH or in the working folder."
-            ) from None
-        if not callable(plugins[name]):
-            raise SettingsError(
-                f"--plugin {spec} is not callable. Name a function (token_ids, logits) -> logits."
+class Plugins:
+    def __init__(self, specs: Iterable[str] = ()) -> None:
+        """Each is `module:object`, and goes by the object's name."""
+        self._processors: dict[str, object] = {}
+        self._hooks: dict[str, object] = {}
+        for spec in dict.fromkeys(specs):
+            name, plugin = spec.partition(":")[2], _load(spec)
+            if name in self._processors or name in self._hooks:
+                raise SettingsError(f"Two plugins are named {name}. Rename one.")
+            if any(hasattr(plugin, hook) for hook in _HOOKS):
+                self._hooks[name] = plugin
+            elif callable(plugin):
+                self._processors[name] = plugin
+            else:
+                raise SettingsError(
+                    f"--plugin {spec} is not callable. Name a function (token_ids, logits) -> "
+                    f"logits, or a class with {' or '.join(_HOOKS)}."
+                )
+
+    def processor(self, name: str) -> object:
+        """A request picks among what the operator loaded, and can import nothing itself."""
+        if name not in self._processors:
+            raise RequestError(
+                f"No logits processor is named {name!r}. Start the server with --plugin "
+                f"module:object. It has: {', '.join(self._processors) or 'none'}.",
+                "logits_processors",
             )
-    return plugins
+        return self._processors[name]
+
+    def hooks(self) -> "Hooks":
+        return Hooks(self._hooks)
+
+
+class Hooks:
+    """For one request. A plugin that is a class gets an instance for it."""
+
+    def __init__(self, plugins: Mapping[str, Any]) -> None:
+        self._plugins = {
+            name: _guarded(name, each) if inspect.isclass(each) else each
+            for name, each in plugins.items()
+        }
+
+    def parse_request(self, body: bytes, headers: Mapping[str, str], model: str) -> object:
+        """None if no plugin has this hook."""
+        parsed = None
+        for name, plugin in self._plugins.items():
+            if hook := getattr(plugin, "parse_request", None):
+                parsed = _guarded(name, hook, body if parsed is None else parsed, headers, model)
+        return parsed
+
+    def format_reply(self, reply: object) -> object:
+        for name, plugin in reversed(self._plugins.items()):
+            if reply is not None and (hook := getattr(plugin, "format_reply", None)):
+                reply = _guarded(name, hook, reply)
+        return reply
+
+
+def _guarded(name: str, function: Callable[..., object], *arguments: object) -> object:
+    try:
+        return function(*arguments)
+    except RequestError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise EngineError(f"The plugin {name} raised {type(error).__name__}.") from error
+
+
+def _load(spec: str) -> object:
+    if not spec.partition(":")[2]:
+        raise SettingsError(f"--plugin is {spec!r}. Write it as module:object.")
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.append(folder)  # last, so that no file there can shadow a package
+    try:
+        return resolve_name(spec)
+    except Exception as error:  # whatever its module raises
+        raise SettingsError(
+            f"Cannot load --plugin {spec}: {type(error).__name__}: {error}. Its module must "
+            "be installed, on PYTHONPATH or in the working folder."
+        ) from None

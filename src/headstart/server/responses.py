@@ -7,18 +7,50 @@ from contextlib import aclosing
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
 
 class EventStream(StreamingResponse):
     """Server-sent events, each flushed as it is produced."""
 
     def __init__(self, events: AsyncGenerator[bytes]) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, headers=headers, media_type="text/event-stream")
+        super().__init__(events, headers=_UNBUFFERED, media_type="text/event-stream")
         self._events = events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._events):
             await _while_connected(self.stream_response(send), receive)
+
+
+class Chunked(Response):
+    """An HTTP chunk for each item. Headers wait for the first, so an early failure has a status."""
+
+    def __init__(
+        self,
+        chunks: AsyncGenerator[bytes],
+        media_type: str | None,
+        failure: Callable[[Exception], Response],
+    ) -> None:
+        super().__init__()
+        self._chunks, self._media_type, self._failure = chunks, media_type, failure
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def reply() -> None:
+            try:
+                first = await anext(self._chunks, b"")
+            except Exception as error:
+                return await self._failure(error)(scope, receive, send)
+
+            async def all_chunks() -> AsyncGenerator[bytes]:
+                yield first
+                async for chunk in self._chunks:
+                    yield chunk
+
+            streaming = StreamingResponse(all_chunks(), 200, _UNBUFFERED, self._media_type)
+            return await streaming.stream_response(send)
+
+        async with aclosing(self._chunks):
+            await _while_connected(reply(), receive)
 
 
 class Deferred(Response):

@@ -1,33 +1,51 @@
-"""What the routes serve."""
+"""One version of one model, as the routes see it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import random
+import time
+from collections.abc import Sequence
 
+from headstart.deployment.base import Capacity, Deployment
 from headstart.engine.runner import Runner
 from headstart.errors import Fault, RequestError
+from headstart.server.plugins import Plugins
+from headstart.settings import Settings
 
 
-@dataclass(frozen=True)
 class Served:
-    runner: Runner
-    name: str
-    plugins: Mapping[str, object] = field(default_factory=dict)
+    def __init__(
+        self, deployment: Deployment, given: Settings, plugins: Plugins, url: str = ""
+    ) -> None:
+        """Loads the model."""
+        self.name, self.version, self.url = deployment.name, deployment.version, url
+        self.deployment, self.plugins, self.capacity = deployment, plugins, deployment.capacity
+        self.runner = Runner(deployment.source, deployment.settings(given))
+        self.created, self.loaded_at_start = time.time(), False
+        self._batch_is_fixed = "max_batch" in given.given or "max_batch" in deployment.configured
+        seed = deployment.behaviour.manual_seed if deployment.behaviour else None
+        self._seeds = None if seed is None else random.Random(seed)
 
-    def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
+    def next_seed(self) -> int | None:
+        return self._seeds.getrandbits(63) if self._seeds else None
+
+    def scale(self, capacity: Capacity) -> None:
+        self.capacity = capacity.over(self.capacity)
+        if self.capacity.max_batch and not self._batch_is_fixed:
+            self.runner.set_max_batch(self.capacity.max_batch)
+
+    def check_room(self) -> None:
+        limit = self.capacity.queue_size
+        if not self.capacity.workers:
             raise RequestError(
-                f"The model {name!r} is not served here. Ask for {self.name!r}.",
-                "model",
-                Fault.UNKNOWN_MODEL,
+                f'Model "{self.name}" has no worker to serve inference request. '
+                "Please use scale workers API to add workers.",
+                fault=Fault.BUSY,
+            )
+        if limit and self.runner.queued >= limit:
+            raise RequestError(
+                f'Model "{self.name}" already has {limit} requests in its queue. '
+                "Try again later, or raise job_queue_size.",
+                fault=Fault.BUSY,
             )
 
     def processors(self, names: Sequence[str]) -> list[object]:
-        """A request picks among what the operator loaded, and can import nothing itself."""
-        for name in names:
-            if name not in self.plugins:
-                raise RequestError(
-                    f"No logits processor is named {name!r}. Start the server with --plugin "
-                    f"module:object. It has: {', '.join(self.plugins) or 'none'}.",
-                    "logits_processors",
-                )
-        return [self.plugins[name] for name in names]
+        return [self.plugins.processor(name) for name in names]

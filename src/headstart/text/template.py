@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -14,6 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headstart.checkpoint import files
+from headstart.checkpoint.files import Files
 from headstart.errors import RequestError
 from headstart.text.conversation import Conversation
 from headstart.text.tools import HERMES, LLAMA_3, OPENING_TAG, CallFormat, as_plain_messages
@@ -28,9 +28,11 @@ class _Compiled(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, named_tokens: Mapping[str, str]) -> None:
-        sources = _read_sources(folder)
-        self.source = sources.get("default")
+    def __init__(
+        self, found: Files, named_tokens: Mapping[str, str], fallback: str | None = None
+    ) -> None:
+        sources = _read_sources(found)
+        self.source = sources.get("default", fallback)
         self._tool_source = sources.get("tool_use", self.source)
         self._named_tokens = named_tokens
 
@@ -128,12 +130,12 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _read_sources(folder: Path) -> dict[str, str]:
+def _read_sources(found: Files) -> dict[str, str]:
     """Templates by name. `default` is the usual one."""
-    if (folder / files.CHAT_TEMPLATE).exists():
+    if files.CHAT_TEMPLATE in found:
         paths = {"default": files.CHAT_TEMPLATE, "tool_use": files.TOOL_TEMPLATE}
-        return {n: files.read_text(folder / p) for n, p in paths.items() if (folder / p).exists()}
-    stored = files.read_json(folder / files.TOKENIZER_CONFIG, optional=True).get("chat_template")
+        return {name: found.text(path) for name, path in paths.items() if path in found}
+    stored = found.json(files.TOKENIZER_CONFIG).get("chat_template")
     entries = stored if isinstance(stored, list) else [{"name": "default", "template": stored}]
     return {
         str(entry.get("name")): entry["template"]

@@ -4,41 +4,21 @@ import json
 import re
 from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
-from typing import Any
-
-import tokenizers
 
 from headstart.checkpoint import files
+from headstart.checkpoint.files import Files
 from headstart.errors import ModelError, RequestError
 from headstart.text.tools import CLOSING_TAG, OPENING_TAG
+from headstart.text.vocabularies import BYTE_OF_LETTER, read_vocabulary
 
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells printable bytes as themselves, and the rest from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
-
-
-_BYTE_OF_LETTER = _byte_level_alphabet()
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONGEST_MATCH = 32  # bytes; a longer token is spelt by several instead
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        path = folder / files.TOKENIZER
-        source = files.read_text(path)
-        try:
-            self._inner = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # the library has no error class of its own
-            raise ModelError(f"{path} is damaged ({error}). Download it again.") from None
-        self._inner.no_truncation()
-        self._inner.no_padding()
-
-        config = files.read_json(folder / files.SPECIAL_TOKENS, optional=True)
-        config |= files.read_json(folder / files.TOKENIZER_CONFIG, optional=True)
+    def __init__(self, found: Files) -> None:
+        # named_tokens has bos_token, eos_token and so on.
+        self._inner, self.named_tokens, end_tokens = read_vocabulary(found)
         self._decoder = self._inner.decoder
         stages = json.dumps(json.loads(self._decoder.__getstate__())) if self._decoder else ""
         self._byte_level = '"ByteLevel"' in stages
@@ -49,22 +29,23 @@ class Tokenizer:
             for token, added in self._added.items()
             if added.special and added.content not in (OPENING_TAG, CLOSING_TAG)
         }
-        if str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and not self._byte_level:
-            _mark_words_as_transformers_does(self._inner, config)
         # SentencePiece puts a space before a text's first word, and takes it away in decoding.
         self.pads_first_word = bool(self._decoder and self._decoder.decode(["\u2581a"]) == "a")
 
-        self.named_tokens = _named_tokens(config)  # bos_token, eos_token and so on
-        self.end_tokens = _configured_end_tokens(folder)
-        eos = self._inner.token_to_id(self.named_tokens.get("eos_token", ""))
-        if eos is not None:
-            self.end_tokens |= {eos}
+        ends = map(self._inner.token_to_id, end_tokens)
+        self.end_tokens = _configured_end_tokens(found) | {end for end in ends if end is not None}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         _check_unicode(text)
         # Unlike encode, the batch form releases the GIL and skips the offsets.
         batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
+
+    def encode_turns(self, text: str) -> list[int]:
+        """What lies between start and end tokens is encoded as a text of its own."""
+        marks = "|".join(re.escape(self.named_tokens[name]) for name in ("bos_token", "eos_token"))
+        parts = filter(None, re.split(f"({marks})", text))
+        return [token for part in parts for token in self.encode(part, add_special_tokens=False)]
 
     def encode_exactly(self, text: str) -> list[int]:
         """Tokens that spell `text` in mid-sequence: no space added, and none of them special."""
@@ -82,6 +63,9 @@ class Tokenizer:
         text = b"".join(map(self.spell, tokens)).decode(errors="replace")
         return text.removeprefix(" ") if self.pads_first_word else text
 
+    def has_token(self, piece: str) -> bool:
+        return self._inner.token_to_id(piece) is not None
+
     def is_special(self, token: int) -> bool:
         return token in self._special
 
@@ -93,8 +77,8 @@ class Tokenizer:
         if token in self._added or self._decoder is None:
             return piece.encode()
         if self._byte_level:
-            if all(letter in _BYTE_OF_LETTER for letter in piece):
-                return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+            if all(letter in BYTE_OF_LETTER for letter in piece):
+                return bytes(BYTE_OF_LETTER[letter] for letter in piece)
             return piece.encode()
         if fallback := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(fallback[1])
@@ -127,33 +111,16 @@ def _check_unicode(text: str) -> None:
         ) from None
 
 
-def _mark_words_as_transformers_does(inner: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
-    """Llama 2's stored tokenizer adds a space after each special token, and transformers not."""
-    scheme = "always" if config.get("legacy") else "first"
-    if config.get("add_prefix_space") is False:
-        scheme = "never"
-    inner.normalizer = None
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-
-
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    contents = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token")
-    }
-    return {name: content for name, content in contents.items() if isinstance(content, str)}
-
-
-def _configured_end_tokens(folder: Path) -> frozenset[int]:
+def _configured_end_tokens(found: Files) -> frozenset[int]:
     for name in (files.GENERATION_CONFIG, files.CONFIG):
-        stored = files.read_json(folder / name, optional=True).get("eos_token_id")
+        stored = found.json(name).get("eos_token_id")
         if stored is None:
             continue
         tokens = stored if isinstance(stored, list) else [stored]
         if not all(isinstance(token, int) for token in tokens):
             raise ModelError(
-                f"eos_token_id in {folder / name} is {stored!r}. Give an integer or a list of them."
+                f"eos_token_id in {found.where(name)} is {stored!r}. "
+                "Give an integer or a list of them."
             )
         return frozenset(tokens)
     return frozenset()

@@ -1,17 +1,19 @@
-"""Records the decoder as a native plan, packing each matrix on the way."""
+"""Records the decoder as a native plan."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headstart import _native
+from headstart.backends.cpu.packing import as_tensor, layout_of
+from headstart.checkpoint.base import PackedMatrix
 from headstart.checkpoint.tensors import StoredTensor
 from headstart.errors import ModelError
 from headstart.model.decoder import Activation
-from headstart.model.weights import Linear, Norm
-from headstart.settings import Dtype
+from headstart.model.weights import Linear, Norm, Vector
+
+_NO_WINDOW = 2**30
 
 
 class Buffer:
@@ -27,16 +29,19 @@ class Buffer:
 
 
 class Recorder:
-    """Implements the decoder's Ops. `on_packed` hears how many weights have just been packed."""
+    """Implements the decoder's Ops."""
 
-    def __init__(self, plan: _native.Plan, dtype: Dtype, on_packed: Callable[[int], None]) -> None:
-        self._plan, self._dtype, self._on_packed = plan, dtype, on_packed
+    def __init__(
+        self, plan: _native.Plan, runtime: _native.Runtime, matrices: Mapping[str, PackedMatrix]
+    ) -> None:
+        self._plan, self._runtime, self._matrices = plan, runtime, matrices
         self._in_use: set[int] = set()
 
-    def embed(self, tokens: StoredTensor, positions: StoredTensor | None) -> Buffer:
-        out = Buffer(self._in_use)
-        position_table = _tensor(positions.array, positions.dtype) if positions else None
-        self._plan.add_embed(_tensor(tokens.array, tokens.dtype), position_table, out.number)
+    def embed(
+        self, table: StoredTensor, *, by_position: bool = False, residual: Buffer | None = None
+    ) -> Buffer:
+        out, rows = Buffer(self._in_use), as_tensor(table.read(), table.dtype)
+        self._plan.add_embed(rows, by_position, _number(residual), out.number)
         return out
 
     def turns(self, frequencies: NDArray[np.float32]) -> Buffer:
@@ -55,21 +60,35 @@ class Recorder:
     ) -> Buffer:
         out = Buffer(self._in_use)
         self._plan.add_linear(
-            self._pack(weights),
+            self._matrix(weights),
             x.number,
             _norm(norm) if norm else None,
             _native.Activation[activation],
-            residual.number if residual else None,
+            _number(residual),
             out.number,
         )
         return out
 
-    def attend(
-        self, qkv: Buffer, layer: int, turns: Buffer | None, scale: float, outputs_only: bool
-    ) -> Buffer:
+    def norm(self, x: Buffer, norms: Sequence[Norm]) -> Buffer:
         out = Buffer(self._in_use)
-        turns_number = turns.number if turns else None
-        self._plan.add_attend(layer, qkv.number, turns_number, scale, outputs_only, out.number)
+        self._plan.add_norm(x.number, [_norm(norm) for norm in norms], out.number)
+        return out
+
+    def attend(
+        self,
+        qkv: Buffer,
+        layer: int,
+        turns: Buffer | None,
+        *,
+        scale: float,
+        window: int | None,
+        outputs_only: bool,
+    ) -> Buffer:
+        out, scoring = (
+            Buffer(self._in_use),
+            _native.Scoring(scale, min(window or _NO_WINDOW, _NO_WINDOW)),
+        )
+        self._plan.add_attend(layer, qkv.number, _number(turns), scoring, outputs_only, out.number)
         return out
 
     def keep_outputs(self, x: Buffer) -> Buffer:
@@ -77,35 +96,26 @@ class Recorder:
         self._plan.add_keep_outputs(x.number, out.number)
         return out
 
-    def head(self, x: Buffer, weights: Linear, norm: Norm) -> None:
-        self._plan.set_head(self._pack(weights), x.number, _norm(norm))
+    def head(self, x: Buffer, weights: Linear, norm: Norm | None) -> None:
+        self._plan.set_head(self._matrix(weights), x.number, _norm(norm) if norm else None)
 
-    def _pack(self, weights: Linear) -> _native.Matrix:
-        dtype = "fp16" if weights.sensitive and self._dtype != "fp32" else self._dtype
-        matrix = self._plan.new_matrix(
-            _native.Dtype[dtype], weights.inputs, weights.outputs, weights.gated
-        )
-        part_start = 0
-        for part in weights.parts:
-            bias = _floats(part.bias)
-            for first, slab in part.weight.slabs():
-                rows = _tensor(slab, part.weight.dtype)
-                if not matrix.pack(part_start + first, rows, bias[first : first + len(slab)]):
-                    raise ModelError(
-                        f"The tensor {part.weight.name} holds NaN or infinity. "
-                        "Download or export the checkpoint again."
-                    )
-                self._on_packed(slab.size)
-            part_start += len(part.weight.array)
-        return matrix
+    def _matrix(self, weights: Linear) -> _native.Matrix:
+        packed = self._matrices[weights.name]
+        layout = layout_of(weights, packed.dtype)
+        try:
+            return _native.Matrix(self._runtime, layout, packed.memory, _floats(weights.bias))
+        except ValueError:
+            raise ModelError(
+                f"The artifact's matrix {weights.name} is damaged. Copy or compile it again."
+            ) from None
 
 
-def _tensor(array: NDArray[Any], dtype: str) -> _native.Tensor:
-    return _native.Tensor(array.view(np.uint8), _native.Dtype[dtype])
+def _number(buffer: Buffer | None) -> int | None:
+    return buffer.number if buffer else None
 
 
-def _floats(vector: StoredTensor | None) -> list[float]:
-    return vector.to_float32().tolist() if vector else []
+def _floats(vector: Vector | None) -> list[float]:
+    return [] if vector is None else vector.tolist()
 
 
 def _norm(norm: Norm) -> _native.Norm:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 from headstart.engine.prompts import Prompt
 from headstart.errors import RequestError
 from headstart.sampling.params import SamplingParams
-from headstart.server.openai.formats import Constrained
+from headstart.server.formats import Constrained
 from headstart.text.conversation import Conversation, Tool
 
 # Fields that would change the answer but are not implemented, each with the values that ask for

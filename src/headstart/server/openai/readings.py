@@ -7,16 +7,19 @@ import math
 from typing import Annotated, Literal
 
 import numpy as np
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
 from headstart.engine.readings import LogitsReading, scoring
 from headstart.errors import RequestError
 from headstart.server.openai.bodies import PromptBody
 from headstart.server.openai.choices import Json
+from headstart.server.openai.models import with_room
 from headstart.server.openai.replies import json_response, usage
 from headstart.server.responses import Deferred
 from headstart.server.served import Served
+
+router = APIRouter(prefix="/v1")
 
 Encoding = Literal["float", "base64", "npy"]
 
@@ -39,47 +42,43 @@ class ScoreBody(PromptBody):
     continuations: Annotated[list[str | list[StrictInt]], Field(min_length=1, max_length=1024)]
 
 
-def create_router(served: Served) -> APIRouter:
-    router, runner = APIRouter(prefix="/v1"), served.runner
+@router.post("/logits")
+async def logits(request: Request, body: LogitsBody) -> Response:
+    served = with_room(request, body.model)
+    runner = served.runner
+    reading = await runner.prepare(lambda: _plan(served, body))
 
-    @router.post("/logits")
-    async def logits(body: LogitsBody) -> Response:
-        served.check_name(body.model)
-        reading = await runner.prepare(lambda: _plan(served, body))
+    async def reply() -> Response:
+        (answer,) = await runner.complete_async(reading.start())
+        return await asyncio.to_thread(_encode, served, body, reading, answer.cached_tokens)
 
-        async def reply() -> Response:
-            (answer,) = await runner.complete_async(reading.start())
-            return await asyncio.to_thread(_encode, served, body, reading, answer.cached_tokens)
+    return Deferred(reply)
 
-        return Deferred(reply)
 
-    @router.post("/score")
-    async def score(body: ScoreBody) -> Response:
-        served.check_name(body.model)
-        scores = await runner.prepare(
-            lambda: scoring(runner.intake, body.source(), body.continuations)
-        )
+@router.post("/score")
+async def score(request: Request, body: ScoreBody) -> Response:
+    served = with_room(request, body.model)
+    runner = served.runner
+    scores = await runner.prepare(lambda: scoring(runner.intake, body.source(), body.continuations))
 
-        async def reply() -> Response:
-            first, *_ = await runner.complete_async(scores.requests)
-            data = [
-                {
-                    "index": index,
-                    "logprob": total,
-                    "token_ids": [entry.token_id for entry in entries],
-                    "token_logprobs": [entry.logprob for entry in entries],
-                }
-                for index, (total, entries) in enumerate(
-                    zip(scores.totals(), scores.entries, strict=True)
-                )
-            ]
-            read = scores.prompt_tokens + sum(map(len, scores.entries))
-            header: Json = {"object": "list", "model": served.name}
-            return json_response(header | {"data": data, "usage": usage(read, first.cached_tokens)})
+    async def reply() -> Response:
+        first, *_ = await runner.complete_async(scores.requests)
+        data = [
+            {
+                "index": index,
+                "logprob": total,
+                "token_ids": [entry.token_id for entry in entries],
+                "token_logprobs": [entry.logprob for entry in entries],
+            }
+            for index, (total, entries) in enumerate(
+                zip(scores.totals(), scores.entries, strict=True)
+            )
+        ]
+        read = scores.prompt_tokens + sum(map(len, scores.entries))
+        header: Json = {"object": "list", "model": served.name}
+        return json_response(header | {"data": data, "usage": usage(read, first.cached_tokens)})
 
-        return Deferred(reply)
-
-    return router
+    return Deferred(reply)
 
 
 def _plan(served: Served, body: LogitsBody) -> LogitsReading:

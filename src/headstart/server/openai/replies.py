@@ -1,6 +1,5 @@
-"""Wraps the pieces of one HTTP request's answers as a JSON reply or a stream of events."""
+"""From a body to its requests, and from their pieces to a JSON reply or a stream of chunks."""
 
-import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
@@ -11,58 +10,69 @@ from pydantic_core import to_json
 
 from headstart.engine.completion import Completion, join
 from headstart.engine.request import Request
-from headstart.errors import HeadstartError
-from headstart.server.openai.choices import Json, Wording
+from headstart.errors import RequestError
+from headstart.server.openai.bodies import ChatBody, CompletionBody
+from headstart.server.openai.choices import ChatWording, Json, TextWording, Wording
 from headstart.server.openai.errors import describe
 from headstart.server.served import Served
 
-logger = logging.getLogger(__name__)
-
 
 class Reply:
-    """`requests` has `n` for each prompt, in order."""
-
-    def __init__(
-        self, served: Served, wording: Wording, requests: Sequence[Request], n: int
-    ) -> None:
-        self._runner, self._wording, self._requests, self._n = served.runner, wording, requests, n
+    def __init__(self, served: Served, body: CompletionBody | ChatBody) -> None:
+        """Tokenizes and compiles, so it is made off the event loop."""
+        self._runner, self._n = served.runner, body.n or 1
+        self.requests = _requests_for(served, body)  # n for each prompt, in order
+        self._wording = self._wording_for(body)
+        self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._header: Json = {
-            "id": f"{wording.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self._wording.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": served.name,
         }
 
-    async def whole(self) -> Response:
-        wording, answers = self._wording, await self._runner.complete_async(self._requests)
+    async def whole(self) -> Json:
+        wording, answers = self._wording, await self._runner.complete_async(self.requests)
         body = self._header | {
             "object": wording.whole_object,
             "choices": [{"index": i} | wording.whole(i, a) for i, a in enumerate(answers)],
             "usage": self._usage(answers),
         }
-        return json_response(body | wording.beside_choices(answers[0]))
+        return body | wording.beside_choices(answers[0])
 
-    async def events(self, *, include_usage: bool) -> AsyncGenerator[bytes]:
+    async def chunks(self) -> AsyncGenerator[Json]:
         wording, header = self._wording, self._header | {"object": self._wording.piece_object}
-        if include_usage:
+        if self._include_usage:
             header["usage"] = None
-        received: list[list[Completion]] = [[] for _ in self._requests]
+        received: list[list[Completion]] = [[] for _ in self.requests]
+        async with aclosing(self._runner.pieces_async(self.requests)) as pieces:
+            async for index, piece in pieces:
+                first = not received[index]
+                received[index].append(piece)
+                news = piece.text or piece.tool_calls or piece.logprobs or piece.finish_reason
+                beside = wording.beside_choices(piece)
+                for chunk in wording.chunks(index, piece, first) if first or news else ():
+                    yield header | {"choices": [{"index": index} | chunk]} | beside
+                    beside = {}
+        if self._include_usage:
+            yield header | {"choices": [], "usage": self._usage([*map(join, received)])}
+
+    async def events(self) -> AsyncGenerator[bytes]:
         try:
-            async with aclosing(self._runner.pieces_async(self._requests)) as pieces:
-                async for index, piece in pieces:
-                    first = not received[index]
-                    received[index].append(piece)
-                    news = piece.text or piece.tool_calls or piece.logprobs or piece.finish_reason
-                    beside = wording.beside_choices(piece)
-                    for chunk in wording.chunks(index, piece, first) if first or news else ():
-                        yield _event(header | {"choices": [{"index": index} | chunk]} | beside)
-                        beside = {}
-            if include_usage:
-                yield _event(header | {"choices": [], "usage": self._usage([*map(join, received)])})
+            async with aclosing(self.chunks()) as chunks:
+                async for chunk in chunks:
+                    yield _event(chunk)
         except Exception as error:  # too late for a status
-            if not isinstance(error, HeadstartError):
-                logger.exception("A stream failed")
             yield _event(describe(error)[1])
         yield b"data: [DONE]\n\n"
+
+    def _wording_for(self, body: CompletionBody | ChatBody) -> Wording:
+        if isinstance(body, ChatBody):
+            return ChatWording(body.prompt_logprobs, may_call=bool(body.tools))
+        echoes = []
+        if body.echo:
+            for prompt, request in zip(body.prompts(), self.requests[:: self._n], strict=True):
+                echoes += [self._runner.prompts.echo(prompt, request.tokens)] * self._n
+        return TextWording(echoes, body.logprobs, body.prompt_logprobs)
 
     def _usage(self, answers: Sequence[Completion]) -> Json:
         prompts = answers[:: self._n]
@@ -71,6 +81,17 @@ class Reply:
             sum(answer.cached_tokens for answer in prompts),
             sum(len(answer.token_ids) for answer in answers),
         )
+
+
+def _requests_for(served: Served, body: CompletionBody | ChatBody) -> list[Request]:
+    options = body.options()
+    options["logits_processors"] = served.processors(body.logits_processors or ())
+    try:
+        samples = [served.runner.intake.samples(p, options, body.n or 1) for p in body.prompts()]
+    except RequestError as error:
+        error.param = body.field_for(error.param)
+        raise
+    return [request for each in samples for request in each]
 
 
 def usage(prompt: int, cached: int, completion: int = 0) -> Json:

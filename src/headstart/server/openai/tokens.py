@@ -1,11 +1,13 @@
 """/tokenize, /detokenize and /tokenizer_info, as vLLM has them."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import StrictInt
 
 from headstart.server.openai.bodies import Body, PromptBody
 from headstart.server.openai.choices import Json
-from headstart.server.served import Served
+from headstart.server.openai.models import chosen
+
+router = APIRouter()
 
 
 class TokenizeBody(PromptBody):
@@ -16,23 +18,21 @@ class DetokenizeBody(Body):
     tokens: list[StrictInt]
 
 
-def create_router(served: Served) -> APIRouter:
-    router, prompts = APIRouter(), served.runner.prompts
+# These two are not coroutines, so that they run off the event loop.
+@router.post("/tokenize")
+def tokenize(request: Request, body: TokenizeBody) -> Json:
+    prompts = chosen(request, body.model).runner.prompts
+    tokens = prompts.encode(body.source(), add_special_tokens=body.add_special_tokens)
+    return {"count": len(tokens), "max_model_len": prompts.context, "tokens": tokens}
 
-    # These two are not coroutines, so that they run off the event loop.
-    @router.post("/tokenize")
-    def tokenize(body: TokenizeBody) -> Json:
-        served.check_name(body.model)
-        tokens = prompts.encode(body.source(), add_special_tokens=body.add_special_tokens)
-        return {"count": len(tokens), "max_model_len": prompts.context, "tokens": tokens}
 
-    @router.post("/detokenize")
-    def detokenize(body: DetokenizeBody) -> Json:
-        served.check_name(body.model)
-        return {"prompt": prompts.decode(body.tokens)}
+@router.post("/detokenize")
+def detokenize(request: Request, body: DetokenizeBody) -> Json:
+    prompts = chosen(request, body.model).runner.prompts
+    return {"prompt": prompts.decode(body.tokens)}
 
-    @router.get("/tokenizer_info")
-    async def tokenizer_info() -> Json:
-        return {**prompts.tokenizer.named_tokens, "chat_template": prompts.template.source}
 
-    return router
+@router.get("/tokenizer_info")
+async def tokenizer_info(request: Request) -> Json:
+    prompts = chosen(request, request.query_params.get("model")).runner.prompts
+    return {**prompts.tokenizer.named_tokens, "chat_template": prompts.template.source}

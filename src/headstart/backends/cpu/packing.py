@@ -1,0 +1,73 @@
+"""Rearranges matrices into the panels that the kernels stream."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headstart import _native
+from headstart.checkpoint.base import PackedMatrix
+from headstart.errors import ModelError
+from headstart.model.weights import Linear, Model
+from headstart.progress import progress
+
+
+def packed_dtype(linear: Linear, dtype: str) -> str:
+    if isinstance(linear.parts, PackedMatrix):
+        return linear.parts.dtype
+    return "fp16" if linear.sensitive and dtype != "fp32" else dtype
+
+
+def layout_of(linear: Linear, dtype: str) -> _native.MatrixLayout:
+    stored = _native.Dtype[packed_dtype(linear, dtype)]
+    return _native.MatrixLayout(stored, linear.inputs, linear.outputs, linear.gated)
+
+
+def packed_bytes(model: Model, dtype: str) -> int:
+    return sum(layout_of(linear, dtype).bytes for linear in model.linears)
+
+
+def pack_together(runtime: _native.Runtime, model: Model, dtype: str) -> dict[str, PackedMatrix]:
+    """End to end, so that small matrices share huge pages."""
+    rest = _native.allocate(packed_bytes(model, dtype))
+
+    def take(size: int) -> NDArray[np.uint8]:
+        nonlocal rest
+        taken, rest = rest[:size], rest[size:]
+        return taken
+
+    return dict(pack_each(runtime, model, dtype, take))
+
+
+def pack_each(
+    runtime: _native.Runtime,
+    model: Model,
+    dtype: str,
+    allocate: Callable[[int], NDArray[np.uint8]] = _native.allocate,
+) -> Iterator[tuple[str, PackedMatrix]]:
+    """Those that an artifact already holds stay where they are."""
+    with progress("Packing weights", model.matrix_size) as advance:
+        for linear in model.linears:
+            if isinstance(linear.parts, PackedMatrix):
+                yield linear.name, linear.parts
+                continue
+            layout, first = layout_of(linear, dtype), 0
+            memory = allocate(layout.bytes)
+            for part in linear.parts:
+                for slab in part.slabs():
+                    if not _native.pack(
+                        runtime, layout, memory, first, as_tensor(slab, part.dtype)
+                    ):
+                        raise ModelError(
+                            f"The tensor {part.name} holds NaN or infinity. "
+                            "Download or export the checkpoint again."
+                        )
+                    first += len(slab)
+                    advance(slab.size)
+            sizes = linear.inputs, linear.outputs, linear.gated
+            yield linear.name, PackedMatrix(packed_dtype(linear, dtype), *sizes, memory)
+
+
+def as_tensor(array: NDArray[Any], dtype: str) -> _native.Tensor:
+    return _native.Tensor(array.view(np.uint8), _native.Dtype[dtype])

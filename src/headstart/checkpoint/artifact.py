@@ -1,0 +1,179 @@
+"""The compiled artifact: a whole model in one file, with its matrices as the kernels read them.
+
+docs/models.md describes the format. Every later release must open what this one writes.
+"""
+
+import math
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from headstart.checkpoint.base import Checkpoint, PackedMatrix
+from headstart.checkpoint.files import Files
+from headstart.checkpoint.tensors import FLOAT_DTYPES, Extent, StoredTensor
+from headstart.errors import ModelError
+from headstart.locks import locked
+
+VERSION = 1
+USUAL_NAME = "model.headstart"
+
+_MAGIC = b"\x89HSTART\n"
+_HEADER = struct.Struct("<8sQQQQ")  # magic, version, and the index's start, size and checksum
+_ALIGNMENT = 64
+
+_Count = Annotated[int, Field(ge=0, lt=2**48)]
+_Dtype = Literal["int8", "bf16", "fp16", "fp32"]
+
+
+class _Blob(BaseModel):
+    start: _Count
+    size: _Count
+    checksum: int
+
+
+class _Tensor(_Blob):
+    dtype: Literal["bf16", "fp16", "fp32"]
+    shape: tuple[_Count, ...]
+
+
+class _Matrix(_Blob):
+    dtype: _Dtype
+    inputs: _Count
+    outputs: _Count
+    gated: bool
+
+
+class _Index(BaseModel):
+    dtype: _Dtype
+    fingerprint: str | None
+    files: dict[str, _Blob]
+    tensors: dict[str, _Tensor]
+    matrices: dict[str, _Matrix]
+
+
+def read(path: Path) -> Checkpoint:
+    whole = Extent.whole(path)
+    index = _read_index(whole)
+    for name, blob in (index.files | index.tensors | index.matrices).items():
+        # Through a mapping of its own, so that what no request reads is not left in memory.
+        if blob.start + blob.size > whole.size or _checksum(path, blob) != blob.checksum:
+            raise damaged(path, f"{name} fails its checksum")
+    for name, entry in index.tensors.items():
+        if math.prod(entry.shape) * FLOAT_DTYPES[entry.dtype].itemsize != entry.size:
+            raise damaged(path, f"{name} has the wrong size")
+
+    content = whole.array()
+    files = {name: content[b.start : b.start + b.size].tobytes() for name, b in index.files.items()}
+    tensors = {
+        name: StoredTensor.at(Extent(path, t.start, t.size), name, t.dtype, t.shape)
+        for name, t in index.tensors.items()
+    }
+    matrices = {
+        name: PackedMatrix(m.dtype, m.inputs, m.outputs, m.gated, content[m.start :][: m.size])
+        for name, m in index.matrices.items()
+    }
+    layout = f"compiled artifact, version {VERSION}"
+    return Checkpoint(
+        layout, Files(path, files), tensors, [path], matrices, index.dtype, index.fingerprint
+    )
+
+
+def write(
+    path: Path,
+    files: Files,
+    tensors: Iterable[tuple[str, StoredTensor]],
+    matrices: Iterable[tuple[str, PackedMatrix]],
+    *,
+    dtype: str,
+    fingerprint: str | None = None,
+) -> None:
+    """Holds one matrix at a time. Until all is on disk, whatever was at `path` stays."""
+    with _replacing(path) as out:
+        out.write(bytes(_HEADER.size))
+        index = {
+            "dtype": dtype,
+            "fingerprint": fingerprint,
+            "files": {name: _append(out, [files.data(name)]) for name in files.used},
+            "tensors": {
+                name: _append(out, tensor.slabs()) | {"dtype": tensor.dtype, "shape": tensor.shape}
+                for name, tensor in tensors
+            },
+            "matrices": {name: vars(each) | _append(out, [each.memory]) for name, each in matrices},
+        }
+        place = _append(out, [_Index.model_validate(index).model_dump_json().encode()])
+        out.seek(0)
+        out.write(_HEADER.pack(_MAGIC, VERSION, place["start"], place["size"], place["checksum"]))
+
+
+def is_artifact(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_MAGIC)) == _MAGIC
+    except OSError:
+        return False
+
+
+def damaged(path: Path, cause: str) -> ModelError:
+    return ModelError(f"The artifact {path} is damaged: {cause}. Copy or compile it again.")
+
+
+def _read_index(whole: Extent) -> _Index:
+    path = whole.path
+    if not is_artifact(path):
+        raise ModelError(
+            f"{path} is a file, but not a compiled artifact, or a damaged one. "
+            "Give the checkpoint's folder, or compile it again."
+        )
+    if whole.size < _HEADER.size:
+        raise damaged(path, "it ends too early")
+    _, version, start, size, checksum = _HEADER.unpack(Extent(path, 0, _HEADER.size).array().data)
+    if version != VERSION:
+        raise ModelError(
+            f"The artifact {path} has format version {version}, and this release reads version "
+            f"{VERSION}. Upgrade Headstart, or compile it again."
+        )
+    if start + size != whole.size:
+        raise damaged(path, f"it has {whole.size} bytes rather than {start + size}")
+    index = Extent(path, start, size).array()
+    if xxh3_64_intdigest(index.data) != checksum:
+        raise damaged(path, "its index fails its checksum")
+    try:
+        return _Index.model_validate_json(index.tobytes())
+    except ValidationError:
+        raise damaged(path, "its index is malformed") from None
+
+
+def _checksum(path: Path, blob: _Blob) -> int:
+    return xxh3_64_intdigest(Extent(path, blob.start, blob.size).array().data)
+
+
+def _append(out: BinaryIO, parts: Iterable[Any]) -> dict[str, object]:
+    out.write(bytes(-out.tell() % _ALIGNMENT))
+    start, checksum = out.tell(), xxh3_64()
+    for part in parts:
+        out.write(part)
+        checksum.update(part)
+    return {"start": start, "size": out.tell() - start, "checksum": checksum.intdigest()}
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """Writers of one path take turns at one partial file, so a killed one leaves no pile behind."""
+    partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with locked(partial) as out:
+        try:
+            out.truncate(0)
+            yield out
+            out.flush()
+            os.fsync(out.fileno())
+            partial.replace(path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise

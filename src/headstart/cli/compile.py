@@ -1,0 +1,44 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from headstart.cli import options
+from headstart.errors import SettingsError
+
+
+@options.with_settings(only=("dtype", "threads"))
+def compile_model(
+    model: options.Model,
+    out: Annotated[Path, Argument(help="The file to write, or a folder to write it in.")],
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    *,
+    settings: options.Values,
+) -> None:
+    """Pack a model once into one file, which starts at once on any processor."""
+    from headstart.checkpoint import artifact
+    from headstart.deployment.opening import open_deployment
+    from headstart.engine.compiling import compile_artifact
+    from headstart.engine.loading import open_fitted
+    from headstart.settings import Settings
+
+    path = out / artifact.USUAL_NAME if out.is_dir() else out
+    if path.exists() and not (artifact.is_artifact(path) or path.suffix == ".headstart"):
+        raise SettingsError(
+            f"{path} exists, and is no artifact. Remove it, or choose another name."
+        )
+    with open_deployment(model) as deployment:
+        given = deployment.settings(Settings.resolve(**settings))
+        checkpoint, chosen = open_fitted(deployment.source, given)
+        try:
+            compile_artifact(path, checkpoint, chosen)
+        except OSError as error:
+            raise SettingsError(
+                f"Cannot write {path}: {error.strerror}. Check its folder and the free space."
+            ) from None
+    size = path.stat().st_size
+    if as_json:
+        print(json.dumps({"path": str(path), "dtype": chosen.dtype, "bytes": size}))
+    else:
+        print(f"Wrote {path}: {chosen.dtype}, {size / 1e6:,.1f} MB")

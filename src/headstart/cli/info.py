@@ -1,0 +1,53 @@
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+from headstart.cli import options
+
+_MEMORY = {
+    "weights": "packed weights",
+    "embeddings": "embeddings, mapped",
+    "kv_for_context": "K/V for one full context",
+    "needed": "needed for that context",
+    "kv_pool": "whole K/V pool, taken as used",
+    "usable": "usable on this machine",
+}
+
+
+@options.with_settings()
+def info(
+    model: options.Model,
+    as_json: Annotated[bool, Option("--json", help="Print JSON rather than tables.")] = False,
+    *,
+    settings: options.Values,
+) -> None:
+    """Show a model's family, its memory, the kernels chosen, and where each setting came from."""
+    from headstart.deployment.opening import open_deployment
+    from headstart.measure.info import describe
+    from headstart.settings import Settings
+
+    with open_deployment(model, djl_variables=True) as deployment:
+        report = describe(deployment, Settings.resolve(**settings))
+    print(json.dumps(report, indent=2) if as_json else _as_text(report))
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    facts = {name: report[name] for name in ("model", "family", "layout", "handler")} | {
+        "shape": ", ".join(f"{name} {size:,}" for name, size in report["shape"].items()),
+        "kernels": f"{report['kernels']} on {report['processor']}",
+        "wider K/V": ", ".join(f"layer {i} {to}" for i, to in report["wider_kv_layers"].items()),
+    }
+    memory = report["memory_bytes"]
+    return "\n".join(
+        [
+            *(f"{name:<11}{value}" for name, value in facts.items() if value),
+            "\nMemory",
+            *(f"  {title:<31}{memory[name] / 1e6:>10,.1f} MB" for name, title in _MEMORY.items()),
+            "\nSettings",
+            *(
+                f"  {name:<14}{each['value']!s:<13}{each['from']}"
+                for name, each in report["settings"].items()
+            ),
+        ]
+    )

@@ -1,0 +1,83 @@
+"""A model as its owners deployed it."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from headstart.checkpoint.base import Source
+from headstart.settings import Given, Settings
+
+logger = logging.getLogger(__name__)
+
+Protocol = Literal["TorchServe", "DJL"]
+HandlerName = Literal[
+    "text", "text-json", "opt", "neuron-batching", "llama", "vllm", "djl-neuron", "lmi", "lmi-async"
+]
+DJL_HANDLERS = ("djl-neuron", "lmi", "lmi-async")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Behaviour:
+    """Which built-in handler answers the old clients, and what it was configured with."""
+
+    handler: HandlerName
+    reason: str  # why that one
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    manual_seed: int | None = None
+    enable_streaming: bool = False
+    output_formatter: Literal["json", "jsonlines", "sse"] | None = None
+    tgi_compat: bool = False
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # a constraint and processors
+
+    @property
+    def protocol(self) -> Protocol:
+        return "DJL" if self.handler in DJL_HANDLERS else "TorchServe"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    """As the old server counted it. A worker here is only a share of the batch."""
+
+    min_workers: int | None = None
+    max_workers: int | None = None
+    batch_size: int | None = None
+    max_batch_delay: int | None = None
+    response_timeout: int | None = None
+    queue_size: int | None = None
+
+    def over(self, weaker: "Capacity") -> "Capacity":
+        return Capacity(**vars(weaker) | {k: v for k, v in vars(self).items() if v is not None})
+
+    @property
+    def workers(self) -> int:
+        return 1 if self.min_workers is None else self.min_workers
+
+    @property
+    def max_batch(self) -> int | None:
+        """How many requests could run at once, if the owners said."""
+        return self.batch_size and self.batch_size * max(1, self.workers, self.max_workers or 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    name: str
+    source: Source
+    version: str = "1.0"
+    aliases: tuple[str, ...] = ()
+    behaviour: Behaviour | None = None  # None for a bare checkpoint
+    capacity: Capacity = Capacity()
+    configured: Mapping[str, Given] = field(default_factory=dict)  # settings, from its files
+    archiver_version: str | None = None
+
+    def settings(self, given: Settings) -> Settings:
+        weaker = dict(self.configured)
+        if batch := self.capacity.max_batch:
+            weaker.setdefault("max_batch", Given(batch, "batch size times workers"))
+        settings = given.over(weaker)
+        if settings.dtype != "int8" and not (dtype := settings.given["dtype"]).firm:
+            logger.info("%s asks for %s. --dtype int8 is faster.", dtype.origin, dtype.value)
+        return settings

@@ -1,0 +1,79 @@
+"""What both servers' configurations have in common."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from headstart.deployment.base import Behaviour, HandlerName
+from headstart.deployment.keys import JsonObject, Keys, Positive, Text
+from headstart.deployment.syntax import DEFAULTS_KEY
+from headstart.settings import Dtype, Given, SettingsOptions
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {
+    **dict.fromkeys(("f32", "float32", "float"), "fp32"),
+    **dict.fromkeys(("f16", "float16", "half"), "fp16"),
+    "bfloat16": "bf16",
+    "s8": "int8",
+}
+_NEURON_FILES = "neuron_cache", "neuronxcc-*", "*.neff", "compiled"
+
+_OldDtype = Annotated[
+    Dtype | Literal["auto"], BeforeValidator(lambda v: _DTYPES.get(str(v).lower(), str(v).lower()))
+]
+# Neuron takes a list of the lengths to compile for.
+_Lengths = Annotated[
+    list[Positive],
+    BeforeValidator(lambda v: v if isinstance(v, list) else str(v).strip("[]").split(",")),
+]
+
+
+def configured_settings(keys: Keys, *, dtype: list[str], context: list[str]) -> dict[str, Given]:
+    """From the old keys of these names, and from our own, which beat them."""
+    settings = {}
+    for key in dtype:
+        if (given := keys.given(key, _OldDtype)) and given.value != "auto":
+            settings["dtype"] = given
+    for key in context:
+        if (given := keys.given(key, _Lengths)) and isinstance(given.value, list) and given.value:
+            settings["context"] = given._replace(value=max(given.value))
+    for name in SettingsOptions.__annotations__:
+        if given := keys.given(f"headstart.{name}", object):
+            settings[name] = given
+    return settings
+
+
+def with_overrides(behaviour: Behaviour, keys: Keys) -> Behaviour:
+    if given := keys.given("headstart.handler", HandlerName):
+        behaviour = replace(behaviour, handler=given.value, reason=given.origin)  # type: ignore[arg-type]
+    return replace(behaviour, defaults=keys.get(DEFAULTS_KEY, JsonObject, {}))
+
+
+def warn_of_hardware(keys: Keys, *names: str) -> None:
+    wishes = [keys.given(name, Text) for name in names]
+    if asked := [
+        f"{w.origin} is {w.value}" for w in wishes if w and str(w.value).lower() not in ("1", "cpu")
+    ]:
+        logger.warning(
+            "%s, but Headstart runs this model in one process, on all the CPU's cores.",
+            "; ".join(asked),
+        )
+
+
+def mention_neuron_files(*folders: Path) -> None:
+    found = {
+        path.name
+        for folder in folders
+        for pattern in _NEURON_FILES
+        for depth in ("", "*/")
+        for path in folder.glob(depth + pattern)
+    }
+    if found:
+        logger.info(
+            "Neuron's compiled files are not needed, and are ignored: %s",
+            ", ".join(sorted(found)[:5]),
+        )

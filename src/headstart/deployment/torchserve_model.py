@@ -1,0 +1,168 @@
+"""A TorchServe model archive: its manifest and its model-config.yaml."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from headstart.checkpoint import files
+from headstart.checkpoint.base import Source
+from headstart.checkpoint.layouts import holds_checkpoint
+from headstart.deployment import shared
+from headstart.deployment.base import Behaviour, Capacity, Deployment, HandlerName
+from headstart.deployment.keys import Count, Keys, Positive, Text
+from headstart.deployment.syntax import read_yaml
+from headstart.errors import ModelError
+
+MANIFEST = "MAR-INF/MANIFEST.json"
+CONFIG = "model-config.yaml"
+NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$"
+
+_VLLM = "handler.vllm_engine_config"
+_IDLE = f"""
+    maxBatchDelay responseTimeout startupTimeout maxRetryTimeoutInSec clientTimeoutInMills
+    deviceIds parallelType useJobTicket useVenv asyncCommunication sequenceBatching
+    sequenceMaxIdleMSec sequenceTimeoutMSec maxSequenceJobQueueSize maxNumSequence
+    torchrun.nnodes torchrun.rdzv-* torchrun.monitor-interval torchrun.node-rank
+    torchrun.OMP_NUMBER_THREADS micro_batching.parallelism.* pt2* pippy.* deepspeed.*
+    handler.mode handler.context_length_estimate handler.neuron_cc_flag handler.model_class_name
+    handler.model_module_prefix handler.tokenizer_class_name handler.fast_kernels {_VLLM}.*
+"""
+_CHECKPOINT_KEYS = "converted_ckpt_dir", "model_checkpoint_dir", "model_path", "model_name"
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    name: str | None = Field(None, alias="modelName", pattern=NAME)
+    version: str = Field("1.0", alias="modelVersion", pattern=NAME)
+    handler: str = ""
+    config_file: str | None = Field(None, alias="configFile")
+
+
+class _Manifest(BaseModel):
+    model: _Entry = _Entry.model_validate({})
+    archiver_version: str | None = Field(None, alias="archiverVersion")
+
+
+def is_archive_folder(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() or (folder / CONFIG).exists()
+
+
+def read_archive(folder: Path, name: str, keep_packed: Path | None) -> Deployment:
+    """`name` serves if the manifest has none."""
+    manifest = _read_manifest(folder / MANIFEST)
+    entry = manifest.model
+    path = files.neighbour(folder / CONFIG, entry.config_file or CONFIG)
+    keys = Keys(read_yaml(path) if entry.config_file or path.exists() else {})
+
+    batch_keys = (
+        "batchSize",
+        "handler.batch_size",
+        "micro_batching.micro_batch_size",
+        f"{_VLLM}.max_num_seqs",
+    )
+    aliases = keys.get(f"{_VLLM}.served_model_name", list[Text] | Text, [])
+    deployment = Deployment(
+        name=entry.name or name,
+        version=entry.version,
+        aliases=(aliases,) if isinstance(aliases, str) else tuple(aliases),
+        source=_source(folder, keys, keep_packed),
+        behaviour=shared.with_overrides(_behaviour(keys, entry.handler), keys),
+        capacity=Capacity(
+            min_workers=keys.get("minWorkers", Count),
+            max_workers=keys.get("maxWorkers", Count),
+            batch_size=max(keys.get(key, Count, 0) for key in batch_keys) or None,
+            max_batch_delay=keys.peek("maxBatchDelay", Count),
+            response_timeout=keys.peek("responseTimeout", Count),
+            queue_size=keys.get("jobQueueSize", Count) or None,
+        ),
+        configured=shared.configured_settings(
+            keys,
+            dtype=["handler.amp", f"{_VLLM}.dtype"],
+            context=["handler.n_positions", f"{_VLLM}.max_model_len"],
+        ),
+        archiver_version=manifest.archiver_version,
+    )
+    shared.warn_of_hardware(
+        keys,
+        "deviceType",
+        "parallelLevel",
+        "torchrun.nproc-per-node",
+        "handler.tp_degree",
+        f"{_VLLM}.tensor_parallel_size",
+    )
+    shared.mention_neuron_files(folder)
+    keys.report(path.name, _IDLE)
+    return deployment
+
+
+def _read_manifest(path: Path) -> _Manifest:
+    try:
+        return _Manifest.model_validate(files.read_json(path) if path.exists() else {})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise ModelError(f"{path} is invalid: {where}: {problem['msg']}. Correct it.") from None
+
+
+def _behaviour(keys: Keys, handler_file: str) -> Behaviour:
+    # Each of TorchServe's examples has a configuration unlike the others'.
+    signs: list[tuple[bool, HandlerName, str]] = [
+        (f"{_VLLM}.*" in keys or "vllm" in handler_file, "vllm", "it is configured for vLLM"),
+        ("handler.converted_ckpt_dir" in keys, "llama", "it has handler.converted_ckpt_dir"),
+        (
+            keys.get("continuousBatching", bool, False),
+            "neuron-batching",
+            "it has continuousBatching",
+        ),
+        ("handler.max_new_tokens" in keys, "text-json", "it has handler.max_new_tokens"),
+        (
+            "handler.model_name" in keys and "micro_batching.*" not in keys,
+            "opt",
+            "it has handler.model_name",
+        ),
+        (True, "text", "nothing in it points to another"),
+    ]
+    handler, reason = next((name, reason) for found, name, reason in signs if found)
+    return Behaviour(
+        handler=handler,
+        reason=reason,
+        max_new_tokens=keys.get("handler.max_new_tokens", Positive),
+        max_length=keys.get("handler.max_length", Positive),
+        temperature=keys.get("handler.temperature", Annotated[float, Field(ge=0, le=100)]),
+        top_p=keys.get("handler.top_p", Annotated[float, Field(ge=0, le=1)]),
+        manual_seed=keys.get("handler.manual_seed", int),
+    )
+
+
+def _source(folder: Path, keys: Keys, keep_packed: Path | None) -> Source:
+    def existing(name: str | None) -> Path | None:
+        return folder / name if name and os.path.exists(folder / name) else None  # noqa: PTH110
+
+    named = {key: name for key in _CHECKPOINT_KEYS if (name := keys.get(f"handler.{key}", Text))}
+    places = [*filter(None, map(existing, named.values())), folder]
+    hub_ids = [
+        name
+        for key, name in named.items()
+        if key in _CHECKPOINT_KEYS[2:] and _HUB_ID.fullmatch(name)
+    ]
+    model = next(
+        (str(place) for place in places if place.is_file() or holds_checkpoint(place)), None
+    )
+    if not model and not hub_ids:
+        key, name = next(iter(named.items()), ("model_path", ""))
+        raise ModelError(
+            f"There is no checkpoint in {folder / name}. Put one there, or name its folder as "
+            f"handler.{key} in {CONFIG}."
+        )
+    return Source(
+        model or hub_ids[0],
+        tokenizer=existing(keys.get("handler.tokenizer_path", Text)),
+        arguments=existing(keys.get("handler.model_args_path", Text)),
+        keep_packed=keep_packed,
+        also_in=tuple(places),
+    )

@@ -1,0 +1,74 @@
+"""What a model is and what running it would take, found without loading it."""
+
+from typing import Any
+
+from headstart import _native, machine
+from headstart.backends.cpu.sizing import Sizing, pages_for
+from headstart.checkpoint.base import Checkpoint, Source
+from headstart.checkpoint.files import Files
+from headstart.checkpoint.layouts import open_checkpoint
+from headstart.checkpoint.locate import download, find_local
+from headstart.checkpoint.tensors import FLOAT_DTYPES
+from headstart.deployment.base import Deployment
+from headstart.engine.loading import fitted
+from headstart.model.config import read_config
+from headstart.model.reader import outline_model, read_model
+from headstart.model.weights import Model
+from headstart.settings import Given, Settings
+
+
+def describe(deployment: Deployment, given: Settings) -> dict[str, Any]:
+    checkpoint, model = _open(deployment.source)
+    config, behaviour = model.config, deployment.behaviour
+    settings = fitted(deployment.settings(given), checkpoint)
+    sizing, context = Sizing(model, settings), settings.context or config.context
+    pages = sizing.pool_pages(context)
+    context = min(context, pages * _native.PAGE_TOKENS)
+    derived = {
+        "kv_dtype": Given(sizing.kv_dtype, "dtype"),
+        "threads": Given(sizing.threads, "usable cores"),
+        "context": Given(context, "the model" if context == config.context else "the K/V pool"),
+        "kv_tokens": Given(pages * _native.PAGE_TOKENS, "usable memory"),
+        "isa": Given(sizing.isa, "the processor"),
+    }
+    defaults = {name: Given(value, "default") for name, value in settings}
+    tables = [table for table in (model.tokens, model.positions) if table]
+    memory = {
+        "weights": sizing.weight_bytes,
+        "embeddings": sum(t.shape[0] * t.shape[1] * FLOAT_DTYPES[t.dtype].itemsize for t in tables),
+        "kv_for_context": pages_for(context) * sizing.page_bytes,
+    }
+    return {
+        "model": deployment.source.model,
+        "family": config.model_type,
+        "layout": checkpoint.layout,
+        "handler": behaviour and f"{behaviour.handler} ({behaviour.protocol}): {behaviour.reason}",
+        "matrix_weights": model.matrix_size,
+        "shape": config.model_dump(
+            include={"layers", "width", "mlp_width", "heads", "kv_heads", "head_size", "vocab_size"}
+        ),
+        "processor": machine.processor_name(),
+        "kernels": sizing.isa,
+        "wider_kv_layers": sizing.widened_layers,
+        "memory_bytes": memory
+        | {
+            "needed": sum(memory.values()),
+            "kv_pool": pages * sizing.page_bytes,
+            "usable": machine.usable_memory(),
+        },
+        "settings": {
+            name: {
+                "value": value,
+                "from": f"--{name.replace('_', '-')}" if origin == name else origin,
+            }
+            for name, (value, origin, _) in (defaults | derived | settings.given).items()
+        },
+    }
+
+
+def _open(source: Source) -> tuple[Checkpoint, Model]:
+    if path := find_local(source):
+        checkpoint = open_checkpoint(path, source)
+        return checkpoint, read_model(checkpoint)
+    files = Files.find(download(source, read_config, whole=False))
+    return Checkpoint("on the hub, not yet downloaded", files, {}), outline_model(files)

@@ -1,0 +1,192 @@
+"""Checks a checkpoint's tensors against its configuration, and sorts them into their roles."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from headstart.checkpoint import artifact
+from headstart.checkpoint.base import Checkpoint, PackedMatrix
+from headstart.checkpoint.files import Files
+from headstart.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
+from headstart.errors import ModelError
+from headstart.model.config import read_config
+from headstart.model.outliers import coarse_dtypes
+from headstart.model.weights import Layer, Linear, Model, Norm, Vector
+
+
+def read_model(checkpoint: Checkpoint) -> Model:
+    return _Reader(checkpoint).model()
+
+
+def outline_model(files: Files) -> Model:
+    """The sizes of a model whose weights are not at hand."""
+    return _Outliner(Checkpoint("", files, {})).model()
+
+
+class _Reader:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._place = checkpoint, checkpoint.files.place
+        self._family, self._config = read_config(checkpoint.files)
+        prefix = re.compile(f"^{self._family.base_prefix}")
+        self._unused = {prefix.sub("", name): each for name, each in checkpoint.tensors.items()}
+        self._unpacked: dict[str, StoredTensor] = {}
+
+    def model(self) -> Model:
+        config, family = self._config, self._family
+        width, narrow = config.width, config.embedding_width
+        tokens = self._keep(f"{family.modules['tokens'][0]}.weight", config.vocab_size, narrow)
+        tied = (
+            config.tie_word_embeddings and f"{family.modules['head'][0]}.weight" not in self._unused
+        )
+        head = self._linear(
+            None, "head", narrow, [config.vocab_size], shared=tokens if tied else None
+        )
+        projected = narrow != width and "project_in" in family.modules
+        has_final_norm = config.norm_first and not config.no_final_norm
+        model = Model(
+            config=config,
+            tokens=tokens,
+            project_in=self._linear(None, "project_in", narrow, [width]) if projected else None,
+            positions=None if family.rotary else self._positions(),
+            layers=[self._layer(index) for index in range(config.layers)],
+            final_norm=self._norms(None, "final_norm", width)[0] if has_final_norm else None,
+            project_out=self._linear(None, "project_out", width, [narrow]) if projected else None,
+            head=replace(head, sensitive=family.sensitive_head),
+            unpacked=self._unpacked,
+        )
+        # A weight that the decoder leaves out would give wrong answers without a sign.
+        for name in self._unused:
+            if not re.fullmatch(family.ignored, name):
+                raise self._mismatch(f"has the tensor {name}, for which its config has no place")
+        return model
+
+    def _positions(self) -> StoredTensor:
+        first, config = self._family.first_position, self._config
+        name = f"{self._family.modules['positions'][0]}.weight"
+        table = self._keep(name, first + config.context, config.width)
+        return table.reordered(np.arange(first, first + config.context)) if first else table
+
+    def _layer(self, index: int) -> Layer:
+        config, width = self._config, self._config.width
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        qkv = self._linear(index, "qkv", width, [queries, keys, keys])
+        head_norms: list[Norm] = []
+        sizes = np.hypot(np.zeros(qkv.outputs, np.float32) if qkv.bias is None else qkv.bias, 1)
+        if norms := self._norms(index, "head_norms", config.head_size):
+            head_norms = [norms[0]] * config.heads + [norms[1]] * config.kv_heads
+            sizes = np.abs(np.concatenate([norm.gain for norm in head_norms]))
+        by_head = sizes[: queries + keys].reshape(-1, config.head_size)
+        coarse = coarse_dtypes(
+            by_head[: config.heads], by_head[config.heads :], config.attention_scale(index)
+        )
+        mlp_widths = [config.mlp_width] * len(self._family.modules["mlp_in"])
+        return Layer(
+            attention_norm=self._norms(index, "attention_norm", width)[0],
+            qkv=replace(qkv, sensitive="int8" in coarse),  # the outliers magnify its errors too
+            head_norms=head_norms,
+            coarse_dtypes=coarse,
+            attention_out=self._linear(index, "attention_out", queries, [width]),
+            mlp_norm=next(iter(self._norms(index, "mlp_norm", width)), None),
+            mlp_in=self._linear(index, "mlp_in", width, mlp_widths),
+            mlp_out=self._linear(index, "mlp_out", config.mlp_width, [width]),
+        )
+
+    def _modules(self, layer: int | None, role: str) -> list[str]:
+        prefix = "" if layer is None else self._family.layer_prefix.format(layer)
+        return [prefix + name for name in self._family.modules.get(role, ())]
+
+    def _norms(self, layer: int | None, role: str, width: int) -> list[Norm]:
+        def norm(module: str) -> Norm:
+            gain, bias = self._keep(f"{module}.weight", width), self._bias(module, width)
+            epsilon, centered = self._config.norm_epsilon, self._family.centered_norm
+            return Norm(gain.to_float32(), bias.to_float32() if bias else None, epsilon, centered)
+
+        return [norm(module) for module in self._modules(layer, role)]
+
+    def _linear(
+        self,
+        layer: int | None,
+        role: str,
+        inputs: int,
+        widths: list[int],
+        shared: StoredTensor | None = None,
+    ) -> Linear:
+        name, modules = role if layer is None else f"{layer}.{role}", self._modules(layer, role)
+        gated = role == "mlp_in" and len(modules) == 2
+        outputs = widths[0] if gated else sum(widths)
+        sized = list(zip(modules, widths if len(modules) > 1 else [outputs], strict=True))
+        arrange = self._with_pairs_apart if role == "qkv" and self._family.interleaved else list
+
+        def weight(module: str, rows: int) -> StoredTensor:
+            if self._family.transposed and layer is not None:
+                return self._take(f"{module}.weight", inputs, rows).transposed()
+            return self._take(f"{module}.weight", rows, inputs)
+
+        parts: Sequence[StoredTensor] | PackedMatrix
+        if self._checkpoint.matrices:
+            parts = self._packed(name, inputs, outputs, gated)
+        else:
+            parts = [shared] if shared else arrange([weight(*each) for each in sized])
+        bias = self._joined_bias(sized, arrange)
+        return Linear(
+            name=name, inputs=inputs, outputs=outputs, gated=gated, parts=parts, bias=bias
+        )
+
+    def _with_pairs_apart(self, qkv: list[StoredTensor]) -> list[StoredTensor]:
+        sizes = self._config.head_size, self._config.rotary_size
+        return [*(part.with_pairs_apart(*sizes) for part in qkv[:2]), qkv[2]]
+
+    def _packed(self, name: str, *shape: int) -> PackedMatrix:
+        matrix = self._checkpoint.matrices.get(name)
+        if matrix is None or (matrix.inputs, matrix.outputs, matrix.gated) != shape:
+            raise artifact.damaged(self._place, f"the matrix {name} does not fit its config")
+        return matrix
+
+    def _joined_bias(
+        self,
+        modules: list[tuple[str, int]],
+        arrange: Callable[[list[StoredTensor]], list[StoredTensor]],
+    ) -> Vector | None:
+        found = [self._bias(*each) for each in modules]
+        if not any(found):
+            return None
+        whole = [bias or _zeros(*each) for bias, each in zip(found, modules, strict=True)]
+        return np.concatenate([bias.to_float32() for bias in arrange(whole)])
+
+    def _bias(self, module: str, width: int) -> StoredTensor | None:
+        name = f"{module}.bias"
+        return self._keep(name, width) if name in self._unused else None
+
+    def _keep(self, name: str, *shape: int) -> StoredTensor:
+        tensor = self._unpacked[name] = self._take(name, *shape)
+        return tensor
+
+    def _take(self, name: str, *shape: int) -> StoredTensor:
+        tensor = self._unused.pop(name, None)
+        if tensor is None:
+            raise self._mismatch(f"lacks the tensor {name}")
+        if tensor.dtype not in FLOAT_DTYPES:
+            raise ModelError(
+                f"The tensor {name} in {self._place} is of type {tensor.dtype}. "
+                f"Give weights in one of: {', '.join(FLOAT_DTYPES)}."
+            )
+        if tensor.shape != shape:
+            raise self._mismatch(f"has {name} as {tensor.shape}; its config implies {shape}")
+        return tensor
+
+    def _mismatch(self, problem: str) -> ModelError:
+        return ModelError(
+            f"The checkpoint in {self._place} {problem}. Check that no file of it is missing, and "
+            "that its configuration and weights come from the same model."
+        )
+
+
+class _Outliner(_Reader):
+    def _take(self, name: str, *shape: int) -> StoredTensor:
+        return _zeros(name, *shape)
+
+
+def _zeros(name: str, *shape: int) -> StoredTensor:
+    return StoredTensor(name, "fp16", shape, np.broadcast_to(np.float16(0), shape).__getitem__)

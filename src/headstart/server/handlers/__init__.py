@@ -1,0 +1,1 @@
+"""Built-in stand-ins for the old servers' handlers. Each only translates."""

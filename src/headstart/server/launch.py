@@ -1,0 +1,127 @@
+"""The two ways to start: with one model, or as TorchServe with a model store.
+
+Ports are opened before anything slow happens, so that a taken one is reported at once.
+"""
+
+import json
+import logging
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from importlib import import_module
+from ipaddress import ip_address
+from typing import TYPE_CHECKING, Any
+
+from headstart.errors import SettingsError
+from headstart.server.listener import listen, url_of
+
+if TYPE_CHECKING:
+    from headstart.deployment.base import HandlerName
+    from headstart.deployment.torchserve_server import ServerConfig
+    from headstart.server.loader import Loader
+    from headstart.server.registry import Registry
+
+logger = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_KEYS_OF_FLAGS = {"models": "load_models", "disable_token_auth": "disable_token_authorization"}
+
+
+@dataclass(frozen=True)
+class Launch:
+    host: str | None
+    port: int | None
+    plugins: list[str]
+    handler: "HandlerName | None"
+    defaults: str | None
+    settings: Mapping[str, object]
+    on_ready: Callable[[], None]
+
+    def serve_model(self, model: str) -> None:
+        with listen(self.host or _LOOPBACK, 8080 if self.port is None else self.port) as listener:
+            from headstart.deployment.opening import open_deployment
+            from headstart.server.registry import Registry
+
+            loader = self._loader()
+            with closing(Registry()) as registry:
+                with open_deployment(model, djl_variables=True) as deployment:
+                    # Packing releases the GIL, so the web framework can be imported meanwhile.
+                    importer = threading.Thread(target=import_module, args=["headstart.server.app"])
+                    importer.start()
+                    registry.add(loader.load(deployment))
+                importer.join()
+                from headstart.server import app
+
+                apps = {listener: app.single_model_app(registry)}
+                _announce(registry, listener)
+                app.serve(apps, self.on_ready)
+
+    def serve_store(self, flags: dict[str, Any]) -> None:
+        from headstart.deployment.torchserve_server import read_server_config
+        from headstart.settings import Given
+
+        file, flags["models"] = flags.pop("ts_config"), ",".join(flags["models"] or ())
+        del flags["ncs"]
+        given = {
+            _KEYS_OF_FLAGS.get(name, name): Given(value, f"--{name.replace('_', '-')}")
+            for name, value in flags.items()
+            if value
+        }
+        config = read_server_config(file, given)
+        with ExitStack() as stack:
+            listeners = self._listeners(config, stack)
+            from headstart.server import app
+            from headstart.server.legacy.store import Store
+            from headstart.server.registry import Registry
+
+            registry = stack.enter_context(closing(Registry()))
+            store = Store(config, self._loader(), registry)
+            store.load_at_start()
+            guarded = [each for name, each in listeners.items() if name != "metrics"]
+            on_loopback = all(ip_address(each.getsockname()[0]).is_loopback for each in guarded)
+            apis = stack.enter_context(store.apis(on_loopback=on_loopback))
+            for name, listener in listeners.items():
+                logger.info("%s API at %s", name.title(), url_of(listener))
+            _announce(registry, listeners["inference"])
+            app.serve({each: apis[name] for name, each in listeners.items()}, self.on_ready)
+
+    def _listeners(self, config: "ServerConfig", stack: ExitStack) -> dict[str, socket.socket]:
+        port = config.inference.port if self.port is None else self.port
+        addresses = {
+            "inference": (self.host or config.inference.host, port),
+            "management": config.management or (_LOOPBACK, port and 8081),
+        }
+        if config.serves_metrics:
+            addresses["metrics"] = config.metrics or (_LOOPBACK, port and 8082)
+        listeners: dict[str, socket.socket] = {}
+        for name, (host, port) in addresses.items():
+            if any(each.getsockname()[1] == port for each in listeners.values()):
+                logger.warning(
+                    "The %s API is off: it needs a port of its own in %s_address.", name, name
+                )
+            else:
+                setting = "--port" if name == "inference" else f"{name}_address"
+                listeners[name] = stack.enter_context(listen(host, port, setting))
+        return listeners
+
+    def _loader(self) -> "Loader":
+        from headstart.server.loader import Loader
+        from headstart.server.plugins import Plugins
+        from headstart.settings import Settings
+
+        try:
+            defaults = None if self.defaults is None else {**json.loads(self.defaults)}
+        except (ValueError, TypeError):
+            raise SettingsError(
+                '--defaults is not a JSON object. Write it as {"guided_choice": ["yes", "no"]}.'
+            ) from None
+        return Loader(
+            Settings.resolve(**self.settings), Plugins(self.plugins), self.handler, defaults
+        )
+
+
+def _announce(registry: "Registry", listener: socket.socket) -> None:
+    names = ", ".join(served.name for served in registry.defaults) or "no model yet"
+    logger.info("Serving %s at %s/v1", names, url_of(listener))

@@ -1,0 +1,1 @@
+"""The routes of TorchServe and DJL Serving, which are nearly the same."""

@@ -1,0 +1,74 @@
+"""Finds what a client sent, in any of the ways that the old servers took it."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+from urllib.parse import parse_qsl
+
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect, Request
+
+from headstart.errors import RequestError
+from headstart.server.handlers.base import PayloadError, parse_json
+
+_FIELDS = "data", "body"
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise HTTPException(
+                    413, f"The body is over {limit} bytes. Send less, or raise max_request_size."
+                )
+    except ClientDisconnect:
+        raise RequestError("The body ended early. Send it again.") from None
+    return bytes(body)
+
+
+async def without_form(request: Request, body: bytes) -> bytes:
+    """A form's field `data` or `body`. curl labels any text a form, so one without them is not."""
+    match _media_type(request):
+        case "application/x-www-form-urlencoded":
+            fields = dict(parse_qsl(body.decode("latin-1"), encoding="latin-1"))
+            return next(
+                (fields[name].encode("latin-1") for name in _FIELDS if name in fields), body
+            )
+        case "multipart/form-data":
+            return await _multipart_field(request, body)
+    return body
+
+
+def content_of(request: Request, body: object) -> Any:
+    """Parsed if the client said that it is JSON, and else text. A plugin may have given either."""
+    if not isinstance(body, bytes):
+        return body
+    try:
+        text = body.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PayloadError(f"The body is not UTF-8 text: {error}.") from None
+    return parse_json(text) if _media_type(request) == "application/json" else text
+
+
+def _media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
+async def _multipart_field(request: Request, body: bytes) -> bytes:
+    async def stream() -> AsyncGenerator[bytes]:
+        yield body
+
+    try:
+        form = await MultiPartParser(request.headers, stream(), max_part_size=len(body)).parse()
+    except (MultiPartException, ValueError) as error:
+        raise RequestError(f"The multipart body is malformed: {error}") from None
+    try:
+        value = next((form[name] for name in _FIELDS if name in form), None)
+        if value is None:
+            raise RequestError("The form has no field named data or body. Send the input as one.")
+        return await value.read() if isinstance(value, UploadFile) else value.encode()
+    finally:
+        await form.close()

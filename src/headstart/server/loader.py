@@ -1,0 +1,51 @@
+"""Loads the models of a launch, with what its command line says for all of them."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from headstart.deployment.base import Behaviour, Deployment, HandlerName
+from headstart.errors import SettingsError
+from headstart.server.plugins import Plugins
+from headstart.server.served import Served
+from headstart.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loader:
+    settings: Settings
+    plugins: Plugins
+    handler: HandlerName | None = None
+    defaults: dict[str, Any] | None = None
+
+    def load(self, deployment: Deployment, url: str = "") -> Served:
+        behaviour = deployment.behaviour
+        if self.handler:
+            if behaviour is None:  # its name has to fit in a path
+                name = Path(deployment.name).resolve().name
+                deployment = replace(deployment, name=name, aliases=(deployment.name,))
+            chosen = Behaviour(handler=self.handler, reason="")
+            behaviour = replace(
+                behaviour or chosen, handler=self.handler, reason="--handler says so"
+            )
+        if behaviour is None:
+            if self.defaults is not None:
+                raise SettingsError(
+                    "--defaults is for TorchServe's and DJL's routes. Add --handler."
+                )
+            return Served(deployment, self.settings, self.plugins, url)
+
+        if self.defaults is not None:
+            behaviour = replace(behaviour, defaults=self.defaults)
+        logger.info(
+            "%s gets the built-in %s handler '%s' (%s), and no code of its own is run. "
+            "--handler chooses another.",
+            deployment.name,
+            behaviour.protocol,
+            behaviour.handler,
+            behaviour.reason,
+        )
+        return Served(replace(deployment, behaviour=behaviour), self.settings, self.plugins, url)

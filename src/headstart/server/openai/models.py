@@ -1,0 +1,22 @@
+"""Which model a request to the OpenAI API is for."""
+
+from fastapi import Request
+
+from headstart.server.registry import Registry
+from headstart.server.served import Served
+
+
+def chosen(request: Request, name: str | None) -> Served:
+    """A path under /predictions names the model itself, and DJL's clients may send any name."""
+    registry: Registry = request.app.state.registry
+    name, version = request.scope.get("model") or (name, None)
+    behaviours = [served.deployment.behaviour for served in registry]
+    if len(behaviours) == 1 and behaviours[0] and behaviours[0].protocol == "DJL":
+        name = None
+    return registry.find(name, version)
+
+
+def with_room(request: Request, name: str | None) -> Served:
+    served = chosen(request, name)
+    served.check_room()
+    return served

@@ -1,0 +1,80 @@
+"""The models that a server has, by name and version.
+
+Removing one only drops it from here. Its running requests still hold it, and finish; its weights
+are freed with the last of them.
+"""
+
+from collections.abc import Iterator
+
+from headstart.errors import Fault, RequestError
+from headstart.server.served import Served
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._versions: dict[str, dict[str, Served]] = {}
+        self._defaults: dict[str, Served] = {}
+
+    def __iter__(self) -> Iterator[Served]:
+        return iter([served for each in self._versions.values() for served in each.values()])
+
+    @property
+    def defaults(self) -> list[Served]:
+        return sorted(self._defaults.values(), key=lambda served: served.name)
+
+    def find(self, name: str | None, version: str | None = None) -> Served:
+        """Without a name, the only model. Without a version, the default one."""
+        models = self.defaults
+        named = [m for m in models if name == m.name] or [
+            m for m in models if not name or name in m.deployment.aliases
+        ]
+        if len(named) != 1:
+            choices = (
+                f"Ask for {' or '.join(repr(m.name) for m in models)}."
+                if models
+                else "None is registered."
+            )
+            if not name and models:
+                raise RequestError(f"Several models are served here. {choices}", "model")
+            raise RequestError(f"Model not found: {name}. {choices}", "model", Fault.UNKNOWN_MODEL)
+        versions = self._versions[named[0].name]
+        if version and version not in versions:
+            raise RequestError(
+                f"Model version: {version} does not exist for model: {name}",
+                fault=Fault.UNKNOWN_VERSION,
+            )
+        return versions[version] if version else named[0]
+
+    def versions(self, name: str) -> list[Served]:
+        return list(self._versions[self.find(name).name].values())
+
+    def check_free(self, name: str, version: str) -> None:
+        if version in self._versions.get(name, ()):
+            raise RequestError(
+                f"Model version {version} is already registered for model {name}",
+                fault=Fault.CONFLICT,
+            )
+
+    def add(self, served: Served) -> None:
+        """A model's first version is its default."""
+        self.check_free(served.name, served.version)
+        self._versions.setdefault(served.name, {})[served.version] = served
+        self._defaults.setdefault(served.name, served)
+
+    def set_default(self, served: Served) -> None:
+        self._defaults[served.name] = served
+
+    def remove(self, served: Served) -> None:
+        versions = self._versions[served.name]
+        if len(versions) > 1 and self._defaults[served.name] is served:
+            raise RequestError(
+                f"Cannot remove default version for model {served.name}. "
+                "Set another as the default first."
+            )
+        del versions[served.version]
+        if not versions:
+            del self._versions[served.name], self._defaults[served.name]
+
+    def close(self) -> None:
+        for served in self:
+            served.runner.close()
