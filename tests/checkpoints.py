@@ -6,6 +6,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import (
     Tokenizer,
     decoders,
@@ -75,7 +76,7 @@ def save_llama_2_tokenizer(folder, **config):
     edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", **config)
 
 
-def llama(**changes):
+def llama(kind=transformers.LlamaConfig, **changes):
     sizes = {
         "hidden_size": 132,
         "intermediate_size": 200,
@@ -85,12 +86,22 @@ def llama(**changes):
         "max_position_embeddings": 1024,
         "head_dim": 64,
     }
-    return transformers.LlamaConfig(**sizes | changes)
+    return kind(**sizes | changes)
 
 
 def gpt2(**changes):
     sizes = {"n_embd": 96, "n_layer": 2, "n_head": 3, "n_positions": 1024}
     return transformers.GPT2Config(**sizes | changes)
+
+
+def gptj(**changes):
+    sizes = {"n_embd": 120, "n_layer": 2, "n_head": 3, "n_positions": 1024, "rotary_dim": 16}
+    return transformers.GPTJConfig(**sizes | changes)
+
+
+def opt(**changes):
+    sizes = {"hidden_size": 90, "ffn_dim": 130, "num_hidden_layers": 2, "num_attention_heads": 3}
+    return transformers.OPTConfig(max_position_embeddings=1024, **sizes | changes)
 
 
 def write(folder, config, dtype=torch.float32, **save_options):
@@ -106,6 +117,13 @@ def write(folder, config, dtype=torch.float32, **save_options):
     model.to(dtype).save_pretrained(folder, **save_options)
     save_tokenizer(folder, byte_level_tokenizer())
     return folder
+
+
+def edit_tensors(folder, change):
+    """`change` gets a dict of the checkpoint's tensors to edit."""
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def edit_json(path, **changes):

@@ -2,6 +2,7 @@ import os
 import shutil
 
 import checkpoints
+import layouts
 import pytest
 from hypothesis import settings
 from serving import running_server
@@ -18,6 +19,17 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 def tiny(tmp_path_factory):
     """The folder of a tiny Llama, which no test may change."""
     return checkpoints.write(tmp_path_factory.mktemp("tiny"), checkpoints.llama())
+
+
+@pytest.fixture(scope="session")
+def meta_source(tmp_path_factory):
+    """A Llama of a shape that Meta's files can describe, still in Hugging Face's layout."""
+    return checkpoints.write(tmp_path_factory.mktemp("meta"), checkpoints.llama(**layouts.META_CONFIG))
+
+
+@pytest.fixture(scope="session")
+def distributed(meta_source, tmp_path_factory):
+    return layouts.as_distributed(meta_source, tmp_path_factory.mktemp("llama") / "checkpoint")
 
 
 @pytest.fixture

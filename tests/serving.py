@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
@@ -17,24 +18,52 @@ HEADSTART = [sys.executable, "-m", "headstart"]
 MESSAGES = [{"role": "user", "content": "héllo"}]
 
 
+def run(*arguments, **options):
+    command = [*HEADSTART, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, timeout=120, **options)
+
+
+def assert_fails(done, message):
+    assert done.returncode != 0
+    assert message in done.stderr.decode()
+    assert b"Traceback" not in done.stderr
+
+
+def running_server(model, *flags, **options):
+    return launched(model, "--port", "0", *flags, **options)
+
+
 @contextmanager
-def running_server(model, *flags, cwd=None, expect_traceback=False):
+def launched(*arguments, cwd=None, variables=None, expect_traceback=False, command=(*HEADSTART, "serve")):
     with tempfile.NamedTemporaryFile("w") as log:
-        command = [*HEADSTART, "serve", str(model), "--port", "0", *flags]
-        process = subprocess.Popen(command, stderr=log, cwd=cwd)
+        environment = os.environ | {name: str(value) for name, value in (variables or {}).items()}
+        process = subprocess.Popen([*command, *map(str, arguments)], stderr=log, cwd=cwd, env=environment)
         read_log = Path(log.name).read_text
         try:
-            while not (found := re.search(r"Serving .* at (http://\S+:(\d+)/v1)", read_log())):
+            while not (found := re.search(r"Serving (.*) at (http://\S+:(\d+))/v1", read_log())):
                 assert process.poll() is None, read_log()
                 time.sleep(0.05)
-            with openai.OpenAI(base_url=found[1], api_key="none", max_retries=0) as client:
+            with openai.OpenAI(base_url=f"{found[2]}/v1", api_key="none", max_retries=0) as client:
                 yield SimpleNamespace(
-                    client=client, port=int(found[2]), model=str(model), process=process
+                    client=client,
+                    model=found[1],
+                    url=found[2],
+                    port=int(found[3]),
+                    apis=dict(re.findall(r"(\w+) API at (\S+)", read_log())),
+                    process=process,
+                    log=read_log,
                 )
         finally:
             process.terminate()
             process.wait(60)
         assert ("Traceback" in read_log()) == expect_traceback, read_log()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def complete(server, prompt="An object", **options):

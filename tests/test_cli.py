@@ -6,18 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from serving import HEADSTART, running_server
-
-
-def run(*arguments, **options):
-    command = [*HEADSTART, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, timeout=120, **options)
-
-
-def assert_fails(done, message):
-    assert done.returncode != 0
-    assert message in done.stderr.decode()
-    assert b"Traceback" not in done.stderr
+from serving import HEADSTART, assert_fails, run, running_server
 
 
 def test_help_imports_nothing_heavy():

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 import uvicorn
+from serving import wait_until
 
 from headstart.backends.cpu.backend import CpuBackend
 from headstart.checkpoint.base import Source
@@ -22,13 +23,6 @@ from headstart.server.plugins import Plugins
 from headstart.server.registry import Registry
 from headstart.server.served import Served
 from headstart.settings import Settings
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.fixture
@@ -74,6 +68,8 @@ def send(served, path, **body):
         ),
         ("/v1/completions", "reading", {"n": 2}),
         ("/v1/completions", "decoding", {"guided_regex": "[ab]{999}", "stream": True}),
+        ("/predictions/tiny", "reading", {"guided_regex": "[ab]{999}"}),
+        ("/predictions/tiny", "decoding", {"guided_regex": "[ab]{999}"}),
         ("/v1/logits", "reading", {}),
         ("/v1/score", "reading", {"continuations": [[1], [2]]}),
     ],
@@ -97,6 +93,8 @@ def test_a_client_that_leaves_is_dropped_within_a_step(served, monkeypatch, path
 
     # The second of two such prompts finds no room in the pool, and waits.
     prompt = {"queued": [[5] * 900, [6] * 900], "reading": [5] * 900, "decoding": [5]}[phase]
+    if path.startswith("/predictions"):
+        prompt = "~" * len(prompt)
     connection = send(served, path, prompt=prompt, **fields)
     wait_until(lambda: steps)
     if phase == "decoding":

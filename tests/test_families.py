@@ -1,13 +1,19 @@
 """Each family and each way of storing it, against transformers on tiny random models."""
 
+import re
+
 import checkpoints
 import numpy as np
 import pytest
 import torch
-from checkpoints import edit_json, gpt2, llama, log_softmax, mean_kl, reference_logprobs
+from checkpoints import edit_json, edit_tensors, gpt2, gptj, llama, opt, log_softmax, mean_kl, reference_logprobs
 from safetensors.torch import load_file, save_file
+from transformers import MistralConfig, Qwen2Config, Qwen3Config
 
 from headstart import LLM, _native
+from headstart.checkpoint.files import Files
+from headstart.model import outliers
+from headstart.model.config import read_config
 
 TOKENS = checkpoints.random_tokens(300)
 LLAMA3_ROPE = {
@@ -30,6 +36,17 @@ CONFIGS = {
     "gpt2": gpt2(),
     "gpt2, untied, own width": gpt2(tie_word_embeddings=False, n_inner=70),
     "gpt2, scaled by layer": gpt2(scale_attn_by_inverse_layer_idx=True),
+    "gptj": gptj(),
+    "gptj, whole heads rotate": gptj(rotary_dim=40, n_inner=70),
+    "opt": opt(),
+    "opt 350m": opt(do_layer_norm_before=False, word_embed_proj_dim=50),
+    "opt, no biases, projected": opt(enable_bias=False, word_embed_proj_dim=50),
+    "mistral": llama(MistralConfig, sliding_window=None, head_dim=24),
+    "mistral, window": llama(MistralConfig, sliding_window=37),
+    "qwen2, window unused": llama(Qwen2Config, sliding_window=9, max_window_layers=0),
+    "qwen2, upper window": llama(Qwen2Config, use_sliding_window=True, sliding_window=20, max_window_layers=1),
+    "qwen3": llama(Qwen3Config, head_dim=128, tie_word_embeddings=True),
+    "qwen3, odd heads": llama(Qwen3Config, head_dim=18),
 }
 
 
@@ -51,6 +68,40 @@ def test_matches_transformers_on_every_instruction_set(name, tmp_path, monkeypat
         assert mean_kl(reference, logprobs(tmp_path, dtype="fp16")) < 1e-5
         assert mean_kl(reference, logprobs(tmp_path, dtype="bf16")) < 5e-4
         assert mean_kl(reference, logprobs(tmp_path, dtype="int8")) < 5e-3
+
+
+def enlarge_biases(tensors):
+    """As in Qwen2's first layer: huge, and in the dimensions that rotate slowest."""
+    for name, size in (("q_proj", 20), ("k_proj", 150)):
+        heads = tensors[f"model.layers.0.self_attn.{name}.bias"].view(-1, 64)
+        heads[:, 30:32], heads[:, 62:64] = size, -size
+
+
+def enlarge_gains(tensors):
+    tensors["model.layers.0.self_attn.k_norm.weight"][30:32] = 150
+    tensors["model.layers.0.self_attn.q_norm.weight"][30:32] = 0.01
+
+
+@pytest.mark.parametrize(("kind", "enlarge"), [(Qwen2Config, enlarge_biases), (Qwen3Config, enlarge_gains)])
+def test_keys_with_outliers_keep_their_quality_in_int8(kind, enlarge, tmp_path, monkeypatch, caplog):
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    edit_tensors(checkpoints.write(tmp_path, llama(kind, rope_parameters=rope)), enlarge)
+    reference = reference_logprobs(tmp_path, TOKENS)
+    with caplog.at_level("INFO"):
+        error = mean_kl(reference, logprobs(tmp_path, kv_dtype="int8"))
+    assert error < 5e-3
+    assert re.search(r"keep more bits: 0 \(fp\d\d\)\n", caplog.text)
+
+    monkeypatch.setattr(outliers, "_MOST_NOISE", np.inf)  # so the values above are a real threat
+    assert mean_kl(reference, logprobs(tmp_path, kv_dtype="int8")) > 3 * error
+
+
+def test_a_window_as_older_configs_spell_it(tmp_path):
+    config = llama(Qwen2Config, use_sliding_window=True, sliding_window=20, max_window_layers=1)
+    edit_json(checkpoints.write(tmp_path, config) / "config.json", layer_types=...)
+    assert_matches_in_fp32(tmp_path)
+    edit_json(tmp_path / "config.json", model_type="mistral", sliding_window=...)
+    assert read_config(Files.find(tmp_path))[1].window(1) == 4096
 
 
 def test_keys_and_values_can_have_a_type_of_their_own(tiny):

@@ -9,7 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import checkpoints
+import layouts
 import pytest
+import torch
 from serving import HEADSTART
 
 COMMIT = "c" * 40
@@ -26,9 +28,9 @@ def hub(tmp_path):
             folder = tmp_path.joinpath(*parts[:2])
             if len(parts) < 2 or not folder.is_dir():
                 return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-            if len(parts) == 2:
+            if self.path.startswith("/api/"):
                 names = [{"rfilename": path.name} for path in folder.iterdir()]
-                info = {"id": "/".join(parts), "sha": COMMIT, "siblings": names}
+                info = {"id": "/".join(parts[:2]), "sha": COMMIT, "siblings": names}
                 return self.reply(200, json.dumps(info).encode(), {})
             body = (folder / parts[-1]).read_bytes()
             etag = hashlib.sha256(body).hexdigest()
@@ -43,17 +45,19 @@ def hub(tmp_path):
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
 
-    def generate(model):
+    def run(*arguments):
         variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
             "HF_HUB_CACHE": str(tmp_path / "cache"),
         }
-        command = [*HEADSTART, "generate", model, "Hi", "--chat", "--max-tokens=9", "--seed=0"]
-        return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        return subprocess.run([*HEADSTART, *arguments], env=os.environ | variables, capture_output=True, text=True)
+
+    def generate(model):
+        return run("generate", model, "Hi", "--chat", "--max-tokens=9", "--seed=0")
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.generate = [], generate
+        server.asked, server.generate, server.run = [], generate, run
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -86,3 +90,13 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tmp
     checkpoints.edit_json(folder / "config.json", model_type="mamba")
     assert "architecture 'mamba'" in hub.generate("owner/other").stderr
     assert not any("safetensors" in path for path in hub.asked)
+
+
+def test_pickled_weights_of_a_revision(hub, tmp_path):
+    folder = checkpoints.write(tmp_path / "owner/old", checkpoints.opt())
+    torch.save(layouts.take_tensors(folder), folder / "pytorch_model.bin")
+    (tmp_path / "serving.properties").write_text("option.model_id=owner/old\noption.revision=v2")
+    assert "not yet downloaded" in hub.run("info", tmp_path).stdout
+    assert not any("pytorch_model" in path for path in hub.asked)
+    assert hub.generate(tmp_path).stdout == hub.generate(folder).stdout != ""
+    assert "/owner/old/resolve/v2/config.json" in hub.asked

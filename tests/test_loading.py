@@ -52,9 +52,9 @@ def test_a_missing_shard_and_one_outside_the_folder(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "architecture 'mamba' .* not supported.* llama, gpt2"),
+        ({"model_type": "mamba"}, "architecture 'mamba' .* not supported.* llama, mistral"),
         ({"quantization_config": {"bits": 4}}, "quantized checkpoint"),
-        ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
         ({"hidden_size": ...}, "lacks hidden_size"),
         ({"num_attention_heads": 0, "head_dim": ...}, "num_attention_heads is 0"),
@@ -71,9 +71,8 @@ def test_a_config_that_is_unsupported_or_does_not_fit(editable, changes, message
 
 
 def replace_head(folder, change):
-    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
-    tensors["lm_head.weight"] = change(tensors["lm_head.weight"])
-    save_file(tensors, folder / "model.safetensors")
+    name = "lm_head.weight"
+    checkpoints.edit_tensors(folder, lambda tensors: tensors.update({name: change(tensors[name])}))
 
 
 def test_integer_weights(editable):

@@ -10,7 +10,7 @@ from checkpoints import VOCAB
 from serving import chat, complete, refusal, running_server
 
 from headstart import EngineError, RequestError, SettingsError
-from headstart.server.plugins import load_plugins
+from headstart.server.plugins import Plugins
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 
@@ -122,4 +122,4 @@ def test_a_bad_plugin_is_named(tmp_path, monkeypatch, specs, message):
     (tmp_path / "mine.py").write_text(PLUGINS)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(SettingsError, match=message):
-        load_plugins(specs)
+        Plugins(specs)

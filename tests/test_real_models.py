@@ -1,11 +1,16 @@
 """The published checkpoints, against transformers and through the official client."""
 
+import layouts
 import pytest
 import transformers
 from checkpoints import PROSE, log_softmax, mean_kl, reference_logprobs
-from serving import running_server
+from deployments import DJL, STREAMING, chunks, torchserve, write_archive
+from serving import post, running_server
 
 from headstart import LLM, _native
+from headstart.checkpoint.base import Source
+from headstart.checkpoint.locate import locate
+from headstart.model.config import read_config
 
 pytestmark = pytest.mark.real_model
 
@@ -46,3 +51,27 @@ def test_the_official_client_streams_the_answer_to_a_long_prompt():
     assert last.usage.prompt_tokens_details.cached_tokens == 0
     assert again.choices[0].message.content == text
     assert again.usage.prompt_tokens_details.cached_tokens >= len(expected) - 64
+
+
+def test_the_streaming_deployment(tmp_path):
+    model = write_archive(tmp_path / "model_store/llama-2-13b", STREAMING)
+    layouts.as_split(locate(Source(SMOLLM), read_config), model / "llama-2-13b-split")
+    prompt = "The capital of France is"
+    with torchserve(tmp_path, "--models", "llama-2-13b") as server:
+        echo, *rest = chunks(f"{server.url}/predictions/llama-2-13b", data=prompt)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
+    tokens = reference.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=8, do_sample=False)
+    assert (echo, rest[0]) == (prompt, " Paris")
+    assert (echo + "".join(rest)).startswith(tokenizer.decode(tokens[0], skip_special_tokens=True))
+    assert len(rest) <= 100
+
+
+def test_the_djl_deployment(tmp_path):
+    (tmp_path / "serving.properties").write_text(DJL)
+    prompts = ["Hello, I am", "The weather today is going to be"]
+    with running_server(".", cwd=tmp_path) as server:
+        replies = post(server, "/invocations", inputs=prompts, parameters={"max_length": 50})
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert reply["generated_text"].startswith(prompt)
+        assert len(reply["generated_text"]) > len(prompt) + 43

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from checkpoints import random_tokens
 from stepping import ScriptedBudget
+from transformers import Qwen3Config
 
 from headstart import _native
 from headstart.checkpoint.base import Source
@@ -18,6 +19,9 @@ from headstart.settings import Settings
 
 PROMPT = random_tokens(500)  # its answer crosses a page and a segment boundary
 OPTIONS = {"max_tokens": 90, "seed": 1, "ignore_eos": True}
+# Qwen3's first layer is Llama's with norms on its heads, and its second has a window.
+WINDOW = {"use_sliding_window": True, "sliding_window": 200, "max_window_layers": 1}
+MODELS = {"qwen3": checkpoints.llama(Qwen3Config, **WINDOW), "gpt2": checkpoints.gpt2()}
 
 
 class Bench:
@@ -48,13 +52,13 @@ class Bench:
 
 @pytest.fixture(
     scope="module",
-    params=itertools.product(["llama", "gpt2"], ["int8", "bf16", "fp32"], _native.supported_isas()),
+    params=itertools.product(MODELS, ["int8", "bf16", "fp32"], _native.supported_isas()),
     ids="-".join,
 )
 def case(request, tmp_path_factory):
     """A way to make engines, and a check against the request run alone on one thread."""
     family, dtype, isa = request.param
-    folder = checkpoints.write(tmp_path_factory.mktemp(family), getattr(checkpoints, family)())
+    folder = checkpoints.write(tmp_path_factory.mktemp(family), MODELS[family])
 
     def make(threads=2, **options):
         return Bench(folder, dtype=dtype, isa=isa, threads=threads, **options)

@@ -11,6 +11,7 @@ from checkpoints import VOCAB, random_tokens
 from serving import MESSAGES, chat, complete, fetch, post, running_server
 
 from headstart.errors import Fault, RequestError
+from headstart.server.legacy.errors import of_server
 from headstart.server.openai.errors import describe
 
 SEEDED = {"max_tokens": 24, "seed": 5}
@@ -206,7 +207,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         (TEXT, {"prompt": 5}, 400, "prompt: Input should be a valid string or"),
         (TEXT, {"prompt": []}, 400, "prompt is empty"),
         (TEXT, {"prompt": "\ud800"}, 400, "surrogate|unicode"),
-        (TEXT, {"prompt": "a", "model": "other"}, 404, "'other' is not served here"),
+        (TEXT, {"prompt": "a", "model": "other"}, 404, "not found: other. Ask for"),
         (TEXT, {"prompt": [VOCAB]}, 400, f"token id {VOCAB} is out of range"),
         (TEXT, {"prompt": [2**70], "stream": True}, 400, "out of range"),
         (TEXT, {"prompt": [5] * 2000, "stream": True}, 400, "2000 tokens.*1024"),
@@ -251,4 +252,5 @@ def test_the_client_raises_its_own_error_classes(server):
 
 @pytest.mark.parametrize("fault", Fault)
 def test_every_fault_has_a_status(fault):
-    assert 400 <= describe(RequestError("", fault=fault))[0] < 500
+    error = RequestError("", fault=fault)
+    assert describe(error)[0] == of_server(error)["code"] in (400, 404, 409, 503)

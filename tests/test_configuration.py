@@ -1,0 +1,161 @@
+"""The old servers' files as people save them, and what beats what."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from deployments import CHAT, DJL, STREAMING, write_archive
+
+from headstart import LLM, ModelError, SettingsError
+from headstart.deployment.opening import open_deployment
+from headstart.deployment.torchserve_server import read_server_config
+from headstart.settings import Given, Settings
+
+SERVER = """\
+inference_address=http://127.0.0.1:9000
+model_store=.
+load_models=a.mar,b=c.mar
+job_queue_size=7
+enable_model_api=true
+"""
+
+HABITS = {
+    "a byte order mark": lambda text: ("\ufeff" + text).encode(),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "Latin-1": lambda text: ("# café\n" + text).encode("latin-1"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "trailing spaces": lambda text: text.replace("\n", "  \n").encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "quoted numbers": lambda text: re.sub(r"(?m)([=:] ?)([\d.]+)$", r'\1"\2"', text).encode(),
+    "capitals": lambda text: text.replace("true", "True").replace("false", "FALSE").encode(),
+}
+PROPERTIES_HABITS = HABITS | {
+    "colons": lambda text: re.sub(r"(?m)^([\w.]+)=", r"\1 : ", text).encode(),
+    "continued lines": lambda text: re.sub(r"(?m)^([\w.]+)=", "\\1=\\\\ \n    ", text).encode(),
+    "comments": lambda text: text.replace("\n", "\n\n! a\n  # b=c\n").encode(),
+}
+
+
+def read(folder, **options):
+    with open_deployment(str(folder), **options) as deployment:
+        return deployment
+
+
+@pytest.fixture
+def archive(tiny, tmp_path):
+    folder = write_archive(tmp_path / "m", STREAMING)
+    for name in ("llama-2-13b-split", "checkpoint"):
+        (folder / name).symlink_to(tiny)
+    return folder
+
+
+@pytest.mark.parametrize("habit", HABITS)
+@pytest.mark.parametrize("text", [STREAMING, CHAT], ids=["streaming", "chat"])
+def test_yaml_as_people_save_it(archive, text, habit):
+    (archive / "model-config.yaml").write_text(text)
+    expected = read(archive)
+    (archive / "model-config.yaml").write_bytes(HABITS[habit](text))
+    assert read(archive) == expected
+
+
+@pytest.mark.parametrize("habit", PROPERTIES_HABITS)
+def test_properties_as_people_save_them(tmp_path, habit, caplog):
+    def both(save):
+        (tmp_path / "serving.properties").write_bytes(save(DJL))
+        (tmp_path / "config.properties").write_bytes(save(SERVER))
+        return read(tmp_path), read_server_config(tmp_path / "config.properties", {})
+
+    deployment, server = both(PROPERTIES_HABITS[habit])
+    assert (deployment, server) == both(str.encode)
+    assert (deployment.configured["context"].value, server.inference.port, server.load_models) == (512, 9000, ["a.mar", "b=c.mar"])
+    assert "not a known key" not in caplog.text
+
+
+def test_a_misspelt_key_is_named_with_the_nearest(archive, tmp_path, caplog):
+    (archive / "model-config.yaml").write_text(STREAMING.replace("tp_degree", "tp_degre").replace("batchSize", "batchsize"))
+    (tmp_path / "serving.properties").write_text(DJL.replace("n_positions", "n_position"))
+    (tmp_path / "config.properties").write_text(SERVER.replace("queue", "queu") + "instal_py_dep_per_model=true")
+    read(archive), read(tmp_path), read_server_config(tmp_path / "config.properties", {})
+    assert dict(re.findall(r"(\S+) in \S+ is not a known key.* The nearest is (\S+)\.", caplog.text)) == {
+        "batchsize": "batchSize",
+        "handler.tp_degre": "handler.tp_degree",
+        "option.n_position": "option.n_positions",
+        "job_queu_size": "job_queue_size",
+        "instal_py_dep_per_model": "install_py_dep_per_model",
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (STREAMING.replace(": 4", ": four"), "batchSize in model-config.yaml is 'four'.*integer"),
+        (STREAMING.replace("bf16", "int4"), "handler.amp in model-config.yaml is 'int4'"),
+        (STREAMING.replace("    amp", "\tamp"), r"(?s)model-config.yaml is not valid YAML.*line 9"),
+        (STREAMING + "headstart: {handler: mine}", "headstart.handler .* 'text'"),
+        (STREAMING + "headstart: {threads: 0}", "headstart.threads in model-config.yaml is 0"),
+        (STREAMING.replace("13b-split", "70b"), "no checkpoint in .*llama-2-70b.*handler.model_checkpoint_dir"),
+        ("a: !!python/object/apply:os.getpid []", "not valid YAML"),
+    ],
+    ids=range(7),
+)
+def test_a_value_that_cannot_work_names_its_place(archive, text, message):
+    (archive / "model-config.yaml").write_text(text)
+    with pytest.raises((SettingsError, ModelError), match=message):
+        LLM(archive)
+
+
+def test_the_old_keys_map_onto_settings(archive, caplog):
+    (archive / "model-config.yaml").write_text(STREAMING.replace("max_length", "n_positions"))
+    settings = read(archive).settings(Settings())
+    assert (settings.dtype, settings.context, settings.max_batch) == ("bf16", 100, 4 * 8)
+    (archive / "model-config.yaml").write_text(STREAMING.replace("max_length: 100", "n_positions: [128, 4096]"))
+    with LLM(archive) as llm:
+        assert llm.context == 1024
+    assert "handler.n_positions in model-config.yaml is 4096, but the model has" in caplog.text
+
+
+def test_precedence_of_a_models_settings(tmp_path, monkeypatch):
+    """From the weakest to the strongest, as docs/usage.md lists them."""
+    path, flags = tmp_path / "serving.properties", {}
+    steps = [
+        lambda: monkeypatch.setenv("OPTION_N_POSITIONS", "1"),
+        lambda: path.write_text("option.n_positions=2\n"),
+        lambda: path.write_text("headstart.context=3\n" + path.read_text()),
+        lambda: monkeypatch.setenv("HEADSTART_CONTEXT", "4"),
+        lambda: flags.update(context=5),
+    ]
+    for expected, step in enumerate(steps, 1):
+        step()
+        assert read(tmp_path, djl_variables=True).settings(Settings.resolve(**flags)).context == expected
+
+
+def test_precedence_of_torchserves_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path, flags = Path("config.properties"), {}
+    steps = [
+        (lambda: path.write_text("model_store=.\nload_models=file\n"), "file"),
+        (lambda: flags.update(load_models=Given("flag", "")), "flag"),
+        (lambda: monkeypatch.setenv("TS_LOAD_MODELS", "variable"), "flag"),
+        (lambda: path.write_text(path.read_text() + "enable_envvars_config=true"), "variable"),
+    ]
+    for step, expected in steps:
+        step()
+        assert read_server_config(None, flags).load_models == [expected]
+
+
+def test_djls_variables_stand_in_for_its_file(tmp_path, monkeypatch):
+    (tmp_path / "serving.properties").write_text(DJL + "job_queue_size=5")
+    expected = read(tmp_path)
+    (tmp_path / "serving.properties").unlink()
+    variables = {"HF_MODEL_ID": "openai-community/gpt2", "SERVING_JOB_QUEUE_SIZE": "5", "OPTION_BATCH_SIZE": "2", "OPTION_ENTRYPOINT": "djl_python.transformers-neuronx"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert read(tmp_path, djl_variables=True) == replace(expected, configured={})
+    assert read(tmp_path).behaviour is None  # the library does not take a bare folder for DJL's
+
+
+def test_tls_is_refused_rather_than_dropped(tmp_path):
+    (path := tmp_path / "config.properties").write_text(SERVER.replace("http", "https"))
+    with pytest.raises(SettingsError, match=r"inference_address .* proxy"):
+        read_server_config(path, {})
