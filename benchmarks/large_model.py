@@ -40,11 +40,21 @@ def write_checkpoint(folder: Path, layers: int) -> None:
         return numbers[rng.integers(10**6) :][: rows * columns].reshape(rows, columns)
 
     gain = np.ones(WIDTH, np.float16)
-    shards = [{"embed_tokens": matrix(VOCABULARY, WIDTH), "lm_head": matrix(VOCABULARY, WIDTH), "norm": gain}]
+    shards = [
+        {
+            "embed_tokens": matrix(VOCABULARY, WIDTH),
+            "lm_head": matrix(VOCABULARY, WIDTH),
+            "norm": gain,
+        }
+    ]
     for index in range(layers):
         layer = {f"self_attn.{name}_proj": matrix(WIDTH, WIDTH) for name in "qkvo"}
         layer |= {f"mlp.{name}_proj": matrix(MLP_WIDTH, WIDTH) for name in ("gate", "up")}
-        layer |= {"mlp.down_proj": matrix(WIDTH, MLP_WIDTH), "input_layernorm": gain, "post_attention_layernorm": gain}
+        layer |= {
+            "mlp.down_proj": matrix(WIDTH, MLP_WIDTH),
+            "input_layernorm": gain,
+            "post_attention_layernorm": gain,
+        }
         shards.append({f"layers.{index}.{name}": tensor for name, tensor in layer.items()})
     files = {}
     for index, shard in enumerate(shards):
@@ -75,24 +85,48 @@ def main() -> None:
         shutil.copy(locate(Source(arguments.model), read_config) / "tokenizer.json", folder)
 
         # Through a small parent, since a child's peak starts at that of the process it came from.
-        command = [sys.executable, "-m", "headstart", "compile", folder, artifact, "--threads", str(arguments.threads)]
+        command = [
+            sys.executable,
+            "-m",
+            "headstart",
+            "compile",
+            folder,
+            artifact,
+            "--threads",
+            str(arguments.threads),
+        ]
         start = time.perf_counter()
-        compile_peak = int(subprocess.check_output([sys.executable, "-c", PEAK_OF_CHILD, *command]).split()[-1])
+        compile_peak = int(
+            subprocess.check_output([sys.executable, "-c", PEAK_OF_CHILD, *command]).split()[-1]
+        )
         compile_seconds = time.perf_counter() - start
 
         with running(headstart_command(str(artifact), arguments.threads)) as server:
-            subject = HttpSubject(server.url, str(artifact), Corpus(arguments.model, arguments.text))
-            body = {"prompt": list(range(PROMPT_TOKENS)), "max_tokens": NEW_TOKENS, "ignore_eos": True, "logprobs": 0}
+            subject = HttpSubject(
+                server.url, str(artifact), Corpus(arguments.model, arguments.text)
+            )
+            body = {
+                "prompt": list(range(PROMPT_TOKENS)),
+                "max_tokens": NEW_TOKENS,
+                "ignore_eos": True,
+                "logprobs": 0,
+            }
             first, *_, last = subject.time(body).arrivals
             peak = server.peak_bytes()
         size = artifact.stat().st_size
 
-    arguments.model = f"Random fp16 weights in {arguments.layers} of Llama-2-13B's 40 layers, packed to int8,"
+    arguments.model = (
+        f"Random fp16 weights in {arguments.layers} of Llama-2-13B's 40 layers, packed to int8,"
+    )
     common.publish(
         "large model",
         arguments,
         ["", "Seconds", "Peak memory, GiB"],
-        [f"Compile to {size / 1e9:.1f} GB", f"{compile_seconds:.0f}", f"{compile_peak / 2**30:.2f}"],
+        [
+            f"Compile to {size / 1e9:.1f} GB",
+            f"{compile_seconds:.0f}",
+            f"{compile_peak / 2**30:.2f}",
+        ],
         ["From launch to healthy", f"{server.seconds_to_start:.1f}", ""],
         [f"First token of {PROMPT_TOKENS}", f"{first:.1f}", ""],
         ["Each further token", f"{(last - first) / (NEW_TOKENS - 1):.2f}", f"{peak / 2**30:.2f}"],

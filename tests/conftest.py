@@ -24,7 +24,9 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def meta_source(tmp_path_factory):
     """A Llama of a shape that Meta's files can describe, still in Hugging Face's layout."""
-    return checkpoints.write(tmp_path_factory.mktemp("meta"), checkpoints.llama(**layouts.META_CONFIG))
+    return checkpoints.write(
+        tmp_path_factory.mktemp("meta"), checkpoints.llama(**layouts.META_CONFIG)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,12 @@ option.enable_streaming=false
 def write_archive(folder, config, name=None, version="1.0", archiver="0.9.0"):
     """With a handler that would leave a mark, were it ever run."""
     (folder / "MAR-INF").mkdir(parents=True)
-    model = {"modelName": name or folder.name, "modelVersion": version, "handler": "handler.py", "configFile": "model-config.yaml"}
+    model = {
+        "modelName": name or folder.name,
+        "modelVersion": version,
+        "handler": "handler.py",
+        "configFile": "model-config.yaml",
+    }
     manifest = {"runtime": "python", "model": model, "archiverVersion": archiver}
     (folder / "MAR-INF/MANIFEST.json").write_text(json.dumps(manifest))
     (folder / "model-config.yaml").write_text(config)

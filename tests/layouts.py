@@ -14,7 +14,14 @@ import torch
 from safetensors.torch import load_file
 
 META_CONFIG = {"hidden_size": 96, "head_dim": 24, "num_attention_heads": 4, "rms_norm_eps": 1e-5}
-META_ARGUMENTS = {"dim": 96, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "norm_eps": 1e-5, "vocab_size": -1}
+META_ARGUMENTS = {
+    "dim": 96,
+    "n_layers": 2,
+    "n_heads": 4,
+    "n_kv_heads": 2,
+    "norm_eps": 1e-5,
+    "vocab_size": -1,
+}
 META_NAMES = {
     "model.": "",
     "embed_tokens": "tok_embeddings",

@@ -34,10 +34,14 @@ def running_server(model, *flags, **options):
 
 
 @contextmanager
-def launched(*arguments, cwd=None, variables=None, expect_traceback=False, command=(*HEADSTART, "serve")):
+def launched(
+    *arguments, cwd=None, variables=None, expect_traceback=False, command=(*HEADSTART, "serve")
+):
     with tempfile.NamedTemporaryFile("w") as log:
         environment = os.environ | {name: str(value) for name, value in (variables or {}).items()}
-        process = subprocess.Popen([*command, *map(str, arguments)], stderr=log, cwd=cwd, env=environment)
+        process = subprocess.Popen(
+            [*command, *map(str, arguments)], stderr=log, cwd=cwd, env=environment
+        )
         read_log = Path(log.name).read_text
         try:
             while not (found := re.search(r"Serving (.*) at (http://\S+:(\d+))/v1", read_log())):

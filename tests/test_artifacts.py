@@ -34,7 +34,11 @@ def compiled(folder, path, **settings):
 @pytest.mark.parametrize("dtype", ["int8", "bf16"])
 @pytest.mark.parametrize(
     "config",
-    [checkpoints.gpt2(), checkpoints.gptj(), checkpoints.opt(do_layer_norm_before=False, word_embed_proj_dim=50)],
+    [
+        checkpoints.gpt2(),
+        checkpoints.gptj(),
+        checkpoints.opt(do_layer_norm_before=False, word_embed_proj_dim=50),
+    ],
     ids=lambda config: config.model_type,
 )
 def test_an_artifact_gives_the_same_bits_without_its_source(config, dtype, tmp_path):
@@ -96,7 +100,9 @@ def test_the_command_writes_all_or_nothing(tiny, tmp_path, llm):
             resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
         assert_fails(run("compile", tiny, tmp_path, preexec_fn=fill_disk), "Cannot write")
-        assert {path: path.read_bytes() for path in tmp_path.iterdir()} == {Path(report["path"]): before}
+        assert {path: path.read_bytes() for path in tmp_path.iterdir()} == {
+            Path(report["path"]): before
+        }
         compiled(tiny, Path(report["path"]), dtype="fp32")
         assert np.array_equal(running.logits(TOKENS), llm.logits(TOKENS))
 

@@ -9,6 +9,7 @@ from deployments import CHAT, DJL, STREAMING, write_archive
 
 from headstart import LLM, ModelError, SettingsError
 from headstart.deployment.opening import open_deployment
+from headstart.deployment.store import archive_at, models_at_start
 from headstart.deployment.torchserve_server import read_server_config
 from headstart.settings import Given, Settings
 
@@ -68,16 +69,26 @@ def test_properties_as_people_save_them(tmp_path, habit, caplog):
 
     deployment, server = both(PROPERTIES_HABITS[habit])
     assert (deployment, server) == both(str.encode)
-    assert (deployment.configured["context"].value, server.inference.port, server.load_models) == (512, 9000, ["a.mar", "b=c.mar"])
+    assert (deployment.configured["context"].value, server.inference.port, server.load_models) == (
+        512,
+        9000,
+        ["a.mar", "b=c.mar"],
+    )
     assert "not a known key" not in caplog.text
 
 
 def test_a_misspelt_key_is_named_with_the_nearest(archive, tmp_path, caplog):
-    (archive / "model-config.yaml").write_text(STREAMING.replace("tp_degree", "tp_degre").replace("batchSize", "batchsize"))
+    (archive / "model-config.yaml").write_text(
+        STREAMING.replace("tp_degree", "tp_degre").replace("batchSize", "batchsize")
+    )
     (tmp_path / "serving.properties").write_text(DJL.replace("n_positions", "n_position"))
-    (tmp_path / "config.properties").write_text(SERVER.replace("queue", "queu") + "instal_py_dep_per_model=true")
+    (tmp_path / "config.properties").write_text(
+        SERVER.replace("queue", "queu") + "instal_py_dep_per_model=true"
+    )
     read(archive), read(tmp_path), read_server_config(tmp_path / "config.properties", {})
-    assert dict(re.findall(r"(\S+) in \S+ is not a known key.* The nearest is (\S+)\.", caplog.text)) == {
+    assert dict(
+        re.findall(r"(\S+) in \S+ is not a known key.* The nearest is (\S+)\.", caplog.text)
+    ) == {
         "batchsize": "batchSize",
         "handler.tp_degre": "handler.tp_degree",
         "option.n_position": "option.n_positions",
@@ -94,7 +105,10 @@ def test_a_misspelt_key_is_named_with_the_nearest(archive, tmp_path, caplog):
         (STREAMING.replace("    amp", "\tamp"), r"(?s)model-config.yaml is not valid YAML.*line 9"),
         (STREAMING + "headstart: {handler: mine}", "headstart.handler .* 'text'"),
         (STREAMING + "headstart: {threads: 0}", "headstart.threads in model-config.yaml is 0"),
-        (STREAMING.replace("13b-split", "70b"), "no checkpoint in .*llama-2-70b.*handler.model_checkpoint_dir"),
+        (
+            STREAMING.replace("13b-split", "70b"),
+            "no checkpoint in .*llama-2-70b.*handler.model_checkpoint_dir",
+        ),
         ("a: !!python/object/apply:os.getpid []", "not valid YAML"),
     ],
     ids=range(7),
@@ -109,7 +123,9 @@ def test_the_old_keys_map_onto_settings(archive, caplog):
     (archive / "model-config.yaml").write_text(STREAMING.replace("max_length", "n_positions"))
     settings = read(archive).settings(Settings())
     assert (settings.dtype, settings.context, settings.max_batch) == ("bf16", 100, 4 * 8)
-    (archive / "model-config.yaml").write_text(STREAMING.replace("max_length: 100", "n_positions: [128, 4096]"))
+    (archive / "model-config.yaml").write_text(
+        STREAMING.replace("max_length: 100", "n_positions: [128, 4096]")
+    )
     with LLM(archive) as llm:
         assert llm.context == 1024
     assert "handler.n_positions in model-config.yaml is 4096, but the model has" in caplog.text
@@ -127,7 +143,10 @@ def test_precedence_of_a_models_settings(tmp_path, monkeypatch):
     ]
     for expected, step in enumerate(steps, 1):
         step()
-        assert read(tmp_path, djl_variables=True).settings(Settings.resolve(**flags)).context == expected
+        assert (
+            read(tmp_path, djl_variables=True).settings(Settings.resolve(**flags)).context
+            == expected
+        )
 
 
 def test_precedence_of_torchserves_settings(tmp_path, monkeypatch):
@@ -148,7 +167,12 @@ def test_djls_variables_stand_in_for_its_file(tmp_path, monkeypatch):
     (tmp_path / "serving.properties").write_text(DJL + "job_queue_size=5")
     expected = read(tmp_path)
     (tmp_path / "serving.properties").unlink()
-    variables = {"HF_MODEL_ID": "openai-community/gpt2", "SERVING_JOB_QUEUE_SIZE": "5", "OPTION_BATCH_SIZE": "2", "OPTION_ENTRYPOINT": "djl_python.transformers-neuronx"}
+    variables = {
+        "HF_MODEL_ID": "openai-community/gpt2",
+        "SERVING_JOB_QUEUE_SIZE": "5",
+        "OPTION_BATCH_SIZE": "2",
+        "OPTION_ENTRYPOINT": "djl_python.transformers-neuronx",
+    }
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert read(tmp_path, djl_variables=True) == replace(expected, configured={})
@@ -159,3 +183,22 @@ def test_tls_is_refused_rather_than_dropped(tmp_path):
     (path := tmp_path / "config.properties").write_text(SERVER.replace("http", "https"))
     with pytest.raises(SettingsError, match=r"inference_address .* proxy"):
         read_server_config(path, {})
+
+
+def test_variables_in_properties_and_how_models_are_listed(archive, tmp_path, monkeypatch):
+    (path := tmp_path / "config.properties").write_text(
+        "model_store=$$STORE$$\nload_models=a=store/m, http://h/b.mar?c=d"
+    )
+    with pytest.raises(SettingsError, match="uses the variable STORE"):
+        read_server_config(path, {})
+    monkeypatch.setenv("STORE", str(tmp_path))
+    monkeypatch.setenv("TS_DISABLE_TOKEN_AUTHORIZATION", "true")  # without enable_envvars_config
+    config = read_server_config(path, {})
+    assert config.disable_keys is None
+    assert models_at_start(config) == [("store/m", "a"), ("http://h/b.mar?c=d", None)]
+    with archive_at("store/m", config, trusted=True) as found:
+        assert found == archive
+
+
+def test_a_deployment_inside_one_more_folder(archive):
+    assert read(archive.parent) == read(archive)

@@ -42,7 +42,9 @@ def serving(folder, model, properties="", *flags, **options):
 
 def invoke(server, **body):
     response = requests.post(f"{server.url}/invocations", json=body)
-    assert (response.status_code, response.headers["Content-Type"]) == (200, "application/json"), response.text
+    assert (response.status_code, response.headers["Content-Type"]) == (200, "application/json"), (
+        response.text
+    )
     return response.json()
 
 
@@ -50,7 +52,9 @@ def invoke(server, **body):
 def neuron(tmp_path_factory):
     """On a folder that the old handler has converted."""
     folder = tmp_path_factory.mktemp("neuron")
-    converted = layouts.as_split(checkpoints.write(folder / "opt", checkpoints.opt()), folder / "converted")
+    converted = layouts.as_split(
+        checkpoints.write(folder / "opt", checkpoints.opt()), folder / "converted"
+    )
     (converted / "verify").write_text("opt-converted")
     with serving(folder / "djl", converted, DJL) as server:
         yield server
@@ -67,7 +71,9 @@ def lmi(tiny, tmp_path_factory):
 @pytest.mark.parametrize("inputs", [PROMPTS, PROMPTS[0], PROMPTS * 3, []])
 def test_each_prompt_gets_max_length_less_the_longest(neuron, llm, inputs):
     prompts = [inputs] if isinstance(inputs, str) else inputs
-    replies = invoke(neuron, inputs=inputs, parameters={"max_length": 40, "logprobs": 0, "top_p": 7})
+    replies = invoke(
+        neuron, inputs=inputs, parameters={"max_length": 40, "logprobs": 0, "top_p": 7}
+    )
     for prompt, reply in zip(prompts, replies, strict=True):
         new = [entry["id"] for entry in reply["logprobs"]]
         assert len(new) == 40 - max(len(llm.tokenize(each)) for each in prompts)
@@ -77,22 +83,35 @@ def test_each_prompt_gets_max_length_less_the_longest(neuron, llm, inputs):
 
 def test_the_neuron_handlers_other_replies(neuron):
     assert [set(reply) for reply in invoke(neuron, inputs=PROMPTS)] == [{"generated_text"}] * 2
-    assert invoke(neuron, inputs="a", parameters={"guided_choice": ["b"]}) == [{"generated_text": "<s>ab"}]
+    assert invoke(neuron, inputs="a", parameters={"guided_choice": ["b"]}) == [
+        {"generated_text": "<s>ab"}
+    ]
     assert requests.post(f"{neuron.url}/invocations").status_code == 204
     assert requests.get(f"{neuron.url}/ping").json() == {"djl": {"status": "Healthy"}}
     assert requests.post(f"{neuron.url}/predictions/djl", data='{"inputs": "a"}').ok
     assert_refused(requests.post(f"{neuron.url}/predictions/other"), 404, "ModelNotFoundException")
     assert neuron.client.models.list().data[0].max_model_len == 512
-    assert neuron.client.completions.create(model="any", prompt="a", max_tokens=1).usage.total_tokens == 3
+    assert (
+        neuron.client.completions.create(model="any", prompt="a", max_tokens=1).usage.total_tokens
+        == 3
+    )
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
-    [("{", "not valid JSON"), ("{}", "inputs: Field required"), ('{"inputs": "~~~", "parameters": {"max_length": 2}}', "max_length is 2")],
+    [
+        ("{", "not valid JSON"),
+        ("{}", "inputs: Field required"),
+        ('{"inputs": "~~~", "parameters": {"max_length": 2}}', "max_length is 2"),
+    ],
 )
 def test_a_failed_prediction_is_424(neuron, body, message):
     response = requests.post(f"{neuron.url}/invocations", data=body)
-    assert (response.status_code, response.json()["code"], response.json()["message"]) == (424, 424, "prediction failure")
+    assert (response.status_code, response.json()["code"], response.json()["message"]) == (
+        424,
+        424,
+        "prediction failure",
+    )
     assert message in response.json()["error"]
 
 
@@ -107,11 +126,22 @@ def test_the_neuron_handler_streams_a_line_a_step(tiny, tmp_path, llm):
 def test_lmi_is_greedy_unless_asked(lmi, llm):
     expected = llm.generate(PROMPTS[0], **GREEDY).text
     assert invoke(lmi, inputs=PROMPTS[0]) == {"generated_text": expected}
-    assert invoke(lmi, inputs=PROMPTS, parameters={"return_full_text": True})[0] == {"generated_text": PROMPTS[0] + expected}
-    for parameters in ({"do_sample": True}, {"top_k": 9}, {"temperature": 0.5, "repetition_penalty": 1.5}):
+    assert invoke(lmi, inputs=PROMPTS, parameters={"return_full_text": True})[0] == {
+        "generated_text": PROMPTS[0] + expected
+    }
+    assert invoke(lmi, inputs=PROMPTS[0], parameters={"do_sample": False, "temperature": 2}) == {
+        "generated_text": expected
+    }
+    for parameters in (
+        {"do_sample": True},
+        {"top_k": 9},
+        {"temperature": 0.5, "repetition_penalty": 1.5},
+    ):
         options = {name: value for name, value in parameters.items() if name != "do_sample"}
         sampled = llm.generate(PROMPTS[0], seed=3, max_tokens=9, **options).text
-        assert invoke(lmi, inputs=PROMPTS[0], parameters=parameters | {"seed": 3, "max_new_tokens": 9}) == {"generated_text": sampled}
+        assert invoke(
+            lmi, inputs=PROMPTS[0], parameters=parameters | {"seed": 3, "max_new_tokens": 9}
+        ) == {"generated_text": sampled}
 
 
 def test_lmis_details_streamed_or_not(lmi, llm):
@@ -119,9 +149,17 @@ def test_lmis_details_streamed_or_not(lmi, llm):
     body = {"inputs": PROMPTS[0], "parameters": {"details": True, "decoder_input_details": True}}
     details = invoke(lmi, **body)["details"]
     tokens = details.pop("tokens")
-    assert [(each["id"], each["log_prob"]) for each in tokens] == [(each.token_id, each.logprob) for each in expected.logprobs]
-    assert [each["log_prob"] for each in details["prefill"]] == [each and each.logprob for each in expected.prompt_logprobs]
-    assert (details["finish_reason"], details["generated_tokens"], details["inputs"]) == ("length", 30, PROMPTS[0])
+    assert [(each["id"], each["log_prob"]) for each in tokens] == [
+        (each.token_id, each.logprob) for each in expected.logprobs
+    ]
+    assert [each["log_prob"] for each in details["prefill"]] == [
+        each and each.logprob for each in expected.prompt_logprobs
+    ]
+    assert (details["finish_reason"], details["generated_tokens"], details["inputs"]) == (
+        "length",
+        30,
+        PROMPTS[0],
+    )
     *lines, last = objects(f"{lmi.url}/invocations", json=body | {"stream": True})
     assert lines == [{"token": token} for token in tokens[:-1]]
     assert last == {"token": tokens[-1], "generated_text": expected.text, "details": details}
@@ -161,9 +199,15 @@ def test_tgis_client(tiny, tmp_path, llm):
         assert generate(PROMPTS[0]) == expected.text
         assert "".join(generate(PROMPTS[0], stream=True)) == expected.text
         details = generate(PROMPTS[0], details=True, top_n_tokens=2).details
-        assert [token.logprob for token in details.tokens] == [each.logprob for each in expected.logprobs]
-        assert [token["id"] for token in details.top_tokens[0]] == [each.token_id for each in expected.logprobs[0].top]
-        *_, last = generate(PROMPTS[0], details=True, stream=True, grammar={"type": "regex", "value": "[0-9]{3}"})
+        assert [token.logprob for token in details.tokens] == [
+            each.logprob for each in expected.logprobs
+        ]
+        assert [token["id"] for token in details.top_tokens[0]] == [
+            each.token_id for each in expected.logprobs[0].top
+        ]
+        *_, last = generate(
+            PROMPTS[0], details=True, stream=True, grammar={"type": "regex", "value": "[0-9]{3}"}
+        )
         assert re.fullmatch("[0-9]{3}", last.generated_text)
         assert last.details.finish_reason == "eos_token"
 
@@ -172,7 +216,12 @@ def test_the_async_mode(tiny, tmp_path, llm):
     with serving(tmp_path, tiny, "option.async_mode=true") as server:
         body = {"inputs": "a", "parameters": {"seed": 1, "max_new_tokens": 5}, "stream": True}
         first, *_, last = objects(f"{server.url}/invocations", json=body)
-    assert first | {"token": None} == {"index": 0, "token": None, "generated_text": None, "details": None}
+    assert first | {"token": None} == {
+        "index": 0,
+        "token": None,
+        "generated_text": None,
+        "details": None,
+    }
     assert first["token"]["logprob"] < 0
     assert last["generated_text"] == llm.generate("a", seed=1, max_tokens=5).text
 
@@ -182,19 +231,41 @@ def test_the_containers_entry_point(tiny, tmp_path, llm):
     lines = (Path(__file__).parents[1] / "Dockerfile").read_text().replace("\\\n", " ").splitlines()
     last = dict(line.split(" ", 1) for line in lines if line[:1].isupper())
     variables = dict(word.split("=") for word in shlex.split(last["ENV"]))
-    assert (variables["HEADSTART_HOST"], variables["HEADSTART_MODEL"], last["EXPOSE"]) == ("0.0.0.0", "/opt/ml/model", "8080")
+    assert (variables["HEADSTART_HOST"], variables["HEADSTART_MODEL"], last["EXPOSE"]) == (
+        "0.0.0.0",
+        "/opt/ml/model",
+        "8080",
+    )
     assert json.loads(last["CMD"]) == ["serve"]
     model = shutil.copytree(tiny, tmp_path / "model")
-    variables |= {"HEADSTART_HOST": "127.0.0.1", "HEADSTART_MODEL": model, "SAGEMAKER_BIND_TO_PORT": 0}
+    variables |= {
+        "HEADSTART_HOST": "127.0.0.1",
+        "HEADSTART_MODEL": model,
+        "SAGEMAKER_BIND_TO_PORT": 0,
+    }
     variables |= {"OPTION_OUTPUT_FORMATTER": "sse"}
     (program,) = json.loads(last["ENTRYPOINT"])
-    with launched("serve", command=[Path(sys.executable).with_name(program)], variables=variables, cwd=tmp_path) as server:
+    with launched(
+        "serve",
+        command=[Path(sys.executable).with_name(program)],
+        variables=variables,
+        cwd=tmp_path,
+    ) as server:
         assert requests.get(f"{server.url}/ping").json() == {"model": {"status": "Healthy"}}
-        events = chunks(f"{server.url}/invocations", json={"inputs": "a"}, headers={"X-Amzn-SageMaker-Custom-Attributes": "a"})
-        assert json.loads(events[-1].removeprefix("data: "))["generated_text"] == llm.generate("a", **GREEDY).text
+        events = chunks(
+            f"{server.url}/invocations",
+            json={"inputs": "a"},
+            headers={"X-Amzn-SageMaker-Custom-Attributes": "a"},
+        )
+        assert (
+            json.loads(events[-1].removeprefix("data: "))["generated_text"]
+            == llm.generate("a", **GREEDY).text
+        )
         server.process.terminate()
         assert server.process.wait(30) == 0
-    assert sorted(path.name for path in model.iterdir()) == sorted(path.name for path in tiny.iterdir())
+    assert sorted(path.name for path in model.iterdir()) == sorted(
+        path.name for path in tiny.iterdir()
+    )
 
 
 @pytest.fixture
@@ -225,7 +296,10 @@ def bucket(tiny, monkeypatch, tmp_path):
                 for key in keys[:1]
             ]
             if keys[1:]:
-                parts += ["<IsTruncated>true</IsTruncated>", f"<NextContinuationToken>{page + 1}</NextContinuationToken>"]
+                parts += [
+                    "<IsTruncated>true</IsTruncated>",
+                    f"<NextContinuationToken>{page + 1}</NextContinuationToken>",
+                ]
             return f"<ListBucketResult>{''.join(parts)}</ListBucketResult>".encode()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:

@@ -6,7 +6,17 @@ import checkpoints
 import numpy as np
 import pytest
 import torch
-from checkpoints import edit_json, edit_tensors, gpt2, gptj, llama, opt, log_softmax, mean_kl, reference_logprobs
+from checkpoints import (
+    edit_json,
+    edit_tensors,
+    gpt2,
+    gptj,
+    llama,
+    log_softmax,
+    mean_kl,
+    opt,
+    reference_logprobs,
+)
 from safetensors.torch import load_file, save_file
 from transformers import MistralConfig, Qwen2Config, Qwen3Config
 
@@ -44,7 +54,9 @@ CONFIGS = {
     "mistral": llama(MistralConfig, sliding_window=None, head_dim=24),
     "mistral, window": llama(MistralConfig, sliding_window=37),
     "qwen2, window unused": llama(Qwen2Config, sliding_window=9, max_window_layers=0),
-    "qwen2, upper window": llama(Qwen2Config, use_sliding_window=True, sliding_window=20, max_window_layers=1),
+    "qwen2, upper window": llama(
+        Qwen2Config, use_sliding_window=True, sliding_window=20, max_window_layers=1
+    ),
     "qwen3": llama(Qwen3Config, head_dim=128, tie_word_embeddings=True),
     "qwen3, odd heads": llama(Qwen3Config, head_dim=18),
 }
@@ -82,8 +94,12 @@ def enlarge_gains(tensors):
     tensors["model.layers.0.self_attn.q_norm.weight"][30:32] = 0.01
 
 
-@pytest.mark.parametrize(("kind", "enlarge"), [(Qwen2Config, enlarge_biases), (Qwen3Config, enlarge_gains)])
-def test_keys_with_outliers_keep_their_quality_in_int8(kind, enlarge, tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("kind", "enlarge"), [(Qwen2Config, enlarge_biases), (Qwen3Config, enlarge_gains)]
+)
+def test_keys_with_outliers_keep_their_quality_in_int8(
+    kind, enlarge, tmp_path, monkeypatch, caplog
+):
     rope = {"rope_type": "default", "rope_theta": 1e6}
     edit_tensors(checkpoints.write(tmp_path, llama(kind, rope_parameters=rope)), enlarge)
     reference = reference_logprobs(tmp_path, TOKENS)

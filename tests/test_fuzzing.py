@@ -34,13 +34,31 @@ from headstart.settings import Settings
 from headstart.text.tokenizer import Tokenizer
 
 MOST_BYTES = 40 << 20
-SPLICES = [b"\xff" * 4, b"\xff" * 7 + b"\x7f", b"\0" * 4, b"\\u", b"\\\n", b"../", b"-1", b"9" * 30, b"\n", b"[", b'"', b"&a ", b"*a"]
+SPLICES = [
+    b"\xff" * 4,
+    b"\xff" * 7 + b"\x7f",
+    b"\0" * 4,
+    b"\\u",
+    b"\\\n",
+    b"../",
+    b"-1",
+    b"9" * 30,
+    b"\n",
+    b"[",
+    b'"',
+    b"&a ",
+    b"*a",
+]
 
 
 def mutated(data, rng):
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 5])):
-        at, other, splice = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1), rng.choice(SPLICES)
+        at, other, splice = (
+            rng.randrange(len(data) + 1),
+            rng.randrange(len(data) + 1),
+            rng.choice(SPLICES),
+        )
         match rng.randrange(8):
             case 0:
                 del data[at : at + rng.choice([1, 4, 10**6])]
@@ -81,7 +99,11 @@ def read_all(tensors):
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_torchs_files(tmp_path, zipped):
-    tensors = {"a": torch.ones(2, 3).T, "b": torch.nn.Parameter(torch.ones(4).half()), "c": torch.tensor(1)}
+    tensors = {
+        "a": torch.ones(2, 3).T,
+        "b": torch.nn.Parameter(torch.ones(4).half()),
+        "c": torch.tensor(1),
+    }
     torch.save(tensors, path := tmp_path / "weights", _use_new_zipfile_serialization=zipped)
     fuzz(path, lambda: read_all(read_state_dict(path)), 2500)
 
@@ -119,7 +141,12 @@ def test_an_artifact(tmp_path):
     path, (start,) = tmp_path / "artifact", struct.unpack_from("<Q", data, 16)
 
     def with_index(index):
-        return data[:24] + struct.pack("<QQ", len(index), xxh3_64_intdigest(index)) + data[40:start] + index
+        return (
+            data[:24]
+            + struct.pack("<QQ", len(index), xxh3_64_intdigest(index))
+            + data[40:start]
+            + index
+        )
 
     def load():
         with LLM(path, kv_tokens=64) as llm:
@@ -131,7 +158,12 @@ def test_an_artifact(tmp_path):
 
 
 def test_sentencepiece(tmp_path):
-    fuzz(tmp_path / "tokenizer.model", lambda: Tokenizer(Files.find(tmp_path)).encode("héllo"), 120, layouts.sentencepiece_model())
+    fuzz(
+        tmp_path / "tokenizer.model",
+        lambda: Tokenizer(Files.find(tmp_path)).encode("héllo"),
+        120,
+        layouts.sentencepiece_model(),
+    )
 
 
 def read_deployment(path):
@@ -143,7 +175,12 @@ def test_properties(tmp_path):
     fuzz(tmp_path / "serving.properties", lambda: read_deployment(tmp_path), 400, DJL.encode())
     models = json.dumps({"m": {"1.0": {"batchSize": 4}}})
     text = f"model_store=.\ninference_address=http://[::1]:80\nallowed_urls=a.*\nmodels={models}"
-    fuzz(path := tmp_path / "config.properties", lambda: read_server_config(path, {}), 400, text.encode())
+    fuzz(
+        path := tmp_path / "config.properties",
+        lambda: read_server_config(path, {}),
+        400,
+        text.encode(),
+    )
 
 
 @pytest.mark.parametrize("name", ["model-config.yaml", "MAR-INF/MANIFEST.json"])
@@ -162,7 +199,10 @@ def test_yaml_that_expands_without_end(tmp_path):
 
 @pytest.mark.parametrize("name", ["m.mar", "m.tar.gz"])
 def test_archives(tmp_path, name):
-    path, inside = pack(write_archive(tmp_path / "m", CHAT), tmp_path / name), tmp_path / "a/b/inside"
+    path, inside = (
+        pack(write_archive(tmp_path / "m", CHAT), tmp_path / name),
+        tmp_path / "a/b/inside",
+    )
 
     def parse():
         shutil.rmtree(inside, ignore_errors=True)
@@ -170,7 +210,11 @@ def test_archives(tmp_path, name):
         try:
             unpack(path, inside)
         finally:
-            assert {p for p in tmp_path.rglob("*") if inside not in p.parents} == {path, inside, *inside.parents[:2]}
+            assert {p for p in tmp_path.rglob("*") if inside not in p.parents} == {
+                path,
+                inside,
+                *inside.parents[:2],
+            }
 
     whole = path.read_bytes()
     fuzz(path, parse, 400)
@@ -194,7 +238,9 @@ def test_a_tar_file_that_oversteps(tmp_path, fields, message):
     entry = tarfile.TarInfo("a")
     for name, value in fields.items():
         setattr(entry, name, value)
-    (tmp_path / "m.tar.gz").write_bytes(gzip.compress(entry.tobuf(tarfile.GNU_FORMAT) + bytes(1024)))
+    (tmp_path / "m.tar.gz").write_bytes(
+        gzip.compress(entry.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
+    )
     with pytest.raises(ModelError, match=message):
         read_deployment(tmp_path / "m.tar.gz")
 

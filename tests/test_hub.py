@@ -51,7 +51,9 @@ def hub(tmp_path):
             "HF_HOME": str(tmp_path / "home"),
             "HF_HUB_CACHE": str(tmp_path / "cache"),
         }
-        return subprocess.run([*HEADSTART, *arguments], env=os.environ | variables, capture_output=True, text=True)
+        return subprocess.run(
+            [*HEADSTART, *arguments], env=os.environ | variables, capture_output=True, text=True
+        )
 
     def generate(model):
         return run("generate", model, "Hi", "--chat", "--max-tokens=9", "--seed=0")

@@ -32,10 +32,18 @@ def small_slabs(monkeypatch):
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-@pytest.mark.parametrize("config", [checkpoints.gpt2(), checkpoints.gptj(), checkpoints.opt()], ids=lambda c: c.model_type)
+@pytest.mark.parametrize(
+    "config",
+    [checkpoints.gpt2(), checkpoints.gptj(), checkpoints.opt()],
+    ids=lambda c: c.model_type,
+)
 def test_a_pickled_checkpoint(config, zipped, tmp_path):
     expected = logits(checkpoints.write(tmp_path, config, torch.float16))
-    torch.save(take_tensors(tmp_path), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    torch.save(
+        take_tensors(tmp_path),
+        tmp_path / "pytorch_model.bin",
+        _use_new_zipfile_serialization=zipped,
+    )
     assert np.array_equal(logits(tmp_path), expected)
 
 
@@ -43,11 +51,19 @@ def test_pickled_shards_of_views_and_parameters(tiny, editable):
     tensors = take_tensors(editable)
     for index, (name, tensor) in enumerate(tensors.items()):
         if tensor.ndim == 2:  # transposed in memory, or in the middle of a larger storage
-            view = tensor.T.contiguous().T if index % 2 else tensor.repeat(2, 2)[len(tensor) :, : tensor.shape[1]]
+            view = (
+                tensor.T.contiguous().T
+                if index % 2
+                else tensor.repeat(2, 2)[len(tensor) :, : tensor.shape[1]]
+            )
             tensors[name] = torch.nn.Parameter(view)
     files = {name: f"pytorch_model-{index % 3}.bin" for index, name in enumerate(tensors)}
     for file in set(files.values()):
-        torch.save({n: t for n, t in tensors.items() if files[n] == file}, editable / file, pickle_protocol=4)
+        torch.save(
+            {n: t for n, t in tensors.items() if files[n] == file},
+            editable / file,
+            pickle_protocol=4,
+        )
     (editable / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     assert np.array_equal(logits(editable), logits(tiny))
 
@@ -79,7 +95,9 @@ def test_metas_scaled_rope(meta_source, tmp_path):
     assert abs(checkpoints.log_softmax(logits(folder)) - reference).max() < 1e-4
 
 
-@pytest.mark.parametrize(("lost", "message"), [("00", r"has no consolidated\.00"), ("01", "no file of it is missing")])
+@pytest.mark.parametrize(
+    ("lost", "message"), [("00", r"has no consolidated\.00"), ("01", "no file of it is missing")]
+)
 def test_a_missing_shard_of_metas(meta_source, tmp_path, lost, message):
     (as_meta_shards(meta_source, tmp_path) / f"consolidated.{lost}.pth").unlink()
     with pytest.raises(ModelError, match=message):
@@ -92,7 +110,9 @@ def test_a_checkpoint_that_two_ranks_wrote(distributed, meta_source):
 
 
 def test_no_layout_needs_torch(distributed, tiny, tmp_path):
-    script = "import sys, headstart; [*map(headstart.LLM, sys.argv[1:])]; print('torch' in sys.modules)"
+    script = (
+        "import sys, headstart; [*map(headstart.LLM, sys.argv[1:])]; print('torch' in sys.modules)"
+    )
     folders = distributed, as_split(tiny, tmp_path)
     assert subprocess.check_output([sys.executable, "-c", script, *folders]) == b"False\n"
 
@@ -118,6 +138,8 @@ def test_a_tensor_that_claims_more_than_its_data(editable):
 
 
 def test_a_split_index_cannot_point_outside_its_folder(tiny, tmp_path):
-    edit_json(as_split(tiny, tmp_path) / "pytorch_model.bin/key_to_filename.json", a="../config.json")
+    edit_json(
+        as_split(tiny, tmp_path) / "pytorch_model.bin/key_to_filename.json", a="../config.json"
+    )
     with pytest.raises(ModelError, match="files in the same folder"):
         LLM(tmp_path)

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import edit_json
-from safetensors.torch import load_file, save_file
 
 from headstart import LLM, ModelError, SettingsError, _native, machine, progress
+from headstart.checkpoint.base import Source
+from headstart.engine.loading import load
 from headstart.settings import Settings
 
 
@@ -176,3 +177,8 @@ def test_the_pool_shrinks_to_fit_memory(tiny, monkeypatch):
     monkeypatch.setattr(machine, "usable_memory", lambda: 1_200_000)
     with LLM(tiny) as llm:
         assert 64 <= llm.context < 1024
+
+
+def test_other_models_memory_counts(tiny):
+    with pytest.raises(SettingsError, match=r"may use 0 MB beside its other models' \d+ MB"):
+        load(Source(str(tiny)), Settings(), taken=machine.usable_memory())

@@ -1,7 +1,6 @@
 """TorchServe's management API, and the listeners and keys of each way of launching."""
 
 import json
-import os
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,6 @@ import pytest
 import requests
 from deployments import assert_refused, chunks, pack, torchserve, write_archive
 from serving import running_server, wait_until
-
 from starlette.testclient import TestClient
 
 from headstart.deployment.torchserve_server import read_server_config
@@ -47,12 +45,16 @@ def add_model(folder, checkpoint, file="m", extra="", **manifest):
 
 
 def bearer(folder, kind):
-    return {"Authorization": f"Bearer {json.loads((folder / 'key_file.json').read_text())[kind]['key']}"}
+    return {
+        "Authorization": f"Bearer {json.loads((folder / 'key_file.json').read_text())[kind]['key']}"
+    }
 
 
 @contextmanager
 def file_server(folder):
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)
+    ) as server:
         threading.Thread(target=server.serve_forever).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
@@ -69,11 +71,20 @@ def file_server(folder):
         ("0.9.0", [], "disable_token_authorization=false", True, True, False),
         ("0.12.0", [], "", True, True, False),
         ("0.12.0", [], "enable_model_api=true", True, True, True),
-        ("0.12.0", ["--disable-token-auth"], "disable_token_authorization=false", False, False, False),
+        (
+            "0.12.0",
+            ["--disable-token-auth"],
+            "disable_token_authorization=false",
+            False,
+            False,
+            False,
+        ),
         ("0.12.0", ["--dt", "--enable-model-api"], "", False, False, True),
     ],
 )
-def test_keys_and_changes(tiny, tmp_path, archiver, flags, properties, inference_key, management_key, may_change):
+def test_keys_and_changes(
+    tiny, tmp_path, archiver, flags, properties, inference_key, management_key, may_change
+):
     add_model(tmp_path, tiny, archiver=archiver)
     (tmp_path / "config.properties").write_text(properties)
     with torchserve(tmp_path, "--models", "m", *flags) as server:
@@ -93,7 +104,12 @@ def test_keys_and_changes(tiny, tmp_path, archiver, flags, properties, inference
                 assert requests.get(url, headers=bearer(tmp_path, kind)).status_code == 200
                 assert requests.get(url, headers=bearer(tmp_path, "API")).status_code == refusal
         headers = bearer(tmp_path, "management") if management_key else {}
-        for method, path in ("PUT", "/m"), ("PUT", "/m/1.0/set-default"), ("DELETE", "/m"), ("POST", "?url=m"):
+        for method, path in (
+            ("PUT", "/m"),
+            ("PUT", "/m/1.0/set-default"),
+            ("DELETE", "/m"),
+            ("POST", "?url=m"),
+        ):
             status = requests.request(method, models + path, headers=headers).status_code
             assert status in ((200, 202) if may_change else (405,))
     assert not (tmp_path / "key_file.json").exists()
@@ -103,7 +119,9 @@ def test_old_archives_need_keys_beyond_loopback(tiny, tmp_path, monkeypatch):
     """In process, since no test listens on any other address."""
     add_model(tmp_path, tiny)
     monkeypatch.chdir(tmp_path)
-    config = read_server_config(None, {"model_store": Given("model_store", ""), "load_models": Given("m", "")})
+    config = read_server_config(
+        None, {"model_store": Given("model_store", ""), "load_models": Given("m", "")}
+    )
     with closing(Registry()) as registry:
         store = Store(config, Loader(Settings(), Plugins()), registry)
         store.load_at_start()
@@ -124,15 +142,22 @@ def test_keys_are_private_expire_and_can_be_renewed(tmp_path, monkeypatch):
     (tmp_path / "model_store").mkdir()
     with torchserve(tmp_path) as server:
         assert stat.S_IMODE((tmp_path / "key_file.json").stat().st_mode) == 0o600
-        old, renew = bearer(tmp_path, "inference"), f"{server.apis['Management']}/token?type=inference"
-        assert_refused(requests.get(renew, headers=bearer(tmp_path, "management")), 400, "InvalidKeyException")
+        old, renew = (
+            bearer(tmp_path, "inference"),
+            f"{server.apis['Management']}/token?type=inference",
+        )
+        assert_refused(
+            requests.get(renew, headers=bearer(tmp_path, "management")), 400, "InvalidKeyException"
+        )
         key = requests.get(renew, headers=bearer(tmp_path, "API")).json()["key"]
         assert bearer(tmp_path, "inference") == {"Authorization": f"Bearer {key}"}
         assert requests.get(f"{server.url}/ping", headers=bearer(tmp_path, "inference")).ok
         assert_refused(requests.get(f"{server.url}/ping", headers=old), 400, "InvalidKeyException")
         assert key not in server.log()
     monkeypatch.chdir(tmp_path)
-    assert not KeyFile(minutes=-1).accepts("inference", bearer(tmp_path, "inference")["Authorization"])
+    assert not KeyFile(minutes=-1).accepts(
+        "inference", bearer(tmp_path, "inference")["Authorization"]
+    )
 
 
 def test_a_models_life(tiny, tmp_path):
@@ -143,19 +168,45 @@ def test_a_models_life(tiny, tmp_path):
         (tmp_path / "config.properties").write_text(f"allowed_urls={files}/two.*")
         with torchserve(tmp_path, "--dt", "--enable-model-api") as server:
             models, predict = f"{server.apis['Management']}/models", f"{server.url}/predictions/one"
-            assert "registered with 0 initial workers. Use scale" in requests.post(f"{models}?url=one.mar&batch_size=3").json()["status"]
-            assert_refused(requests.post(predict, data="a"), 503, "ServiceUnavailableException", "no worker")
+            assert (
+                "registered with 0 initial workers. Use scale"
+                in requests.post(f"{models}?url=one.mar&batch_size=3").json()["status"]
+            )
+            assert_refused(
+                requests.post(predict, data="a"), 503, "ServiceUnavailableException", "no worker"
+            )
             scaled = requests.put(f"{models}/one?min_worker=3&synchronous=true")
             assert scaled.json() == {"status": "Workers scaled to 3 for model: one"}
             assert chunks(predict, data="a")[0] == "a"
             (described,) = requests.get(f"{models}/one").json()
-            assert described.items() >= {"modelVersion": "1.0", "modelUrl": "one.mar", "minWorkers": 3, "batchSize": 3, "loadedAtStartup": False}.items()
-            assert [(each["id"], each["status"], each["pid"]) for each in described["workers"]] == [(str(9000 + i), "READY", server.process.pid) for i in range(3)]
+            assert (
+                described.items()
+                >= {
+                    "modelVersion": "1.0",
+                    "modelUrl": "one.mar",
+                    "minWorkers": 3,
+                    "batchSize": 3,
+                    "loadedAtStartup": False,
+                }.items()
+            )
+            assert [(each["id"], each["status"], each["pid"]) for each in described["workers"]] == [
+                (str(9000 + i), "READY", server.process.pid) for i in range(3)
+            ]
 
-            registered = requests.post(models, json={"url": f"{files}/two.tar.gz", "initialWorkers": 1})
-            assert registered.json() == {"status": 'Model "two" Version: 1.0 registered with 2 initial workers'}
-            assert requests.get(f"{models}?limit=1").json() == {"nextPageToken": "1", "models": [{"modelName": "one", "modelUrl": "one.mar"}]}
-            assert requests.get(f"{models}?next_page_token=1").json()["models"][0]["modelName"] == "two"
+            registered = requests.post(
+                models, json={"url": f"{files}/two.tar.gz", "initialWorkers": 1}
+            )
+            assert registered.json() == {
+                "status": 'Model "two" Version: 1.0 registered with 2 initial workers'
+            }
+            assert requests.get(f"{models}?limit=1").json() == {
+                "nextPageToken": "1",
+                "models": [{"modelName": "one", "modelUrl": "one.mar"}],
+            }
+            assert (
+                requests.get(f"{models}?next_page_token=1").json()["models"][0]["modelName"]
+                == "two"
+            )
 
             for query, status, kind in [
                 ("url=one.mar", 409, "ConflictStatusException"),
@@ -166,6 +217,7 @@ def test_a_models_life(tiny, tmp_path):
                 (f"url={files}/model_store/one.mar", 400, "BadRequestException"),
                 (f"url={files}/two/../model_store/one.mar", 400, "BadRequestException"),
                 (f"url={files}/twofold.mar", 400, "InvalidModelException"),
+                ("url=http://[x", 400, "BadRequestException"),
                 ("url=broken", 400, "InvalidModelException"),
                 ("url=one.mar&model_name=a/b", 400, "BadRequestException"),
                 ("url=one.mar&batch_size=many", 400, "BadRequestException"),
@@ -173,26 +225,47 @@ def test_a_models_life(tiny, tmp_path):
             ]:
                 assert_refused(requests.post(f"{models}?{query}"), status, kind)
 
-            assert requests.delete(f"{models}/one/1.0").json() == {"status": 'Model "one" unregistered'}
+            assert requests.delete(f"{models}/one/1.0").json() == {
+                "status": 'Model "one" unregistered'
+            }
             assert_refused(requests.post(predict, data="a"), 404, "ModelNotFoundException")
 
 
 def test_a_version_is_swapped_without_dropping_a_request(tiny, tmp_path):
     (tmp_path / "mine.py").write_text(HOLD)
-    old = add_model(tmp_path, tiny, "old", "headstart: {defaults: {logits_processors: [Hold]}}", name="m")
-    add_model(tmp_path, checkpoints.write(tmp_path / "gpt2", checkpoints.gpt2()), "new", name="m", version="2.0")
-    with torchserve(tmp_path, "--dt", "--enable-model-api", "--plugin", "mine:Hold", "--models", "old") as server:
+    old = add_model(
+        tmp_path, tiny, "old", "headstart: {defaults: {logits_processors: [Hold]}}", name="m"
+    )
+    add_model(
+        tmp_path,
+        checkpoints.write(tmp_path / "gpt2", checkpoints.gpt2()),
+        "new",
+        name="m",
+        version="2.0",
+    )
+    with torchserve(
+        tmp_path, "--dt", "--enable-model-api", "--plugin", "mine:Hold", "--models", "old"
+    ) as server:
         models, url = f"{server.apis['Management']}/models", f"{server.url}/predictions/m"
         maps = Path(f"/proc/{server.process.pid}/maps").read_text
         before = "".join(chunks(url, data="An"))
         (tmp_path / "hold").touch()
         with requests.post(url, data="An", stream=True) as running:
             assert requests.post(f"{models}?url=new&initial_workers=1").ok
-            assert [each["modelVersion"] for each in requests.get(f"{models}/m/all").json()] == ["1.0", "2.0"]
-            assert_refused(requests.delete(f"{models}/m/1.0"), 400, "BadRequestException", "default version")
+            assert [each["modelVersion"] for each in requests.get(f"{models}/m/all").json()] == [
+                "1.0",
+                "2.0",
+            ]
+            assert_refused(
+                requests.delete(f"{models}/m/1.0"), 400, "BadRequestException", "default version"
+            )
             assert requests.put(f"{models}/m/2.0/set-default").ok
             assert requests.delete(f"{models}/m/1.0").ok
-            assert "".join(chunks(url, data="An")) == "".join(chunks(f"{url}/2.0", data="An")) != before
+            assert (
+                "".join(chunks(url, data="An"))
+                == "".join(chunks(f"{url}/2.0", data="An"))
+                != before
+            )
             assert str(old) in maps()
             (tmp_path / "hold").unlink()
             assert running.content.decode() == before
@@ -203,14 +276,28 @@ def test_a_full_queue_is_refused(tiny, tmp_path):
     (tmp_path / "mine.py").write_text(HOLD)
     add_model(tmp_path, tiny, extra="batchSize: 1\njobQueueSize: 2")
     (tmp_path / "hold").touch()
-    flags = "--plugin", "mine:Hold", "--defaults", '{"logits_processors": ["Hold"]}', "--models", "m"
+    flags = (
+        "--plugin",
+        "mine:Hold",
+        "--defaults",
+        '{"logits_processors": ["Hold"]}',
+        "--models",
+        "m",
+    )
     with torchserve(tmp_path, *flags) as server, ThreadPoolExecutor() as pool:
         url = f"{server.url}/predictions/m"
         try:
             accepted = [pool.submit(chunks, url, data="An") for _ in range(3)]
             describe = partial(requests.get, f"{server.apis['Management']}/models/m")
-            wait_until(lambda: describe().json()[0]["jobQueueStatus"] == {"remainingCapacity": 0, "pendingRequests": 2})
-            assert_refused(requests.post(url, data="An"), 503, "ServiceUnavailableException", "queue")
+            wait_until(
+                lambda: (
+                    describe().json()[0]["jobQueueStatus"]
+                    == {"remainingCapacity": 0, "pendingRequests": 2}
+                )
+            )
+            assert_refused(
+                requests.post(url, data="An"), 503, "ServiceUnavailableException", "queue"
+            )
         finally:
             (tmp_path / "hold").unlink()
         assert len({"".join(each.result()) for each in accepted}) == 1
@@ -227,7 +314,12 @@ def test_what_config_properties_says_of_models_and_requests(tiny, tmp_path):
         assert list(server.apis) == ["Inference", "Management"]
         (default,) = requests.get(f"{server.apis['Management']}/models/m").json()
         assert (default["modelVersion"], default["batchSize"]) == ("2.0", 4)
-        reply = requests.post(f"{server.url}/predictions/other", json={"instances": ["An"]}, headers={"Origin": "http://localhost"})
+        reply = requests.post(
+            f"{server.url}/predictions/other",
+            json={"instances": ["An"]},
+            headers={"Origin": "http://localhost"},
+        )
         assert reply.json()["predictions"][0].startswith("An")
         assert reply.headers["Access-Control-Allow-Origin"] == "*"
-        assert requests.post(f"{server.url}/predictions/m", data="a" * 100).status_code == 413
+        for path in ("/predictions/m", "/predictions/m/v1/completions"):
+            assert requests.post(server.url + path, json="a" * 100).status_code == 413

@@ -61,7 +61,9 @@ def test_the_streaming_deployment(tmp_path):
         echo, *rest = chunks(f"{server.url}/predictions/llama-2-13b", data=prompt)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     reference = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
-    tokens = reference.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=8, do_sample=False)
+    tokens = reference.generate(
+        **tokenizer(prompt, return_tensors="pt"), max_new_tokens=8, do_sample=False
+    )
     assert (echo, rest[0]) == (prompt, " Paris")
     assert (echo + "".join(rest)).startswith(tokenizer.decode(tokens[0], skip_special_tokens=True))
     assert len(rest) <= 100

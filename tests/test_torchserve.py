@@ -12,7 +12,16 @@ import layouts
 import openai
 import pytest
 import requests
-from deployments import CHAT, STREAMING, assert_refused, chunks, objects, pack, torchserve, write_archive
+from deployments import (
+    CHAT,
+    STREAMING,
+    assert_refused,
+    chunks,
+    objects,
+    pack,
+    torchserve,
+    write_archive,
+)
 from prometheus_client.parser import text_string_to_metric_families
 from serving import MESSAGES, assert_fails, run, running_server, wait_until
 
@@ -60,7 +69,9 @@ def store(tiny, tmp_path_factory):
     }
     for name, lines in handlers.items():
         write_archive(folder / "model_store" / name, f"handler:\n  model_path: {tiny}\n  {lines}")
-    with torchserve(folder, "--ncs", "--ts-config", "config.properties", "--models", "all") as server:
+    with torchserve(
+        folder, "--ncs", "--ts-config", "config.properties", "--models", "all"
+    ) as server:
         server.folder = folder
         yield server
 
@@ -109,33 +120,58 @@ def test_start_up_says_what_became_of_the_configuration(store):
 def test_the_later_streaming_handler(store, llm):
     parts = objects(f"{store.url}/predictions/json", data=json.dumps({"prompt": PROMPT}))
     assert parts[0] == {"text": PROMPT}
-    assert "".join(part["text"] for part in parts[1:]) == llm.generate(PROMPT, temperature=0, max_tokens=7).text
+    assert (
+        "".join(part["text"] for part in parts[1:])
+        == llm.generate(PROMPT, temperature=0, max_tokens=7).text
+    )
 
 
 @pytest.mark.parametrize("wanted", [None, 3, 500])
 def test_the_continuous_batching_handler(store, llm, wanted):
-    parts = objects(f"{store.url}/predictions/batching", json={"prompt": PROMPT, "max_new_tokens": wanted})
-    expected = llm.generate(PROMPT, temperature=0, max_tokens=min(wanted or 25, 40 - len(llm.tokenize(PROMPT))))
+    parts = objects(
+        f"{store.url}/predictions/batching", json={"prompt": PROMPT, "max_new_tokens": wanted}
+    )
+    expected = llm.generate(
+        PROMPT, temperature=0, max_tokens=min(wanted or 25, 40 - len(llm.tokenize(PROMPT)))
+    )
     assert [part["tokens"] for part in parts] == [[token] for token in expected.token_ids]
     assert "".join(part["text"] for part in parts) == PROMPT + expected.text
 
 
 def test_the_opt_handler_answers_in_one_piece(store, llm):
-    reply = requests.post(f"{store.url}/predictions/opt", json={"prompt": PROMPT, "logprobs": True}).json()
+    reply = requests.post(
+        f"{store.url}/predictions/opt", json={"prompt": PROMPT, "logprobs": True}
+    ).json()
     tokens = llm.tokenize(PROMPT) + [entry["id"] for entry in reply["logprobs"]]
     assert len(tokens) == 20
     assert reply["text"] == llm.detokenize([token for token in tokens if token > 1])
-    assert requests.post(f"{store.url}/predictions/opt", data=PROMPT).content.startswith(PROMPT.encode())
+    assert requests.post(f"{store.url}/predictions/opt", data=PROMPT).content.startswith(
+        PROMPT.encode()
+    )
 
 
 def test_openai_is_served_beside_and_under_each_model(store, greedy, llm):
-    assert store.client.completions.create(model="llama-2-13b", prompt=PROMPT, temperature=0, max_tokens=100).choices[0].text == greedy.text
+    assert (
+        store.client.completions.create(
+            model="llama-2-13b", prompt=PROMPT, temperature=0, max_tokens=100
+        )
+        .choices[0]
+        .text
+        == greedy.text
+    )
     assert store.client.models.retrieve("owner/name").max_model_len == 250
-    assert requests.post(f"{store.url}/tokenize", json={"model": "json", "prompt": "a"}).json()["tokens"] == llm.tokenize("a")
+    assert requests.post(f"{store.url}/tokenize", json={"model": "json", "prompt": "a"}).json()[
+        "tokens"
+    ] == llm.tokenize("a")
     with openai.OpenAI(base_url=f"{store.url}/predictions/vllm/1.0/v1", api_key="none") as client:
         assert [model.id for model in client.models.list()] == ["vllm"]
-        stream = client.chat.completions.create(model="any", messages=MESSAGES, seed=1, max_tokens=9, stream=True)
-        assert "".join(chunk.choices[0].delta.content for chunk in stream) == llm.chat(MESSAGES, seed=1, max_tokens=9).text
+        stream = client.chat.completions.create(
+            model="any", messages=MESSAGES, seed=1, max_tokens=9, stream=True
+        )
+        assert (
+            "".join(chunk.choices[0].delta.content for chunk in stream)
+            == llm.chat(MESSAGES, seed=1, max_tokens=9).text
+        )
 
 
 def test_logprobs_and_constraints_as_optional_fields(store, llm):
@@ -145,7 +181,10 @@ def test_logprobs_and_constraints_as_optional_fields(store, llm):
     assert re.fullmatch(PROMPT + "[0-9]{5}", "".join(part["text"] for part in parts))
     for part, entry in zip(parts, expected.logprobs, strict=True):
         (got,) = part["logprobs"]
-        assert (got["logprob"], [each["id"] for each in got["top"]]) == (entry.logprob, [each.token_id for each in entry.top])
+        assert (got["logprob"], [each["id"] for each in got["top"]]) == (
+            entry.logprob,
+            [each.token_id for each in entry.top],
+        )
 
 
 def test_a_models_default_constraint_yields_to_a_requests(store):
@@ -156,15 +195,28 @@ def test_a_models_default_constraint_yields_to_a_requests(store):
 
 def test_kserve(store, greedy):
     instances = [PROMPT, {"data": {"b64": "QW4gb2JqZWN0IGlz"}}]
-    reply = requests.post(f"{store.url}/v1/models/llama-2-13b:predict", json={"instances": instances})
+    reply = requests.post(
+        f"{store.url}/v1/models/llama-2-13b:predict", json={"instances": instances}
+    )
     assert reply.json() == {"predictions": [PROMPT + greedy.text] * 2}
-    reply = requests.post(f"{store.url}/v1/models/batching:predict", json={"instances": [{"prompt": PROMPT, "max_new_tokens": 4}]})
+    reply = requests.post(
+        f"{store.url}/v1/models/batching:predict",
+        json={"instances": [{"prompt": PROMPT, "max_new_tokens": 4}]},
+    )
     assert len(reply.json()["predictions"][0]["tokens"]) == 4
 
     tensor = {"name": "text", "shape": [1], "datatype": "BYTES"}
-    reply = requests.post(f"{store.url}/v2/models/llama-2-13b/infer", json={"id": "7", "inputs": [tensor | {"data": [PROMPT]}]})
+    reply = requests.post(
+        f"{store.url}/v2/models/llama-2-13b/infer",
+        json={"id": "7", "inputs": [tensor | {"data": [PROMPT]}]},
+    )
     outputs = [tensor | {"data": [PROMPT + greedy.text]}]
-    assert reply.json() == {"id": "7", "model_name": "llama-2-13b", "model_version": "1.0", "outputs": outputs}
+    assert reply.json() == {
+        "id": "7",
+        "model_name": "llama-2-13b",
+        "model_version": "1.0",
+        "outputs": outputs,
+    }
     assert requests.get(f"{store.url}/v2/health/live").json() == {"live": True}
     for path in ("/v2/health/ready", "/v2/models/json/versions/1.0/ready", "/v1/models/json"):
         assert requests.get(store.url + path).json()["ready"] is True
@@ -178,16 +230,46 @@ def test_kserve(store, greedy):
         ("/models", "a", 404, "ResourceNotFoundException", "not found"),
         ("/invocations", "a", 400, "BadRequestException", "Several models"),
         ("/v2/health/live", "a", 405, "MethodNotAllowedException", "not allowed"),
-        ("/predictions/json", "{", 503, "InternalServerException", "Prediction failed: The body is not valid JSON"),
+        (
+            "/predictions/json",
+            "{",
+            503,
+            "InternalServerException",
+            "Prediction failed: The body is not valid JSON",
+        ),
         ("/predictions/json", "[" * 9999, 503, "InternalServerException", "not valid JSON"),
         ("/predictions/json", "{}", 503, "InternalServerException", "prompt: Field required"),
-        ("/predictions/json", '{"prompt": "a", "guided_regex": "("}', 400, "BadRequestException", "regex"),
-        ("/predictions/json", json.dumps({"prompt": "~" * 50}), 400, "BadRequestException", "51 tokens, but max_length is 40"),
+        (
+            "/predictions/json",
+            '{"prompt": "a", "guided_regex": "("}',
+            400,
+            "BadRequestException",
+            "regex",
+        ),
+        (
+            "/predictions/json",
+            json.dumps({"prompt": "~" * 50}),
+            400,
+            "BadRequestException",
+            "51 tokens, but max_length is 40",
+        ),
         ("/predictions/llama-2-13b", b"\xff", 503, "InternalServerException", "not UTF-8"),
         ("/predictions/llama-2-13b", "~" * 2000, 400, "BadRequestException", "context holds 1024"),
-        ("/predictions/llama-2-13b", "a" * 6_553_501, 413, "RequestTooLargeException", "max_request_size"),
+        (
+            "/predictions/llama-2-13b",
+            "a" * 6_553_501,
+            413,
+            "RequestTooLargeException",
+            "max_request_size",
+        ),
         ("/v1/models/json:predict", "{}", 400, "BadRequestException", "instances"),
-        ("/v1/models/json:predict", '{"instances": [5]}', 503, "InternalServerException", "JSON object"),
+        (
+            "/v1/models/json:predict",
+            '{"instances": [5]}',
+            503,
+            "InternalServerException",
+            "JSON object",
+        ),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -202,15 +284,25 @@ def test_metrics_and_log_lines(store):
     def sample(name, **labels):
         text = requests.get(f"{store.apis['Metrics']}/metrics").text
         assert "\nRequests2XX{" in text
-        samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
-        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
+        samples = [
+            each for family in text_string_to_metric_families(text) for each in family.samples
+        ]
+        return sum(
+            each.value
+            for each in samples
+            if each.name == name and labels.items() <= each.labels.items()
+        )
 
     requests.get(f"{store.url}/ping")
     for _ in range(2):
         chunks(f"{store.url}/predictions/choice/1.0", data="a")
     labels = {"model_name": "choice", "model_version": "1.0"}
     wait_until(lambda: sample("ts_inference_requests_total", **labels) == 2)
-    assert 0 < sample("ts_queue_latency_microseconds_total", **labels) < sample("ts_inference_latency_microseconds_total", **labels)
+    assert (
+        0
+        < sample("ts_queue_latency_microseconds_total", **labels)
+        < sample("ts_inference_latency_microseconds_total", **labels)
+    )
     assert sample("MemoryUsed") > 0
 
     stamp = r"(?m)^\d{4}-\d\d-\d\dT[\d:]{8},\d{3} - "
@@ -226,13 +318,15 @@ def test_metrics_and_log_lines(store):
 def test_start_returns_once_ready_and_stop_ends_it(tiny, tmp_path, greedy):
     write_streaming(tmp_path, tiny)
     here = {"cwd": tmp_path, "env": os.environ | {"TMPDIR": str(tmp_path), "HEADSTART_PORT": "0"}}
-    start = "serve --ncs --start --model-store model_store --ts-config config.properties --models".split()
+    start = ["serve", "--ncs", "--start", "--model-store", "model_store", "--ts-config", "config.properties", "--models"]
     assert_fails(run(*start, "absent", **here), "The model store has: llama-2-13b")
     started = run(*start, "llama-2-13b", **here)
     try:
         assert started.returncode == 0
         url = re.search(r"Inference API at (\S+)", started.stderr.decode())[1]
-        assert "".join(chunks(f"{url}/predictions/llama-2-13b", data=PROMPT)) == PROMPT + greedy.text
+        assert (
+            "".join(chunks(f"{url}/predictions/llama-2-13b", data=PROMPT)) == PROMPT + greedy.text
+        )
         assert_fails(run(*start, "llama-2-13b", **here), "already running")
     finally:
         assert b"has stopped" in run("serve", "--stop", **here).stdout
@@ -240,7 +334,9 @@ def test_start_returns_once_ready_and_stop_ends_it(tiny, tmp_path, greedy):
         requests.get(f"{url}/ping")
     assert b"not currently running" in run("serve", "--stop", **here).stdout
 
-    with torchserve(tmp_path, "--start", "--foreground", "--models", "llama-2-13b", variables=here["env"]) as server:
+    with torchserve(
+        tmp_path, "--start", "--foreground", "--models", "llama-2-13b", variables=here["env"]
+    ) as server:
         assert "Using the packed weights" in server.log()
         run("serve", "--stop", **here)
         assert server.process.wait(30) == 0
@@ -256,7 +352,9 @@ def test_packed_weights_are_kept_until_their_source_changes(tiny, tmp_path, capl
     def load(**settings):
         caplog.clear()
         with caplog.at_level("INFO"), LLM(model, **settings) as llm:
-            return SimpleNamespace(logits=llm.logits("a").tolist(), reused="Using the packed" in caplog.text)
+            return SimpleNamespace(
+                logits=llm.logits("a").tolist(), reused="Using the packed" in caplog.text
+            )
 
     model = build()
     first, second = load(), load()
@@ -284,9 +382,15 @@ def test_the_chat_deployment(layout, distributed, meta_source, tmp_path):
     def converse():
         with running_server("llama", cwd=tmp_path) as server:
             url = f"{server.url}/predictions/llama"
-            bodies = [{"prompt": PROMPT, "max_new_tokens": 99}] * 2 + [{"mode": "chat", "dialog": DIALOG, "max_new_tokens": 9, "logprobs": 0}]
+            bodies = [{"prompt": PROMPT, "max_new_tokens": 99}] * 2 + [
+                {"mode": "chat", "dialog": DIALOG, "max_new_tokens": 9, "logprobs": 0}
+            ]
             answers = [objects(url, data=json.dumps(body)) for body in bodies]
-            assert_refused(requests.post(url, json={"mode": "chat", "dialog": DIALOG[::-1]}), 503, "InternalServerException")
+            assert_refused(
+                requests.post(url, json={"mode": "chat", "dialog": DIALOG[::-1]}),
+                503,
+                "InternalServerException",
+            )
             assert "nproc-per-node in model-config.yaml is 2" in server.log()
             return answers
 
@@ -307,12 +411,24 @@ def test_plugins_hook_requests_and_replies(tiny, tmp_path):
     (tmp_path / "mine.py").write_text(PLUGINS)
     flags = "--handler", "text", "--plugin", "mine:only_a", "--plugin", "mine:Questions"
     defaults = json.dumps({"logits_processors": ["only_a"], "guided_regex": "[a-z]{3}"})
-    with running_server(tiny, *flags, "--defaults", defaults, cwd=tmp_path, expect_traceback=True) as server:
+    with running_server(
+        tiny, *flags, "--defaults", defaults, cwd=tmp_path, expect_traceback=True
+    ) as server:
         url = f"{server.url}/predictions/{tiny.name}"
         assert objects(url, json={"question": PROMPT}) == [{"answer": "a"}] * 3
-        assert_refused(requests.post(url, json={}), 503, "InternalServerException", "The plugin Questions raised KeyError")
+        assert_refused(
+            requests.post(url, json={}),
+            503,
+            "InternalServerException",
+            "The plugin Questions raised KeyError",
+        )
 
 
-@pytest.mark.parametrize(("defaults", "message"), [('{"guided_regex": "("}', "regex"), ('{"regex": "a"}', "regex is no field")])
+@pytest.mark.parametrize(
+    ("defaults", "message"),
+    [('{"guided_regex": "("}', "regex"), ('{"regex": "a"}', "regex is no field")],
+)
 def test_defaults_that_cannot_work_fail_the_start(tiny, defaults, message):
-    assert_fails(run("serve", tiny, "--port", 0, "--handler", "text", "--defaults", defaults), message)
+    assert_fails(
+        run("serve", tiny, "--port", 0, "--handler", "text", "--defaults", defaults), message
+    )

@@ -16,7 +16,13 @@ from headstart.engine.prompts import Prompts
 from headstart.text.tokenizer import Tokenizer
 from headstart.text.vocabularies import BYTE_OF_LETTER
 
-TEXTS = [PROSE[9000:12000], "héllo 世界 🙂", " a    b\n\n\tc  ", "It's 12345, ISN'T it?\r\n", "e\u0301"]
+TEXTS = [
+    PROSE[9000:12000],
+    "héllo 世界 🙂",
+    " a    b\n\n\tc  ",
+    "It's 12345, ISN'T it?\r\n",
+    "e\u0301",
+]
 DIALOG = [
     {"role": "system", "content": "Be brief. "},
     {"role": "user", "content": " What is an object?\n"},
@@ -30,12 +36,19 @@ DIALOG = [
     [
         {},
         {"add_dummy_prefix": False},
-        {"model_type": "unigram", "remove_extra_whitespaces": True, "normalization_rule_name": "nmt_nfkc"},
+        {
+            "model_type": "unigram",
+            "remove_extra_whitespaces": True,
+            "normalization_rule_name": "nmt_nfkc",
+        },
     ],
 )
 def test_sentencepiece(tmp_path, options):
     (tmp_path / "tokenizer.model").write_bytes(model := sentencepiece_model(**options))
-    ours, reference = Tokenizer(Files.find(tmp_path)), sentencepiece.SentencePieceProcessor(model_proto=model)
+    ours, reference = (
+        Tokenizer(Files.find(tmp_path)),
+        sentencepiece.SentencePieceProcessor(model_proto=model),
+    )
     assert ours.end_tokens == {reference.eos_id()}
     for text in TEXTS:
         tokens = reference.encode(text)
@@ -46,7 +59,12 @@ def test_sentencepiece(tmp_path, options):
 def test_sentencepiece_with_a_config_and_added_tokens(tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model())
     (tmp_path / "added_tokens.json").write_text(json.dumps({"<pad>": VOCAB}))
-    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False, "add_eos_token": True, "pad_token": "<pad>"}
+    config = {
+        "tokenizer_class": "LlamaTokenizer",
+        "add_bos_token": False,
+        "add_eos_token": True,
+        "pad_token": "<pad>",
+    }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     reference = sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model())
     ours = Tokenizer(Files.find(tmp_path))
@@ -66,8 +84,13 @@ def test_a_vocabulary_with_merges(tmp_path, config):
     byte_level_tokenizer().model.save(str(tmp_path))
     added = {str(VOCAB): {"content": "<|im_end|>", "special": True}}
     named = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "</s>")
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | named | {"added_tokens_decoder": added}))
-    ours, reference = Tokenizer(Files.find(tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps(config | named | {"added_tokens_decoder": added})
+    )
+    ours, reference = (
+        Tokenizer(Files.find(tmp_path)),
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
     for text in (*TEXTS, "a<|im_end|>b</s>"):
         assert ours.encode(text) == reference.encode(text)
     assert ours.end_tokens == {1}
@@ -76,7 +99,9 @@ def test_a_vocabulary_with_merges(tmp_path, config):
 def test_llama_3s_ranks_and_dialog(tmp_path):
     pieces = sorted(byte_level_tokenizer().get_vocab().items(), key=lambda item: item[1])[2:]
     ranks = {bytes(map(BYTE_OF_LETTER.get, piece)): rank for rank, (piece, _) in enumerate(pieces)}
-    (tmp_path / "tokenizer.model").write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(t), r) for t, r in ranks.items()))
+    (tmp_path / "tokenizer.model").write_bytes(
+        b"".join(b"%s %d\n" % (base64.b64encode(t), r) for t, r in ranks.items())
+    )
     words = (
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -110,3 +135,23 @@ def test_a_checkpoint_without_a_tokenizer(tmp_path):
     (tmp_path / "vocab.json").write_text("{}")
     with pytest.raises(ModelError, match=r"has no tokenizer.*merges\.txt"):
         Tokenizer(Files.find(tmp_path))
+
+
+def test_special_tokens_as_early_conversions_list_them(tmp_path):
+    byte_level_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"bos_token": "", "eos_token": ""}')
+    (tmp_path / "special_tokens_map.json").write_text('{"bos_token": "<s>", "eos_token": ""}')
+    (tmp_path / "config.json").write_text('{"eos_token_id": 1}')
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<|im_end|>": VOCAB}))
+    ours = Tokenizer(Files.find(tmp_path))
+    assert ours.named_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
+    assert ours.encode("<|im_end|>") == [0, VOCAB]
+
+
+def test_another_folders_tokenizer_never_beats_the_checkpoints(tmp_path, tiny):
+    (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model())
+    assert Files.find(tmp_path, tiny).used == [
+        "config.json",
+        "generation_config.json",
+        "tokenizer.model",
+    ]

@@ -28,6 +28,7 @@ _HEADER = struct.Struct("<8sQQQQ")  # magic, version, and the index's start, siz
 _ALIGNMENT = 64
 
 _Count = Annotated[int, Field(ge=0, lt=2**48)]
+_Width = Annotated[int, Field(gt=0, le=2**24)]
 _Dtype = Literal["int8", "bf16", "fp16", "fp32"]
 
 
@@ -44,8 +45,8 @@ class _Tensor(_Blob):
 
 class _Matrix(_Blob):
     dtype: _Dtype
-    inputs: _Count
-    outputs: _Count
+    inputs: _Width
+    outputs: _Width
     gated: bool
 
 
@@ -66,6 +67,10 @@ def read(path: Path) -> Checkpoint:
             raise damaged(path, f"{name} fails its checksum")
     for name, entry in index.tensors.items():
         if math.prod(entry.shape) * FLOAT_DTYPES[entry.dtype].itemsize != entry.size:
+            raise damaged(path, f"{name} has the wrong size")
+
+    for name, matrix in index.matrices.items():
+        if matrix.inputs * matrix.outputs > matrix.size:
             raise damaged(path, f"{name} has the wrong size")
 
     content = whole.array()

@@ -20,6 +20,7 @@ _ALLOWED = re.compile(
     r"torch\.distributed\.(checkpoint|_shard\.sharded_tensor)\.metadata\.\w+"
     r"|torch\.distributed\.checkpoint\.filesystem\._StorageInfo"
     r"|torch\.(Size|bool|b?float\d+|u?int\d+|serialization\._get_layout)"
+    r"|(builtins|__builtin__)\.getattr"  # how early versions of Python 3.11 pickle an enum
     r"|pathlib\.(_local\.)?PosixPath"
 )
 

@@ -39,11 +39,13 @@ class Files:
 
     @classmethod
     def find(cls, *folders: Path) -> Self:
-        """Each file from the first of `folders` that has it."""
-        names = [CONFIG, *OPTIONAL, *(name for form in VOCABULARIES for name in form)]
-        paths = {
-            name: each / name for each in folders[::-1] for name in names if (each / name).exists()
-        }
+        """Each file from the first of `folders` that has it, until a tokenizer is complete."""
+        paths: dict[str, Path] = {}
+        for folder in folders:
+            names = [CONFIG, GENERATION_CONFIG]
+            if not cls(folder, paths).vocabulary:
+                names += [*OPTIONAL, *(name for form in VOCABULARIES for name in form)]
+            paths = {name: folder / name for name in names if (folder / name).exists()} | paths
         return cls(folders[0], paths)
 
     def __contains__(self, name: str) -> bool:

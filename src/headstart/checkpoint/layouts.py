@@ -1,6 +1,7 @@
 """Tells the layouts of checkpoints apart, and opens each."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def open_checkpoint(path: Path, source: Source) -> Checkpoint:
             raise ModelError(
                 f"{path} has no {files.CONFIG}. Give the folder of a whole checkpoint."
             )
-        if (path / _SPLIT_INDEX).exists():
+        if weights.is_dir():
             tensors = _read_split(path / _SPLIT_INDEX)
             return Checkpoint("Neuron split", found, tensors, list(weights.iterdir()))
         name, shards = weights.name.removesuffix(".index.json"), shards_of(weights)
@@ -51,8 +52,8 @@ def open_checkpoint(path: Path, source: Source) -> Checkpoint:
 
 
 def holds_checkpoint(folder: Path) -> bool:
-    marks = [*WEIGHTS, meta.SHARDS, distributed.METADATA, artifact.USUAL_NAME]
-    return any(any(folder.glob(mark)) for mark in marks)
+    marks = *WEIGHTS, "consolidated.00.pth", distributed.METADATA, artifact.USUAL_NAME
+    return any(os.path.exists(folder / mark) for mark in marks)
 
 
 def first_weights(folder: Path) -> Path | None:

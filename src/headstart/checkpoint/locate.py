@@ -22,9 +22,8 @@ def locate(source: Source, vet: Callable[[Files], object]) -> Path:
 
 
 def find_local(source: Source) -> Path | None:
-    # Unlike Path's methods, these answer False for a name that no file could have.
-    path = os.path.expanduser(source.model)  # noqa: PTH111
-    if os.path.exists(path):  # noqa: PTH110
+    path = os.path.expanduser(source.model)
+    if os.path.exists(path):
         return Path(path)
     cached = _cached_folder(source)  # so that a second start needs no network
     return cached if cached and _is_whole(cached) else None

@@ -97,6 +97,8 @@ def convert(
         return converted[name].shape[0] if name in converted and converted[name].shape else 1
 
     vocab_size = rows("embed_tokens.weight")
+    # The files do not say how far a model was trained. These are Code Llama, Llama 3 and Llama 2.
+    trained = 16_384 if arguments.rope_theta == 1e6 else 8192 if vocab_size > 128_000 else 4096
     config = {
         "model_type": "llama",
         "vocab_size": vocab_size,
@@ -107,10 +109,7 @@ def convert(
         "num_key_value_heads": arguments.n_kv_heads,
         "rms_norm_eps": arguments.norm_eps,
         "rope_parameters": {"rope_theta": arguments.rope_theta},
-        # The files do not say how far a model was trained: Llama 2 to 4,096 tokens, 3 to 8,192.
-        "max_position_embeddings": max(
-            arguments.max_seq_len, 8192 if vocab_size > 128_000 else 4096
-        ),
+        "max_position_embeddings": max(arguments.max_seq_len, trained),
     }
     if arguments.use_scaled_rope:  # Llama 3.1 on; the two small sizes of 3.2 stretch further
         factor = 32 if arguments.dim in (2048, 3072) else 8

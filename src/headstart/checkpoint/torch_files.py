@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from headstart.checkpoint.files import damaged
 from headstart.checkpoint.pickles import Call, ForbiddenError, read_pickle
@@ -35,7 +35,29 @@ _ALLOWED = re.compile("|".join(map(re.escape, [_TENSOR, *_PARAMETERS, *_STORAGES
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
-_Storages = dict[str, tuple[int, int]]  # by key: where its bytes start in the mapping, and how many
+_Storages = dict[str, tuple[int, int]]  # by key: where its bytes start, and how many
+
+
+class _Window:
+    """The end of a mapping, as a file of its own. zipfile must not see the archive before it."""
+
+    def __init__(self, mapping: mmap.mmap, start: int) -> None:
+        self._mapping, self._start = mapping, start
+        self.read, self.readline = mapping.read, mapping.readline
+        mapping.seek(start)
+
+    def tell(self) -> int:
+        return self._mapping.tell() - self._start
+
+    def seek(self, offset: int, whence: Literal[0, 1, 2] = 0) -> int:
+        self._mapping.seek(offset + (0 if whence else self._start), whence)
+        if self.tell() < 0:
+            raise ValueError("it points before its own start")
+        return self.tell()
+
+    def at(self, start: int, size: int) -> bytes:
+        self.seek(start)
+        return self.read(size)
 
 
 def read_state_dict(path: Path) -> dict[str, StoredTensor]:
@@ -84,12 +106,11 @@ def _is_count(number: object) -> bool:
 
 def _open(extent: Extent) -> tuple[Any, Callable[[str, Any], StoredTensor]]:
     """What was saved, and a function that finds the data of any tensor in it."""
-    with extent.mapping() as file:
-        lead = len(file) - extent.size
-        file.seek(lead)
-        saved, storages = _read_zip(file) if file[lead : lead + 2] == b"PK" else _read_legacy(file)
-        if any(start < lead or start + size > len(file) for start, size in storages.values()):
-            raise ValueError("it ends too early")
+    with extent.mapping() as mapping:
+        file = _Window(mapping, len(mapping) - extent.size)
+        saved, storages = _read_zip(file) if file.at(0, 2) == b"PK" else _read_legacy(file)
+    if any(start + size > extent.size for start, size in storages.values()):
+        raise ValueError("it ends too early")
 
     def tensor(name: str, value: Any) -> StoredTensor:
         key, storage, offset, shape, strides = _describe(name, value)
@@ -100,7 +121,7 @@ def _open(extent: Extent) -> tuple[Any, Callable[[str, Any], StoredTensor]]:
         if math.prod(shape) and (offset + max(last + 1, math.prod(shape))) * element_bytes > size:
             raise ValueError(f"{name} is larger than its data")
         skipped = offset * element_bytes
-        data = Extent(extent.path, extent.start + start - lead + skipped, size - skipped)
+        data = Extent(extent.path, extent.start + start + skipped, size - skipped)
         return StoredTensor.at(data, name, dtype, shape, strides)
 
     return saved, tensor
@@ -126,18 +147,17 @@ def _describe(name: str, value: Any) -> tuple[str, str, int, Shape, Shape]:
     raise ValueError(f"{name} is not a tensor")
 
 
-def _read_zip(file: mmap.mmap) -> tuple[Any, _Storages]:
+def _read_zip(file: _Window) -> tuple[Any, _Storages]:
     entries: _Storages = {}
     for entry in zipfile.ZipFile(file).infolist():  # type: ignore[call-overload]
         if entry.compress_type != zipfile.ZIP_STORED:
             raise ValueError("it was compressed after torch.save wrote it")
-        name_and_extra = struct.unpack_from("<HH", file, entry.header_offset + 26)
+        name_and_extra = struct.unpack("<HH", file.at(entry.header_offset + 26, 4))
         start = entry.header_offset + 30 + sum(name_and_extra)
         entries[entry.filename.partition("/")[2]] = start, entry.file_size
 
     def content(name: str) -> bytes:
-        start, size = entries.get(name, (0, 0))
-        return file[start : start + size]
+        return file.at(*entries.get(name, (0, 0)))
 
     if content("byteorder") not in (b"", b"little"):
         raise ValueError("its numbers are not little-endian")
@@ -145,7 +165,7 @@ def _read_zip(file: mmap.mmap) -> tuple[Any, _Storages]:
     return saved, {name.removeprefix("data/"): place for name, place in entries.items()}
 
 
-def _read_legacy(file: mmap.mmap) -> tuple[Any, _Storages]:
+def _read_legacy(file: _Window) -> tuple[Any, _Storages]:
     """Five pickles, then each storage as a count of elements and their bytes."""
     magic = read_pickle(file, _ALLOWED)
     if not isinstance(magic, int) or magic != _LEGACY_MAGIC:
@@ -157,7 +177,7 @@ def _read_legacy(file: mmap.mmap) -> tuple[Any, _Storages]:
     for key in keys if isinstance(keys, list) else ():
         if not isinstance(key, str) or key not in classes:
             raise ValueError("it holds data of no tensor")
-        size = struct.unpack_from("<Q", file, start)[0] * _STORAGES[classes[key]][1]
+        size = struct.unpack("<Q", file.at(start, 8))[0] * _STORAGES[classes[key]][1]
         storages[key] = start + 8, size
         start += 8 + size
     return saved, storages

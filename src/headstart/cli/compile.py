@@ -1,4 +1,5 @@
 import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -6,6 +7,8 @@ from typer import Argument, Option
 
 from headstart.cli import options
 from headstart.errors import SettingsError
+
+logger = logging.getLogger(__name__)
 
 
 @options.with_settings(only=("dtype", "threads"))
@@ -18,6 +21,7 @@ def compile_model(
 ) -> None:
     """Pack a model once into one file, which starts at once on any processor."""
     from headstart.checkpoint import artifact
+    from headstart.checkpoint.layouts import first_weights
     from headstart.deployment.opening import open_deployment
     from headstart.engine.compiling import compile_artifact
     from headstart.engine.loading import open_fitted
@@ -37,6 +41,10 @@ def compile_model(
             raise SettingsError(
                 f"Cannot write {path}: {error.strerror}. Check its folder and the free space."
             ) from None
+    if path != out and first_weights(out):
+        logger.warning(
+            "%s also holds a checkpoint, which comes first. Serve %s by name.", out, path
+        )
     size = path.stat().st_size
     if as_json:
         print(json.dumps({"path": str(path), "dtype": chosen.dtype, "bytes": size}))

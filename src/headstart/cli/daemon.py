@@ -40,14 +40,17 @@ def stop() -> None:
     """Only a living server holds the lock, so a stale file's number is never signalled."""
     while True:
         try:
-            with locked(_pid_path(), wait=False):
+            with locked(_pid_path(), wait=False) as stale:
+                stale.truncate(0)
                 return print("Headstart is not currently running.")
         except BlockingIOError:
             if pid := _pid_path().read_text():  # or else it is about to be written
                 break
             time.sleep(0.05)
-    os.kill(int(pid), signal.SIGTERM)
-    with locked(_pid_path()):
+    with suppress(ProcessLookupError):
+        os.kill(int(pid), signal.SIGTERM)
+    with locked(_pid_path()) as stale:
+        stale.truncate(0)
         return print("Headstart has stopped.")
 
 

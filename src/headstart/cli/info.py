@@ -44,6 +44,7 @@ def _as_text(report: dict[str, Any]) -> str:
             *(f"{name:<11}{value}" for name, value in facts.items() if value),
             "\nMemory",
             *(f"  {title:<31}{memory[name] / 1e6:>10,.1f} MB" for name, title in _MEMORY.items()),
+            f"  This context {'fits' if report['fits'] else 'does not fit'} here.",
             "\nSettings",
             *(
                 f"  {name:<14}{each['value']!s:<13}{each['from']}"

@@ -1,10 +1,11 @@
 """A DJL Serving model folder: its serving.properties, and the variables that stand in for it."""
 
+import logging
 import os
 import re
 from hashlib import sha256
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from headstart.checkpoint.base import Source
 from headstart.deployment import s3, shared
@@ -13,6 +14,8 @@ from headstart.deployment.keys import Count, Keys, Positive, Text
 from headstart.deployment.syntax import read_properties, unquoted
 from headstart.errors import SettingsError
 from headstart.settings import Given
+
+logger = logging.getLogger(__name__)
 
 PROPERTIES = "serving.properties"
 
@@ -114,16 +117,27 @@ def _behaviour(keys: Keys) -> Behaviour:
         reason=reason,
         enable_streaming=keys.get("option.enable_streaming", bool | Literal["huggingface"], False)
         is not False,
-        output_formatter=keys.get("option.output_formatter", Literal["json", "jsonlines", "sse"]),
+        output_formatter=_formatter(keys),
         tgi_compat=keys.get("option.tgi_compat", bool, False),
     )
 
 
+def _formatter(keys: Keys) -> Any:
+    given = keys.given("option.output_formatter", Text)
+    name = given and str(given.value).lower().removesuffix("_chat")
+    if given and name not in ("json", "jsonlines", "sse"):
+        logger.warning(
+            "%s is %s, and is ignored. Use json, jsonlines or sse.", given.origin, given.value
+        )
+        return None
+    return name
+
+
 def _source(folder: Path, model_id: str | None, revision: str | None, scratch: Path) -> Source:
     beside = folder / (model_id or "")
-    model = str(beside) if os.path.exists(beside) else str(model_id)  # noqa: PTH110
+    model = str(beside) if os.path.exists(beside) else str(model_id)
     downloads, keep_packed = scratch, None
-    identity = os.path.abspath(model) if os.path.exists(model) else model  # noqa: PTH100, PTH110
+    identity = str(Path(model).resolve()) if os.path.exists(model) else model
     own = f"{_readable(Path(identity).name)}-{sha256(identity.encode()).hexdigest()[:12]}"
     if chosen := os.environ.get(_DOWNLOAD_DIR):
         downloads, keep_packed = Path(chosen), Path(chosen, f"{own}.headstart")

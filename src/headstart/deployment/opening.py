@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from headstart.checkpoint.base import Source
+from headstart.checkpoint.layouts import holds_checkpoint
 from headstart.deployment import archives, djl, torchserve_model
 from headstart.deployment.base import Deployment
 
@@ -20,30 +21,40 @@ def open_deployment(model: str, *, djl_variables: bool = False) -> Iterator[Depl
 
     With `djl_variables`, those alone can make a bare folder a deployment, as in DJL's container.
     """
-    # Unlike Path's methods, those of os.path answer False for a name that no file could have.
-    path = Path(os.path.expanduser(model))  # noqa: PTH111
-    if os.path.isfile(path) and model.endswith(archives.SUFFIXES):  # noqa: PTH113
+    path = Path(os.path.expanduser(model))
+    is_archive = os.path.isfile(path) and model.endswith(archives.SUFFIXES)
+    folder = _unwrapped(path) if os.path.isdir(path) else None
+    if is_archive:
         with TemporaryDirectory(prefix="headstart-") as scratch:
             archives.unpack(path, Path(scratch))
             yield _read_unpacked(Path(scratch), path)
-    elif not os.path.isdir(path):  # noqa: PTH112
-        yield Deployment(name=model, source=Source(model))
-    elif torchserve_model.is_archive_folder(path):
-        yield torchserve_model.read_archive(path, path.resolve().name, path / _PACKED)
-    elif (path / djl.PROPERTIES).exists() or (djl_variables and djl.set_by_environment()):
+    elif folder and torchserve_model.is_archive_folder(folder):
+        yield torchserve_model.read_archive(folder, folder.resolve().name, folder / _PACKED)
+    elif folder and (_is_djl(folder) or (djl_variables and djl.set_by_environment())):
         with TemporaryDirectory(prefix="headstart-") as scratch:
-            yield djl.read_deployment(path, Path(scratch))
+            yield djl.read_deployment(folder, Path(scratch))
     else:
         yield Deployment(name=model, source=Source(model))
 
 
+def is_deployment(folder: Path) -> bool:
+    return torchserve_model.is_archive_folder(folder) or _is_djl(folder)
+
+
+def _is_djl(folder: Path) -> bool:
+    return os.path.exists(folder / djl.PROPERTIES)
+
+
+def _unwrapped(folder: Path) -> Path:
+    """A .tar.gz often has everything in one folder, and SageMaker unpacks it as it is."""
+    if is_deployment(folder) or holds_checkpoint(folder):
+        return folder
+    inner = [each for each in folder.glob("[!.]*") if is_deployment(each)]
+    return inner[0] if len(inner) == 1 else folder
+
+
 def _read_unpacked(scratch: Path, archive: Path) -> Deployment:
     name = next(archive.name.removesuffix(s) for s in archives.SUFFIXES if archive.name.endswith(s))
-    entries = list(scratch.iterdir())  # a .tar.gz has everything in one folder
-    wrapped = len(entries) == 1 and entries[0].is_dir() and entries[0].name != "MAR-INF"
-    folder = entries[0] if wrapped else scratch
-    if (folder / djl.PROPERTIES).exists():
+    if _is_djl(folder := _unwrapped(scratch)):
         return replace(djl.read_deployment(folder, scratch), name=name)
-    return torchserve_model.read_archive(
-        folder, name, archive.with_name(f"{archive.name}.headstart")
-    )
+    return torchserve_model.read_archive(folder, name, Path(f"{archive}.headstart"))

@@ -1,5 +1,7 @@
 """From what TorchServe calls a model's url to its archive: in the store, or fetched."""
 
+import os
+import re
 import shutil
 import urllib.request
 from collections.abc import Iterator, Sequence
@@ -18,6 +20,7 @@ from headstart.deployment.torchserve_server import ServerConfig
 from headstart.errors import Fault, ModelError, RequestError
 
 _TIMEOUT_SECONDS = 60
+_NAMED = re.compile(r"(?:([^=:/]+)=)?(.*)")
 
 
 class Listed(NamedTuple):
@@ -34,8 +37,8 @@ def models_at_start(config: ServerConfig) -> list[Listed]:
         ]
     if [word.lower() for word in config.load_models] == ["all"]:
         return [Listed(name) for name in _contents(config.model_store)]
-    pairs = (word.rpartition("=") for word in config.load_models if word != "standalone")
-    return [Listed(url, name or None) for name, _, url in pairs]
+    pairs = (_NAMED.fullmatch(word) for word in config.load_models if word != "standalone")
+    return [Listed(pair[2], pair[1]) for pair in pairs if pair]
 
 
 @contextmanager
@@ -44,7 +47,10 @@ def archive_at(url: str, config: ServerConfig, *, trusted: bool) -> Iterator[Pat
     if "://" not in url:
         yield _in_store(url, config.model_store, trusted)
         return
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+    except ValueError as error:
+        raise RequestError(f"{url} is no URL ({error}). Correct it.") from None
     path = Path(unquote(parts.path))
     if not trusted and (".." in path.parts or not _is_allowed(url, config.allowed_urls)):
         raise RequestError(
@@ -67,14 +73,17 @@ def _contents(store: Path) -> list[str]:
             return is_archive_folder(path) or holds_checkpoint(path)
         return path.name.endswith(archives.SUFFIXES)
 
-    return sorted(path.name for path in store.iterdir() if is_model(path))
+    return sorted(path.name for path in store.glob("[!.]*") if is_model(path))
 
 
 def _in_store(name: str, store: Path, trusted: bool) -> Path:
     names, present = [name + suffix for suffix in ("", *archives.SUFFIXES)], _contents(store)
     for each in names:
-        if each in present or (trusted and (store / each).exists()):
-            return store / each
+        places = [store / each] if each in present else []
+        if trusted:
+            places += [store / each, store / Path(each).name, Path(each)]
+        if found := next(filter(os.path.exists, places), None):
+            return found
     raise RequestError(
         f"Model not found at: {name}. The model store has: {', '.join(present) or 'nothing'}.",
         fault=Fault.UNKNOWN_MODEL,

@@ -49,7 +49,7 @@ class _Manifest(BaseModel):
 
 
 def is_archive_folder(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() or (folder / CONFIG).exists()
+    return os.path.exists(folder / MANIFEST) or os.path.exists(folder / CONFIG)
 
 
 def read_archive(folder: Path, name: str, keep_packed: Path | None) -> Deployment:
@@ -73,7 +73,7 @@ def read_archive(folder: Path, name: str, keep_packed: Path | None) -> Deploymen
         source=_source(folder, keys, keep_packed),
         behaviour=shared.with_overrides(_behaviour(keys, entry.handler), keys),
         capacity=Capacity(
-            min_workers=keys.get("minWorkers", Count),
+            min_workers=keys.get("minWorkers", Count) or None,
             max_workers=keys.get("maxWorkers", Count),
             batch_size=max(keys.get(key, Count, 0) for key in batch_keys) or None,
             max_batch_delay=keys.peek("maxBatchDelay", Count),
@@ -119,12 +119,12 @@ def _behaviour(keys: Keys, handler_file: str) -> Behaviour:
             "neuron-batching",
             "it has continuousBatching",
         ),
-        ("handler.max_new_tokens" in keys, "text-json", "it has handler.max_new_tokens"),
         (
             "handler.model_name" in keys and "micro_batching.*" not in keys,
             "opt",
             "it has handler.model_name",
         ),
+        ("handler.max_new_tokens" in keys, "text-json", "it has handler.max_new_tokens"),
         (True, "text", "nothing in it points to another"),
     ]
     handler, reason = next((name, reason) for found, name, reason in signs if found)
@@ -141,7 +141,7 @@ def _behaviour(keys: Keys, handler_file: str) -> Behaviour:
 
 def _source(folder: Path, keys: Keys, keep_packed: Path | None) -> Source:
     def existing(name: str | None) -> Path | None:
-        return folder / name if name and os.path.exists(folder / name) else None  # noqa: PTH110
+        return folder / name if name and os.path.exists(folder / name) else None
 
     named = {key: name for key in _CHECKPOINT_KEYS if (name := keys.get(f"handler.{key}", Text))}
     places = [*filter(None, map(existing, named.values())), folder]

@@ -27,7 +27,7 @@ _IDLE = """
     default_response_timeout model_server_home prefer_direct_buffer install_py_dep_per_model
     grpc_* enable_grpc_ssl initial_worker_port initial_distribution_port workflow_store
     cpp_log_config log_config plugins_path ts_open_inference_protocol ts_header_key_*
-    use_native_io io_ratio use_env_allowed_urls NUM_WORKERS python
+    use_native_io io_ratio NUM_WORKERS python
 """
 
 
@@ -85,16 +85,20 @@ def read_server_config(file: Path | None, flags: Mapping[str, Given]) -> ServerC
     """`flags` are by the keys that they stand for."""
     path = Path(os.environ.get("TS_CONFIG_FILE") or file or "config.properties")
     must_exist = file or "TS_CONFIG_FILE" in os.environ
-    values = (read_properties(path) if must_exist or path.exists() else {}) | dict(flags)
-    by_variables = Keys(values).get("enable_envvars_config", bool)
-    for name, value in os.environ.items():
-        always = name in ("TS_DISABLE_TOKEN_AUTHORIZATION", "TS_ENABLE_MODEL_API")
-        if name.startswith("TS_") and name != "TS_CONFIG_FILE" and (by_variables or always):
-            values[name[3:].lower()] = Given(unquoted(value), name)
+    stored = read_properties(path) if must_exist or path.exists() else {}
+    values = {key: _substituted(given) for key, given in stored.items()} | dict(flags)
+    if Keys(values).get("enable_envvars_config", bool):
+        barred = ["TS_CONFIG_FILE"]
+        if not Keys(values).get("use_env_allowed_urls", bool):
+            barred.append("TS_ALLOWED_URLS")
+        for name, value in os.environ.items():
+            if name.startswith("TS_") and name not in barred:
+                values[name[3:].lower()] = Given(unquoted(value), name)
 
     keys = Keys(values)
-    keys.get("enable_envvars_config", bool)
-    if (store := keys.get("model_store", Text)) is None or not os.path.isdir(store):  # noqa: PTH112
+    for switch in ("enable_envvars_config", "use_env_allowed_urls"):
+        keys.get(switch, bool)
+    if (store := keys.get("model_store", Text)) is None or not os.path.isdir(store):
         problem = f"The model store {store} is no folder" if store else "There is no model store"
         raise SettingsError(f"{problem}. Give --model-store, or model_store in {path.name}.")
     config = ServerConfig(
@@ -131,6 +135,17 @@ def read_server_config(file: Path | None, flags: Mapping[str, Given]) -> ServerC
     )
     keys.report(path.name, _IDLE)
     return config
+
+
+def _substituted(given: Given) -> Given:
+    """$$NAME$$ stands for an environment variable."""
+
+    def value_of(found: re.Match[str]) -> str:
+        if found[1] not in os.environ:
+            raise SettingsError(f"{given.origin} uses the variable {found[1]}. Set it.")
+        return os.environ[found[1]]
+
+    return given._replace(value=re.sub(r"\$\$(\w+)\$\$", value_of, str(given.value)))
 
 
 def _split(value: Any) -> list[str]:

@@ -26,7 +26,8 @@ class Loaded(NamedTuple):
     backend: CpuBackend
 
 
-def load(source: Source, settings: Settings) -> Loaded:
+def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
+    """`taken` is the memory that other models in this process hold."""
     checkpoint, settings = open_fitted(source, settings)
     family, config = read_config(checkpoint.files)
     if source.keep_packed and not checkpoint.matrices:
@@ -36,7 +37,7 @@ def load(source: Source, settings: Settings) -> Loaded:
         checkpoint.files, config.vocab_size, context, llama_dialog=family.llama_dialog
     )
     defaults = read_defaults(checkpoint.files)
-    backend = CpuBackend(model, settings, context)
+    backend = CpuBackend(model, settings, context, taken)
 
     # The scheduler relies on any one request fitting in the pool.
     room = backend.pages * backend.page_tokens

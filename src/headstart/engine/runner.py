@@ -26,10 +26,12 @@ class Runner:
     It closes by itself once nothing refers to it, and every unfinished request does.
     """
 
-    def __init__(self, source: Source, settings: Settings) -> None:
-        _, self.intake, backend = load(source, settings)
+    def __init__(self, source: Source, settings: Settings, taken: int = 0) -> None:
+        _, self.intake, backend = load(source, settings, taken)
         self.prompts, self.max_batch = self.intake.prompts, settings.max_batch
         self.weight_bytes = backend.weight_bytes
+        self.reserved_bytes = backend.weight_bytes + backend.pages * backend.page_bytes
+        self._preparing = 0
         engine = Engine(
             backend, TimedBudget(), prefix_cache=settings.prefix_cache, max_batch=settings.max_batch
         )
@@ -44,7 +46,7 @@ class Runner:
     @property
     def queued(self) -> int:
         """About how many requests the batch has no room for."""
-        return max(0, self._thread.backlog - self.max_batch)
+        return max(0, self._preparing + self._thread.backlog - self.max_batch)
 
     def set_max_batch(self, requests: int) -> None:
         self.max_batch = requests
@@ -74,7 +76,11 @@ class Runner:
     async def prepare(self, make: Callable[[], Prepared]) -> Prepared:
         """Tokenize and compile off the event loop. Raises while a reply can still say why."""
         self._thread.check()
-        return await asyncio.to_thread(make)
+        self._preparing += 1
+        try:
+            return await asyncio.to_thread(make)
+        finally:
+            self._preparing -= 1
 
 
 class _Submission:

@@ -23,11 +23,10 @@ def describe(deployment: Deployment, given: Settings) -> dict[str, Any]:
     settings = fitted(deployment.settings(given), checkpoint)
     sizing, context = Sizing(model, settings), settings.context or config.context
     pages = sizing.pool_pages(context)
-    context = min(context, pages * _native.PAGE_TOKENS)
     derived = {
         "kv_dtype": Given(sizing.kv_dtype, "dtype"),
         "threads": Given(sizing.threads, "usable cores"),
-        "context": Given(context, "the model" if context == config.context else "the K/V pool"),
+        "context": Given(context, "the model"),
         "kv_tokens": Given(pages * _native.PAGE_TOKENS, "usable memory"),
         "isa": Given(sizing.isa, "the processor"),
     }
@@ -43,6 +42,7 @@ def describe(deployment: Deployment, given: Settings) -> dict[str, Any]:
         "family": config.model_type,
         "layout": checkpoint.layout,
         "handler": behaviour and f"{behaviour.handler} ({behaviour.protocol}): {behaviour.reason}",
+        "fits": sum(memory.values()) <= machine.usable_memory() and pages_for(context) <= pages,
         "matrix_weights": model.matrix_size,
         "shape": config.model_dump(
             include={"layers", "width", "mlp_width", "heads", "kv_heads", "head_size", "vocab_size"}
@@ -71,4 +71,6 @@ def _open(source: Source) -> tuple[Checkpoint, Model]:
         checkpoint = open_checkpoint(path, source)
         return checkpoint, read_model(checkpoint)
     files = Files.find(download(source, read_config, whole=False))
-    return Checkpoint("on the hub, not yet downloaded", files, {}), outline_model(files)
+    return Checkpoint(
+        "on the hub, not yet downloaded (so the memory is a lower bound)", files, {}
+    ), outline_model(files)

@@ -23,8 +23,8 @@ def single_model_app(registry: Registry) -> ASGIApp:
     from headstart.server.legacy.inference import Inference
 
     check_defaults(served)
-    legacy = Inference(registry, behaviour.protocol, _MAX_REQUEST_SIZE[behaviour.protocol])
-    return gates.observed(gates.beside_openai(legacy.app, create_app(registry)), None)
+    both = gates.beside_openai(Inference(registry, behaviour.protocol).app, create_app(registry))
+    return gates.observed(gates.limited(both, _MAX_REQUEST_SIZE[behaviour.protocol]), None)
 
 
 def serve(apps: Mapping[socket.socket, ASGIApp], on_ready: Callable[[], None]) -> None:

@@ -21,7 +21,7 @@ class Loader:
     handler: HandlerName | None = None
     defaults: dict[str, Any] | None = None
 
-    def load(self, deployment: Deployment, url: str = "") -> Served:
+    def load(self, deployment: Deployment, url: str = "", taken: int = 0) -> Served:
         behaviour = deployment.behaviour
         if self.handler:
             if behaviour is None:  # its name has to fit in a path
@@ -36,7 +36,7 @@ class Loader:
                 raise SettingsError(
                     "--defaults is for TorchServe's and DJL's routes. Add --handler."
                 )
-            return Served(deployment, self.settings, self.plugins, url)
+            return Served(deployment, self.settings, self.plugins, url, taken)
 
         if self.defaults is not None:
             behaviour = replace(behaviour, defaults=self.defaults)
@@ -48,4 +48,6 @@ class Loader:
             behaviour.handler,
             behaviour.reason,
         )
-        return Served(replace(deployment, behaviour=behaviour), self.settings, self.plugins, url)
+        return Served(
+            replace(deployment, behaviour=behaviour), self.settings, self.plugins, url, taken
+        )

@@ -3,22 +3,43 @@
 import random
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from headstart.deployment.base import Capacity, Deployment
+from headstart.engine.request import Request
 from headstart.engine.runner import Runner
 from headstart.errors import Fault, RequestError
 from headstart.server.plugins import Plugins
 from headstart.settings import Settings
 
 
+@dataclass
+class Visit:
+    """What an HTTP request asked of a model. It is left in the request's scope, for the metrics."""
+
+    model: str
+    arrived: float = field(default_factory=time.perf_counter)
+    requests: list[Request] = field(default_factory=list)
+
+    @property
+    def seconds_queued(self) -> float:
+        starts = [request.started for request in self.requests if request.started]
+        return min(starts, default=self.arrived) - self.arrived
+
+
 class Served:
     def __init__(
-        self, deployment: Deployment, given: Settings, plugins: Plugins, url: str = ""
+        self,
+        deployment: Deployment,
+        given: Settings,
+        plugins: Plugins,
+        url: str = "",
+        taken: int = 0,
     ) -> None:
         """Loads the model."""
         self.name, self.version, self.url = deployment.name, deployment.version, url
         self.deployment, self.plugins, self.capacity = deployment, plugins, deployment.capacity
-        self.runner = Runner(deployment.source, deployment.settings(given))
+        self.runner = Runner(deployment.source, deployment.settings(given), taken)
         self.created, self.loaded_at_start = time.time(), False
         self._batch_is_fixed = "max_batch" in given.given or "max_batch" in deployment.configured
         seed = deployment.behaviour.manual_seed if deployment.behaviour else None

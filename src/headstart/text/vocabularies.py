@@ -62,7 +62,9 @@ def read_vocabulary(found: Files) -> Vocabulary:
             f"{found.place} has no tokenizer. Add its {files.TOKENIZER}, its "
             f"{files.TOKENIZER_MODEL}, or its {files.VOCABULARY} and {files.MERGES}."
         )
-    config = found.json(files.SPECIAL_TOKENS) | found.json(files.TOKENIZER_CONFIG)
+    config, older = found.json(files.TOKENIZER_CONFIG), found.json(files.SPECIAL_TOKENS)
+    weaker, stronger = (older, config) if "added_tokens_decoder" in config else (config, older)
+    config = weaker | {key: value for key, value in stronger.items() if _content(value) != ""}
     try:
         vocabulary = _build(found, config)
     except ModelError:
@@ -81,10 +83,20 @@ def read_vocabulary(found: Files) -> Vocabulary:
 
 def _build(found: Files, config: Json) -> Vocabulary:
     named, ends, name = _named_tokens(config), [], found.vocabulary[0]
-    if name == files.TOKENIZER:
-        return Vocabulary(Tokenizer.from_str(found.text(name)), named, [named.get("eos_token", "")])
-
     added = _added_tokens(found, config)
+    if name == files.TOKENIZER:
+        tokenizer = Tokenizer.from_str(found.text(name))
+        tokenizer.add_tokens(
+            [t for _, t in sorted(added.items()) if tokenizer.token_to_id(t.content) is None]
+        )
+        ids = {
+            f"{kind}_token": found.json(files.CONFIG).get(f"{kind}_token_id")
+            for kind in ("bos", "eos")
+        }
+        usual = {k: tokenizer.id_to_token(i) for k, i in ids.items() if type(i) is int and i >= 0}
+        named = {key: text for key, text in usual.items() if text} | named
+        return Vocabulary(tokenizer, named, [_named_tokens(config).get("eos_token", "")])
+
     if name == files.VOCABULARY:
         tokenizer = _from_merges(found, config, added)
         usual = dict.fromkeys(("bos_token", "eos_token"), "<|endoftext|>")
@@ -169,7 +181,9 @@ def _mark_words_as_transformers_does(tokenizer: Tokenizer, config: Json) -> None
 
 def _named_tokens(config: Json) -> dict[str, str]:
     contents = {name: _content(value) for name, value in config.items() if name.endswith("_token")}
-    return {name: content for name, content in contents.items() if isinstance(content, str)}
+    return {
+        name: content for name, content in contents.items() if content and isinstance(content, str)
+    }
 
 
 def _content(token: Any) -> Any:

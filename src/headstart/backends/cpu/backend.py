@@ -18,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 
 class CpuBackend:
-    def __init__(self, model: Model, settings: Settings, context: int) -> None:
-        sizing = Sizing(model, settings)
+    def __init__(self, model: Model, settings: Settings, context: int, taken: int) -> None:
+        sizing = Sizing(model, settings, taken)
         self.isa, self.threads, self.runtime = sizing.isa, sizing.threads, sizing.runtime
         self.dtype, self.kv_dtype = settings.dtype, sizing.kv_dtype
         self.weight_bytes, self.page_bytes = sizing.weight_bytes, sizing.page_bytes

@@ -14,7 +14,9 @@ _shared_runtime = cache(_native.Runtime)
 
 
 class Sizing:
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, taken: int = 0) -> None:
+        """`taken` is the memory that other models in this process hold."""
+        self._usable, self._taken = machine.usable_memory() - taken, taken
         config, self._kv_tokens = model.config, settings.kv_tokens
         self.isa = _choose_isa(settings.isa)
         self.threads = settings.threads or machine.usable_cores()
@@ -33,15 +35,16 @@ class Sizing:
         """By default: eight full contexts, or many short ones, in half of the memory left."""
         if self._kv_tokens:
             return pages_for(self._kv_tokens)
-        spare = machine.usable_memory() - self.weight_bytes
+        spare = self._usable - self.weight_bytes
         return max(1, min(pages_for(max(8 * context, 65_536)), spare // 2 // self.page_bytes))
 
     def check_fit(self, pages: int) -> None:
-        usable, pool_bytes = machine.usable_memory(), pages * self.page_bytes
+        usable, pool_bytes = self._usable, pages * self.page_bytes
+        others = f" beside its other models' {self._taken // 10**6} MB" if self._taken else ""
         if self.weight_bytes + pool_bytes > usable:
             raise SettingsError(
                 f"The weights need {self.weight_bytes // 10**6} MB and the K/V pool "
-                f"{pool_bytes // 10**6} MB, but this process may use {usable // 10**6} MB. "
+                f"{pool_bytes // 10**6} MB, but this process may use {usable // 10**6} MB{others}. "
                 "Choose a smaller model, dtype or kv_tokens."
             )
 

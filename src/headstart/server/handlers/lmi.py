@@ -106,10 +106,9 @@ class _Exchange:
         )
 
         options = parameters.model_dump(include=_PASSED_ON, exclude_none=True)
-        implied = bool(_SAMPLING & options.keys()) or (
-            self._is_async and parameters.do_sample is None
-        )
-        if parameters.do_sample or implied:
+        if parameters.do_sample is False:
+            options["temperature"] = 0
+        elif parameters.do_sample or self._is_async or _SAMPLING & options.keys():
             options.setdefault("temperature", 1)
         options["prompt_logprobs"] = 0 if parameters.decoder_input_details else None
         for prompt in self._inputs:

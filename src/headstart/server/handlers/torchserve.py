@@ -56,11 +56,14 @@ def text_json(call: Call) -> Answer:
 
 
 def opt(call: Call) -> Answer:
-    """Raw text in, and the whole sequence out, sampled as Neuron's own loop does."""
+    """Raw text in, and the whole sequence out."""
     body = _raw_or_prompt(call)
     tokens = call.tokens(body.prompt)
-    room = room_within(call.behaviour.max_length or 50, tokens)
-    call.add(tokens, body, max_tokens=room, temperature=1, top_k=50)
+    if call.behaviour.max_new_tokens:  # as in the examples that run on transformers
+        call.add(tokens, body, max_tokens=call.behaviour.max_new_tokens)
+    else:  # as Neuron's own loop samples
+        room = room_within(call.behaviour.max_length or 50, tokens)
+        call.add(tokens, body, max_tokens=room, temperature=1, top_k=50)
     echo = _plain(call, tokens)
 
     async def whole() -> AsyncGenerator[str | Json]:

@@ -5,7 +5,6 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from starlette.datastructures import UploadFile
-from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
@@ -15,18 +14,11 @@ from headstart.server.handlers.base import PayloadError, parse_json
 _FIELDS = "data", "body"
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    body = bytearray()
+async def read_body(request: Request) -> bytes:
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise HTTPException(
-                    413, f"The body is over {limit} bytes. Send less, or raise max_request_size."
-                )
+        return await request.body()
     except ClientDisconnect:
         raise RequestError("The body ended early. Send it again.") from None
-    return bytes(body)
 
 
 async def without_form(request: Request, body: bytes) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headstart.server.legacy import errors
@@ -21,11 +22,8 @@ _UNDER_A_MODEL = re.compile(r"/predictions/([^/]+)(?:/([^/]+))?(/v1/.+)")
 def beside_openai(legacy: ASGIApp, openai: ASGIApp) -> ASGIApp:
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         if found := _UNDER_A_MODEL.fullmatch(scope["path"]):  # as TorchServe's vLLM handler has it
-            await openai(scope | {"path": found[3], "model": found.group(1, 2)}, receive, send)  # type: ignore[operator]
-        else:
-            await (openai if _OPENAI_PATHS.fullmatch(scope["path"]) else legacy)(
-                scope, receive, send
-            )
+            scope.update(path=found[3], model=found.group(1, 2))
+        await (openai if _OPENAI_PATHS.fullmatch(scope["path"]) else legacy)(scope, receive, send)
 
     return route
 
@@ -50,6 +48,25 @@ def keyed(app: ASGIApp, keys: KeyFile, kind: Literal["inference", "management"])
     return check
 
 
+def limited(app: ASGIApp, most_bytes: int) -> ASGIApp:
+    async def limit(scope: Scope, receive: Receive, send: Send) -> None:
+        left = most_bytes
+
+        async def counted() -> Message:
+            nonlocal left
+            message = await receive()
+            if (left := left - len(message.get("body", b""))) < 0:
+                raise HTTPException(
+                    413,
+                    f"The body is over {most_bytes} bytes. Send less, or raise max_request_size",
+                )
+            return message
+
+        await app(scope, counted, send)
+
+    return limit
+
+
 def observed(app: ASGIApp, record: Callable[[Scope, int, float], None] | None) -> ASGIApp:
     async def observe(scope: Scope, receive: Receive, send: Send) -> None:
         start, status = time.perf_counter(), 499  # for a client that left before any reply
@@ -69,6 +86,5 @@ def observed(app: ASGIApp, record: Callable[[Scope, int, float], None] | None) -
         finally:
             if record:
                 record(scope, status, time.perf_counter() - start)
-            scope.pop("prediction", None)  # a connection keeps its last scope, and so the model
 
     return observe

@@ -16,18 +16,15 @@ from headstart.server.legacy.errors import respond
 from headstart.server.legacy.predictions import Prediction
 from headstart.server.registry import Registry
 from headstart.server.responses import Deferred
-from headstart.server.served import Served
+from headstart.server.served import Served, Visit
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]  # `curl -T` sends PUT
 _MOST_INSTANCES = 256
 
 
 class Inference:
-    def __init__(
-        self, registry: Registry, protocol: Protocol, max_request_size: int, envelope: str = "body"
-    ) -> None:
-        self._registry, self._protocol = registry, protocol
-        self._max_request_size, self._envelope = max_request_size, envelope
+    def __init__(self, registry: Registry, protocol: Protocol, envelope: str = "body") -> None:
+        self._registry, self._protocol, self._envelope = registry, protocol, envelope
         v2_models = "/v2/models/{model}", "/v2/models/{model}/versions/{version}"
         predictions = (
             "/predictions/{model}",
@@ -67,7 +64,7 @@ class Inference:
         served, path = self._find(request), request.url.path
         behaviour = served.deployment.behaviour
         assert behaviour, "these routes are only served for models that have a handler"
-        body = await bodies.read_body(request, self._max_request_size)
+        body = await bodies.read_body(request)
         served.check_room()
         envelope = {"/v1/": "kserve", "/v2/": "kservev2"}.get(path[:4], self._envelope)
         if envelope != "body":
@@ -148,5 +145,6 @@ class Inference:
 
 
 def _begin(request: Request, served: Served, behaviour: Behaviour) -> Prediction:
-    prediction = request.scope["prediction"] = Prediction(served, behaviour)  # for the metrics
+    prediction = Prediction(served, behaviour)
+    request.scope["visit"] = Visit(served.name, requests=prediction.requests)
     return prediction

@@ -26,7 +26,6 @@ from headstart.server.legacy.keys import KeyFile
 from headstart.server.registry import Registry
 from headstart.server.served import Served
 
-_MOST_BYTES = 1 << 20
 _Workers = Annotated[int, Field(ge=0, le=1024)]
 
 
@@ -103,7 +102,7 @@ class Management:
         return respond([_description(served) for served in found])
 
     async def _register(self, request: Request) -> Response:
-        load, body = self._check_may_change(), await read_body(request, _MOST_BYTES)
+        load, body = self._check_may_change(), await read_body(request)
         is_json = body and "json" in request.headers.get("content-type", "")
         asked = parsed(Registration, parse_json(body) if is_json else _query(request))
         async with self._loading:  # one at a time, while the others go on serving

@@ -12,8 +12,8 @@ from starlette.routing import Route
 from starlette.types import Scope
 
 from headstart.server.legacy import errors
-from headstart.server.legacy.predictions import Prediction
 from headstart.server.logs import line_log
+from headstart.server.served import Visit
 
 _BY_HOST, _BY_MODEL = ("Level", "Hostname"), ("ModelName", "Level", "Hostname")
 _COUNTERS = {
@@ -57,13 +57,12 @@ class Metrics:
         name = f"Requests{2 if status < 400 else status // 100}XX"
         self._counters[name].labels("Host", self._host).inc()
         self._server_lines.info(self._line(f"{name}.Count", 1, "Level:Host"))
-        if prediction := scope.get("prediction"):
-            self._record_prediction(
-                prediction, scope["path_params"].get("version", "default"), seconds
-            )
+        if visit := scope.get("visit"):
+            version = scope["model"][1] if "model" in scope else scope["path_params"].get("version")
+            self._record_visit(visit, version or "default", seconds)
 
-    def _record_prediction(self, prediction: Prediction, version: str, seconds: float) -> None:
-        model, queued = prediction.served.name, prediction.seconds_queued
+    def _record_visit(self, visit: Visit, version: str, seconds: float) -> None:
+        model, queued = visit.model, visit.seconds_queued
         for (name, unit), value in zip(
             _COUNTERS.items(), (1, seconds * 1e6, queued * 1e6), strict=True
         ):

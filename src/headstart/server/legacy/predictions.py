@@ -1,6 +1,5 @@
 """Takes one input through its model's hooks and handler."""
 
-import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -18,16 +17,11 @@ from headstart.server.served import Served
 class Prediction:
     def __init__(self, served: Served, behaviour: Behaviour) -> None:
         self.served, self.behaviour = served, behaviour
-        self.arrived = time.perf_counter()
         # The seed is drawn here, on the event loop, so that seeds go out in order of arrival.
         self._call = Call(served, behaviour, "", served.next_seed())
+        self.requests = self._call.requests  # filled by `prepare`
         self._hooks = served.plugins.hooks()
         self._answer: Answer
-
-    @property
-    def seconds_queued(self) -> float:
-        starts = [request.started for request in self._call.requests if request.started]
-        return min(starts, default=self.arrived) - self.arrived
 
     async def prepare(
         self, body: bytes, headers: Mapping[str, str], read: Callable[[object], Any]

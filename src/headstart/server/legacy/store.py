@@ -54,7 +54,7 @@ class Store:
         guards_management = not keyless or (config.enable_model_api and not config.disable_keys)
         keys = KeyFile(config.key_minutes) if guards_management else None
 
-        legacy = Inference(registry, "TorchServe", config.max_request_size, config.envelope)
+        legacy = Inference(registry, "TorchServe", config.envelope)
         inference = gates.beside_openai(legacy.app, create_app(registry))
         register = self._register if config.enable_model_api else None
         management: ASGIApp = Management(registry, register, keys).app
@@ -67,17 +67,19 @@ class Store:
             logger.info("As in TorchServe 0.9, which made these archives, no keys are asked for.")
         try:
             yield {
-                "inference": gates.observed(self._with_cors(inference), metrics.record),
-                "management": gates.observed(self._with_cors(management), metrics.record),
+                "inference": self._gated(inference, metrics),
+                "management": self._gated(management, metrics),
                 "metrics": metrics.app,
             }
         finally:
             if keys:
                 keys.remove()
 
-    def _with_cors(self, app: ASGIApp) -> ASGIApp:
-        cors = self._config.cors
-        return CORSMiddleware(app, **cors) if cors["allow_origins"] else app  # type: ignore[arg-type]
+    def _gated(self, app: ASGIApp, metrics: Metrics) -> ASGIApp:
+        app = gates.limited(app, self._config.max_request_size)
+        if self._config.cors["allow_origins"]:
+            app = CORSMiddleware(app, **self._config.cors)  # type: ignore[arg-type]
+        return gates.observed(app, metrics.record)
 
     def _register(self, asked: Registration) -> Served:
         stronger = Capacity(
@@ -112,7 +114,8 @@ class Store:
         self._registry.check_free(deployment.name, deployment.version)
         capacity = stronger.over(deployment.capacity).over(self._listed(deployment).capacity)
         capacity = capacity.over(weaker).over(self._config.capacity)
-        served = self._loader.load(replace(deployment, capacity=capacity), url)
+        taken = sum(other.runner.reserved_bytes for other in self._registry)
+        served = self._loader.load(replace(deployment, capacity=capacity), url, taken)
         check_defaults(served)
         return served
 

@@ -7,7 +7,7 @@ from headstart.server.openai.choices import Json
 from headstart.server.openai.models import chosen, with_room
 from headstart.server.openai.replies import Reply, json_response
 from headstart.server.responses import Deferred, EventStream
-from headstart.server.served import Served
+from headstart.server.served import Served, Visit
 
 router = APIRouter(prefix="/v1")
 
@@ -27,16 +27,19 @@ async def retrieve_model(request: Request, name: str) -> Json:
 
 @router.post("/completions")
 async def complete(request: Request, body: CompletionBody) -> Response:
-    return await _respond(with_room(request, body.model), body)
+    return await _respond(request, body)
 
 
 @router.post("/chat/completions")
 async def chat(request: Request, body: ChatBody) -> Response:
-    return await _respond(with_room(request, body.model), body)
+    return await _respond(request, body)
 
 
-async def _respond(served: Served, body: CompletionBody | ChatBody) -> Response:
+async def _respond(request: Request, body: CompletionBody | ChatBody) -> Response:
+    served = with_room(request, body.model)
+    visit = request.scope["visit"] = Visit(served.name)
     reply = await served.runner.prepare(lambda: Reply(served, body))
+    visit.requests += reply.requests
 
     async def whole() -> Response:
         return json_response(await reply.whole())
