@@ -28,7 +28,7 @@ HABITS = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "trailing spaces": lambda text: text.replace("\n", "  \n").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
-    "quoted numbers": lambda text: re.sub(r"(?m)([=:] ?)([\d.]+)$", r'\1"\2"', text).encode(),
+    "quoted numbers": lambda text: re.sub(r"(?m)(=|: )([\d.]+)$", r'\1"\2"', text).encode(),
     "capitals": lambda text: text.replace("true", "True").replace("false", "FALSE").encode(),
 }
 PROPERTIES_HABITS = HABITS | {

@@ -227,7 +227,7 @@ def test_the_async_mode(tiny, tmp_path, llm):
 
 
 def test_the_containers_entry_point(tiny, tmp_path, llm):
-    """As `docker run IMAGE serve` would start it, but on loopback and with a model folder of ours."""
+    """As `docker run IMAGE serve` would start it, but on loopback and with our own folder."""
     lines = (Path(__file__).parents[1] / "Dockerfile").read_text().replace("\\\n", " ").splitlines()
     last = dict(line.split(" ", 1) for line in lines if line[:1].isupper())
     variables = dict(word.split("=") for word in shlex.split(last["ENV"]))

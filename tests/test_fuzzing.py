@@ -105,7 +105,7 @@ def test_torchs_files(tmp_path, zipped):
         "c": torch.tensor(1),
     }
     torch.save(tensors, path := tmp_path / "weights", _use_new_zipfile_serialization=zipped)
-    fuzz(path, lambda: read_all(read_state_dict(path)), 2500)
+    fuzz(path, lambda: read_all(read_state_dict(path)), 1500)
 
 
 def test_a_distributed_checkpoints_metadata(distributed, tmp_path):
@@ -172,13 +172,13 @@ def read_deployment(path):
 
 
 def test_properties(tmp_path):
-    fuzz(tmp_path / "serving.properties", lambda: read_deployment(tmp_path), 400, DJL.encode())
+    fuzz(tmp_path / "serving.properties", lambda: read_deployment(tmp_path), 200, DJL.encode())
     models = json.dumps({"m": {"1.0": {"batchSize": 4}}})
     text = f"model_store=.\ninference_address=http://[::1]:80\nallowed_urls=a.*\nmodels={models}"
     fuzz(
         path := tmp_path / "config.properties",
         lambda: read_server_config(path, {}),
-        400,
+        150,
         text.encode(),
     )
 

@@ -97,8 +97,9 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tmp
 def test_pickled_weights_of_a_revision(hub, tmp_path):
     folder = checkpoints.write(tmp_path / "owner/old", checkpoints.opt())
     torch.save(layouts.take_tensors(folder), folder / "pytorch_model.bin")
-    (tmp_path / "serving.properties").write_text("option.model_id=owner/old\noption.revision=v2")
-    assert "not yet downloaded" in hub.run("info", tmp_path).stdout
+    (deployment := tmp_path / "deployment").mkdir()
+    (deployment / "serving.properties").write_text("option.model_id=owner/old\noption.revision=v2")
+    assert "not yet downloaded" in hub.run("info", deployment).stdout
     assert not any("pytorch_model" in path for path in hub.asked)
-    assert hub.generate(tmp_path).stdout == hub.generate(folder).stdout != ""
+    assert hub.generate(deployment).stdout == hub.generate(folder).stdout != ""
     assert "/owner/old/resolve/v2/config.json" in hub.asked

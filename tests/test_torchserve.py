@@ -318,7 +318,8 @@ def test_metrics_and_log_lines(store):
 def test_start_returns_once_ready_and_stop_ends_it(tiny, tmp_path, greedy):
     write_streaming(tmp_path, tiny)
     here = {"cwd": tmp_path, "env": os.environ | {"TMPDIR": str(tmp_path), "HEADSTART_PORT": "0"}}
-    start = ["serve", "--ncs", "--start", "--model-store", "model_store", "--ts-config", "config.properties", "--models"]
+    start = "serve", "--ncs", "--start", "--model-store", "model_store"
+    start += "--ts-config", "config.properties", "--models"
     assert_fails(run(*start, "absent", **here), "The model store has: llama-2-13b")
     started = run(*start, "llama-2-13b", **here)
     try:

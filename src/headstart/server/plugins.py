@@ -18,9 +18,10 @@ class Plugins:
         self._processors: dict[str, object] = {}
         self._hooks: dict[str, object] = {}
         for spec in dict.fromkeys(specs):
-            name, plugin = spec.partition(":")[2], _load(spec)
+            name = spec.partition(":")[2]
             if name in self._processors or name in self._hooks:
                 raise SettingsError(f"Two plugins are named {name}. Rename one.")
+            plugin = _load(spec)
             if any(hasattr(plugin, hook) for hook in _HOOKS):
                 self._hooks[name] = plugin
             elif callable(plugin):
