@@ -11,7 +11,7 @@ serve: build
 	$(BIN)/headstart serve $(MODEL) $(ARGS)
 
 test: .venv/.test-tools build emulators
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 bench: .venv/.test-tools build
 	$(BIN)/python benchmarks/compare.py $(MODEL) $(ARGS)
@@ -38,7 +38,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.test-tools: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --editable '.[test]'
+	$(BIN)/pip install --no-compile --editable '.[test]'
 	touch $@ .venv/.built
 
 emulators:

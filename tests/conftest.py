@@ -4,6 +4,7 @@ import shutil
 import checkpoints
 import layouts
 import pytest
+import torch
 from hypothesis import settings
 from serving import running_server
 
@@ -13,6 +14,7 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+torch.set_num_threads(1)  # its idle threads would spin on the other test process's core
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,8 @@ from headstart.deployment.torchserve_server import read_server_config
 from headstart.settings import Settings
 from headstart.text.tokenizer import Tokenizer
 
+pytestmark = pytest.mark.filterwarnings("ignore:invalid escape sequence")
+
 MOST_BYTES = 40 << 20
 SPLICES = [
     b"\xff" * 4,

@@ -140,16 +140,18 @@ class Compiler:
         return Constraint(start, self._vocabulary, grammar.param)
 
     def _compile(self, lark: str) -> _Start:
-        def compile_and_try() -> _Start:
+        def compile_and_try() -> tuple[_Start, str]:
             # Wrapped, or text that opens with a brace would be read as such a wrapper itself.
             wrapped = json.dumps({"grammars": [{"lark_grammar": lark}]})
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(self._tokenizer, wrapped, log_level=0, limits=limits)
             matcher.compute_bitmask()  # a grammar that matches nothing fails only now
-            return _Start(matcher, matcher.compute_ff_tokens())
+            start, trial = _Start(matcher, matcher.compute_ff_tokens()), matcher.deep_copy()
+            trial.consume_tokens(start.forced[:1])  # and one that forces too much, only now
+            # A warning means that some part of the grammar is ignored.
+            return start, trial.get_error() or " ".join(matcher.get_grammar_warnings())
 
-        matcher, forced = on_deep_stack(lark, compile_and_try)
-        # A warning means that some part of the grammar is ignored.
-        if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
+        start, problem = on_deep_stack(lark, compile_and_try)
+        if problem:
             raise RequestError(problem[:500])
-        return _Start(matcher, forced)
+        return start

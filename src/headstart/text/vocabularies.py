@@ -93,8 +93,8 @@ def _build(found: Files, config: Json) -> Vocabulary:
             f"{kind}_token": found.json(files.CONFIG).get(f"{kind}_token_id")
             for kind in ("bos", "eos")
         }
-        usual = {k: tokenizer.id_to_token(i) for k, i in ids.items() if type(i) is int and i >= 0}
-        named = {key: text for key, text in usual.items() if text} | named
+        texts = {k: tokenizer.id_to_token(i) for k, i in ids.items() if type(i) is int and i >= 0}
+        named = {key: text for key, text in texts.items() if text} | named
         return Vocabulary(tokenizer, named, [_named_tokens(config).get("eos_token", "")])
 
     if name == files.VOCABULARY:
