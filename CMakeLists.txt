@@ -19,6 +19,8 @@ find_package(Threads REQUIRED)
 add_library(core STATIC csrc/attention.cpp csrc/ceilings.cpp csrc/dispatch.cpp csrc/linear.cpp
                         csrc/memory.cpp csrc/plan.cpp csrc/pool.cpp csrc/sampler.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
+# These files are small, and most of their time to compile goes to the same standard headers.
+set_target_properties(core PROPERTIES UNITY_BUILD ON)
 
 # Compiles the kernels for one instruction set, with the flags that follow its name.
 function(add_isa name)
@@ -57,6 +59,7 @@ if(HEADSTART_KERNEL_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
   add_executable(kernel_tests ${test_sources})
   target_link_libraries(kernel_tests PRIVATE core)
+  set_target_properties(kernel_tests PROPERTIES UNITY_BUILD ON)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)

@@ -10,7 +10,9 @@ CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 serve: build
 	$(BIN)/headstart serve $(MODEL) $(ARGS)
 
-test: .venv/.test-tools build emulators
+test:
+	$(MAKE) --jobs 2 .venv/.test-tools emulators
+	$(MAKE) build
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 bench: .venv/.test-tools build

@@ -140,10 +140,14 @@ def log_softmax(logits):
     return torch.as_tensor(logits).double().log_softmax(-1).numpy()
 
 
-def reference_logprobs(model, tokens):
+def reference_logits(model, tokens):
     reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
-        return log_softmax(reference(torch.tensor([tokens])).logits[0])
+        return reference(torch.tensor([tokens])).logits[0]
+
+
+def reference_logprobs(model, tokens):
+    return log_softmax(reference_logits(model, tokens))
 
 
 def mean_kl(reference, logprobs):

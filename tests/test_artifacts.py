@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from checkpoints import log_softmax, mean_kl
 from serving import MESSAGES, assert_fails, run
 
 from headstart import LLM, ModelError, SettingsError, _native
-from headstart.checkpoint.base import Source
+from headstart.checkpoint import artifact
+from headstart.checkpoint.base import PackedMatrix, Source
+from headstart.checkpoint.files import Files
 from headstart.checkpoint.layouts import open_checkpoint
 from headstart.engine.compiling import compile_artifact
 from headstart.settings import Settings
@@ -136,3 +139,19 @@ def test_info_says_what_a_load_would_do_and_why(editable):
     with LLM(editable) as llm:
         assert (llm.context, llm._runner.weight_bytes) == (256, report["memory_bytes"]["weights"])
     assert b"option.dtype in serving.properties" in run("info", editable).stdout
+
+
+def test_compiling_holds_one_matrix_at_a_time(tiny, tmp_path):
+    alive = weakref.WeakSet()
+
+    class Memory(np.ndarray):
+        __hash__, __eq__ = object.__hash__, object.__eq__
+
+    def matrices():
+        for index in range(9):
+            assert len(alive) <= 1
+            alive.add(memory := np.zeros(64, np.uint8).view(Memory))
+            yield str(index), PackedMatrix("int8", 1, 1, False, memory)
+
+    artifact.write(tmp_path / "out", Files.find(tiny), [], matrices(), dtype="int8")
+    assert len(artifact.read(tmp_path / "out").matrices) == 9

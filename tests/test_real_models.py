@@ -1,9 +1,11 @@
 """The published checkpoints, against transformers and through the official client."""
 
+from statistics import fmean
+
 import layouts
 import pytest
 import transformers
-from checkpoints import PROSE, log_softmax, mean_kl, reference_logprobs
+from checkpoints import PROSE, log_softmax, mean_kl, reference_logits
 from deployments import DJL, STREAMING, chunks, torchserve, write_archive
 from serving import post, running_server
 
@@ -21,15 +23,21 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_quality(model, length, monkeypatch):
     tokens = transformers.AutoTokenizer.from_pretrained(model).encode(PROSE)[:length]
     assert len(tokens) == length
-    reference = reference_logprobs(model, tokens)
-    with LLM(model, dtype="fp32") as exact:
-        assert abs(log_softmax(exact.logits(tokens)) - reference).max() < 1e-3
-    # There are two int8 schemes. `portable` has the one that is used with VNNI.
-    supported = _native.supported_isas()
-    for isa in {supported[0], "avx2" if "vnni" in supported[0] else "portable"}:
-        monkeypatch.setenv("HEADSTART_ISA", isa)
-        with LLM(model) as quantized:
-            assert mean_kl(reference, log_softmax(quantized.logits(tokens))) < 0.005, isa
+    reference = reference_logits(model, tokens)
+
+    def by_blocks(measure, count, **settings):
+        """All the rows at once would be gigabytes in float64."""
+        with LLM(model, **settings) as llm:
+            logits = llm.logits(tokens[:count])
+        blocks = [slice(start, start + 20) for start in range(0, count, 20)]
+        return [measure(log_softmax(reference[rows]), log_softmax(logits[rows])) for rows in blocks]
+
+    assert max(by_blocks(lambda a, b: abs(a - b).max(), length, dtype="fp32")) < 1e-3
+    assert fmean(by_blocks(mean_kl, length)) < 0.005
+    # There are two int8 schemes. `portable` has the one that is used with VNNI, but is slow.
+    isa, count = ("avx2", length) if "vnni" in _native.supported_isas()[0] else ("portable", 1000)
+    monkeypatch.setenv("HEADSTART_ISA", isa)
+    assert fmean(by_blocks(mean_kl, count)) < 0.005
 
 
 def test_the_official_client_streams_the_answer_to_a_long_prompt():

@@ -109,7 +109,11 @@ def write(
                 name: _append(out, tensor.slabs()) | {"dtype": tensor.dtype, "shape": tensor.shape}
                 for name, tensor in tensors
             },
-            "matrices": {name: vars(each) | _append(out, [each.memory]) for name, each in matrices},
+            "matrices": {
+                # Validated at once, which drops the reference to its memory.
+                name: _Matrix.model_validate(vars(each) | _append(out, [each.memory]))
+                for name, each in matrices
+            },
         }
         place = _append(out, [_Index.model_validate(index).model_dump_json().encode()])
         out.seek(0)
