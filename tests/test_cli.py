@@ -4,9 +4,14 @@ import signal
 import socket
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 from serving import HEADSTART, assert_fails, run, running_server
+
+from headstart.cli.serve import _Handler
+from headstart.deployment.base import HandlerName
+from headstart.server.handlers.table import HANDLERS
 
 
 def test_help_imports_nothing_heavy():
@@ -86,3 +91,7 @@ def test_a_signal_lets_running_requests_finish(tiny, number):
         server.process.send_signal(number)
         assert list(chunks)[-1].choices[0].finish_reason == "length"
         assert server.process.wait(60) == 0
+
+
+def test_the_flag_offers_every_handler():
+    assert get_args(_Handler) == get_args(HandlerName) == tuple(HANDLERS)

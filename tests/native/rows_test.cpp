@@ -89,11 +89,11 @@ void test_draws(const Kernels& kernels, int vocabulary) {
   std::vector<double> ends = {0};
   for (float logit : logits) ends.push_back(ends.back() + std::exp((logit - top) * 0.5));
   for (double uniform : {0.0, 0.1, 0.5, 0.77, 1 - 0x1p-53}) {
-    const int token = draw_token(kernels, logits, top, {0.5f, 0, 1}, uniform);
+    const int token = draw_token(kernels, logits, top, {0.5f, 0, 1, 0}, uniform);
     const double share = (ends.at(token + 1) - ends[token]) / ends.back();
     expect(share > 0, "an impossible token was drawn");
     expect_near(ends[token] / ends.back() + share / 2, uniform, share / 2 + 1e-6, "draw");
-    expect(logits.at(draw_token(kernels, logits, top, {0.5f, 1, 0.9}, uniform)) == top, "top-k");
+    expect(logits.at(draw_token(kernels, logits, top, {0.5f, 1, 0.9, 0}, uniform)) == top, "top-k");
   }
 }
 

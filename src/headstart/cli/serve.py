@@ -9,6 +9,7 @@ from typer import Argument, BadParameter, Option
 
 from headstart.cli import daemon, options
 
+# Repeated here, so that --help need not import the layer that defines them.
 _Handler = Literal[
     "text", "text-json", "opt", "neuron-batching", "llama", "vllm", "djl-neuron", "lmi", "lmi-async"
 ]
