@@ -11,6 +11,7 @@ import struct
 import tarfile
 import tracemalloc
 import zipfile
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -18,12 +19,13 @@ import layouts
 import pytest
 import torch
 from deployments import CHAT, DJL, pack, write_archive
-from xxhash import xxh3_64_intdigest
+from safetensors.torch import save_file
 
 from headstart import LLM, HeadstartError, ModelError, SettingsError
 from headstart.checkpoint.distributed import read_distributed
 from headstart.checkpoint.files import Files
 from headstart.checkpoint.pickles import read_pickle
+from headstart.checkpoint.safetensors_files import read_safetensors
 from headstart.checkpoint.tensors import FLOAT_DTYPES
 from headstart.checkpoint.torch_files import read_state_dict
 from headstart.deployment.archives import unpack
@@ -110,6 +112,12 @@ def test_torchs_files(tmp_path, zipped):
     fuzz(path, lambda: read_all(read_state_dict(path)), 1500)
 
 
+def test_safetensors(tmp_path):
+    tensors = {"a": torch.ones(2, 3), "b": torch.ones(4).half(), "c": torch.tensor(1)}
+    save_file(tensors, path := tmp_path / "weights", {"format": "pt"})
+    fuzz(path, lambda: read_all(read_safetensors(path)), 600)
+
+
 def test_a_distributed_checkpoints_metadata(distributed, tmp_path):
     folder = shutil.copytree(distributed, tmp_path / "checkpoint")
     fuzz(folder / ".metadata", lambda: read_all(read_distributed(folder)), 150)
@@ -144,10 +152,7 @@ def test_an_artifact(tmp_path):
 
     def with_index(index):
         return (
-            data[:24]
-            + struct.pack("<QQ", len(index), xxh3_64_intdigest(index))
-            + data[40:start]
-            + index
+            data[:24] + struct.pack("<QQ", len(index), zlib.crc32(index)) + data[40:start] + index
         )
 
     def load():

@@ -6,14 +6,16 @@ docs/models.md describes the format. Every later release must open what this one
 import math
 import os
 import struct
+import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
 from pydantic import BaseModel, Field, ValidationError
-from xxhash import xxh3_64, xxh3_64_intdigest
 
+from headstart import machine
 from headstart.checkpoint.base import Checkpoint, PackedMatrix
 from headstart.checkpoint.files import Files
 from headstart.checkpoint.tensors import FLOAT_DTYPES, Extent, StoredTensor
@@ -61,10 +63,12 @@ class _Index(BaseModel):
 def read(path: Path) -> Checkpoint:
     whole = Extent.whole(path)
     index = _read_index(whole)
-    for name, blob in (index.files | index.tensors | index.matrices).items():
-        # Through a mapping of its own, so that what no request reads is not left in memory.
-        if blob.start + blob.size > whole.size or _checksum(path, blob) != blob.checksum:
-            raise damaged(path, f"{name} fails its checksum")
+    blobs = index.files | index.tensors | index.matrices
+    with ThreadPoolExecutor(machine.usable_cores()) as pool:
+        verdicts = pool.map(lambda blob: _is_intact(whole, blob), blobs.values())
+        for name, intact in zip(blobs, verdicts, strict=True):
+            if not intact:
+                raise damaged(path, f"{name} fails its checksum")
     for name, entry in index.tensors.items():
         if math.prod(entry.shape) * FLOAT_DTYPES[entry.dtype].itemsize != entry.size:
             raise damaged(path, f"{name} has the wrong size")
@@ -150,7 +154,7 @@ def _read_index(whole: Extent) -> _Index:
     if start + size != whole.size:
         raise damaged(path, f"it has {whole.size} bytes rather than {start + size}")
     index = Extent(path, start, size).array()
-    if xxh3_64_intdigest(index.data) != checksum:
+    if zlib.crc32(index.data) != checksum:
         raise damaged(path, "its index fails its checksum")
     try:
         return _Index.model_validate_json(index.tobytes())
@@ -158,17 +162,19 @@ def _read_index(whole: Extent) -> _Index:
         raise damaged(path, "its index is malformed") from None
 
 
-def _checksum(path: Path, blob: _Blob) -> int:
-    return xxh3_64_intdigest(Extent(path, blob.start, blob.size).array().data)
+def _is_intact(whole: Extent, blob: _Blob) -> bool:
+    # Through a mapping of its own, so that what no request reads is not left in memory.
+    own = Extent(whole.path, blob.start, blob.size)
+    return blob.start + blob.size <= whole.size and zlib.crc32(own.array().data) == blob.checksum
 
 
 def _append(out: BinaryIO, parts: Iterable[Any]) -> dict[str, object]:
     out.write(bytes(-out.tell() % _ALIGNMENT))
-    start, checksum = out.tell(), xxh3_64()
+    start, checksum = out.tell(), 0
     for part in parts:
         out.write(part)
-        checksum.update(part)
-    return {"start": start, "size": out.tell() - start, "checksum": checksum.intdigest()}
+        checksum = zlib.crc32(part, checksum)
+    return {"start": start, "size": out.tell() - start, "checksum": checksum}
 
 
 @contextmanager

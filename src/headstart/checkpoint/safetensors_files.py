@@ -1,34 +1,51 @@
-"""Files in the safetensors format."""
+"""Files in the safetensors format. Its library can only copy tensors out, and not in bf16."""
 
-import json
+import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from safetensors import SafetensorError, safe_open
+from pydantic import BaseModel, Field, TypeAdapter
+from pydantic_core import from_json
 
-from headstart.checkpoint.files import damaged, unreadable
-from headstart.checkpoint.tensors import Extent, StoredTensor
+from headstart.checkpoint.files import damaged
+from headstart.checkpoint.tensors import FLOAT_DTYPES, Extent, StoredTensor
 
 _DTYPES = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
+_LONGEST_HEADER = 100_000_000  # the format's own limit
+
+_Count = Annotated[int, Field(ge=0, lt=2**48)]
+
+
+class _Entry(BaseModel):
+    dtype: str
+    shape: tuple[_Count, ...] = Field(max_length=8)
+    data_offsets: tuple[_Count, _Count]
 
 
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
+    whole = Extent.whole(path)
+    header_size = int.from_bytes(Extent(path, 0, 8).array().tobytes(), "little")
+    if header_size > _LONGEST_HEADER:
+        raise damaged(path, "it does not start with a header")
     try:
-        # The library checks every shape and offset against the file, but can only copy tensors
-        # out, and not in bf16.
-        with path.open("rb") as file, safe_open(path, framework="numpy"):
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            data_start = file.tell()
-    except SafetensorError as error:
-        raise damaged(path, error) from None
-    except OSError as error:
-        raise unreadable(path, error) from None
-    header.pop("__metadata__", None)
+        header: Any = from_json(Extent(path, 8, header_size).array().tobytes())
+        if isinstance(header, dict):
+            header.pop("__metadata__", None)
+        entries = TypeAdapter(dict[str, _Entry]).validate_python(header)
+    except ValueError:
+        raise damaged(path, "its header is malformed") from None
 
-    def tensor(name: str, entry: dict[str, Any]) -> StoredTensor:
-        start, end = entry["data_offsets"]
-        dtype = _DTYPES.get(entry["dtype"], entry["dtype"])
-        extent = Extent(path, data_start + start, end - start)
-        return StoredTensor.at(extent, name, dtype, tuple(entry["shape"]))
-
-    return {name: tensor(name, entry) for name, entry in header.items()}
+    tensors, at = {}, 8 + header_size
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        start, end = (8 + header_size + offset for offset in entry.data_offsets)
+        dtype = _DTYPES.get(entry.dtype, entry.dtype)
+        holder = FLOAT_DTYPES.get(dtype)
+        if start != at or (
+            holder is not None and math.prod(entry.shape) * holder.itemsize != end - start
+        ):
+            raise damaged(path, f"{name} does not fit its place")
+        tensors[name] = StoredTensor.at(Extent(path, start, end - start), name, dtype, entry.shape)
+        at = end
+    if at != whole.size:
+        raise damaged(path, f"it has {whole.size} bytes rather than {at}")
+    return tensors

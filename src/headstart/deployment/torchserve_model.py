@@ -156,8 +156,8 @@ def _source(folder: Path, keys: Keys, keep_packed: Path | None) -> Source:
     if not model and not hub_ids:
         key, name = next(iter(named.items()), ("model_path", ""))
         raise ModelError(
-            f"There is no checkpoint in {(folder / name).absolute()}. Put one there, or name its folder as "
-            f"handler.{key} in {CONFIG}."
+            f"There is no checkpoint in {(folder / name).absolute()}. Put one there, "
+            f"or name its folder as handler.{key} in {CONFIG}."
         )
     return Source(
         model or hub_ids[0],
