@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.20)
 project(headstart LANGUAGES CXX)
 
 option(HEADSTART_KERNEL_TESTS "Build the kernel tests instead of the Python module" OFF)
-option(HEADSTART_EMULATED "Emulate every x86 intrinsic with SIMDe (for the kernel tests)" OFF)
+set(HEADSTART_EMULATED "" CACHE STRING
+    "For the kernel tests: all the x86 instruction sets that this processor lacks, to run on SIMDe")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -27,7 +28,7 @@ function(add_isa name)
   add_library(${name} OBJECT csrc/kernels/table.cpp)
   target_compile_definitions(${name} PRIVATE HEADSTART_ISA=${name}
                                              HEADSTART_ISA_HEADER="isa/${name}.h")
-  if(HEADSTART_EMULATED)
+  if(name IN_LIST HEADSTART_EMULATED)
     target_include_directories(${name} SYSTEM BEFORE PRIVATE tests/native/emulated)
   else()
     target_compile_options(${name} PRIVATE ${ARGN})

@@ -16,7 +16,7 @@ serve: build
 test:
 	$(MAKE) --jobs 2 .venv/.test-tools emulators
 	$(MAKE) build
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 bench: .venv/.test-tools build
 	$(BIN)/python benchmarks/compare.py $(MODEL) $(ARGS)

@@ -17,6 +17,11 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)  # its idle threads would spin on the other test process's core
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that neither test process is left to finish alone."""
+    items.sort(key=lambda item: not any(map(item.get_closest_marker, ("builds", "real_model"))))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny Llama, which no test may change."""

@@ -15,12 +15,17 @@ pytestmark = pytest.mark.builds
 
 ROOT = Path(__file__).parent.parent
 X86_ISAS = ["avx512_vnni", "avx512bw", "avx_vnni", "avx2"]
+# The sanitized build runs the sets that this processor lacks too, with SIMDe for their intrinsics.
+LACKING = set(X86_ISAS) - set(_native.supported_isas()) if platform.machine() == "x86_64" else set()
+EMULATED = LACKING if Path("/usr/include/simde").exists() else set()
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 RELEASE = "-DCMAKE_BUILD_TYPE=Release"
 BUILDS = {
     "release": [RELEASE],
-    "sanitized": [f"-DCMAKE_CXX_FLAGS=-Og {SANITIZERS}"],
-    "emulated": [f"-DCMAKE_CXX_FLAGS=-Og {SANITIZERS}", "-DHEADSTART_EMULATED=ON"],
+    "sanitized": [
+        f"-DCMAKE_CXX_FLAGS=-Og {SANITIZERS}",
+        f"-DHEADSTART_EMULATED={';'.join(sorted(EMULATED))}",
+    ],
     "arm": [
         RELEASE,
         "-DCMAKE_SYSTEM_NAME=Linux",
@@ -60,16 +65,16 @@ def isas_passed(*command):
 
 @pytest.mark.parametrize("name", ["release", "sanitized"])
 def test_every_instruction_set_of_this_processor(name):
-    assert isas_passed(build(name)) == set(_native.supported_isas())
+    supported = _native.supported_isas()
+    assert isas_passed(build(name), *supported) == set(supported)
 
 
 @on_x86
 def test_the_other_x86_instruction_sets_emulated():
-    missing = set(X86_ISAS) - set(_native.supported_isas())
-    if not missing:
+    if not LACKING:
         pytest.skip("this processor runs them all")
     need("/usr/include/simde")
-    assert isas_passed(build("emulated"), *missing) == missing
+    assert isas_passed(build("sanitized"), *LACKING) == LACKING
 
 
 @on_x86
@@ -93,6 +98,8 @@ def test_no_code_leaks_out_of_an_instruction_sets_namespace(name):
     assert objects
     for path in objects:
         isa = path.parents[2].stem
+        if name == "sanitized" and isa in EMULATED:  # compiled without any set's flags
+            continue
         symbols = run("nm", "--defined-only", "--extern-only", path).splitlines()
         functions = [line for line in symbols if line.split()[1] in "TW"]
         assert [line for line in functions if f"9headstart{len(isa)}{isa}" not in line] == []
