@@ -64,10 +64,9 @@ def warn_of_hardware(keys: Keys, *names: str) -> None:
         )
 
 
-def mention_neuron_files(*folders: Path) -> None:
+def mention_neuron_files(folder: Path) -> None:
     found = {
         path.name
-        for folder in folders
         for pattern in _NEURON_FILES
         for depth in ("", "*/")
         for path in folder.glob(depth + pattern)

@@ -23,6 +23,10 @@ class TokenLogprob:
         return token_name(self.token_bytes)
 
 
+def finite_logprob(entry: TokenLogprob) -> float:
+    return max(entry.logprob, -9999.0)  # JSON has no minus infinity
+
+
 def token_name(token_bytes: bytes) -> str:
     try:
         return token_bytes.decode()

@@ -16,7 +16,7 @@ Logits = NDArray[np.float32]
 LogitsProcessor = Callable[[list[int], Logits], ArrayLike]
 JsonSchema = Mapping[str, Any] | str | type[BaseModel]
 
-_Alternatives = Annotated[int, Field(ge=0, le=20)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Text = Annotated[str, Field(min_length=1)]
 
@@ -86,8 +86,8 @@ class SamplingParams(BaseModel):
 
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    logprobs: _Alternatives | None = None
-    prompt_logprobs: _Alternatives | None = None
+    logprobs: Alternatives | None = None
+    prompt_logprobs: Alternatives | None = None
 
     @property
     def constraints(self) -> list[str]:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from headstart.deployment.base import MAX_REQUEST_SIZE
 from headstart.server.openai.app import create_app
 from headstart.server.registry import Registry
 
 _GRACE_SECONDS = 25  # container runtimes send SIGKILL 30 s after SIGTERM
-_MAX_REQUEST_SIZE = {"TorchServe": 6_553_500, "DJL": 64 << 20}  # their own defaults
 
 
 def single_model_app(registry: Registry) -> ASGIApp:
@@ -24,7 +24,7 @@ def single_model_app(registry: Registry) -> ASGIApp:
 
     check_defaults(served)
     both = gates.beside_openai(Inference(registry, behaviour.protocol).app, create_app(registry))
-    return gates.observed(gates.limited(both, _MAX_REQUEST_SIZE[behaviour.protocol]), None)
+    return gates.observed(gates.limited(both, MAX_REQUEST_SIZE[behaviour.protocol]), None)
 
 
 def serve(apps: Mapping[socket.socket, ASGIApp], on_ready: Callable[[], None]) -> None:

@@ -22,6 +22,10 @@ class Registry:
     def defaults(self) -> list[Served]:
         return sorted(self._defaults.values(), key=lambda served: served.name)
 
+    @property
+    def healthy(self) -> bool:
+        return all(served.runner.healthy for served in self)
+
     def find(self, name: str | None, version: str | None = None) -> Served:
         """Without a name, the only model. Without a version, the default one."""
         models = self.defaults

@@ -3,15 +3,16 @@
 import json
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from headstart.deployment.base import Behaviour
 from headstart.engine.completion import Completion
 from headstart.engine.request import Request
 from headstart.errors import Fault, RequestError
-from headstart.sampling.logprobs import TokenLogprob
+from headstart.sampling.logprobs import TokenLogprob, finite_logprob
+from headstart.sampling.params import Alternatives
 from headstart.server.failures import first_problem
 from headstart.server.formats import Constrained
 from headstart.server.served import Served
@@ -62,7 +63,7 @@ class _TgiGrammar(BaseModel):
 class Extras(Constrained):
     """The optional fields that every handler takes."""
 
-    logprobs: bool | Annotated[int, Field(ge=0, le=20)] | None = None
+    logprobs: bool | Alternatives | None = None
     logits_processors: list[str] | None = None
     grammar: _TgiGrammar | None = None
 
@@ -162,7 +163,7 @@ def logprobs_of(piece: Completion) -> Json:
     """The field to add to a reply, if they were asked for."""
 
     def entry(token: TokenLogprob) -> Json:
-        return {"id": token.token_id, "text": token.token, "logprob": max(token.logprob, -9999.0)}
+        return {"id": token.token_id, "text": token.token, "logprob": finite_logprob(token)}
 
     if piece.logprobs is None:
         return {}

@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Annotated
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
 from headstart.engine.completion import Completion, join
-from headstart.sampling.logprobs import TokenLogprob
+from headstart.sampling.logprobs import TokenLogprob, finite_logprob
+from headstart.sampling.params import Alternatives
 from headstart.server.handlers.base import (
     EVENTS,
     JSON,
@@ -38,7 +38,7 @@ class _Parameters(Extras):
     return_full_text: bool | None = None
     details: bool | None = None
     decoder_input_details: bool | None = None
-    top_n_tokens: Annotated[int, Field(ge=0, le=20)] | None = None
+    top_n_tokens: Alternatives | None = None
 
     # These go to the engine under the names that they have here.
     temperature: float | None = None
@@ -186,7 +186,7 @@ class _Exchange:
         return [self._scored(other) for entry in piece.logprobs or () for other in entry.top]
 
     def _scored(self, entry: TokenLogprob) -> Json:
-        return self._token(entry.token_id, max(entry.logprob, -9999.0))
+        return self._token(entry.token_id, finite_logprob(entry))
 
     def _token(self, token_id: int, logprob: float | None) -> Json:
         token: Json = {

@@ -49,15 +49,11 @@ class Inference:
         ]
         self.app = Starlette(routes=routes, exception_handlers=errors.HANDLERS)
 
-    @property
-    def _healthy(self) -> bool:
-        return all(served.runner.healthy for served in self._registry)
-
     async def _ping(self, _: Request) -> Response:
-        status = {"status": "Healthy" if self._healthy else "Unhealthy"}
+        status = {"status": "Healthy" if self._registry.healthy else "Unhealthy"}
         by_model = {served.name: status for served in self._registry}
         return respond(
-            by_model if self._protocol == "DJL" else status, 200 if self._healthy else 500
+            by_model if self._protocol == "DJL" else status, 200 if self._registry.healthy else 500
         )
 
     async def _predict(self, request: Request) -> Response:
@@ -119,7 +115,8 @@ class Inference:
 
     async def _v2_health(self, request: Request) -> Response:
         return respond(
-            {request.url.path.rpartition("/")[2]: self._healthy}, 200 if self._healthy else 503
+            {request.url.path.rpartition("/")[2]: self._registry.healthy},
+            200 if self._registry.healthy else 503,
         )
 
     async def _v2_model(self, request: Request) -> Response:

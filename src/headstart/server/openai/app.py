@@ -13,7 +13,7 @@ def create_app(registry: Registry) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        return Response(status_code=200 if all(each.runner.healthy for each in registry) else 503)
+        return Response(status_code=200 if registry.healthy else 503)
 
     for module in (routes, readings, tokens):
         app.include_router(module.router, responses={"4XX": {"model": errors.ErrorBody}})

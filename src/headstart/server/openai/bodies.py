@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
 from headstart.engine.prompts import Prompt
 from headstart.errors import RequestError
-from headstart.sampling.params import SamplingParams
+from headstart.sampling.params import Alternatives, SamplingParams
 from headstart.server.formats import Constrained
 from headstart.text.conversation import Conversation, Tool
 
@@ -35,8 +35,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "json_schema": (),
     "regex": (),
 }
-
-_Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
 def _false_as_none(value: object) -> object:
@@ -85,7 +83,7 @@ class GenerationBody(Constrained, Body):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    prompt_logprobs: _Alternatives | None = None
+    prompt_logprobs: Alternatives | None = None
 
     def options(self) -> dict[str, object]:
         self.refuse_unsupported()
@@ -98,7 +96,7 @@ class GenerationBody(Constrained, Body):
 
 class CompletionBody(GenerationBody):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-    logprobs: Annotated[_Alternatives | None, BeforeValidator(_false_as_none)] = None
+    logprobs: Annotated[Alternatives | None, BeforeValidator(_false_as_none)] = None
     echo: bool | None = None
 
     def prompts(self) -> list[Any]:
@@ -136,7 +134,7 @@ class ChatBody(GenerationBody, _Templating):
     messages: list[ChatMessage]
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: bool | None = None
-    top_logprobs: _Alternatives | None = None
+    top_logprobs: Alternatives | None = None
 
     def prompts(self) -> list[Any]:
         return [self.conversation(self.messages)]

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from headstart.engine.completion import Completion
 from headstart.engine.prompts import Echo
-from headstart.sampling.logprobs import TokenLogprob, token_name
+from headstart.sampling.logprobs import TokenLogprob, finite_logprob, token_name
 from headstart.text.tools import ToolCall
 
 Json = dict[str, object]
@@ -47,7 +47,7 @@ class TextWording:
                 names[:0], offsets[:0] = map(token_name, echo.spellings), echo.offsets
             choice["logprobs"] = {
                 "tokens": names,
-                "token_logprobs": [entry and _finite(entry) for entry in entries],
+                "token_logprobs": [entry and finite_logprob(entry) for entry in entries],
                 "top_logprobs": [
                     entry and self._alternatives(name, entry)
                     for name, entry in zip(names, entries, strict=True)
@@ -63,8 +63,8 @@ class TextWording:
         """Of tokens that are spelt alike, such as `a` and the byte 0x61, the likeliest stands."""
         logprobs: dict[str, float] = {}
         for other in entry.top[: self._logprobs]:
-            logprobs.setdefault(other.token, _finite(other))
-        logprobs.setdefault(name, _finite(entry))
+            logprobs.setdefault(other.token, finite_logprob(other))
+        logprobs.setdefault(name, finite_logprob(entry))
         return logprobs
 
 
@@ -101,10 +101,6 @@ def _ending(answer: Completion) -> Json:
     return {"finish_reason": answer.finish_reason}
 
 
-def _finite(entry: TokenLogprob) -> float:
-    return max(entry.logprob, -9999.0)  # JSON has no minus infinity
-
-
 def _call(call: ToolCall) -> Json:
     """Clients concatenate every string of a stream, so the id and the name are sent only once."""
     if not call.id:
@@ -115,7 +111,11 @@ def _call(call: ToolCall) -> Json:
 
 def _chat_logprobs(answer: Completion) -> Json | None:
     def described(entry: TokenLogprob) -> Json:
-        return {"token": entry.token, "logprob": _finite(entry), "bytes": list(entry.token_bytes)}
+        return {
+            "token": entry.token,
+            "logprob": finite_logprob(entry),
+            "bytes": list(entry.token_bytes),
+        }
 
     if answer.logprobs is None:
         return None
@@ -132,7 +132,11 @@ def _prompt_logprobs(answer: Completion, alternatives: int | None) -> Json:
 
     def by_id(entry: TokenLogprob) -> Json:
         return {
-            str(e.token_id): {"logprob": _finite(e), "rank": e.rank, "decoded_token": e.token}
+            str(e.token_id): {
+                "logprob": finite_logprob(e),
+                "rank": e.rank,
+                "decoded_token": e.token,
+            }
             for e in (entry, *entry.top[:alternatives])
         }
 
