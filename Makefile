@@ -8,13 +8,13 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test bench lint format build emulators
+.PHONY: serve test bench lint format build kernel-tests
 
 serve: build
 	$(BIN)/headstart serve $(MODEL) $(ARGS)
 
 test:
-	$(MAKE) --jobs 2 .venv/.test-tools emulators
+	$(MAKE) --jobs 2 .venv/.test-tools kernel-tests
 	$(MAKE) build
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
@@ -42,9 +42,14 @@ $(BIN)/python:
 	$(BIN)/pip install --editable .
 	touch $@
 
-.venv/.test-tools: pyproject.toml | $(BIN)/python
+.venv/.test-tools: pyproject.toml | $(BIN)/cmake
 	$(BIN)/pip install --no-compile --editable '.[test]'
 	touch $@ .venv/.built
 
-emulators:
+$(BIN)/cmake: | $(BIN)/python
+	$(BIN)/pip install --no-compile cmake ninja
+
+# At a low priority, so that it takes only the time that pip leaves.
+kernel-tests: | $(BIN)/cmake
 	tests/native/install-emulators.sh
+	PATH="$(CURDIR)/$(BIN):$$PATH" nice $(BIN)/python tests/native/builds.py

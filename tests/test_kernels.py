@@ -1,41 +1,17 @@
 """Builds tests/native and runs it on every instruction set: natively, in qemu, or emulated."""
 
 import os
-import platform
 import shutil
-import subprocess
-from functools import cache
 from pathlib import Path
 
 import pytest
+from native.builds import ARM_COMPILER, EMULATED, LACKING, ON_X86, SIMDE, build, run
 
 from headstart import _native
 
 pytestmark = pytest.mark.builds
 
-ROOT = Path(__file__).parent.parent
-X86_ISAS = ["avx512_vnni", "avx512bw", "avx_vnni", "avx2"]
-# The sanitized build runs the sets that this processor lacks too, with SIMDe for their intrinsics.
-LACKING = set(X86_ISAS) - set(_native.supported_isas()) if platform.machine() == "x86_64" else set()
-EMULATED = LACKING if Path("/usr/include/simde").exists() else set()
-SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-RELEASE = "-DCMAKE_BUILD_TYPE=Release"
-BUILDS = {
-    "release": [RELEASE],
-    "sanitized": [
-        f"-DCMAKE_CXX_FLAGS=-Og {SANITIZERS}",
-        f"-DHEADSTART_EMULATED={';'.join(sorted(EMULATED))}",
-    ],
-    "arm": [
-        RELEASE,
-        "-DCMAKE_SYSTEM_NAME=Linux",
-        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
-        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
-        "-DCMAKE_EXE_LINKER_FLAGS=-static",
-    ],
-}
-
-on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 compiler")
+on_x86 = pytest.mark.skipif(not ON_X86, reason="needs an x86-64 compiler")
 
 
 def need(*tools):
@@ -43,20 +19,6 @@ def need(*tools):
         if not shutil.which(tool) and not Path(tool).exists():
             complain = pytest.fail if os.environ.get("CI") else pytest.skip
             complain(f"{tool} is missing; tests/native/install-emulators.sh names the packages")
-
-
-def run(*command):
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    return done.stdout
-
-
-@cache
-def build(name):
-    folder = ROOT / "build" / name
-    run("cmake", "-S", ROOT, "-B", folder, "-GNinja", "-DHEADSTART_KERNEL_TESTS=ON", *BUILDS[name])
-    run("cmake", "--build", folder)
-    return folder / "kernel_tests"
 
 
 def isas_passed(*command):
@@ -73,13 +35,13 @@ def test_every_instruction_set_of_this_processor(name):
 def test_the_other_x86_instruction_sets_emulated():
     if not LACKING:
         pytest.skip("this processor runs them all")
-    need("/usr/include/simde")
+    need(SIMDE)
     assert isas_passed(build("sanitized"), *LACKING) == LACKING
 
 
 @on_x86
 def test_arm_in_qemu():
-    need("qemu-aarch64", "aarch64-linux-gnu-g++")
+    need("qemu-aarch64", ARM_COMPILER)
     assert isas_passed("qemu-aarch64", "-cpu", "max", build("arm")) == {"neon_dotprod", "portable"}
     assert run("qemu-aarch64", "-cpu", "cortex-a53", build("arm"), "--list") == "portable\n"
 

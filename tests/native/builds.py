@@ -1,0 +1,60 @@
+"""The builds of the kernel tests. Run as a script, it makes those that it has the tools for.
+
+`make test` does that beside pip, which leaves a core idle for minutes.
+"""
+
+import platform
+import shutil
+import subprocess
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SIMDE = Path("/usr/include/simde")
+ARM_COMPILER = "aarch64-linux-gnu-g++"
+
+# Named as in /proc/cpuinfo.
+X86_ISAS = {"avx512_vnni", "avx512bw", "avx_vnni", "avx2"}
+ON_X86 = platform.machine() == "x86_64"
+LACKING = X86_ISAS - set(Path("/proc/cpuinfo").read_text().split()) if ON_X86 else set()
+# The sanitized build runs the sets that this processor lacks too, with SIMDe for their intrinsics.
+EMULATED = LACKING if SIMDE.exists() else set()
+
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+RELEASE = "-DCMAKE_BUILD_TYPE=Release"
+BUILDS = {
+    "release": [RELEASE],
+    "sanitized": [
+        f"-DCMAKE_CXX_FLAGS=-Og {SANITIZERS}",
+        f"-DHEADSTART_EMULATED={';'.join(sorted(EMULATED))}",
+    ],
+    "arm": [
+        RELEASE,
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+    ],
+}
+
+
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@cache
+def build(name):
+    folder = ROOT / "build" / name
+    run("cmake", "-S", ROOT, "-B", folder, "-GNinja", "-DHEADSTART_KERNEL_TESTS=ON", *BUILDS[name])
+    run("cmake", "--build", folder)
+    return folder / "kernel_tests"
+
+
+if __name__ == "__main__":
+    for name in BUILDS:
+        if name != "arm" or shutil.which(ARM_COMPILER):
+            with suppress(AssertionError):  # the tests will try again, and report it
+                build(name)
