@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -86,6 +87,29 @@ class HttpSubject:
         bodies = [options | {"prompt": self.corpus.spell(prompt)} for prompt in prompts]
         with ThreadPoolExecutor(len(bodies)) as pool:
             return list(pool.map(self.time, bodies))
+
+    @contextmanager
+    def following(self, body: dict[str, Any]) -> Iterator[list[float]]:
+        """Reads a stream in the background, into a list of the times at which pieces came."""
+        arrivals, enough = [], threading.Event()
+
+        def follow() -> None:
+            streamed = body | {"model": self.model, "stream": True}
+            with _exchange(self.url, "/v1/completions", streamed) as response:
+                for line in response:
+                    if line.startswith(b"data: {"):
+                        arrivals.append(time.perf_counter())
+                    if enough.is_set():
+                        return
+            sys.exit("The stream ended too early.")
+
+        with ThreadPoolExecutor(1) as pool:
+            reader = pool.submit(follow)
+            try:
+                yield arrivals
+            finally:
+                enough.set()
+            reader.result()
 
     def time(self, body: dict[str, Any], path: str = "/v1/completions") -> Timing:
         body |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}

@@ -263,12 +263,6 @@ PagedAttention::PagedAttention(Runtime& runtime, const AttentionShape& shape, in
   }
 }
 
-void PagedAttention::copy_page(int source, int target) {
-  require(std::min(source, target) >= 0 && std::max(source, target) < pages_ && source != target,
-          "a page is out of range");
-  std::memcpy(page_at(target), page_at(source), page_bytes_);
-}
-
 void PagedAttention::check(const Batch& batch) const {
   const size_t sequences = batch.lengths.size();
   require(batch.row_starts.size() == sequences + 1 && batch.page_starts.size() == sequences + 1 &&

@@ -28,7 +28,6 @@ class PagedAttention {
   static size_t page_bytes(const Runtime& runtime, const AttentionShape& shape);
   std::span<byte> memory() const { return {store_.data(), pages_ * page_bytes_}; }
   int query_width() const { return shape_.heads * shape_.head_size; }
-  void copy_page(int source, int target);
 
   // Throws unless the batch stays within the store.
   void check(const Batch& batch) const;

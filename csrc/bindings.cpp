@@ -138,7 +138,13 @@ void bind_plan(nb::module_& m) {
                                   self.vocabulary()});
           },
           "first_row"_a, "out"_a.noconvert())
-      .def("copy_page", &Plan::copy_page, "source"_a, "target"_a)
+      .def(
+          "pages",
+          [](Plan& self) {
+            return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(self.pages().data(),
+                                                                {self.pages().size()});
+          },
+          nb::rv_policy::reference_internal)
       .def("take_profile", &Plan::take_profile, WithoutGil());
 }
 

@@ -39,7 +39,7 @@ class Plan {
   void step(const Batch& batch);
   // Logits for some of the last step's output rows. `out.stride` must cover whole blocks.
   void head(int first_row, const Rows& out);
-  void copy_page(int source, int target) { attention_.copy_page(source, target); }
+  std::span<byte> pages() const { return attention_.memory(); }
 
   int vocabulary() const { return head_ ? head_->matrix.outputs() : 0; }
   // Seconds spent in each kind of op since the last call.

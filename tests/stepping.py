@@ -3,6 +3,8 @@
 import itertools
 
 from headstart.backends.cpu.backend import CpuBackend
+from headstart.engine.engine import Engine
+from headstart.engine.pager import Pager
 
 
 def record_steps(monkeypatch):
@@ -13,14 +15,31 @@ def record_steps(monkeypatch):
 
 
 class ScriptedBudget:
+    """Each step reads the next of `sizes` prompt tokens, and goes to disk twice at most."""
+
     def __init__(self, sizes):
         self.sizes = itertools.cycle(sizes)
 
-    def prompt_tokens(self, streams):
-        return next(self.sizes)
+    def allow(self, streams, *, background):
+        self.tokens, self.reads = next(self.sizes), 2
+        return self
 
-    def record(self, tokens, seconds):
+    def has_time(self):
+        self.reads -= 1
+        return self.reads >= 0
+
+    def grant(self, request):
+        count = min(request.pending, self.tokens)
+        self.tokens -= count
+        return count
+
+    def record(self, work, seconds):
         pass
+
+
+def scripted_engine(backend, chunks, max_batch=256, prefix_cache=True, **options):
+    pager = Pager(backend, prefix_cache=prefix_cache, **options)
+    return Engine(backend, pager, ScriptedBudget(chunks), max_batch)
 
 
 def reciting(script):

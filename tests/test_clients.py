@@ -88,6 +88,7 @@ VALID = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3},
     "/v1/logits": {"prompt": "a"},
     "/v1/score": {"prompt": "a", "continuations": ["b"]},
+    "/v1/prefill": {"prompt": "a"},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [VOCAB - 1]},
 }

@@ -168,7 +168,7 @@ def test_an_answer_is_the_same_alone_or_batched_cached_and_drafted(tiny, llm):
     for _ in range(2):
         answers = llm.generate(prompts, **options)
         assert [(a.text, a.logprobs) for a in answers] == [(e.text, e.logprobs) for e in expected]
-    assert answers[0].cached_tokens == 192
+    assert answers[0].cached_tokens == 199
 
 
 def test_forced_tokens_are_read_as_one_chunk_and_scored_like_any_other(tiny, monkeypatch):

@@ -105,7 +105,7 @@ def test_a_client_that_leaves_is_dropped_within_a_step(served, monkeypatch, path
     begun = len(steps)
     permits.release(9999)
     wait_until(lambda: not scheduler.running and not scheduler.waiting)
-    wait_until(lambda: served.engine.pool.available == served.engine.pool.pages)
+    wait_until(lambda: served.engine.pager.pool.available == served.engine.pager.pool.pages)
     assert len(steps) == begun
 
 

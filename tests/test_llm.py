@@ -59,7 +59,7 @@ def test_logits_cover_every_token_even_of_a_cached_prompt(llm):
     prompt = random_tokens(200, seed=9)
     cold = llm.logits(np.array(prompt))
     assert (cold.shape, cold.dtype) == ((200, VOCAB), np.float32)
-    assert llm.generate(prompt, max_tokens=1).cached_tokens == 192
+    assert llm.generate(prompt, max_tokens=1).cached_tokens == 199
     assert np.array_equal(llm.logits(prompt), cold)
 
 
@@ -231,7 +231,7 @@ def test_closing_or_dropping_a_stream_frees_its_pages_within_a_step(tiny, gate, 
         gate.release(999)
         llm.generate("b", max_tokens=5)
         assert len(request.tokens) <= length + 1
-        assert engine.pool.available == engine.pool.pages
+        assert engine.pager.pool.available == engine.pager.pool.pages
 
 
 def test_a_cancelled_task_frees_its_pages(tiny, gate):

@@ -34,7 +34,7 @@ def test_prompt_logprobs_equal_those_of_transformers_cached_or_not(exact, tiny):
         assert entry.rank == pytest.approx(1 + (row > row[token]).sum(), abs=1)
         assert [other.logprob for other in entry.top] == pytest.approx(np.sort(row)[:-3:-1], 1e-4)
 
-    assert exact.generate(PROMPT, max_tokens=1).cached_tokens == 128
+    assert exact.generate(PROMPT, max_tokens=1).cached_tokens == 149
     first, *rest = exact.stream(PROMPT, max_tokens=3, prompt_logprobs=2, ignore_eos=True)
     assert first.prompt_logprobs == cold.prompt_logprobs
     assert [piece.prompt_logprobs for piece in rest] == [None, None]
@@ -123,7 +123,7 @@ def test_logits_over_http_in_each_form(server, llm):
 
     chosen = post(server, "/v1/logits", prompt=PROMPT, positions=[130, -1], token_ids=[9, 2])
     assert chosen["logits"] == whole[np.ix_([130, -1], [9, 2])].tolist()
-    assert chosen["usage"]["prompt_tokens_details"]["cached_tokens"] == 128
+    assert chosen["usage"]["prompt_tokens_details"]["cached_tokens"] == 130
 
     top = post(server, "/v1/logits", prompt=PROMPT, positions=[0, 5], top=30)
     assert top["token_ids"] == np.argsort(-whole[[0, 5]])[:, :30].tolist()

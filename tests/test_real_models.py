@@ -58,7 +58,7 @@ def test_the_official_client_streams_the_answer_to_a_long_prompt():
     assert last.usage.prompt_tokens == len(expected) > 3000
     assert last.usage.prompt_tokens_details.cached_tokens == 0
     assert again.choices[0].message.content == text
-    assert again.usage.prompt_tokens_details.cached_tokens >= len(expected) - 64
+    assert again.usage.prompt_tokens_details.cached_tokens == len(expected) - 1
 
 
 def test_the_streaming_deployment(tmp_path):

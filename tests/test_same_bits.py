@@ -7,14 +7,12 @@ import checkpoints
 import numpy as np
 import pytest
 from checkpoints import random_tokens
-from stepping import ScriptedBudget
+from stepping import scripted_engine
 from transformers import Qwen3Config
 
 from headstart import _native
 from headstart.checkpoint.base import Source
-from headstart.engine.engine import Engine
 from headstart.engine.loading import load
-from headstart.engine.request import share_prefix
 from headstart.settings import Settings
 
 PROMPT = random_tokens(500)  # its answer crosses a page and a segment boundary
@@ -27,7 +25,7 @@ MODELS = {"qwen3": checkpoints.llama(Qwen3Config, **WINDOW), "gpt2": checkpoints
 class Bench:
     def __init__(self, folder, chunks=(1024,), **settings):
         _, self.intake, backend = load(Source(str(folder)), Settings(speculation=False, **settings))
-        self.engine = Engine(backend, ScriptedBudget(chunks), prefix_cache=True)
+        self.engine = scripted_engine(backend, chunks)
 
     def add(self, prompt, *, prompt_logits=False, **options):
         """Returns the request, and a dict that will hold its logits by position."""
@@ -109,7 +107,7 @@ def test_from_the_prefix_cache(case):
     bench = case.make()
     bench.add(PROMPT[:330] + random_tokens(100, seed=1))
     bench.finish()
-    for cached_tokens in (320, 448):
+    for cached_tokens in (330, 499):
         request, rows = bench.add(PROMPT)
         bench.finish()
         assert request.cached_tokens == cached_tokens
@@ -119,9 +117,8 @@ def test_from_the_prefix_cache(case):
 @pytest.mark.parametrize("shared", [1, 320, 499])
 def test_branched_off_a_shared_prefix(case, shared):
     bench = case.make(chunks=(200,))
-    leader, _ = bench.add(PROMPT[:shared] + random_tokens(30, seed=1))
+    bench.add(PROMPT[:shared] + random_tokens(30, seed=1))
     request, rows = bench.add(PROMPT)
-    share_prefix([leader, request], shared)
     bench.finish()
     case.check(request, rows)
 
@@ -154,5 +151,5 @@ def test_drafted_rightly_and_wrongly(case):
     # Pages that held wrong guesses for a while were published only once they were right.
     follower, rows = bench.add(request.tokens[:580], max_tokens=10, temperature=0)
     bench.finish()
-    assert follower.cached_tokens == 576
+    assert follower.cached_tokens == 579
     assert np.array_equal(rows[579], case.logits[579])

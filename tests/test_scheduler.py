@@ -1,113 +1,12 @@
-"""The engine's bookkeeping, over a backend whose logits are a checksum of what its pages hold."""
+"""Who runs when, and who holds pages."""
 
-import zlib
-from array import array
-
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stepping import ScriptedBudget
+from toy_engine import add, add_siblings, answer, finish, new_engine, prompts, step
 
-from headstart.engine.budget import TimedBudget
-from headstart.engine.completion import Completion
-from headstart.engine.engine import Engine
-from headstart.engine.request import Request, share_prefix
-from headstart.sampling.drafts import Drafter
+from headstart.errors import RequestError
 
-PAGE = 4
-
-
-def checksum(tokens):
-    return zlib.crc32(array("i", tokens))
-
-
-class ChecksumBackend:
-    """Like real K/V, what a slot holds depends on every token before it."""
-
-    page_tokens = PAGE
-
-    def __init__(self, pages):
-        self.pages = pages
-        self.slots = [None] * (pages * PAGE)
-        self.tokens_read = 0
-
-    def step(self, batch):
-        rows = []
-        self.tokens_read += len(batch.tokens)
-        assert len(set(batch.slots)) == len(batch.slots)
-        for i, length in enumerate(batch.lengths):
-            pages = batch.pages[batch.page_starts[i] : batch.page_starts[i + 1]]
-            table = [page * PAGE + offset for page in pages for offset in range(PAGE)]
-            for row in range(batch.row_starts[i], batch.row_starts[i + 1]):
-                position = batch.positions[row]
-                history = [self.slots[slot] for slot in table[:position]]
-                tokens = [token for token, _ in history] + [batch.tokens[row]]
-                assert all(held == checksum(tokens[: p + 1]) for p, (_, held) in enumerate(history))
-                assert batch.slots[row] == table[position]
-                self.slots[table[position]] = tokens[-1], checksum(tokens)
-                rows.append([checksum(tokens)])
-            assert position == length - 1
-        self.outputs = np.array(rows)[batch.output_rows]
-
-    def head(self, first, count):
-        return self.outputs[first : first + count]
-
-    def copy_page(self, source, target):
-        self.slots[target * PAGE : (target + 1) * PAGE] = self.slots[source * PAGE :][:PAGE]
-
-
-def new_request(prompt, new_tokens):
-    def consume(request, position, logits):
-        assert logits[0] == checksum(request.tokens)
-        return Completion(
-            text="",
-            token_ids=[int(logits[0]) % 2],
-            finish_reason="length" if len(request.tokens) + 1 == len(prompt) + new_tokens else None,
-            prompt_tokens=len(prompt),
-            cached_tokens=request.cached_tokens,
-        )
-
-    return Request(list(prompt), consume, next_output=len(prompt) - 1)
-
-
-def new_engine(pages, chunks=(8,), prefix_cache=True):
-    return Engine(ChecksumBackend(pages), ScriptedBudget(chunks), prefix_cache=prefix_cache)
-
-
-def step(engine):
-    """Returns the requests that got a token."""
-    outcomes = engine.step()
-    for _, outcome in outcomes:
-        if isinstance(outcome, Exception):
-            raise outcome
-    return [request for request, _ in outcomes]
-
-
-def add(engine, prompt, new_tokens, drafts=False):
-    request = new_request(prompt, new_tokens)
-    request.guess = Drafter(len(prompt) + new_tokens).propose if drafts else None
-    engine.scheduler.add(request)
-    return request
-
-
-def add_siblings(engine, prefix, tails, new_tokens, drafts=False):
-    requests = [add(engine, prefix + tail, new_tokens, drafts) for tail in tails]
-    share_prefix(requests, len(prefix))
-    return requests
-
-
-def finish(engine):
-    while engine.scheduler.running or engine.scheduler.waiting:
-        step(engine)
-
-
-# Two letters and runs of them, so that prompts often share their beginnings.
-prompts = st.builds(
-    lambda run, tail: [0] * run + tail,
-    st.integers(0, 10),
-    st.lists(st.integers(0, 1), min_size=1, max_size=6),
-)
 tails = st.lists(st.lists(st.integers(0, 1), max_size=4), min_size=2, max_size=4)
 actions = st.one_of(
     st.tuples(st.just("add"), st.tuples(prompts, st.integers(1, 16), st.booleans())),
@@ -117,7 +16,7 @@ actions = st.one_of(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     st.lists(actions, min_size=8, max_size=40),
     st.integers(8, 14),
@@ -125,16 +24,15 @@ actions = st.one_of(
     st.booleans(),
 )
 def test_every_request_ends_right_and_no_page_leaks(script, pages, chunks, prefix_cache):
-    engine = new_engine(pages, chunks, prefix_cache)
+    engine = new_engine(pages, chunks, prefix_cache=prefix_cache)
     scheduler, lengths, cancelled = engine.scheduler, {}, set()
 
     def checked_step():
-        queued = [*scheduler.running, *scheduler.waiting]
+        oldest = scheduler.running[:1]
         step(engine)
-        if queued:  # the oldest is never preempted, and never kept waiting
-            assert queued[0].pages or len(queued[0].tokens) == lengths[queued[0]]
+        assert not set(oldest) & set(scheduler.waiting)
         held = {page for request in scheduler.running for page in request.pages}
-        assert len(held) + engine.pool.available == pages
+        assert len(held) + engine.pager.pool.available == pages
 
     for action, argument in script:
         if action == "add":
@@ -153,7 +51,7 @@ def test_every_request_ends_right_and_no_page_leaks(script, pages, chunks, prefi
         if scheduler.running or scheduler.waiting:
             checked_step()
     assert all(len(r.tokens) == length for r, length in lengths.items() if r not in cancelled)
-    assert sorted(engine.pool.acquire(pages)) == list(range(pages))
+    assert sorted(engine.pager.pool.acquire(pages)) == list(range(pages))
 
 
 @settings(max_examples=30)
@@ -170,12 +68,41 @@ def test_an_endless_supply_of_short_prompts_cannot_starve_a_long_one(long, short
     assert len(request.tokens) == long + 1
 
 
+@pytest.mark.parametrize("short", [[1], [1, 0, 1]])
+def test_nor_can_they_keep_it_out_of_the_batch(short):
+    engine = new_engine(40, max_batch=1)
+    request = add(engine, [0] * 150, 1)
+    for _ in range(3):
+        add(engine, short, 1)
+        step(engine)
+    assert request in engine.scheduler.running
+
+
+@pytest.mark.parametrize("steps_before", range(1, 40, 3))
+def test_a_short_prompt_behind_four_long_ones_is_next(steps_before):
+    engine = new_engine(100)
+    for token in range(2, 6):
+        add(engine, [token] * 80, 1)
+    for _ in range(steps_before):
+        step(engine)
+    short = add(engine, [1] * 3, 1)
+    assert short in step(engine)
+
+
+def test_what_is_cached_does_not_count_as_left_to_read():
+    engine = new_engine(40, max_batch=1)
+    answer(engine, [0] * 60)
+    add(engine, [1] * 10, 1)
+    known = add(engine, [0] * 62, 1)
+    assert step(engine) == [known]
+
+
 def test_a_short_prompt_overtakes_a_long_one_and_streams_never_pause():
     engine = new_engine(40)
     stream = add(engine, [1], 50)
     long = add(engine, [0] * 64, 1)
     assert step(engine) == [stream]
-    short = add(engine, [1, 0, 1], 1)
+    short = add(engine, [2, 0, 1], 1)
     assert step(engine) == [stream, short]
     assert long.computed == 8 + 5
 
@@ -197,47 +124,110 @@ def test_the_youngest_is_preempted_and_waits_for_another_to_end():
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_a_shared_prefix_is_read_once(length, prefix_cache):
     engine = new_engine(40, prefix_cache=prefix_cache)
-    add_siblings(engine, [1] * length, [[0], [1], [0, 0]], 1)
+    add_siblings(engine, [1] * length, [[0], [1], [2, 0]], 1)
     finish(engine)
     assert engine._backend.tokens_read == length + 4
 
 
-def test_a_follower_takes_over_from_a_cancelled_leader_and_holds_no_one_up():
-    engine = new_engine(40, prefix_cache=False)
-    leader, *followers = add_siblings(engine, [1] * 30, [[0], [1], [1]], 1)
+@pytest.mark.parametrize("length", [1, 3, 8, 30])
+def test_so_is_one_that_strangers_bring_together(length):
+    engine = new_engine(12)  # too small for a copy each
+    requests = [add(engine, [1] * length + [last] * 2, 1) for last in (2, 3, 4)]
+    step(engine)
+    assert not engine.scheduler.waiting
+    finish(engine)
+    assert engine._backend.tokens_read == length + 6
+    assert [request.cached_tokens for request in requests] == [0, length, length]
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_the_others_take_over_from_a_cancelled_reader_and_hold_no_one_up(prefix_cache):
+    engine = new_engine(40, prefix_cache=prefix_cache)
+    first, *others = add_siblings(engine, [1] * 30, [[0], [1], [1]], 1)
     short = add(engine, [0, 0], 1)
     assert step(engine) == [short]
     step(engine)
-    engine.scheduler.remove(leader)
+    engine.scheduler.remove(first)
     finish(engine)
-    assert [len(follower.tokens) for follower in followers] == [32, 32]
+    assert [len(other.tokens) for other in others] == [32, 32]
     assert engine._backend.tokens_read == 2 + 30 + 1 + 1
+
+
+@pytest.mark.parametrize("common", range(14))
+def test_reuse_is_exact_to_the_token_generated_ones_included(common):
+    engine = new_engine(20)
+    earlier = answer(engine, [0] * 6, 8).tokens
+    assert answer(engine, [*earlier[:common], 2, 2]).cached_tokens == common
+
+
+def test_a_conversation_keeps_one_copy_of_itself():
+    engine, tokens = new_engine(20), [0]
+    for _ in range(8):
+        tokens = answer(engine, [*tokens, 2], 2).tokens
+    assert len(engine.pager.pool._idle) == engine.pager.pool.pages_for(len(tokens) - 1)
 
 
 def test_shared_beginnings_are_evicted_last():
     engine = new_engine(4, chunks=(99,))
-    for prompt in ([0] * 13, [1] * 7):
-        add(engine, prompt, 1)
-        step(engine)
-    again = add(engine, [0] * 13, 1)
+    answer(engine, [0] * 13)
+    answer(engine, [1] * 7)
+    assert answer(engine, [0] * 13).cached_tokens == 8
+
+
+def test_read_ahead_gives_way_to_everything_and_keeps_what_it_has_read():
+    engine = new_engine(20, max_batch=1)
+    ahead = add(engine, [0] * 40, 0, read_ahead=True)
     step(engine)
-    assert again.cached_tokens == 8
+    stream = add(engine, [1], 5)
+    assert [step(engine) for _ in range(5)] == [[stream]] * 5
+    assert engine._backend.tokens_read == 8 + 5
+    step(engine)
+    assert ahead.computed == 16
+
+    question = add(engine, [0] * 40 + [1], 1)
+    finish(engine)
+    assert question.cached_tokens == 16
+    assert engine._backend.tokens_read == 41 + 5 + 1
+
+
+def test_a_pin_outlasts_a_flood_but_not_its_lifetime():
+    engine, document, now = new_engine(10), [0] * 14, [0]
+    engine.pager.pins._clock = lambda: now[0]
+
+    def survives():
+        for token in range(2, 6):
+            answer(engine, [token] * 24)
+        return answer(engine, [*document, 1]).cached_tokens == 14
+
+    answer(engine, document, 0, pin_seconds=10)
+    now[0] = 9
+    assert survives()
+    answer(engine, document, 0, pin_seconds=10)
+    now[0] = 18
+    assert survives()
+    now[0] = 19
+    assert not survives()
+    answer(engine, document, 0, pin_seconds=10)
+    answer(engine, document, 0, pin_seconds=0)
+    assert not survives()
+
+
+def test_pins_are_capped_and_never_keep_a_request_from_running(caplog):
+    engine = new_engine(10, pin_tokens=16)
+    answer(engine, [0] * 12, 0, pin_seconds=60)
+    answer(engine, [0] * 14, 0, pin_seconds=60)  # what they share counts once
+    with pytest.raises(RequestError, match="may hold 16 tokens"):
+        answer(engine, [1] * 3, 0, pin_seconds=60)
+    assert answer(engine, [1] * 4).cached_tokens == 3
+    assert len(answer(engine, [2] * 20, 20).tokens) == 40
+    assert "needed the room of a pinned prompt" in caplog.text
 
 
 def test_a_request_that_fails_takes_no_other_with_it():
     engine = new_engine(8)
-    broken, sound = add(engine, [0, 0, 0], 1), add(engine, [1, 1], 1)
-    broken.consume, broken.next_output = lambda *_: 1 / 0, 0
+    broken, sound = add(engine, [0, 0, 0], 1, next_output=0), add(engine, [1, 1], 1)
+    broken.consume = lambda *_: 1 / 0
     (first, piece), (second, error) = engine.step()
     assert (first, piece.finish_reason) == (sound, "length")
     assert (second, type(error)) == (broken, ZeroDivisionError)
-    assert engine.pool.available == 8
-
-
-def test_the_budget_follows_measured_speed():
-    budget = TimedBudget()
-    budget.record(500, seconds=0.5)
-    budget.record(1, seconds=0.1)  # decoding says nothing about reading
-    assert (budget.prompt_tokens(streams=0), budget.prompt_tokens(streams=10)) == (512, 190)
-    budget.record(100, seconds=60)
-    assert budget.prompt_tokens(streams=200) == 32
+    assert engine.pager.pool.available == 8

@@ -126,7 +126,7 @@ def test_cached_tokens_are_reported(server, tiny):
         replies = [complete(running, random_tokens(200, seed=3), max_tokens=1) for _ in range(2)]
         return [reply.usage.prompt_tokens_details.cached_tokens for reply in replies]
 
-    assert cached_twice(server) == [0, 192]
+    assert cached_twice(server) == [0, 199]
     with running_server(tiny, "--no-prefix-cache") as uncached:
         assert cached_twice(uncached) == [0, 0]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from headstart.errors import EngineError, HeadstartError, ModelError, RequestError, SettingsError
 
 if TYPE_CHECKING:
-    from headstart.engine.completion import Completion
+    from headstart.engine.completion import Completion, Progress, Timings
     from headstart.llm import LLM, AsyncLLM
     from headstart.sampling.logprobs import TokenLogprob
     from headstart.text.tools import ToolCall
@@ -21,8 +21,10 @@ __all__ = [
     "EngineError",
     "HeadstartError",
     "ModelError",
+    "Progress",
     "RequestError",
     "SettingsError",
+    "Timings",
     "TokenLogprob",
     "ToolCall",
 ]
@@ -32,6 +34,8 @@ _HOMES = {
     "LLM": "llm",
     "AsyncLLM": "llm",
     "Completion": "engine.completion",
+    "Progress": "engine.completion",
+    "Timings": "engine.completion",
     "TokenLogprob": "sampling.logprobs",
     "ToolCall": "text.tools",
 }

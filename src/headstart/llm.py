@@ -5,34 +5,41 @@ from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapp
 from contextlib import aclosing, closing
 from functools import partial
 from numbers import Integral
-from typing import Any, Literal, Self, TypeVar, Unpack, overload
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 from pydantic import BaseModel
 
+from headstart.cache.addresses import Tenant
 from headstart.deployment.opening import open_deployment
 from headstart.engine.completion import Completion
 from headstart.engine.prompts import Prompt, as_conversation
+from headstart.engine.read_ahead import read_ahead
 from headstart.engine.readings import Continuation, LogitsReading, scoring
 from headstart.engine.request import Request
-from headstart.engine.runner import Runner
+from headstart.engine.runner import OnProgress, Runner
 from headstart.errors import RequestError
-from headstart.sampling.params import Logits, SamplingOptions
+from headstart.sampling.params import Logits, SamplingOptions, SamplingParams
 from headstart.settings import Settings, SettingsOptions
 from headstart.text.conversation import Conversation, Message
+from headstart.validation import checked
 
 __all__ = ["LLM", "AsyncLLM"]
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
-class ChatOptions(SamplingOptions, total=False):
+class TemplateOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["none", "auto", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
+
+
+class ChatOptions(SamplingOptions, TemplateOptions):
+    pass
 
 
 class _Loaded:
@@ -79,6 +86,15 @@ class _Loaded:
     def _requests(self, prompts: Any, options: Mapping[str, object]) -> list[Request]:
         return [self._request(p, options) for p in ([prompts] if _is_one(prompts) else prompts)]
 
+    def _read_ahead(
+        self, prompt: Prompt, salt: str | None, pin_seconds: float | None, options: TemplateOptions
+    ) -> Request:
+        rest: dict[str, object] = dict(options)
+        source = Conversation.take_from(rest, prompt) if as_conversation(prompt) else prompt
+        if unknown := [name for name, value in rest.items() if value is not None]:
+            raise RequestError(f"{unknown[0]} is no option here. Leave it out.", unknown[0])
+        return read_ahead(self._runner, source, _tenant(salt), pin_seconds)
+
 
 class LLM(_Loaded):
     """A loaded model. Calls from any number of threads are batched together.
@@ -102,10 +118,12 @@ class LLM(_Loaded):
         return answers[0] if _is_one(prompt) else answers
 
     def stream(
-        self, prompt: Prompt, **options: Unpack[ChatOptions]
+        self, prompt: Prompt, *, on_progress: OnProgress = None, **options: Unpack[ChatOptions]
     ) -> Generator[Completion, None, None]:
         """Yield a piece for each token. Closing or dropping the iterator cancels the request."""
-        return self._stream(self._request(prompt, options))  # refuses now, not at `next`
+        return self._stream(
+            self._request(prompt, options), on_progress
+        )  # refuses now, not at `next`
 
     @overload
     def chat(
@@ -137,20 +155,44 @@ class LLM(_Loaded):
         *,
         positions: Iterable[int] | None = None,
         token_ids: Iterable[int] | None = None,
+        cache_salt: str | None = None,
     ) -> Logits:
         """Raw logits [positions, token_ids], by default all. Position i predicts token i + 1."""
-        reading = LogitsReading(self._runner.prompts, prompt, positions, token_ids)
+        reading = LogitsReading(
+            self._runner.prompts, prompt, _tenant(cache_salt), positions, token_ids
+        )
         self._runner.complete(reading.start())
         return reading.logits
 
-    def score(self, prompt: Prompt, continuations: Sequence[Continuation]) -> list[float]:
+    def score(
+        self,
+        prompt: Prompt,
+        continuations: Sequence[Continuation],
+        *,
+        cache_salt: str | None = None,
+    ) -> list[float]:
         """The log-probability of each continuation. The prompt is read once."""
-        scores = scoring(self._runner.intake, prompt, continuations)
+        scores = scoring(self._runner.intake, prompt, _tenant(cache_salt), continuations)
         self._runner.complete(scores.requests)
         return scores.totals()
 
-    def _stream(self, request: Request) -> Generator[Completion, None, None]:
-        with closing(self._runner.pieces([request])) as pieces:
+    def prefill(
+        self,
+        prompt: Prompt,
+        *,
+        pin_seconds: float | None = None,
+        cache_salt: str | None = None,
+        on_progress: OnProgress = None,
+        **options: Unpack[TemplateOptions],
+    ) -> Completion:
+        """Read the beginning of a prompt into the cache, while the model has nothing else to do."""
+        request = self._read_ahead(prompt, cache_salt, pin_seconds, options)
+        return self._runner.complete([request], on_progress)[0]
+
+    def _stream(
+        self, request: Request, on_progress: OnProgress = None
+    ) -> Generator[Completion, None, None]:
+        with closing(self._runner.pieces([request], on_progress)) as pieces:
             for _, piece in pieces:
                 yield piece
 
@@ -174,9 +216,11 @@ class AsyncLLM(_Loaded):
         answers = await self._runner.complete_async(requests)
         return answers[0] if _is_one(prompt) else answers
 
-    def stream(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> AsyncGenerator[Completion]:
+    def stream(
+        self, prompt: Prompt, *, on_progress: OnProgress = None, **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[Completion]:
         """Yield a piece for each token. Closing or dropping the iterator cancels the request."""
-        return self._stream(prompt, options)
+        return self._stream(prompt, options, on_progress=on_progress)
 
     @overload
     def chat(
@@ -208,19 +252,42 @@ class AsyncLLM(_Loaded):
         *,
         positions: Iterable[int] | None = None,
         token_ids: Iterable[int] | None = None,
+        cache_salt: str | None = None,
     ) -> Logits:
         """Raw logits [positions, token_ids], by default all. Position i predicts token i + 1."""
-        make = partial(LogitsReading, self._runner.prompts, prompt, positions, token_ids)
+        make = partial(
+            LogitsReading, self._runner.prompts, prompt, _tenant(cache_salt), positions, token_ids
+        )
         reading = await self._runner.prepare(make)
         await self._runner.complete_async(reading.start())
         return reading.logits
 
-    async def score(self, prompt: Prompt, continuations: Sequence[Continuation]) -> list[float]:
+    async def score(
+        self,
+        prompt: Prompt,
+        continuations: Sequence[Continuation],
+        *,
+        cache_salt: str | None = None,
+    ) -> list[float]:
         """The log-probability of each continuation. The prompt is read once."""
-        make = partial(scoring, self._runner.intake, prompt, continuations)
+        make = partial(scoring, self._runner.intake, prompt, _tenant(cache_salt), continuations)
         scores = await self._runner.prepare(make)
         await self._runner.complete_async(scores.requests)
         return scores.totals()
+
+    async def prefill(
+        self,
+        prompt: Prompt,
+        *,
+        pin_seconds: float | None = None,
+        cache_salt: str | None = None,
+        on_progress: OnProgress = None,
+        **options: Unpack[TemplateOptions],
+    ) -> Completion:
+        """Read the beginning of a prompt into the cache, while the model has nothing else to do."""
+        make = partial(self._read_ahead, prompt, cache_salt, pin_seconds, options)
+        request = await self._runner.prepare(make)
+        return (await self._runner.complete_async([request], on_progress))[0]
 
     async def __aenter__(self) -> Self:
         return self
@@ -235,12 +302,20 @@ class AsyncLLM(_Loaded):
         return (await self._runner.complete_async([request]))[0]
 
     async def _stream(
-        self, prompt: Prompt, options: Mapping[str, object], chat: bool = False
+        self,
+        prompt: Prompt,
+        options: Mapping[str, object],
+        chat: bool = False,
+        on_progress: OnProgress = None,
     ) -> AsyncGenerator[Completion]:
         request = await self._runner.prepare(partial(self._request, prompt, options, chat))
-        async with aclosing(self._runner.pieces_async([request])) as pieces:
+        async with aclosing(self._runner.pieces_async([request], on_progress)) as pieces:
             async for _, piece in pieces:
                 yield piece
+
+
+def _tenant(cache_salt: str | None) -> Tenant:
+    return Tenant(salt=checked(SamplingParams, {"cache_salt": cache_salt}).cache_salt)
 
 
 def _is_one(prompt: object) -> bool:

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 logger = logging.getLogger(__name__)
 
@@ -33,3 +33,18 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
             last_line = time.monotonic()
 
     yield advance
+
+
+@contextmanager
+def progress_to(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function to call with the work done so far, and its total. Until then, no bar."""
+    with ExitStack() as stack:
+        advance, shown = None, 0
+
+        def show(done: int, total: int) -> None:
+            nonlocal advance, shown
+            advance = advance or stack.enter_context(progress(description, total))
+            advance(done - shown)
+            shown = done
+
+        yield show

@@ -4,9 +4,20 @@ import logging
 import os
 from collections.abc import Mapping
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self, TypedDict
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PrivateAttr, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    PrivateAttr,
+    ValidationError,
+)
 
 from headstart.errors import SettingsError
 
@@ -29,12 +40,22 @@ class SettingsOptions(TypedDict, total=False):
     max_batch: int | None
     prefix_cache: bool | None
     speculation: bool | None
+    cache_dir: str | os.PathLike[str] | None
+    cache_size: int | str | None
+    pin_tokens: int | None
+    max_stall: float | None
 
 
 class Given(NamedTuple):
     value: object
     origin: str  # for people to read
     firm: bool = False  # the caller's own word, which is refused rather than adjusted
+
+
+def _as_folder(value: object) -> object:
+    if value == "" or "\0" in str(value):  # a Path would take the first for the current folder
+        raise ValueError("it should name a folder")
+    return value
 
 
 class Settings(BaseModel):
@@ -50,6 +71,10 @@ class Settings(BaseModel):
     max_batch: PositiveInt = 256
     prefix_cache: bool = True
     speculation: bool = True
+    cache_dir: Annotated[Path, BeforeValidator(_as_folder)] | None = None
+    cache_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(10 * 10**9)
+    pin_tokens: NonNegativeInt | None = None
+    max_stall: Annotated[float, Field(gt=0, le=3600)] = 0.2
     isa: str | None = None
 
     _given: Mapping[str, Given] = PrivateAttr({})

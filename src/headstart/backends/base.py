@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
+PageBytes = NDArray[np.uint8]
 
 
 class Batch(NamedTuple):
@@ -33,3 +34,8 @@ class Backend(Protocol):
 
     def copy_page(self, source: int, target: int) -> None:
         """Copy one page's K and V, in every layer, over another's."""
+
+    def export_page(self, page: int) -> PageBytes:
+        """A copy of a page, which any backend with the same numerics can import."""
+
+    def import_page(self, page: int, content: PageBytes) -> None: ...

@@ -1,1 +1,1 @@
-"""Who holds which page of K/V. Only page numbers live here; a backend has the bytes."""
+"""Which page of K/V holds what, in memory and on disk. To this layer a page is opaque bytes."""

@@ -1,19 +1,18 @@
 """The pool of pages, which is also the prefix cache: a page keeps its contents until reused."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from hashlib import sha256
-from itertools import takewhile
 
-
-def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by its own tokens and, through `previous_key`, by all those before."""
-    return sha256(previous_key + array("I", tokens).tobytes()).digest()
+from headstart.cache.addresses import Address
+from headstart.cache.index import Match, PrefixIndex
 
 
 class PagePool:
-    """Each page is held (by one or more requests), idle (held by none, but cached) or free."""
+    """Each page is held (by requests or pins), idle (held by none, but cached) or free.
+
+    A held page may be promised: known to be for a whole page of tokens that are yet to be read.
+    Every request that has those tokens holds that same page, and any of them may fill it.
+    """
 
     def __init__(self, pages: int, page_tokens: int) -> None:
         self.pages, self.page_tokens = pages, page_tokens
@@ -21,8 +20,10 @@ class PagePool:
         self._free = list(reversed(range(pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders = [0] * pages
-        self._page_by_key: dict[bytes, int] = {}
-        self._key_by_page: dict[int, bytes] = {}
+        self._contents: dict[int, Address] = {}
+        self._index = PrefixIndex[int]()
+        self._promised: dict[Address, int] = {}
+        self._promises: dict[int, Address] = {}
 
     @property
     def available(self) -> int:
@@ -31,9 +32,21 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The cached pages for the longest beginning of `keys`."""
-        return [self._page_by_key[key] for key in takewhile(self._page_by_key.__contains__, keys)]
+    def contents(self, page: int) -> Address | None:
+        return self._contents.get(page)
+
+    def filled(self, page: int) -> int:
+        return self._contents[page].length if page in self._contents else 0
+
+    def find(self, addresses: Sequence[Address]) -> int | None:
+        """A whole page at one of these addresses, or one that is promised at the first."""
+        for address in addresses:
+            if (page := self._index.covering(address)) is not None:
+                return page
+        return self._promised.get(addresses[0])
+
+    def longest(self, addresses: Iterable[Address]) -> Match[int] | None:
+        return max(filter(None, map(self._index.longest, addresses)), default=None)
 
     def acquire(self, fresh: int, cached: Sequence[int] = ()) -> list[int] | None:
         """Hold the `cached` pages and `fresh` empty ones after them: all, or else none."""
@@ -41,32 +54,62 @@ class PagePool:
             return None
         for page in cached:
             self._idle.pop(page, None)
-        pages = [
-            *cached,
-            *(self._free.pop() if self._free else self._evict() for _ in range(fresh)),
-        ]
+        while len(self._free) < fresh:
+            self._evict(next(iter(self._idle)))
+        pages = [*cached, *(self._free.pop() for _ in range(fresh))]
         for page in pages:
             self._holders[page] += 1
         return pages
 
-    def publish(self, page: int, key: bytes) -> None:
-        """Offer a full, computed page to later requests."""
-        if key not in self._page_by_key:
-            self._page_by_key[key] = page
-            self._key_by_page[page] = key
+    def promise(self, page: int, address: Address) -> None:
+        if self._promised.setdefault(address, page) == page:
+            self._promises[page] = address
+
+    def record(self, page: int, address: Address) -> None:
+        """Note what a held page now has, which others may copy at once."""
+        if address.length <= self.filled(page):
+            return
+        self._unlist(page)
+        self._contents[page] = address
+        self._index.add(address, page)
+
+    def touch(self, page: int) -> None:
+        if page in self._idle:
+            self._idle.move_to_end(page)
 
     def release(self, pages: Sequence[int]) -> None:
-        # Tail first: a page is useless without those before it, so it should be evicted sooner.
+        # Tail first: a page is of little use without those before it, so it should go sooner.
         for page in reversed(pages):
             self._holders[page] -= 1
-            if self._holders[page]:
-                continue
-            if page in self._key_by_page:
-                self._idle[page] = None
-            else:
-                self._free.append(page)
+            if not self._holders[page]:
+                self._retire(page)
 
-    def _evict(self) -> int:
-        page, _ = self._idle.popitem(last=False)
-        del self._page_by_key[self._key_by_page.pop(page)]
-        return page
+    def forget_idle(self) -> None:
+        for page in list(self._idle):
+            self._evict(page)
+
+    def _retire(self, page: int) -> None:
+        """Of two pages, one of which begins with all of the other, only the longer stays."""
+        if promise := self._promises.pop(page, None):
+            del self._promised[promise]
+        address = self._unlist(page)
+        if address is None:
+            self._free.append(page)
+        elif (longer := self._index.covering(address)) is not None:
+            self._free.append(page)
+            self.touch(longer)
+        else:
+            if (shorter := self._index.covered(address)) is not None and shorter in self._idle:
+                self._evict(shorter)
+            self.record(page, address)
+            self._idle[page] = None
+
+    def _evict(self, page: int) -> None:
+        del self._idle[page]
+        self._unlist(page)
+        self._free.append(page)
+
+    def _unlist(self, page: int) -> Address | None:
+        if address := self._contents.pop(page, None):
+            self._index.remove(address, page)
+        return address

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from headstart.cli import options
+from headstart.cli.reading import stream_with_bar
 from headstart.errors import RequestError
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ class _Chat:
         kept = self._fitting(turns)
         pieces, arrivals, ending = [], [], ""
         start = time.perf_counter()
-        with closing(self._llm.stream(self._opening + kept, **self._sampling)) as stream:
+        with closing(stream_with_bar(self._llm, self._opening + kept, **self._sampling)) as stream:
             if len(kept) < len(turns):
                 self._note(f"The oldest {len(turns) - len(kept)} messages no longer fit.")
             try:

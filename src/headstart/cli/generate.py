@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from headstart.cli import options
+from headstart.cli.reading import stream_with_bar
 from headstart.errors import RequestError
 
 
@@ -29,6 +30,8 @@ def generate(
             raise RequestError(f"The prompt is not UTF-8 ({error}). Convert it first.") from None
     source = [{"role": "user", "content": prompt}] if chat else prompt
     with LLM(model, **settings) as llm:
-        for piece in llm.stream(source, max_tokens=max_tokens, ignore_eos=ignore_eos, **sampling):
+        for piece in stream_with_bar(
+            llm, source, max_tokens=max_tokens, ignore_eos=ignore_eos, **sampling
+        ):
             print(piece.text, end="", flush=True)
         print()

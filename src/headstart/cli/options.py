@@ -25,6 +25,10 @@ _SETTINGS = {
     "max_batch": (int, "The most requests that run at once.", "256"),
     "prefix_cache": (bool, "Reuse the beginnings of earlier prompts.", "on"),
     "speculation": (bool, "Guess tokens from the request's own text. Changes speed only.", "on"),
+    "cache_dir": (str, "A folder in which the prefix cache outlives the process.", "none"),
+    "cache_size": (str, "The most that --cache-dir may hold.", "10GB"),
+    "pin_tokens": (int, "The most tokens that may be pinned.", "half the pool"),
+    "max_stall": (float, "Seconds that a stream may pause while prompts are read.", "0.2"),
 }
 _SAMPLING = {
     "temperature": (float, "0 takes the likeliest token.", "the model's"),

@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option
@@ -43,6 +44,13 @@ def serve(
             help="A logits processor, or request and reply hooks. Repeatable.",
         ),
     ] = None,
+    preload: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            help="A prompt as text, or prompts and chats as JSON, to cache at start. Repeatable.",
+        ),
+    ] = None,
     handler: Annotated[
         _Handler | None,
         Option(
@@ -80,7 +88,7 @@ def serve(
     with daemon.started(log if detaches else None) if start else nullcontext(lambda: None) as ready:
         from headstart.server.launch import Launch
 
-        launch = Launch(host, port, plugin or [], handler, defaults, settings, ready)
+        launch = Launch(host, port, plugin or [], preload or [], handler, defaults, settings, ready)
         return launch.serve_store(torchserve) if chosen is None else launch.serve_model(chosen)
 
 

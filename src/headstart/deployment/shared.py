@@ -41,7 +41,8 @@ def configured_settings(keys: Keys, *, dtype: list[str], context: list[str]) -> 
     for key in context:
         if (given := keys.given(key, _Lengths)) and isinstance(given.value, list) and given.value:
             settings["context"] = given._replace(value=max(given.value))
-    for name in SettingsOptions.__annotations__:
+    # An archive may come from anyone, so it has no say in what is written where.
+    for name in SettingsOptions.__annotations__.keys() - {"cache_dir", "cache_size"}:
         if given := keys.given(f"headstart.{name}", object):
             settings[name] = given
     return settings

@@ -1,31 +1,82 @@
-"""How many prompt tokens a step may read, from how long steps have been taking."""
+"""How much of the waiting prompts a step may read."""
 
+import time
+from bisect import bisect_right
+from collections.abc import Sequence
 from typing import Protocol
+
+from headstart.engine.costs import CostModel, Work, work_of
+from headstart.engine.request import Chunk, Request
+
+# Beyond this the kernels gain nothing, and the activations leave the cache.
+_MOST_TOKENS = 512
+# Steps vary by about this much, even on an idle machine.
+_HEADROOM = 0.85
+# However slow the streams are, prompts get half as much time as they do.
+_LEAST_SHARE = 0.5
+# With no stream, only arrivals and cancellations wait for a step. It lasts long enough to make
+# reading the weights a small part of it, within these bounds.
+_QUIET_SECONDS, _QUIET_WEIGHT_READS = (0.5, 2.0), 40
+
+
+class Allowance(Protocol):
+    """What is left of one step."""
+
+    def has_time(self) -> bool:
+        """Whether more pages may be read from disk first. True while nothing is done."""
+
+    def grant(self, request: Request) -> int:
+        """How many of its pending tokens join the step. The first to ask gets at least one."""
 
 
 class Budget(Protocol):
-    def prompt_tokens(self, streams: int) -> int:
-        """At least 1, for a step that also decodes `streams` requests."""
+    def allow(self, streams: Sequence[Chunk], *, background: bool) -> Allowance:
+        """For a step that decodes `streams`, or that only reads ahead."""
 
-    def record(self, tokens: int, seconds: float) -> None:
+    def record(self, work: Work, seconds: float) -> None:
         """Learn from a finished step."""
 
 
 class TimedBudget:
-    # Beyond 512 tokens the kernels gain nothing; below 32 the step would be spent reading weights.
-    MOST_TOKENS, LEAST_TOKENS = 512, 32
-    # A running stream pauses for a whole step. With none, only arrivals and cancellations wait.
-    STREAMING_SECONDS, QUIET_SECONDS = 0.2, 2.0
+    def __init__(self, max_stall: float, weight_bytes: int) -> None:
+        self._stall, self._costs = max_stall * _HEADROOM, CostModel(weight_bytes)
 
-    def __init__(self) -> None:
-        self._tokens_per_second = 250.0  # a cautious guess, replaced by the first long step
+    def allow(self, streams: Sequence[Chunk], *, background: bool) -> Allowance:
+        decoding = self._costs.seconds(work_of(streams, steps=1))
+        hurried = max(self._stall - decoding, _LEAST_SHARE * decoding)
+        if streams:
+            return _TimedAllowance(self._costs, hurried, hurried)
+        least, most = _QUIET_SECONDS
+        quiet = min(max(least, _QUIET_WEIGHT_READS * decoding), most)
+        # Whoever asked for a read-ahead is about to send the real request.
+        return _TimedAllowance(self._costs, quiet / 2 if background else quiet, hurried)
 
-    def prompt_tokens(self, streams: int) -> int:
-        seconds = self.STREAMING_SECONDS if streams else self.QUIET_SECONDS
-        affordable = int(seconds * self._tokens_per_second) - streams
-        return max(self.LEAST_TOKENS, min(affordable, self.MOST_TOKENS))
+    def record(self, work: Work, seconds: float) -> None:
+        self._costs.record(work, seconds)
 
-    def record(self, tokens: int, seconds: float) -> None:
-        # The latest step predicts best: a token's cost grows with its position in the prompt.
-        if tokens >= self.LEAST_TOKENS and seconds > 0:
-            self._tokens_per_second = tokens / seconds
+
+class _TimedAllowance:
+    def __init__(self, costs: CostModel, seconds: float, hurried: float) -> None:
+        self._costs, self._seconds, self._hurried = costs, seconds, hurried
+        self._start, self._has_read = time.perf_counter(), False
+        self._tokens, self._planned = 0, 0.0
+
+    def has_time(self) -> bool:
+        nothing_done, self._has_read = not (self._has_read or self._tokens), True
+        return nothing_done or self._left() > 0
+
+    def grant(self, request: Request) -> int:
+        def cost(count: int) -> float:
+            chunk = Chunk(request, request.computed, request.computed + count)
+            return self._costs.seconds(work_of([chunk]))
+
+        counts = range(1, min(request.pending, _MOST_TOKENS - self._tokens) + 1)
+        count = bisect_right(counts, self._left(), key=cost) or int(not self._tokens)
+        self._tokens += count
+        self._planned += cost(count)
+        if count == request.pending:  # its first token should not wait for a longer prompt's chunk
+            self._seconds = min(self._seconds, self._hurried)
+        return count
+
+    def _left(self) -> float:
+        return self._seconds - (time.perf_counter() - self._start) - self._planned

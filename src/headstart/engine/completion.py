@@ -11,6 +11,25 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Timings:
+    """Where a request's time went, in seconds. The first three add up to its first token."""
+
+    queue: float  # while the engine worked for others
+    cache: float  # finding and copying pages, and reading them from disk
+    prefill: float  # in the steps that read its prompt
+    decode: float  # from its first token to its last
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Progress:
+    """How far a prompt has been read."""
+
+    prompt_tokens: int
+    done_tokens: int  # the cached ones included
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
     """A whole answer or, in a stream, the piece that one token adds to it."""
 
@@ -18,7 +37,8 @@ class Completion:
     token_ids: list[int]  # including an end token, and those that spell a stop string
     finish_reason: FinishReason | None  # None until a stream's last piece
     prompt_tokens: int
-    cached_tokens: int  # how many of the prompt's tokens came from the prefix cache
+    # How many of them came from the prefix cache. Like `timings`, no part of the answer itself.
+    cached_tokens: int = field(compare=False)
     # For each token, the character of the answer at which it starts.
     text_offsets: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None  # for each token, if they were asked for
@@ -26,6 +46,7 @@ class Completion:
     # Nothing predicts the first token, so its entry is None.
     prompt_logprobs: list[TokenLogprob | None] | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    timings: Timings | None = field(default=None, compare=False)  # in a stream, on the last piece
 
     def __str__(self) -> str:
         return self.text

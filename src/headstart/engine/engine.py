@@ -2,50 +2,61 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from headstart.backends.base import Backend, Batch
-from headstart.cache.pool import PagePool
 from headstart.engine.budget import Budget
-from headstart.engine.completion import Completion
+from headstart.engine.completion import Completion, Progress
+from headstart.engine.costs import work_of
+from headstart.engine.pager import Pager
 from headstart.engine.request import Chunk, Request
 from headstart.engine.scheduler import Scheduler
 from headstart.sampling.params import Logits
 
-Outcome = Completion | Exception
+Outcome = Completion | Progress | Exception
 
 # Logits are made for this many rows at a time: 3,000 rows of a 49k vocabulary would take 590 MB.
 _HEAD_ROWS = 48
 
 
 class Engine:
-    def __init__(
-        self, backend: Backend, budget: Budget, *, prefix_cache: bool, max_batch: int = 256
-    ) -> None:
-        self._backend, self._budget = backend, budget
-        self.pool = PagePool(backend.pages, backend.page_tokens)
-        self.scheduler = Scheduler(
-            self.pool, backend.copy_page, prefix_cache=prefix_cache, max_batch=max_batch
-        )
+    def __init__(self, backend: Backend, pager: Pager, budget: Budget, max_batch: int) -> None:
+        self._backend, self.pager, self._budget = backend, pager, budget
+        self.scheduler = Scheduler(pager, max_batch)
 
     def step(self) -> list[tuple[Request, Outcome]]:
         """Advance the scheduled requests by one forward pass."""
         chunks = self.scheduler.schedule(self._budget)
-        if not chunks:
-            return []
-        started = time.perf_counter()
+        outcomes = self._compute(chunks) if chunks else []
+        return outcomes + [
+            (request, _progress(request))
+            for request in self.scheduler.running
+            if request.reports_progress and not request.is_answering
+        ]
+
+    def close(self) -> None:
+        """Sees to it that what was computed reaches the disk."""
+        if self.pager.disk:
+            self.pager.disk.close()
+
+    def _compute(self, chunks: list[Chunk]) -> list[tuple[Request, Outcome]]:
+        started, work = time.perf_counter(), work_of(chunks, steps=1)
         batch, outputs = _pack(chunks, self._backend.page_tokens)
+        for chunk in chunks:
+            chunk.request.stopwatch.enter("prefill")
         self._backend.step(batch)
         for request, _, end in chunks:
-            request.started = request.started or started
-            self.scheduler.commit(request, end - len(request.draft))
+            self.pager.commit(request, end - len(request.draft))
         outcomes = [
             (request, outcome)
             for (request, position), logits in zip(outputs, self._logits(len(outputs)), strict=True)
             if (outcome := self._advance(request, position, logits)) is not None
         ]
-        self._budget.record(len(batch.tokens), time.perf_counter() - started)
+        for chunk in chunks:
+            chunk.request.stopwatch.enter("queue")
+        self._budget.record(work, time.perf_counter() - started)
         return outcomes
 
     def _logits(self, rows: int) -> Iterator[Logits]:
@@ -57,21 +68,33 @@ class Engine:
             return None
         try:
             piece = request.consume(request, position, logits)
+            if piece and request.pin_seconds is not None:
+                self.pager.pin(request, request.pin_seconds)
         except Exception as error:  # fails this request alone
             self.scheduler.remove(request)
             return error
         request.next_output = position + 1
         if piece is None:
             return None
+        request.stopwatch.enter("decode")
         request.tokens += piece.token_ids
         if piece.finish_reason:
+            piece = replace(piece, timings=request.stopwatch.read())
             self.scheduler.remove(request)
         elif request.draft[:1] == piece.token_ids:  # so its K/V and the next row are right too
             del request.draft[0]
-            self.scheduler.commit(request, len(request.tokens))
+            self.pager.commit(request, len(request.tokens))
         else:
             request.draft.clear()
         return piece
+
+
+def _progress(request: Request) -> Progress:
+    return Progress(
+        prompt_tokens=len(request.tokens),
+        done_tokens=request.computed,
+        cached_tokens=request.cached_tokens,
+    )
 
 
 def _pack(chunks: list[Chunk], page_tokens: int) -> tuple[Batch, list[tuple[Request, int]]]:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+from headstart.cache.addresses import Tenant
 from headstart.engine.generation import Generation
 from headstart.engine.prompts import Prompt, Prompts, as_conversation
-from headstart.engine.request import Request, share_prefix
+from headstart.engine.request import Request, as_family
 from headstart.sampling.drafts import Drafter
 from headstart.sampling.logprobs import Scorer
 from headstart.sampling.params import SamplingParams
@@ -30,11 +31,17 @@ class Intake:
         self._compiler: Compiler | None = None
         self._making_compiler = threading.Lock()
 
-    def request(self, prompt: Prompt | Conversation, options: Mapping[str, object]) -> Request:
-        return self.samples(prompt, options, 1)[0]
+    def request(
+        self, prompt: Prompt | Conversation, options: Mapping[str, object], api_key: str = ""
+    ) -> Request:
+        return self.samples(prompt, options, 1, api_key)[0]
 
     def samples(
-        self, prompt: Prompt | Conversation, options: Mapping[str, object], count: int
+        self,
+        prompt: Prompt | Conversation,
+        options: Mapping[str, object],
+        count: int,
+        api_key: str = "",
     ) -> list[Request]:
         """Independent answers to one prompt, which is read once. Their seeds count upwards."""
         params, conversation = self._defaults.updated(options), as_conversation(prompt)
@@ -50,9 +57,15 @@ class Intake:
             generation = self._generation(params, tokens, conversation, start_constraint())
             first_output = len(tokens) - 1 if params.prompt_logprobs is None else 0
             requests.append(
-                Request(tokens.copy(), generation.consume, first_output, guess=generation.guess)
+                Request(
+                    tokens.copy(),
+                    generation.consume,
+                    first_output,
+                    guess=generation.guess,
+                    tenant=Tenant(api_key, params.cache_salt),
+                )
             )
-        share_prefix(requests, len(tokens))
+        as_family(requests)
         return requests
 
     def _generation(

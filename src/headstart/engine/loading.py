@@ -4,11 +4,16 @@ import logging
 from typing import NamedTuple
 
 from headstart.backends.cpu.backend import CpuBackend
+from headstart.cache.disk import DiskTier
+from headstart.cache.folder import Folder
 from headstart.checkpoint.base import Checkpoint, Source
 from headstart.checkpoint.layouts import open_checkpoint
 from headstart.checkpoint.locate import locate
+from headstart.engine.budget import TimedBudget
 from headstart.engine.compiling import kept_artifact
+from headstart.engine.engine import Engine
 from headstart.engine.intake import Intake
+from headstart.engine.pager import Pager
 from headstart.engine.prompts import Prompts
 from headstart.errors import SettingsError
 from headstart.model.config import read_config
@@ -51,6 +56,20 @@ def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
         prompts.context = room
     intake = Intake(prompts, defaults, isa=backend.isa, speculation=settings.speculation)
     return Loaded(model, intake, backend)
+
+
+def make_engine(backend: CpuBackend, settings: Settings) -> Engine:
+    disk = None
+    if settings.cache_dir and settings.prefix_cache:
+        folder = Folder(settings.cache_dir, settings.cache_size, backend.page_bytes)
+        disk = DiskTier(folder, backend.numerics(), backend.threads)
+    elif settings.cache_dir:
+        logger.warning("cache_dir has no effect while prefix_cache is off.")
+    pager = Pager(
+        backend, prefix_cache=settings.prefix_cache, pin_tokens=settings.pin_tokens, disk=disk
+    )
+    budget = TimedBudget(settings.max_stall, backend.weight_bytes)
+    return Engine(backend, pager, budget, settings.max_batch)
 
 
 def open_fitted(source: Source, settings: Settings) -> tuple[Checkpoint, Settings]:

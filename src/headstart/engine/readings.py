@@ -1,19 +1,19 @@
 """Work that reads a prompt's logits and generates nothing: raw logits, and scores."""
 
-import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import starmap, takewhile
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headstart.cache.addresses import Tenant
 from headstart.engine.completion import Completion
 from headstart.engine.intake import Intake
 from headstart.engine.prompts import Prompt, Prompts, as_conversation, integers
-from headstart.engine.request import Request, share_prefix
+from headstart.engine.request import Request, as_family
 from headstart.errors import RequestError
-from headstart.sampling.logprobs import TokenLogprob, likeliest
+from headstart.sampling.logprobs import Scorer, TokenLogprob, likeliest
 from headstart.sampling.params import Logits
 from headstart.text.conversation import Conversation
 
@@ -31,10 +31,12 @@ class LogitsReading:
         self,
         prompts: Prompts,
         prompt: Prompt | Conversation,
+        tenant: Tenant,
         positions: Iterable[int] | None = None,
         token_ids: Iterable[int] | None = None,
         top: int | None = None,
     ) -> None:
+        self._tenant = tenant
         self.tokens = tokens = prompts.encode(prompt)
         prompts.check_fit(tokens)
         self.positions = _counted_from_start(positions, len(tokens))
@@ -55,7 +57,7 @@ class LogitsReading:
     def start(self) -> list[Request]:
         self.logits = np.empty(self.shape, np.float32)
         self.top_ids = np.empty(self.shape if self._top else 0, np.int32)
-        return [_reading(self.tokens, self._rows, self._keep)]
+        return [reading(self.tokens, self._tenant, self._rows, self._keep)]
 
     def _keep(self, position: int, logits: Logits) -> None:
         likeliest(logits)  # raises if they are broken
@@ -78,7 +80,10 @@ class Scoring(NamedTuple):
 
 
 def scoring(
-    intake: Intake, prompt: Prompt | Conversation, continuations: Sequence[Continuation]
+    intake: Intake,
+    prompt: Prompt | Conversation,
+    tenant: Tenant,
+    continuations: Sequence[Continuation],
 ) -> Scoring:
     if isinstance(continuations, str) or not isinstance(continuations, Sequence):
         raise RequestError("continuations must be a list of texts or token ids.", "continuations")
@@ -105,22 +110,24 @@ def scoring(
             raise RequestError("A continuation is empty. Give at least one token.", "continuations")
         prompts.check_fit(tokens + more)
         result.entries.append([])
-        result.requests.append(_scoring(intake, tokens + more, len(tokens), result.entries[-1]))
-    if result.requests:
-        pairs = zip(before_ids, before_text, strict=False)
-        share_prefix(result.requests, len(list(takewhile(bool, starmap(operator.eq, pairs)))))
+        keep = partial(_keep_score, intake.scorer, tokens + more, result.entries[-1])
+        positions = range(len(tokens) - 1, len(tokens) + len(more) - 1)
+        result.requests.append(reading(tokens + more, tenant, positions, keep))
+    as_family(result.requests)
     return result
 
 
-def _scoring(intake: Intake, tokens: list[int], first: int, into: list[TokenLogprob]) -> Request:
-    def keep(position: int, logits: Logits) -> None:
-        into.append(intake.scorer(logits, tokens[position + 1]))
+def _keep_score(
+    score: Scorer, tokens: list[int], into: list[TokenLogprob], position: int, logits: Logits
+) -> None:
+    into.append(score(logits, tokens[position + 1]))
 
-    return _reading(tokens, range(first - 1, len(tokens) - 1), keep)
 
-
-def _reading(
-    tokens: list[int], positions: Collection[int], keep: Callable[[int, Logits], None]
+def reading(
+    tokens: list[int],
+    tenant: Tenant,
+    positions: Collection[int],
+    keep: Callable[[int, Logits], None],
 ) -> Request:
     """Reads no further than the last position."""
     first, last = min(positions), max(positions)
@@ -137,7 +144,8 @@ def _reading(
             cached_tokens=request.cached_tokens,
         )
 
-    return Request(tokens[: last + 1], consume, first, set(range(first, last)) - set(positions))
+    unwanted = set(range(first, last)) - set(positions)
+    return Request(tokens[: last + 1], consume, first, unwanted, tenant=tenant)
 
 
 def _counted_from_start(positions: Iterable[int] | None, length: int) -> list[int]:

@@ -1,18 +1,16 @@
 """A request, as the scheduler sees it."""
 
+import itertools
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from headstart.cache.addresses import Tenant, Trail
 from headstart.engine.completion import Completion
+from headstart.engine.stopwatch import Stopwatch
 from headstart.sampling.params import Logits
 
-
-@dataclass(frozen=True, slots=True, eq=False)
-class SharedPrefix:
-    """The tokens that several requests begin with, which only one of them has to read."""
-
-    length: int
+_serials = itertools.count()
 
 
 @dataclass(slots=True, eq=False)
@@ -24,21 +22,33 @@ class Request:
     unwanted: Container[int] = ()  # later positions in the prompt whose logits are not
     # Guesses what follows the tokens, for a step in which so many requests decode.
     guess: Callable[[list[int], int], list[int]] | None = None
-    prefix: SharedPrefix | None = None
+    reports_progress: bool = False
+    tenant: Tenant = field(default_factory=Tenant)
+    # Requests of one family share their pages even without the prefix cache.
+    family: int = field(default_factory=_serials.__next__)
+    read_ahead: bool = False  # runs only while nothing else does
+    pin_seconds: float | None = None
 
-    draft: list[int] = field(default_factory=list)  # guesses that this step verifies
-    computed: int = 0  # tokens[:computed] have their K/V in `pages`
+    trail: Trail = field(init=False)
     pages: list[int] = field(default_factory=list)
-    page_keys: list[bytes] = field(default_factory=list)
-    leader: "Request | None" = None  # still reading their shared prefix, while this one waits
-    cached_tokens: int = 0  # found in the prefix cache when first admitted
-    arrival: int = 0  # on the scheduler's clock
-    started: float | None = None  # when its first step began, by time.perf_counter
+    computed: int = 0  # tokens[:computed] have their K/V in `pages`
+    furthest: int = 0  # the most that `computed` has been, before any preemption
+    cached_tokens: int = 0  # of the prompt: those that it did not have to compute
+    draft: list[int] = field(default_factory=list)  # guesses that this step verifies
+
+    arrival: int = 0  # how many requests came before
+    known: int = 0  # how many tokens the cache had for it then
+    overtaken: int = 0  # by so many tokens of later prompts
     preempted_at: int | None = None  # how many requests had ended by then
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
     def pending(self) -> int:
-        return 0 if self.leader else len(self.tokens) - self.computed
+        return len(self.tokens) - self.computed
+
+    @property
+    def is_answering(self) -> bool:
+        return self.stopwatch.phase == "decode"
 
 
 class Chunk(NamedTuple):
@@ -54,9 +64,6 @@ class Chunk(NamedTuple):
         return [p for p in range(max(start, request.next_output), end) if p not in request.unwanted]
 
 
-def share_prefix(requests: Sequence[Request], length: int) -> None:
-    """Note that these requests' first `length` tokens are the same."""
-    # Logits are not shared, so a token whose logits are wanted has to run in each.
-    prefix = SharedPrefix(min(length, *(request.next_output for request in requests)))
+def as_family(requests: Sequence[Request]) -> None:
     for request in requests:
-        request.prefix = prefix if len(requests) > 1 else None
+        request.family = requests[0].family

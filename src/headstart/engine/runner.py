@@ -8,15 +8,15 @@ from queue import SimpleQueue
 from typing import Self, TypeVar
 
 from headstart.checkpoint.base import Source
-from headstart.engine.budget import TimedBudget
-from headstart.engine.completion import Completion, join
-from headstart.engine.engine import Engine
-from headstart.engine.loading import load
+from headstart.engine.completion import Completion, Progress, join
+from headstart.engine.loading import load, make_engine
 from headstart.engine.request import Request
-from headstart.engine.thread import Delivery, EngineThread, Mailbox
+from headstart.engine.thread import Delivery, EngineThread, Mailbox, is_last
 from headstart.settings import Settings
 
 Piece = tuple[int, Completion]  # with its request's index
+Update = tuple[int, Completion | Progress]
+OnProgress = Callable[[Progress], object] | None
 Prepared = TypeVar("Prepared")
 
 
@@ -32,10 +32,8 @@ class Runner:
         self.weight_bytes = backend.weight_bytes
         self.reserved_bytes = backend.weight_bytes + backend.pages * backend.page_bytes
         self._preparing = 0
-        engine = Engine(
-            backend, TimedBudget(), prefix_cache=settings.prefix_cache, max_batch=settings.max_batch
-        )
-        self._thread = EngineThread(engine)
+        self.prefix_cache = settings.prefix_cache
+        self._thread = EngineThread(make_engine(backend, settings))
         # Also runs at exit, which must not find the thread inside a native call.
         self.close = weakref.finalize(self, self._thread.close)
 
@@ -52,25 +50,44 @@ class Runner:
         self.max_batch = requests
         self._thread.set_max_batch(requests)
 
-    def pieces(self, requests: Sequence[Request]) -> Generator[Piece, None, None]:
+    def pieces(
+        self, requests: Sequence[Request], on_progress: OnProgress = None
+    ) -> Generator[Piece, None, None]:
         inbox: SimpleQueue[Delivery] = SimpleQueue()
-        with _Submission(self._thread, requests, Mailbox(inbox.put)) as submission:
+        mailbox = Mailbox(inbox.put)
+        with _Submission(self._thread, requests, mailbox, bool(on_progress)) as submission:
             while submission.unfinished:
-                yield submission.open(inbox.get())
+                if piece := _as_piece(submission.open(inbox.get()), on_progress):
+                    yield piece
 
-    async def pieces_async(self, requests: Sequence[Request]) -> AsyncGenerator[Piece]:
+    async def updates_async(
+        self, requests: Sequence[Request], *, with_progress: bool
+    ) -> AsyncGenerator[Update]:
         inbox: asyncio.Queue[Delivery] = asyncio.Queue()
         mailbox = Mailbox(inbox.put_nowait, asyncio.get_running_loop())
-        with _Submission(self._thread, requests, mailbox) as submission:
+        with _Submission(self._thread, requests, mailbox, with_progress) as submission:
             while submission.unfinished:
                 yield submission.open(await inbox.get())
 
-    def complete(self, requests: Sequence[Request]) -> list[Completion]:
-        with closing(self.pieces(requests)) as pieces:
+    async def pieces_async(
+        self, requests: Sequence[Request], on_progress: OnProgress = None
+    ) -> AsyncGenerator[Piece]:
+        updates = self.updates_async(requests, with_progress=bool(on_progress))
+        async with aclosing(updates):
+            async for update in updates:
+                if piece := _as_piece(update, on_progress):
+                    yield piece
+
+    def complete(
+        self, requests: Sequence[Request], on_progress: OnProgress = None
+    ) -> list[Completion]:
+        with closing(self.pieces(requests, on_progress)) as pieces:
             return _joined(list(pieces), len(requests))
 
-    async def complete_async(self, requests: Sequence[Request]) -> list[Completion]:
-        async with aclosing(self.pieces_async(requests)) as pieces:
+    async def complete_async(
+        self, requests: Sequence[Request], on_progress: OnProgress = None
+    ) -> list[Completion]:
+        async with aclosing(self.pieces_async(requests, on_progress)) as pieces:
             return _joined([piece async for piece in pieces], len(requests))
 
     async def prepare(self, make: Callable[[], Prepared]) -> Prepared:
@@ -84,15 +101,19 @@ class Runner:
 
 
 class _Submission:
-    def __init__(self, thread: EngineThread, requests: Sequence[Request], mailbox: Mailbox) -> None:
+    def __init__(
+        self, thread: EngineThread, requests: Sequence[Request], mailbox: Mailbox, progress: bool
+    ) -> None:
         self._thread, self._requests, self.unfinished = thread, requests, len(requests)
+        for request in requests:
+            request.reports_progress = progress
         thread.submit(requests, mailbox)
 
-    def open(self, delivery: Delivery) -> Piece:
+    def open(self, delivery: Delivery) -> Update:
         index, outcome = delivery
         if isinstance(outcome, Exception):
             raise outcome
-        self.unfinished -= outcome.finish_reason is not None
+        self.unfinished -= is_last(outcome)
         return index, outcome
 
     def __enter__(self) -> Self:
@@ -101,6 +122,15 @@ class _Submission:
     def __exit__(self, *_: object) -> None:
         if self.unfinished:
             self._thread.cancel(self._requests)
+
+
+def _as_piece(update: Update, on_progress: OnProgress) -> Piece | None:
+    index, news = update
+    if isinstance(news, Completion):
+        return index, news
+    if on_progress:
+        on_progress(news)
+    return None
 
 
 def _joined(pieces: list[Piece], requests: int) -> list[Completion]:

@@ -10,6 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from headstart.engine.completion import Completion
 from headstart.engine.engine import Engine, Outcome
 from headstart.engine.request import Request
 from headstart.errors import EngineError
@@ -78,6 +79,7 @@ class EngineThread:
             if command := self._commands.get():
                 command()
         self._deliver([(request, EngineError(reason)) for request in self._addresses])
+        self._engine.close()
         del self._engine  # frees the weights, whoever still holds this object
 
     def _obey_commands(self) -> bool:
@@ -104,7 +106,7 @@ class EngineThread:
         for request, outcome in outcomes:
             mailbox, index = self._addresses[request]
             by_loop[mailbox.loop].append((mailbox, (index, outcome)))
-            if isinstance(outcome, Exception) or outcome.finish_reason:
+            if is_last(outcome):
                 del self._addresses[request]
         for loop, letters in by_loop.items():
             if loop is None:
@@ -112,6 +114,12 @@ class EngineThread:
             else:  # one wake-up a step, however many streams there are
                 with suppress(RuntimeError):  # the loop has closed, and its readers with it
                     loop.call_soon_threadsafe(_post, letters)
+
+
+def is_last(outcome: Outcome) -> bool:
+    if isinstance(outcome, Completion):
+        return outcome.finish_reason is not None
+    return isinstance(outcome, Exception)
 
 
 def _post(letters: list[tuple[Mailbox, Delivery]]) -> None:

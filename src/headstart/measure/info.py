@@ -1,5 +1,6 @@
 """What a model is and what running it would take, found without loading it."""
 
+from pathlib import Path
 from typing import Any
 
 from headstart import _native, machine
@@ -58,7 +59,7 @@ def describe(deployment: Deployment, given: Settings) -> dict[str, Any]:
         },
         "settings": {
             name: {
-                "value": value,
+                "value": str(value) if isinstance(value, Path) else value,
                 "from": f"--{name.replace('_', '-')}" if origin == name else origin,
             }
             for name, (value, origin, _) in (defaults | derived | settings.given).items()

@@ -4,10 +4,8 @@ import time
 from collections.abc import Sequence
 
 from headstart.deployment.opening import open_deployment
-from headstart.engine.budget import TimedBudget
 from headstart.engine.completion import Completion
-from headstart.engine.engine import Engine
-from headstart.engine.loading import load
+from headstart.engine.loading import load, make_engine
 from headstart.measure.workloads import Timing
 from headstart.settings import Settings
 
@@ -17,9 +15,10 @@ class LocalEngine:
 
     def __init__(self, name: str, settings: Settings) -> None:
         with open_deployment(name) as deployment:
-            loaded = load(deployment.source, deployment.settings(settings))
-        self._model, self.intake, self.backend = loaded
-        self._engine = Engine(self.backend, TimedBudget(), prefix_cache=False)
+            settings = deployment.settings(settings)
+            self._model, self.intake, self.backend = load(deployment.source, settings)
+        uncached = settings.model_copy(update={"prefix_cache": False, "cache_dir": None})
+        self._engine = make_engine(self.backend, uncached)
         # Seconds by kind of op in the latest run: up to its first token, and after that.
         self.profiles: list[dict[str, float]] = []
 
@@ -36,6 +35,7 @@ class LocalEngine:
             for request, outcome in self._engine.step():
                 if isinstance(outcome, Exception):
                     raise outcome
+                assert isinstance(outcome, Completion), "no progress was asked for"
                 pieces[request].append((time.perf_counter() - start, outcome))
                 if not self.profiles:
                     phase_start = self._end_phase(phase_start)

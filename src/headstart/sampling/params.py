@@ -28,6 +28,7 @@ class SamplingOptions(TypedDict, total=False):
 
     add_special_tokens: bool | None
     truncate_prompt_tokens: int | None
+    cache_salt: str | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -59,6 +60,7 @@ class SamplingParams(BaseModel):
 
     add_special_tokens: bool | None = None  # None: for text, but not for a conversation
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None  # -1: to fit the context
+    cache_salt: str = ""
 
     temperature: Annotated[float, Field(ge=0)] = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0  # 0 and -1 keep every token

@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from importlib import import_module
 from ipaddress import ip_address
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headstart.errors import SettingsError
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from headstart.deployment.base import HandlerName
     from headstart.deployment.torchserve_server import ServerConfig
     from headstart.server.loader import Loader
+    from headstart.server.preload import Preload
     from headstart.server.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class Launch:
     host: str | None
     port: int | None
     plugins: list[str]
+    preload: list[Path]
     handler: "HandlerName | None"
     defaults: str | None
     settings: Mapping[str, object]
@@ -44,7 +47,7 @@ class Launch:
             from headstart.deployment.opening import open_deployment
             from headstart.server.registry import Registry
 
-            loader = self._loader()
+            loader, preloads = self._loader(), self._preloads()
             with closing(Registry()) as registry:
                 with open_deployment(model, djl_variables=True) as deployment:
                     # Packing releases the GIL, so the web framework can be imported meanwhile.
@@ -55,6 +58,8 @@ class Launch:
                 from headstart.server import app
 
                 apps = {listener: app.single_model_app(registry)}
+                for preload in preloads:
+                    preload.run(registry)
                 _announce(registry, listener)
                 app.serve(apps, self.on_ready)
 
@@ -77,8 +82,10 @@ class Launch:
             from headstart.server.registry import Registry
 
             registry = stack.enter_context(closing(Registry()))
-            store = Store(config, self._loader(), registry)
+            store, preloads = Store(config, self._loader(), registry), self._preloads()
             store.load_at_start()
+            for preload in preloads:
+                preload.run(registry)
             guarded = [each for name, each in listeners.items() if name != "metrics"]
             on_loopback = all(ip_address(each.getsockname()[0]).is_loopback for each in guarded)
             apis = stack.enter_context(store.apis(on_loopback=on_loopback))
@@ -105,6 +112,13 @@ class Launch:
                 setting = "--port" if name == "inference" else f"{name}_address"
                 listeners[name] = stack.enter_context(listen(host, port, setting))
         return listeners
+
+    def _preloads(self) -> list["Preload"]:
+        if not self.preload:
+            return []
+        from headstart.server.preload import read_preloads
+
+        return [each for path in self.preload for each in read_preloads(path)]
 
     def _loader(self) -> "Loader":
         from headstart.server.loader import Loader

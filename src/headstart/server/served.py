@@ -18,13 +18,11 @@ class Visit:
     """What an HTTP request asked of a model. It is left in the request's scope, for the metrics."""
 
     model: str
-    arrived: float = field(default_factory=time.perf_counter)
     requests: list[Request] = field(default_factory=list)
 
     @property
     def seconds_queued(self) -> float:
-        starts = [request.started for request in self.requests if request.started]
-        return min(starts, default=self.arrived) - self.arrived
+        return min((each.stopwatch.seconds["queue"] for each in self.requests), default=0)
 
 
 class Served:

@@ -1,12 +1,14 @@
 """The `cpu` backend: a step is one native call, with the GIL released."""
 
 import logging
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headstart import _native
-from headstart.backends.base import Batch
+from headstart.backends.base import Batch, PageBytes
+from headstart.backends.cpu.numerics import numerics_id
 from headstart.backends.cpu.packing import pack_together
 from headstart.backends.cpu.recorder import Recorder
 from headstart.backends.cpu.sizing import Sizing
@@ -28,8 +30,11 @@ class CpuBackend:
         sizing.check_fit(self.pages)
 
         self._plan = _native.Plan(self.runtime, sizing.shape, self.pages)
+        self._store = self._plan.pages().reshape(self.pages, self.page_bytes)
         matrices = pack_together(self.runtime, model, settings.dtype)
         decode(model, Recorder(self._plan, self.runtime, matrices))
+        # Reads every weight, so it is left until a disk cache asks.
+        self.numerics = partial(numerics_id, model, matrices, sizing)
         logger.info(
             "%s weights (%d MB) on %d threads with %s kernels; %s K/V for %d tokens (up to %d MB)",
             settings.dtype,
@@ -56,7 +61,13 @@ class CpuBackend:
         return logits[:, : self._vocab_size]
 
     def copy_page(self, source: int, target: int) -> None:
-        self._plan.copy_page(source, target)
+        self._store[target] = self._store[source]
+
+    def export_page(self, page: int) -> PageBytes:
+        return np.array(self._store[page])
+
+    def import_page(self, page: int, content: PageBytes) -> None:
+        self._store[page] = content
 
     def take_profile(self) -> dict[str, float]:
         """Seconds spent in each kind of op since the last call."""

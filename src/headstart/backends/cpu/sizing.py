@@ -25,6 +25,7 @@ class Sizing:
 
         self.kv_dtype = settings.kv_dtype or settings.dtype
         dtypes = [fine_enough(self.kv_dtype, layer.coarse_dtypes) for layer in model.layers]
+        self.layer_dtypes = dtypes
         self.widened_layers = {i: each for i, each in enumerate(dtypes) if each != self.kv_dtype}
         self.shape = _native.AttentionShape(
             config.heads, config.kv_heads, config.head_size, [_native.Dtype[d] for d in dtypes]

@@ -66,6 +66,7 @@ class Extras(Constrained):
     logprobs: bool | Alternatives | None = None
     logits_processors: list[str] | None = None
     grammar: _TgiGrammar | None = None
+    cache_salt: str | None = None
 
     @property
     def alternatives(self) -> int | None:
@@ -93,6 +94,7 @@ class Call:
     behaviour: Behaviour
     content: str | Json | list[Any]  # text, unless the client said that it is JSON
     seed: int | None
+    api_key: str = ""
     requests: list[Request] = field(default_factory=list)
 
     def json(self) -> Json:
@@ -118,11 +120,12 @@ class Call:
     def add(self, tokens: list[int], extras: Extras, **options: object) -> None:
         """Checks a prompt, and has it wait for `pieces`."""
         seed = None if self.seed is None else self.seed + len(self.requests)
-        chosen = (
-            _PLAIN | {"seed": seed, "logprobs": extras.alternatives} | self.with_defaults(extras)
-        )
+        asked = {"seed": seed, "logprobs": extras.alternatives, "cache_salt": extras.cache_salt}
+        chosen = _PLAIN | asked | self.with_defaults(extras)
         given = {name: value for name, value in options.items() if value is not None}
-        self.requests.append(self.served.runner.intake.request(tokens, chosen | given))
+        self.requests.append(
+            self.served.runner.intake.request(tokens, chosen | given, self.api_key)
+        )
 
     def pieces(self) -> AsyncGenerator[tuple[int, Completion]]:
         return self.served.runner.pieces_async(self.requests)

@@ -13,7 +13,7 @@ def openai(call: Call, streamed: Framing = EVENTS) -> Answer:
         defaults = {"logits_processors": defaults.get("logits_processors")}
     content = defaults | content
     body = parsed(ChatBody, content) if "messages" in content else parsed(CompletionBody, content)
-    reply = Reply(call.served, body)
+    reply = Reply(call.served, body, call.api_key)
     call.requests += reply.requests
 
     async def whole() -> AsyncGenerator[Json]:

@@ -27,7 +27,7 @@ def check_defaults(served: Served) -> None:
     behaviour = served.deployment.behaviour
     if not behaviour or not behaviour.defaults:
         return
-    known = Extras.model_fields.keys() - {"logprobs", "grammar"}
+    known = Extras.model_fields.keys() - {"logprobs", "grammar", "cache_salt"}
     try:
         if unknown := sorted(behaviour.defaults.keys() - known):
             raise RequestError(f"{unknown[0]} is no field here. Use: {', '.join(sorted(known))}.")

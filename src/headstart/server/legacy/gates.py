@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from headstart.server import tenants
 from headstart.server.legacy import errors
 from headstart.server.legacy.keys import REFUSAL, KeyFile
 
@@ -33,6 +34,7 @@ def keyed(app: ASGIApp, keys: KeyFile, kind: Literal["inference", "management"])
         path, given = scope["path"], Headers(scope=scope).get("authorization", "")
         renews = kind == "management" and path == "/token"
         if path == "/health" or keys.accepts("API" if renews else kind, given):
+            tenants.ignore_key(scope)
             return await app(scope, receive, send)
         refusal = errors.refuse(errors.problem(400, "InvalidKeyException", REFUSAL))
         if _OPENAI_PATHS.fullmatch(path):

@@ -17,6 +17,7 @@ from headstart.server.legacy.predictions import Prediction
 from headstart.server.registry import Registry
 from headstart.server.responses import Deferred
 from headstart.server.served import Served, Visit
+from headstart.server.tenants import api_key
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]  # `curl -T` sends PUT
 _MOST_INSTANCES = 256
@@ -142,6 +143,6 @@ class Inference:
 
 
 def _begin(request: Request, served: Served, behaviour: Behaviour) -> Prediction:
-    prediction = Prediction(served, behaviour)
+    prediction = Prediction(served, behaviour, api_key(request.scope))
     request.scope["visit"] = Visit(served.name, requests=prediction.requests)
     return prediction

@@ -15,10 +15,10 @@ from headstart.server.served import Served
 
 
 class Prediction:
-    def __init__(self, served: Served, behaviour: Behaviour) -> None:
+    def __init__(self, served: Served, behaviour: Behaviour, api_key: str) -> None:
         self.served, self.behaviour = served, behaviour
         # The seed is drawn here, on the event loop, so that seeds go out in order of arrival.
-        self._call = Call(served, behaviour, "", served.next_seed())
+        self._call = Call(served, behaviour, "", served.next_seed(), api_key)
         self.requests = self._call.requests  # filled by `prepare`
         self._hooks = served.plugins.hooks()
         self._answer: Answer

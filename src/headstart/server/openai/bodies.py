@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
+from headstart.cache.addresses import Tenant
 from headstart.engine.prompts import Prompt
 from headstart.errors import RequestError
 from headstart.sampling.params import Alternatives, SamplingParams
@@ -16,7 +17,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "bad_words": ([],),
     "use_beam_search": (False,),
-    "cache_salt": (),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "chat_template": (),
@@ -61,10 +61,13 @@ class GenerationBody(Constrained, Body):
     best_of: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    return_progress: bool | None = None
+    return_timings: bool | None = None
 
     # These go to the engine under their own names.
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
+    cache_salt: str | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -161,3 +164,17 @@ class PromptBody(Body, _Templating):
         if self.prompt is None and self.messages is not None:
             return self.conversation(self.messages)
         raise RequestError("Give either prompt or messages.", "prompt")
+
+
+class ReadingBody(PromptBody):
+    """For the routes that run that prompt, and generate nothing."""
+
+    cache_salt: str | None = None
+    return_timings: bool | None = None
+
+    def tenant(self, api_key: str | None) -> Tenant:
+        return Tenant(api_key, self.cache_salt or "")
+
+
+class PrefillBody(ReadingBody):
+    pin_seconds: float | None = None

@@ -1,4 +1,4 @@
-"""/v1/logits and /v1/score, which are our own."""
+"""/v1/logits, /v1/score and /v1/prefill, which are our own."""
 
 import asyncio
 import base64
@@ -10,14 +10,19 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
+from headstart.cache.addresses import Tenant
+from headstart.engine.completion import Completion
+from headstart.engine.read_ahead import read_ahead
 from headstart.engine.readings import LogitsReading, scoring
 from headstart.errors import RequestError
-from headstart.server.openai.bodies import PromptBody
+from headstart.server.openai.accounts import cached_for_all, timings, usage
+from headstart.server.openai.bodies import PrefillBody, ReadingBody
 from headstart.server.openai.choices import Json
 from headstart.server.openai.models import with_room
-from headstart.server.openai.replies import json_response, usage
+from headstart.server.openai.replies import json_response
 from headstart.server.responses import Deferred
 from headstart.server.served import Served
+from headstart.server.tenants import api_key
 
 router = APIRouter(prefix="/v1")
 
@@ -27,7 +32,7 @@ Encoding = Literal["float", "base64", "npy"]
 _MOST_NUMBERS: dict[Encoding, int] = {"float": 2**21, "base64": 2**26, "npy": 2**26}
 
 
-class LogitsBody(PromptBody):
+class LogitsBody(ReadingBody):
     positions: Literal["last", "all"] | list[StrictInt] | None = None
     token_ids: Annotated[list[StrictInt], Field(min_length=1)] | None = None
     top: Annotated[int, Field(ge=1)] | None = None
@@ -38,19 +43,19 @@ class LogitsBody(PromptBody):
         return self.encoding_format or ("float" if self.token_ids or self.top else "base64")
 
 
-class ScoreBody(PromptBody):
+class ScoreBody(ReadingBody):
     continuations: Annotated[list[str | list[StrictInt]], Field(min_length=1, max_length=1024)]
 
 
 @router.post("/logits")
 async def logits(request: Request, body: LogitsBody) -> Response:
     served = with_room(request, body.model)
-    runner = served.runner
-    reading = await runner.prepare(lambda: _plan(served, body))
+    runner, tenant = served.runner, body.tenant(api_key(request.scope))
+    reading = await runner.prepare(lambda: _plan(served, body, tenant))
 
     async def reply() -> Response:
         (answer,) = await runner.complete_async(reading.start())
-        return await asyncio.to_thread(_encode, served, body, reading, answer.cached_tokens)
+        return await asyncio.to_thread(_encode, served, body, reading, answer)
 
     return Deferred(reply)
 
@@ -58,11 +63,13 @@ async def logits(request: Request, body: LogitsBody) -> Response:
 @router.post("/score")
 async def score(request: Request, body: ScoreBody) -> Response:
     served = with_room(request, body.model)
-    runner = served.runner
-    scores = await runner.prepare(lambda: scoring(runner.intake, body.source(), body.continuations))
+    runner, tenant = served.runner, body.tenant(api_key(request.scope))
+    scores = await runner.prepare(
+        lambda: scoring(runner.intake, body.source(), tenant, body.continuations)
+    )
 
     async def reply() -> Response:
-        first, *_ = await runner.complete_async(scores.requests)
+        answers = await runner.complete_async(scores.requests)
         data = [
             {
                 "index": index,
@@ -75,19 +82,35 @@ async def score(request: Request, body: ScoreBody) -> Response:
             )
         ]
         read = scores.prompt_tokens + sum(map(len, scores.entries))
-        header: Json = {"object": "list", "model": served.name}
-        return json_response(header | {"data": data, "usage": usage(read, first.cached_tokens)})
+        used = usage(read, cached_for_all(answers))
+        whole: Json = {"object": "list", "model": served.name, "data": data, "usage": used}
+        return json_response(whole | timings(answers, body.return_timings))
 
     return Deferred(reply)
 
 
-def _plan(served: Served, body: LogitsBody) -> LogitsReading:
+@router.post("/prefill")
+async def prefill(request: Request, body: PrefillBody) -> Response:
+    served = with_room(request, body.model)
+    runner, tenant = served.runner, body.tenant(api_key(request.scope))
+    work = await runner.prepare(lambda: read_ahead(runner, body.source(), tenant, body.pin_seconds))
+
+    async def reply() -> Response:
+        (answer,) = await runner.complete_async([work])
+        used = usage(answer.prompt_tokens, answer.cached_tokens)
+        whole: Json = {"object": "prefill", "model": served.name, "usage": used}
+        return json_response(whole | timings([answer], body.return_timings))
+
+    return Deferred(reply)
+
+
+def _plan(served: Served, body: LogitsBody, tenant: Tenant) -> LogitsReading:
     if body.top and body.encoding == "npy":
         raise RequestError("A .npy file has no room for top's ids. Use float or base64.", "top")
     named = {None: [-1], "last": [-1], "all": None}
     positions = body.positions if isinstance(body.positions, list) else named[body.positions]
     prompts = served.runner.prompts
-    reading = LogitsReading(prompts, body.source(), positions, body.token_ids, body.top)
+    reading = LogitsReading(prompts, body.source(), tenant, positions, body.token_ids, body.top)
     most = _MOST_NUMBERS["float" if body.top else body.encoding]  # top's ids are always text
     if math.prod(reading.shape) > most:
         rows, columns = reading.shape
@@ -99,7 +122,9 @@ def _plan(served: Served, body: LogitsBody) -> LogitsReading:
     return reading
 
 
-def _encode(served: Served, body: LogitsBody, reading: LogitsReading, cached: int) -> Response:
+def _encode(
+    served: Served, body: LogitsBody, reading: LogitsReading, answer: Completion
+) -> Response:
     logits = reading.logits.astype("<f4", copy=False)
     if body.encoding == "npy":
         file = io.BytesIO()
@@ -118,6 +143,7 @@ def _encode(served: Served, body: LogitsBody, reading: LogitsReading, cached: in
             "token_ids": reading.top_ids.tolist() if body.top else body.token_ids,
             "encoding_format": body.encoding,
             "logits": values,
-            "usage": usage(len(reading.tokens), cached),
+            "usage": usage(len(reading.tokens), answer.cached_tokens),
         }
+        | timings([answer], body.return_timings)
     )

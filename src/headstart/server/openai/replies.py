@@ -8,9 +8,10 @@ from contextlib import aclosing
 from fastapi import Response
 from pydantic_core import to_json
 
-from headstart.engine.completion import Completion, join
+from headstart.engine.completion import Completion, Progress, join
 from headstart.engine.request import Request
 from headstart.errors import RequestError
+from headstart.server.openai import accounts
 from headstart.server.openai.bodies import ChatBody, CompletionBody
 from headstart.server.openai.choices import ChatWording, Json, TextWording, Wording
 from headstart.server.openai.errors import describe
@@ -18,10 +19,10 @@ from headstart.server.served import Served
 
 
 class Reply:
-    def __init__(self, served: Served, body: CompletionBody | ChatBody) -> None:
+    def __init__(self, served: Served, body: CompletionBody | ChatBody, api_key: str) -> None:
         """Tokenizes and compiles, so it is made off the event loop."""
-        self._runner, self._n = served.runner, body.n or 1
-        self.requests = _requests_for(served, body)  # n for each prompt, in order
+        self._runner, self._body, self._n = served.runner, body, body.n or 1
+        self.requests = _requests_for(served, body, api_key)  # n for each prompt, in order
         self._wording = self._wording_for(body)
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._header: Json = {
@@ -37,15 +38,22 @@ class Reply:
             "choices": [{"index": i} | wording.whole(i, a) for i, a in enumerate(answers)],
             "usage": self._usage(answers),
         }
-        return body | wording.beside_choices(answers[0])
+        timings = accounts.timings(answers, self._body.return_timings)
+        return body | wording.beside_choices(answers[0]) | timings
 
     async def chunks(self) -> AsyncGenerator[Json]:
         wording, header = self._wording, self._header | {"object": self._wording.piece_object}
         if self._include_usage:
             header["usage"] = None
         received: list[list[Completion]] = [[] for _ in self.requests]
-        async with aclosing(self._runner.pieces_async(self.requests)) as pieces:
-            async for index, piece in pieces:
+        start, with_progress = time.perf_counter(), bool(self._body.return_progress)
+        updates = self._runner.updates_async(self.requests, with_progress=with_progress)
+        async with aclosing(updates):
+            async for index, piece in updates:
+                if isinstance(piece, Progress):
+                    progress = accounts.prompt_progress(index, piece, time.perf_counter() - start)
+                    yield header | {"choices": [], "prompt_progress": progress}
+                    continue
                 first = not received[index]
                 received[index].append(piece)
                 news = piece.text or piece.tool_calls or piece.logprobs or piece.finish_reason
@@ -53,8 +61,11 @@ class Reply:
                 for chunk in wording.chunks(index, piece, first) if first or news else ():
                     yield header | {"choices": [{"index": index} | chunk]} | beside
                     beside = {}
+        closing = accounts.timings([each[-1] for each in received], self._body.return_timings)
         if self._include_usage:
-            yield header | {"choices": [], "usage": self._usage([*map(join, received)])}
+            closing["usage"] = self._usage([*map(join, received)])
+        if closing:
+            yield header | {"choices": []} | closing
 
     async def events(self) -> AsyncGenerator[bytes]:
         try:
@@ -75,32 +86,25 @@ class Reply:
         return TextWording(echoes, body.logprobs, body.prompt_logprobs)
 
     def _usage(self, answers: Sequence[Completion]) -> Json:
-        prompts = answers[:: self._n]
-        return usage(
-            sum(answer.prompt_tokens for answer in prompts),
-            sum(answer.cached_tokens for answer in prompts),
+        by_prompt = [answers[first : first + self._n] for first in range(0, len(answers), self._n)]
+        return accounts.usage(
+            sum(siblings[0].prompt_tokens for siblings in by_prompt),
+            sum(map(accounts.cached_for_all, by_prompt)),
             sum(len(answer.token_ids) for answer in answers),
         )
 
 
-def _requests_for(served: Served, body: CompletionBody | ChatBody) -> list[Request]:
+def _requests_for(served: Served, body: CompletionBody | ChatBody, api_key: str) -> list[Request]:
     options = body.options()
     options["logits_processors"] = served.processors(body.logits_processors or ())
     try:
-        samples = [served.runner.intake.samples(p, options, body.n or 1) for p in body.prompts()]
+        samples = [
+            served.runner.intake.samples(p, options, body.n or 1, api_key) for p in body.prompts()
+        ]
     except RequestError as error:
         error.param = body.field_for(error.param)
         raise
     return [request for each in samples for request in each]
-
-
-def usage(prompt: int, cached: int, completion: int = 0) -> Json:
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }
 
 
 def json_response(body: Json) -> Response:

@@ -1,0 +1,56 @@
+"""How the cache names a page: by who may read it, what precedes it and what it holds."""
+
+import json
+import struct
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import NamedTuple
+
+TOKEN_BYTES = 4
+
+
+class Tenant(NamedTuple):
+    api_key: str | None = ""  # None: the operator, whose pages serve any key with the same salt
+    salt: str = ""
+
+    def scopes(self, numerics: bytes) -> list[bytes]:
+        """The scope that it writes to, and then those that it may only read."""
+        keys = dict.fromkeys([self.api_key, None])
+        return [sha256(numerics + json.dumps([key, self.salt]).encode()).digest() for key in keys]
+
+
+class Address(NamedTuple):
+    place: bytes  # a digest of the scope and of every token before the page
+    tokens: bytes
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+
+class Trail:
+    """The addresses of one sequence's pages. `tokens` may grow, but not change."""
+
+    def __init__(self, tokens: list[int], scopes: Sequence[bytes], page_tokens: int) -> None:
+        self._tokens, self._scopes, self._page_tokens = tokens, scopes, page_tokens
+        self._chain = [b""]  # for each page, a digest of those before
+
+    def address(self, page: int, end: int) -> Address:
+        """For a page once tokens[:end] are in it, as far as they fit."""
+        return Address(self._place(self._scopes[0], page), self._packed(page, end))
+
+    def readable(self, page: int, end: int) -> list[Address]:
+        """The same in every scope, its own first."""
+        tokens = self._packed(page, end)
+        return [Address(self._place(scope, page), tokens) for scope in self._scopes]
+
+    def _place(self, scope: bytes, page: int) -> bytes:
+        for before in range(len(self._chain) - 1, page):
+            whole = self._packed(before, len(self._tokens))
+            self._chain.append(sha256(self._chain[-1] + whole).digest())
+        return sha256(scope + self._chain[page]).digest()
+
+    def _packed(self, page: int, end: int) -> bytes:
+        start = page * self._page_tokens
+        tokens = self._tokens[start : min(end, start + self._page_tokens)]
+        return struct.pack(f"<{len(tokens)}I", *tokens)

@@ -1,0 +1,70 @@
+"""Predicts how long a step will take, from how long the latest ones took."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from headstart.engine.request import Chunk
+
+_REMEMBERED_STEPS = 24
+_FORGETTING = 0.8  # a step's weight, against that of the next: a shared machine's speed drifts
+_FITTING_ROUNDS = 40
+
+
+class Work(NamedTuple):
+    """What a step's time is proportional to or, as prices, the seconds that each unit takes."""
+
+    steps: float  # each reads every weight, however few its tokens
+    tokens: float
+    pairs: float  # of a query and a key: so a token costs more, the later it is in its prompt
+    keys: float  # each chunk reads its sequence's K/V, however few its queries
+    outputs: float  # rows of logits
+
+
+def work_of(chunks: Iterable[Chunk], steps: int = 0) -> Work:
+    tokens = pairs = keys = outputs = 0
+    for request, start, end in chunks:
+        tokens += end - start
+        pairs += (end - start) * (start + end) // 2
+        keys += end
+        outputs += max(0, end - max(start, request.next_output))
+    return Work(steps, tokens, pairs, keys, outputs)
+
+
+class CostModel:
+    def __init__(self, weight_bytes: int) -> None:
+        # Two slow cores, until the first step has been timed.
+        token = weight_bytes / 150e9
+        self._guess = np.array(Work(10 * token, token, token / 4000, token / 1500, token / 4))
+        self._prices: Work | None = Work(*self._guess.tolist())
+        # Apart, or a stream's many steps would crowd out all that is known of prompts.
+        self._decoding: deque[tuple[Work, float]] = deque(maxlen=_REMEMBERED_STEPS // 4)
+        self._reading: deque[tuple[Work, float]] = deque(maxlen=_REMEMBERED_STEPS)
+
+    def seconds(self, work: Work) -> float:
+        self._prices = self._prices or self._fit()
+        return sum(amount * price for amount, price in zip(work, self._prices, strict=True))
+
+    def record(self, work: Work, seconds: float) -> None:
+        history = self._decoding if work.tokens == work.outputs else self._reading
+        history.appendleft((work, seconds))
+        self._prices = None
+
+    def _fit(self) -> Work:
+        """Least squares on relative error, by multiplicative updates.
+
+        These keep every price positive, and leave the guess's proportions wherever the steps
+        so far were too much alike to tell two costs apart.
+        """
+        histories = self._decoding, self._reading
+        weights = np.concatenate([_FORGETTING ** np.arange(len(each)) for each in histories])
+        shares = np.array(
+            [np.divide(work, seconds) for each in histories for work, seconds in each]
+        )
+        wanted, gram = weights @ shares, (shares.T * weights) @ shares
+        prices = self._guess / np.average(shares @ self._guess, weights=weights)
+        for _ in range(_FITTING_ROUNDS):
+            prices *= np.divide(wanted, gram @ prices, out=np.ones_like(prices), where=wanted > 0)
+        return Work(*prices.tolist())

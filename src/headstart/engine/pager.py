@@ -1,0 +1,160 @@
+"""Gives requests their pages, filled with whatever the cache already has."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+from headstart.backends.base import Backend
+from headstart.cache.addresses import Address, Trail
+from headstart.cache.disk import DiskTier
+from headstart.cache.pins import Pins
+from headstart.cache.pool import PagePool
+from headstart.engine.request import Request
+
+
+class Pager:
+    """Logits are not cached, so nothing from a request's `next_output` on is ever reused."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        *,
+        prefix_cache: bool,
+        pin_tokens: int | None = None,
+        disk: DiskTier | None = None,
+    ) -> None:
+        self._backend, self._size = backend, backend.page_tokens
+        self._prefix_cache, self.disk = prefix_cache, disk
+        self.pool = PagePool(backend.pages, backend.page_tokens)
+        self.pins = Pins(self.pool, pin_tokens)
+
+    def open(self, request: Request) -> None:
+        """Prepare a new request, and see how much of it is known."""
+        scopes = [b"%d" % request.family]
+        if self._prefix_cache:
+            scopes = request.tenant.scopes(self.disk.numerics if self.disk else b"")
+        request.trail = Trail(request.tokens, scopes, self._size)
+        for index in range(self.pool.pages_for(request.next_output)):
+            addresses = request.trail.readable(index, request.next_output)
+            held = self.pool.longest(addresses)
+            stored = self.disk.find(addresses[0]) if self.disk else None
+            request.known += max(held.length if held else 0, stored[1] if stored else 0)
+            if request.known < (index + 1) * self._size:
+                break
+
+    def admit(self, request: Request) -> bool:
+        """Give the request pages for all its tokens, so that no prompt stalls half read."""
+        trail, end, pool = request.trail, request.next_output, self.pool
+        shared: list[int] = []
+        for index in range(end // self._size):
+            if (page := pool.find(trail.readable(index, end))) is None:
+                break
+            shared.append(page)
+        if last := pool.longest(trail.readable(len(shared), end)):
+            pool.touch(last.page)  # lest it be evicted just before it is copied
+        pages = pool.acquire(pool.pages_for(len(request.tokens)) - len(shared), shared)
+        if pages is None:
+            return False
+        for index in range(len(shared), end // self._size):
+            pool.promise(pages[index], trail.address(index, end))
+        request.pages = pages
+        self.catch_up(request)
+        return True
+
+    def grow(self, request: Request, tokens: int) -> bool:
+        missing = self.pool.pages_for(tokens) - len(request.pages)
+        pages = self.pool.acquire(missing) if missing > 0 else []
+        request.pages += pages or ()
+        return pages is not None
+
+    def catch_up(self, request: Request) -> None:
+        """Skip the tokens that are in memory by now, whoever computed them."""
+        request.stopwatch.enter("cache")
+        while request.computed < request.next_output:
+            index = request.computed // self._size
+            own, start = request.pages[index], index * self._size
+            length = self.pool.filled(own)
+            if length < self._size:
+                best = self.pool.longest(request.trail.readable(index, request.next_output))
+                if best and best.length > length:
+                    self._backend.copy_page(best.page, own)
+                    length = best.length
+            self._skip_to(request, start + length)
+            if length < self._size:
+                break
+        request.stopwatch.enter("queue")
+
+    def restore(self, request: Request, has_time: Callable[[], bool]) -> bool:
+        """Skip the tokens that are on disk. False if time ran out before they did."""
+        while self.disk:
+            self.catch_up(request)
+            if not (stored := list(islice(self._stored(request, self.disk), self.disk.readers))):
+                break
+            if not has_time():
+                return False
+            request.stopwatch.enter("cache")
+            contents = self.disk.read([address for address, _ in stored])
+            for (_, end), content in zip(stored, contents, strict=True):
+                if content is None:
+                    break
+                index, last = divmod(end - 1, self._size)
+                if self.pool.filled(request.pages[index]) <= last:
+                    self._backend.import_page(request.pages[index], content)
+                self._skip_to(request, end)
+        return True
+
+    def next_token(self, request: Request) -> Address:
+        """The same for two requests only if they would compute the same thing next."""
+        return request.trail.address(request.computed // self._size, request.computed + 1)
+
+    def commit(self, request: Request, end: int) -> None:
+        """Note that tokens[:end] have their K/V, and offer them to other requests."""
+        first = request.computed // self._size
+        self._advance(request, end)
+        if self.disk:  # a page that is still filling is not worth a write for every token
+            ends_prompt = not request.pending and not request.is_answering
+            last = self.pool.pages_for(end) if ends_prompt else end // self._size
+            self._keep(request.pages[first:last], self.disk)
+
+    def pin(self, request: Request, seconds: float) -> None:
+        last = request.trail.address(len(request.pages) - 1, request.computed)
+        self.pins.hold(last, request.pages, seconds)
+
+    def release(self, request: Request) -> None:
+        if self.disk:  # tail first, so that the beginning is the last to be evicted there too
+            self._keep(request.pages[::-1], self.disk)
+        self.pool.release(request.pages)
+        request.pages, request.computed = [], 0
+
+    def tidy(self) -> None:
+        """Free what has been kept for long enough."""
+        self.pins.expire()
+        if not self._prefix_cache:
+            self.pool.forget_idle()
+
+    def _stored(self, request: Request, disk: DiskTier) -> Iterator[tuple[Address, int]]:
+        """The next pages on disk, each with how far it would take the request."""
+        reached = request.computed
+        while reached < request.next_output:
+            index = reached // self._size
+            found = disk.find(request.trail.address(index, request.next_output))
+            if not found or (end := index * self._size + found[1]) <= reached:
+                return
+            yield found[0], end
+            reached = end
+
+    def _skip_to(self, request: Request, end: int) -> None:
+        # Its own pages, found again after a preemption, are no saving.
+        request.cached_tokens += max(0, end - request.furthest)
+        request.overtaken = max(0, request.overtaken - (end - request.computed))
+        self._advance(request, end)
+
+    def _advance(self, request: Request, end: int) -> None:
+        for index in range(request.computed // self._size, self.pool.pages_for(end)):
+            self.pool.record(request.pages[index], request.trail.address(index, end))
+        request.computed, request.furthest = end, max(end, request.furthest)
+
+    def _keep(self, pages: list[int], disk: DiskTier) -> None:
+        for page in pages:
+            if address := self.pool.contents(page):
+                disk.keep(address, partial(self._backend.export_page, page))

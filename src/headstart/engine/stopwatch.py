@@ -1,0 +1,30 @@
+"""Divides a request's time among its phases."""
+
+import time
+from typing import Literal, get_args
+
+from headstart.engine.completion import Timings
+
+Phase = Literal["queue", "cache", "prefill", "decode"]
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.phase: Phase = "queue"
+        self.seconds: dict[Phase, float] = dict.fromkeys(get_args(Phase), 0.0)
+        self._since = time.perf_counter()
+
+    def enter(self, phase: Phase) -> None:
+        """After the first token all time is decoding, even if the request is preempted."""
+        if self.phase != "decode":
+            self._lap()
+            self.phase = phase
+
+    def read(self) -> Timings:
+        self._lap()
+        return Timings(**self.seconds)
+
+    def _lap(self) -> None:
+        now = time.perf_counter()
+        self.seconds[self.phase] += now - self._since
+        self._since = now

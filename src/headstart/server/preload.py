@@ -1,0 +1,99 @@
+"""--preload: prompts that are read before the server is ready, and that serve every API key."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from headstart.engine.read_ahead import read_ahead
+from headstart.errors import Fault, RequestError, SettingsError
+from headstart.progress import progress_to
+from headstart.server.failures import first_problem
+from headstart.server.openai.bodies import PrefillBody
+from headstart.server.registry import Registry
+
+logger = logging.getLogger(__name__)
+
+_FORMS = 'Write {"prompt": "..."}, {"messages": [...]}, or a list of such objects or of messages.'
+
+
+class Preload(NamedTuple):
+    where: str
+    body: PrefillBody
+
+    def run(self, registry: Registry) -> None:
+        try:
+            runner = registry.find(self.body.model).runner
+            seconds = self.body.pin_seconds
+            request = read_ahead(runner, self.body.source(), self.body.tenant(None), seconds)
+            request.pin_seconds = math.inf if seconds is None else seconds
+            with progress_to(f"Preloading {self.where}") as show:
+                runner.complete([request], lambda now: show(now.done_tokens, now.prompt_tokens))
+        except RequestError as error:
+            if error.fault is not Fault.CONFLICT:
+                raise SettingsError(f"Cannot preload {self.where}. {error}") from None
+            logger.warning("%s: %s", self.where, error)
+        else:
+            read, cached = len(request.tokens), request.cached_tokens
+            logger.info("Preloaded %s: %d tokens, %d of them cached", self.where, read, cached)
+
+
+def read_preloads(path: Path) -> list[Preload]:
+    """A .json or .jsonl file has bodies for /v1/prefill. Any other is one prompt, as it stands."""
+    text = _read_text(path)
+    if path.suffix.lower() not in (".json", ".jsonl"):
+        return [Preload(str(path), PrefillBody(prompt=text))]
+    found = list(_bodies(path, text))
+    if not found:
+        raise SettingsError(f"{path} holds no prompt. {_FORMS}")
+    several = len(found) > 1
+    return [
+        _checked(f"prompt {number} of {path}" if several else str(path), content)
+        for number, content in enumerate(found, 1)
+    ]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}. Check --preload.") from None
+    except UnicodeDecodeError as error:
+        raise SettingsError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from None
+
+
+def _bodies(path: Path, text: str) -> Iterator[object]:
+    """JSON values, one after another, on lines of their own or not."""
+    decoder, position = json.JSONDecoder(), 0
+    while (position := len(text) - len(text[position:].lstrip())) < len(text):
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            raise SettingsError(f"{path} is not valid JSON ({error}). {_FORMS}") from None
+        match value:
+            case [{"role": _}, *_]:
+                yield {"messages": value}
+            case [*several]:
+                yield from several
+            case _:
+                yield value
+
+
+def _checked(where: str, content: object) -> Preload:
+    if not isinstance(content, dict):
+        raise SettingsError(f"Cannot preload {where}. {_FORMS}")
+    try:
+        body = PrefillBody.model_validate(content)
+    except ValidationError as error:
+        raise SettingsError(f"Cannot preload {where}. {first_problem(error.errors())}") from None
+    if body.model_extra:  # a misspelt cache_salt would open the prompt to everyone
+        raise SettingsError(
+            f"Cannot preload {where}. {next(iter(body.model_extra))} is no field here. "
+            f"Use: {', '.join(PrefillBody.model_fields)}."
+        )
+    return Preload(where, body)

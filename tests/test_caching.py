@@ -1,0 +1,222 @@
+"""Reuse, tenants, reading ahead, timings and progress, as users meet them."""
+
+import asyncio
+import json
+import os
+import pty
+import subprocess
+from contextlib import suppress
+
+import checkpoints
+import pytest
+import requests
+from checkpoints import PROSE, random_tokens
+from serving import HEADSTART, chat, complete, post, refusal, running_server
+
+from headstart import LLM, AsyncLLM, RequestError, SettingsError
+from headstart.server.preload import read_preloads
+
+SYSTEM = {"role": "system", "content": PROSE[:500]}
+QUESTION = {"role": "user", "content": "What is an object?"}
+
+
+def cached(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.fixture(scope="module")
+def preloaded(tiny, tmp_path_factory):
+    """With DJL's routes too."""
+    folder = tmp_path_factory.mktemp("preload")
+    (folder / "document.txt").write_text(PROSE[1000:1400])
+    bodies = [{"messages": [SYSTEM]}, {"prompt": PROSE[2000:2300], "cache_salt": "team"}]
+    (folder / "more.jsonl").write_text("\n".join(map(json.dumps, bodies)))
+    files = "--preload", folder / "document.txt", "--preload", folder / "more.jsonl"
+    with running_server(tiny, *files, "--handler", "lmi", "--kv-tokens", 2048) as running:
+        yield running
+
+
+def ask(server, path="/v1/completions", key=None, **body):
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    response = requests.post(server.url + path, json=body, headers=headers)
+    assert response.ok, response.text
+    return response.json()
+
+
+def test_a_chats_next_turn_reads_only_the_new_message(llm):
+    words = {"allowed_token_ids": llm.tokenize("#$@", add_special_tokens=False), "max_tokens": 9}
+    first = llm.chat([SYSTEM, QUESTION], cache_salt="turns", **words)
+    messages = [SYSTEM, QUESTION, {"role": "assistant", "content": first.text}, QUESTION]
+    before = llm.tokenize([SYSTEM, QUESTION])
+    tokens = before + first.token_ids + llm.tokenize(messages)[len(before) + 10 :]
+    warm, cold = (
+        llm.generate(tokens, seed=1, logprobs=2, cache_salt=s, **words) for s in ("turns", "t")
+    )
+    assert (warm.cached_tokens, cold.cached_tokens) == (first.prompt_tokens + 8, 0)
+    assert warm.logprobs == cold.logprobs
+
+
+ROUTES = {
+    "/v1/completions": {"max_tokens": 1, "n": 2},
+    "/v1/logits": {},
+    "/v1/score": {"continuations": ["a b c", "b"]},
+    "/v1/prefill": {},
+}
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_tenants_never_share(server, path):
+    body = ROUTES[path] | {"prompt": random_tokens(90, seed=len(path) + 100)}
+    body["prompt"][0] = 2 + list(ROUTES).index(path)
+    tenants = [("a", None), ("b", None), ("a", "x"), ("a", "y"), ("ax", None), (None, path)]
+    for expected in (0, 89):
+        replies = [ask(server, path, key, cache_salt=salt, **body) for key, salt in tenants]
+        assert [*map(cached, replies)] == [expected] * len(tenants)
+
+
+def test_nor_on_an_old_servers_routes(preloaded):
+    text = PROSE[3000:3200]
+    ask(
+        preloaded,
+        "/invocations",
+        "a",
+        inputs=text,
+        parameters={"max_new_tokens": 1, "cache_salt": "x"},
+    )
+    asked = [("b", "x"), ("a", None), ("a", "x")]
+    replies = [ask(preloaded, "/v1/prefill", key, prompt=text, cache_salt=s) for key, s in asked]
+    assert [cached(reply) > 30 for reply in replies] == [False, False, True]
+
+
+def test_nor_in_the_library(llm):
+    prompt = random_tokens(50, seed=63)
+    llm.logits(prompt, cache_salt="logits")
+    llm.score(prompt, ["a"], cache_salt="score")
+    hits = [llm.prefill(prompt, cache_salt=s).cached_tokens for s in ("logits", "score", "other")]
+    assert hits == [49, 49, 0]
+
+
+@pytest.mark.parametrize(
+    "known",
+    [
+        [SYSTEM],
+        [SYSTEM, QUESTION, {"role": "assistant", "content": "A thing."}],
+        [SYSTEM, {"role": "user", "content": "Here is a document:\n"}],
+    ],
+)
+def test_a_conversation_is_read_ahead_up_to_where_its_user_types(server, known):
+    salt = {"cache_salt": json.dumps(known)}
+    ahead = ask(server, "/v1/prefill", messages=known, pin_seconds=1, **salt)
+    whole = [*known, QUESTION]
+    if known[-1]["role"] == "user":
+        whole[-2:] = [QUESTION | {"content": known[-1]["content"] + QUESTION["content"]}]
+    reply = ask(server, "/v1/chat/completions", messages=whole, max_tokens=1, **salt)
+    assert (ahead["object"], cached(ahead), ahead["usage"]["completion_tokens"]) == (
+        "prefill",
+        0,
+        0,
+    )
+    assert cached(reply) == ahead["usage"]["prompt_tokens"]
+
+
+def test_so_is_a_llama_2_dialog_which_has_to_end_with_its_user(editable):
+    checkpoints.save_llama_2_tokenizer(editable)
+    (editable / "chat_template.jinja").unlink()
+    system = SYSTEM | {"content": "a b " * 30}
+
+    async def main():
+        async with AsyncLLM(editable) as llm:
+            return await llm.prefill([system]), await llm.chat([system, QUESTION], max_tokens=1)
+
+    ahead, reply = asyncio.run(main())
+    assert reply.cached_tokens == ahead.prompt_tokens > 60
+
+
+def test_what_cannot_be_read_ahead_or_pinned(server, preloaded, llm, tiny):
+    for seconds in (-1, 1e9, "long"):
+        assert (
+            refusal(server, "/v1/prefill", prompt="a", pin_seconds=seconds)["param"]
+            == "pin_seconds"
+        )
+    assert refusal(server, "/v1/prefill", prompt=[2] * 2000)["code"] == "context_length_exceeded"
+    body = {"prompt": [2] * 1000, "pin_seconds": 60}
+    response = requests.post(f"{preloaded.url}/v1/prefill", json=body)
+    assert (response.status_code, "raise pin_tokens" in response.text) == (409, True)
+    with pytest.raises(RequestError, match="max_tokens is no option"):
+        llm.prefill("a", max_tokens=3)
+    with LLM(tiny, prefix_cache=False) as uncached, pytest.raises(RequestError, match="Turn that"):
+        uncached.prefill("a")
+
+
+def test_preloaded_prompts_stay_and_serve_every_key_with_their_salt(preloaded, llm):
+    for seed in range(4):
+        complete(preloaded, random_tokens(1000, seed), max_tokens=1)
+    document, private = llm.tokenize(PROSE[1000:1400]), llm.tokenize(PROSE[2000:2300])
+
+    def hits(prompt, key, salt=None):
+        return cached(ask(preloaded, key=key, prompt=[*prompt, 5, 5], cache_salt=salt))
+
+    assert [hits(document, key) for key in (None, "one", "two")] == [len(document)] * 3
+    assert hits(document, "one", "team") < 5
+    assert (hits(private, "three") < 5, hits(private, "three", "team")) == (True, len(private))
+    reply = chat(preloaded, [SYSTEM, QUESTION], max_tokens=1)
+    assert reply.usage.prompt_tokens_details.cached_tokens > len(llm.tokenize(SYSTEM["content"]))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "holds no prompt"),
+        (b'{"prompt": ', "not valid JSON"),
+        (b'{"prompt": "a"}\n"b"', "prompt 2 of"),
+        (b'{"prompt": "a", "cache_slat": "x"}', "cache_slat is no field"),
+        (b'[{"role": "boss"}]', "messages.0.role"),
+        (b"caf\xe9", "not Unicode"),
+    ],
+)
+def test_a_bad_preload_file(tmp_path, content, message):
+    (tmp_path / "bad.json").write_bytes(content)
+    with pytest.raises(SettingsError, match=message):
+        read_preloads(tmp_path / "bad.json")
+
+
+def test_timings_and_progress_in_the_library(llm):
+    prompt, seen = random_tokens(1000, seed=64), []
+    llm.prefill(prompt[:100], cache_salt="progress")
+    *pieces, last = llm.stream(
+        prompt, max_tokens=3, ignore_eos=True, on_progress=seen.append, cache_salt="progress"
+    )
+    assert {(now.prompt_tokens, now.cached_tokens) for now in seen} == {(1000, 100)}
+    done = [now.done_tokens for now in seen]
+    assert done == sorted(set(done))
+    assert 100 < done[0] <= done[-1] < 1000
+    assert [piece.timings for piece in pieces] == [None, None]
+    assert (
+        min(last.timings.queue, last.timings.cache, last.timings.prefill, last.timings.decode) > 0
+    )
+
+
+def test_timings_and_progress_over_http(server):
+    phases = {"queue_ms", "cache_ms", "prefill_ms", "decode_ms"}
+    asked = {"return_progress": True, "return_timings": True, "cache_salt": "progress"}
+    *chunks, last = complete(server, [2] * 1000, max_tokens=2, stream=True, extra_body=asked)
+    first = chunks[0].prompt_progress
+    assert (chunks[0].choices, first["total"], first["cache"]) == ([], 1000, 0)
+    assert 0 < first["processed"] < 1000
+    assert (last.choices, last.timings.keys()) == ([], phases)
+    for path, body in ROUTES.items():
+        assert post(server, path, prompt="a", **body | asked)["timings"].keys() == phases
+        assert "timings" not in post(server, path, prompt="a", **body)
+
+
+def test_the_command_line_shows_a_bar(tiny):
+    ours, theirs = pty.openpty()
+    command = [*HEADSTART, "generate", tiny, PROSE[:1500], "--max-tokens", "1"]
+    shown, variables = b"", os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=variables) as run:
+        os.close(theirs)
+        with suppress(OSError):  # which is how a terminal ends
+            while data := os.read(ours, 4096):
+                shown += data
+    os.close(ours)
+    assert (run.returncode, b"Reading the prompt" in shown) == (0, True)

@@ -1,0 +1,120 @@
+"""The real engine over a backend whose logits are a checksum of what its pages hold."""
+
+import zlib
+from array import array
+
+import numpy as np
+from hypothesis import strategies as st
+from stepping import scripted_engine
+
+from headstart.engine.completion import Completion
+from headstart.engine.request import Request
+from headstart.sampling.drafts import Drafter
+
+PAGE = 4
+PAGE_BYTES = PAGE * 2 * 8
+
+# Two letters and runs of them, so that prompts often share their beginnings.
+prompts = st.builds(
+    lambda run, tail: [0] * run + tail,
+    st.integers(0, 10),
+    st.lists(st.integers(0, 1), min_size=1, max_size=6),
+)
+
+
+def checksum(tokens):
+    return zlib.crc32(array("i", tokens))
+
+
+class ChecksumBackend:
+    """Like real K/V, what a slot holds depends on every token before it."""
+
+    page_tokens = PAGE
+
+    def __init__(self, pages):
+        self.pages = pages
+        self.store = np.full((pages, PAGE, 2), -1, np.int64)  # a token, and a checksum up to it
+        self.tokens_read = 0
+
+    def step(self, batch):
+        rows, slots = [], self.store.reshape(-1, 2)
+        self.tokens_read += len(batch.tokens)
+        assert len(set(batch.slots)) == len(batch.slots)
+        for i, length in enumerate(batch.lengths):
+            pages = batch.pages[batch.page_starts[i] : batch.page_starts[i + 1]]
+            table = (pages[:, None] * PAGE + np.arange(PAGE)).ravel()
+            span = range(batch.row_starts[i], batch.row_starts[i + 1])
+            history = slots[table[: length - len(span)]].tolist()
+            tokens = [token for token, _ in history]
+            assert all(held == checksum(tokens[: p + 1]) for p, (_, held) in enumerate(history))
+            for row in span:
+                assert (batch.positions[row], batch.slots[row]) == (len(tokens), table[len(tokens)])
+                tokens.append(batch.tokens[row])
+                slots[batch.slots[row]] = tokens[-1], checksum(tokens)
+                rows.append([checksum(tokens)])
+        self.outputs = np.array(rows)[batch.output_rows]
+
+    def head(self, first, count):
+        return self.outputs[first : first + count]
+
+    def copy_page(self, source, target):
+        self.store[target] = self.store[source]
+
+    def export_page(self, page):
+        return self.store[page].flatten().view(np.uint8)
+
+    def import_page(self, page, content):
+        self.store[page] = content.view(np.int64).reshape(PAGE, 2)
+
+
+def new_engine(pages, chunks=(8,), **options):
+    return scripted_engine(ChecksumBackend(pages), chunks, **options)
+
+
+def add(engine, prompt, new_tokens, drafts=False, **fields):
+    """The request generates `new_tokens`, which may be none."""
+
+    def consume(request, position, logits):
+        assert logits[0] == checksum(request.tokens[: position + 1])
+        if position < len(prompt) - 1:
+            return None
+        is_last = len(request.tokens) + 1 >= len(prompt) + new_tokens
+        return Completion(
+            text="",
+            token_ids=[int(logits[0]) % 2] if new_tokens else [],
+            finish_reason="length" if is_last else None,
+            prompt_tokens=len(prompt),
+            cached_tokens=request.cached_tokens,
+        )
+
+    request = Request(list(prompt), consume, **{"next_output": len(prompt) - 1} | fields)
+    request.guess = Drafter(len(prompt) + new_tokens).propose if drafts else None
+    engine.scheduler.add(request)
+    return request
+
+
+def add_siblings(engine, prefix, tails, new_tokens, drafts=False):
+    return [add(engine, prefix + tail, new_tokens, drafts, family=-1) for tail in tails]
+
+
+def step(engine):
+    """Returns the requests that got a token."""
+    outcomes = engine.step()
+    for _, outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return [request for request, _ in outcomes]
+
+
+def finish(engine):
+    for _ in range(20_000):
+        if not engine.scheduler.running and not engine.scheduler.waiting:
+            return
+        step(engine)
+    raise AssertionError("the engine is stuck")
+
+
+def answer(engine, prompt, new_tokens=1, **fields):
+    request = add(engine, prompt, new_tokens, **fields)
+    finish(engine)
+    return request
