@@ -29,15 +29,16 @@ class Peers:
 
     def llama_server_command(self, *, one_stream: bool) -> list[object]:
         """Flash attention is better for prompts and bursts, and worse for decoding one stream."""
-        tuning = (
-            ("--flash-attn", "off", "--ubatch-size", 128, "--parallel", 1, "--ctx-size", 3328)
-            if one_stream
-            else ("--flash-attn", "on", "--parallel", 8, "--ctx-size", 8 * 3328)
-        )
+        cold = "--cache-ram", 0  # saving old prompts would only slow cold ones
+        if one_stream:
+            return self.llama_server_with(1, 3328, "--flash-attn", "off", "--ubatch-size", 128, *cold)
+        return self.llama_server_with(8, 8 * 3328, "--flash-attn", "on", *cold)
+
+    def llama_server_with(self, slots: int, tokens: int, *flags: object) -> list[object]:
         return [
             self._folder / "llama.cpp" / "bin" / "llama-server",
-            *("--model", self._converted / "q8_0.gguf", "--threads", self._threads, *tuning),
-            *("--cache-ram", 0),  # saving old prompts would only slow cold ones
+            *("--model", self._converted / "q8_0.gguf", "--threads", self._threads),
+            *("--parallel", slots, "--ctx-size", tokens, *flags),
         ]
 
     @contextmanager

@@ -21,6 +21,8 @@ from common import Corpus
 
 from headstart.measure.workloads import Timing
 
+Event = tuple[float, dict[str, Any]]  # seconds since the request, and a chunk of its stream
+
 
 class Server(NamedTuple):
     url: str
@@ -112,6 +114,15 @@ class HttpSubject:
             reader.result()
 
     def time(self, body: dict[str, Any], path: str = "/v1/completions") -> Timing:
+        events = self.events(body, path)
+        usage = usage_in(events)
+        return Timing(
+            [at for at, event in events if event.get("choices")],
+            usage["completion_tokens"],
+            (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+        )
+
+    def events(self, body: dict[str, Any], path: str) -> list[Event]:
         body |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         start = time.perf_counter()
         with _exchange(self.url, path, body) as response:
@@ -119,10 +130,8 @@ class HttpSubject:
                 sys.exit(f"{self.url} answered {response.status}: {response.read()[:500]!r}")
             # Parsed afterwards, since the client shares the server's cores.
             lines = [(time.perf_counter() - start, line) for line in response]
-        events = [(at, json.loads(line[6:])) for at, line in lines if line.startswith(b"data: {")]
-        usage = next(event["usage"] for _, event in reversed(events) if event.get("usage"))
-        return Timing(
-            [at for at, event in events if event.get("choices")],
-            usage["completion_tokens"],
-            (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
-        )
+        return [(at, json.loads(line[6:])) for at, line in lines if line.startswith(b"data: {")]
+
+
+def usage_in(events: list[Event]) -> dict[str, Any]:
+    return next(event["usage"] for _, event in reversed(events) if event.get("usage"))
