@@ -8,8 +8,7 @@ import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -39,6 +38,9 @@ class Client:
     def first_token(self, prompt: str) -> float:
         return self.ask(prompt).arrivals[0]
 
+    def waiting_for(self, prompt: str) -> AbstractContextManager[object]:
+        return self._subject.sent({"prompt": prompt, "max_tokens": 1} | GREEDY)
+
     @contextmanager
     def streaming(self) -> Iterator[list[float]]:
         """Keeps a stream running, and fills a list with the times of its pieces."""
@@ -64,11 +66,13 @@ def beside_a_stream(client: Client) -> Figures:
 
 
 def behind_long_prompts(client: Client) -> Figures:
-    with ThreadPoolExecutor(4) as pool:
-        for _ in range(4):
-            pool.submit(client.ask, client.text(DOCUMENT_TOKENS))
+    with ExitStack() as stack:
+        for length in (DOCUMENT_TOKENS, 2000, 2500, 2000):
+            stack.enter_context(client.waiting_for(client.text(length)))
         time.sleep(random.uniform(1, 3))
-        return {"short": client.first_token(client.text(50))}
+        seconds = client.first_token(client.text(50))
+    client.ask(client.text(8))  # which returns once the abandoned prompts are out of the way
+    return {"short": seconds}
 
 
 def after_a_kill(arguments: Namespace, corpus: common.Corpus) -> Figures:
@@ -103,39 +107,43 @@ ROWS = {
     "reboot": ("The same, with the files out of the page cache", "{:.3f} s"),
     "pause": ("Longest pause in a stream while 3,000 tokens are read", "{:.3f} s"),
     "slower": ("Time that the stream adds to that prompt", "{:+.0%}"),
-    "short": ("50 tokens that arrive behind four such prompts", "{:.2f} s"),
+    "short": ("50 tokens that arrive behind four long prompts", "{:.2f} s"),
 }
 
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--reuse-only", action="store_true", help="skip the scheduling rows")
+    parser.add_argument("--reuse-only", action="store_true", help="no peer, and no scheduling rows")
     parser.add_argument("--scratch", type=Path, help="a folder on the disk to be measured")
     arguments = parser.parse_args()
     model, threads = arguments.model, arguments.threads
-    corpus, peers = common.Corpus(model, arguments.text), Peers(arguments.peers, model, threads)
-    seen: dict[str, dict[str, list[float]]] = {"Headstart": {}, "llama-server": {}}
+    corpus = common.Corpus(model, arguments.text)
+    peers = None if arguments.reuse_only else Peers(arguments.peers, model, threads)
+    seen: dict[str, dict[str, list[float]]] = {}
 
     def note(engine: str, figures: Figures) -> None:
         print(engine, {name: round(value, 3) for name, value in figures.items()}, flush=True)
         for name, value in figures.items():
-            seen[engine].setdefault(name, []).append(value)
+            seen.setdefault(engine, {}).setdefault(name, []).append(value)
 
-    workloads: list[Callable[[Client], Figures]] = [second_question]
-    if not arguments.reuse_only:
-        workloads += [beside_a_stream, behind_long_prompts]
-    for workload in workloads:
-        one_stream = workload is second_question
-        with (
-            running(headstart_command(model, threads)) as ours,
-            running(peers.llama_server_command(one_stream=one_stream)) as theirs,
-        ):
-            clients = [Client(server.url, model, corpus) for server in (ours, theirs)]
-            for client in clients:
+    def compare(workload: Callable[[Client], Figures], *flags: object, slots: int) -> None:
+        commands = {"Headstart": headstart_command(model, threads)}
+        if peers:
+            commands["llama-server"] = peers.llama_server_with(slots, slots * 3328, *flags)
+        with ExitStack() as stack:
+            servers = {name: stack.enter_context(running(each)) for name, each in commands.items()}
+            clients = {name: Client(server.url, model, corpus) for name, server in servers.items()}
+            for client in clients.values():
                 client.ask(client.text(64), 2)
             for _ in range(arguments.rounds):
-                for engine, client in zip(seen, clients, strict=True):
+                for engine, client in clients.items():
                     note(engine, workload(client))
+
+    compare(second_question, "--flash-attn", "on", slots=1)
+    if peers:
+        # A smaller batch is llama-server's own remedy for pauses.
+        compare(beside_a_stream, "--flash-attn", "on", "--batch-size", 64, slots=2)
+        compare(behind_long_prompts, "--flash-attn", "on", slots=5)
     for _ in range(arguments.rounds):
         note("Headstart", after_a_kill(arguments, corpus))
 

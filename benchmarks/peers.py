@@ -31,7 +31,9 @@ class Peers:
         """Flash attention is better for prompts and bursts, and worse for decoding one stream."""
         cold = "--cache-ram", 0  # saving old prompts would only slow cold ones
         if one_stream:
-            return self.llama_server_with(1, 3328, "--flash-attn", "off", "--ubatch-size", 128, *cold)
+            return self.llama_server_with(
+                1, 3328, "--flash-attn", "off", "--ubatch-size", 128, *cold
+            )
         return self.llama_server_with(8, 8 * 3328, "--flash-attn", "on", *cold)
 
     def llama_server_with(self, slots: int, tokens: int, *flags: object) -> list[object]:

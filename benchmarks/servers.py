@@ -21,6 +21,8 @@ from common import Corpus
 
 from headstart.measure.workloads import Timing
 
+_JSON = {"Content-Type": "application/json"}
+
 Event = tuple[float, dict[str, Any]]  # seconds since the request, and a chunk of its stream
 
 
@@ -72,7 +74,7 @@ def _exchange(url: str, path: str, body: object = None) -> Iterator[http.client.
         if body is None:
             connection.request("GET", path)
         else:
-            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            connection.request("POST", path, json.dumps(body), _JSON)
         yield connection.getresponse()
 
 
@@ -89,6 +91,14 @@ class HttpSubject:
         bodies = [options | {"prompt": self.corpus.spell(prompt)} for prompt in prompts]
         with ThreadPoolExecutor(len(bodies)) as pool:
             return list(pool.map(self.time, bodies))
+
+    @contextmanager
+    def sent(self, body: dict[str, Any]) -> Iterator[None]:
+        """A request whose answer nobody reads, and which is cancelled on leaving."""
+        with closing(http.client.HTTPConnection(urlsplit(self.url).netloc)) as connection:
+            content = json.dumps(body | {"model": self.model, "stream": True})
+            connection.request("POST", "/v1/completions", content, _JSON)
+            yield
 
     @contextmanager
     def following(self, body: dict[str, Any]) -> Iterator[list[float]]:

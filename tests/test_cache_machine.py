@@ -39,7 +39,9 @@ class Cache(RuleBasedStateMachine):
         self.start()
 
     def start(self):
-        disk = self.folder and DiskTier(Folder(self.folder, DISK_BYTES, PAGE_BYTES), b"toy", 2)
+        disk = self.folder and DiskTier(
+            Folder(self.folder, DISK_BYTES, PAGE, PAGE_BYTES), b"toy", 2
+        )
         self.engine = new_engine(PAGES, disk=disk, **self.options)
         self.engine.pager.pins._clock = lambda: self.now
         self.expected, self.pinned = {}, {}

@@ -74,15 +74,11 @@ def test_tenants_never_share(server, path):
         assert [*map(cached, replies)] == [expected] * len(tenants)
 
 
-def test_nor_on_an_old_servers_routes(preloaded):
-    text = PROSE[3000:3200]
-    ask(
-        preloaded,
-        "/invocations",
-        "a",
-        inputs=text,
-        parameters={"max_new_tokens": 1, "cache_salt": "x"},
-    )
+@pytest.mark.parametrize("nested", [True, False])
+def test_nor_on_an_old_servers_routes(preloaded, nested):
+    text, body = PROSE[3000 + 200 * nested :][:200], {"parameters": {"max_new_tokens": 1}}
+    (body["parameters"] if nested else body)["cache_salt"] = "x"
+    ask(preloaded, "/invocations", "a", inputs=text, **body)
     asked = [("b", "x"), ("a", None), ("a", "x")]
     replies = [ask(preloaded, "/v1/prefill", key, prompt=text, cache_salt=s) for key, s in asked]
     assert [cached(reply) > 30 for reply in replies] == [False, False, True]

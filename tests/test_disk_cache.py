@@ -127,7 +127,7 @@ def test_the_limit_evicts_the_least_recently_used_and_spares_other_files(cached,
         llm.generate(random_tokens(250, seed=62), max_tokens=1)
     assert len(pages(tmp_path)) == 6 + 1
     assert cached(cache_size=6 * size) == 128
-    assert cached(cache_size=2 * size) == 128
+    assert [cached(cache_size=2 * size), cached(cache_size=2 * size)] == [128, 128]
     assert cached(cache_size="1kB") == 0
     assert [path.name for path in pages(tmp_path)] == ["notes.txt"]
 

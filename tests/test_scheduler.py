@@ -78,11 +78,11 @@ def test_nor_can_they_keep_it_out_of_the_batch(short):
     assert request in engine.scheduler.running
 
 
-@pytest.mark.parametrize("steps_before", range(1, 40, 3))
+@pytest.mark.parametrize("steps_before", range(1, 36, 2))
 def test_a_short_prompt_behind_four_long_ones_is_next(steps_before):
     engine = new_engine(100)
-    for token in range(2, 6):
-        add(engine, [token] * 80, 1)
+    for token, length in enumerate([96, 64, 64, 64], 2):
+        add(engine, [token] * length, 1)
     for _ in range(steps_before):
         step(engine)
     short = add(engine, [1] * 3, 1)
@@ -212,6 +212,23 @@ def test_a_pin_outlasts_a_flood_but_not_its_lifetime():
     assert not survives()
 
 
+def test_a_pin_is_renewed_while_others_stream():
+    engine = new_engine(20)
+    answer(engine, [0] * 14, 0, read_ahead=True, pin_seconds=10)
+    add(engine, [1], 50)
+    step(engine)
+    assert add(engine, [0] * 14, 0, read_ahead=True, pin_seconds=10) in step(engine)
+
+
+def test_a_prompt_that_is_evicted_while_it_waits_counts_as_long_again():
+    engine = new_engine(20)
+    answer(engine, [0] * 60)
+    add(engine, [0] * 62, 1)
+    engine.pager.pool.forget_idle()
+    step(engine)
+    assert add(engine, [1] * 5, 1) in step(engine)
+
+
 def test_pins_are_capped_and_never_keep_a_request_from_running(caplog):
     engine = new_engine(10, pin_tokens=16)
     answer(engine, [0] * 12, 0, pin_seconds=60)
@@ -219,6 +236,8 @@ def test_pins_are_capped_and_never_keep_a_request_from_running(caplog):
     with pytest.raises(RequestError, match="may hold 16 tokens"):
         answer(engine, [1] * 3, 0, pin_seconds=60)
     assert answer(engine, [1] * 4).cached_tokens == 3
+    with pytest.raises(RequestError, match="no room to read this one ahead"):
+        answer(engine, [2] * 30, 0, read_ahead=True)
     assert len(answer(engine, [2] * 20, 20).tokens) == 40
     assert "needed the room of a pinned prompt" in caplog.text
 

@@ -1,4 +1,4 @@
-"""The disk tier: pages are written behind the engine's back, and read on all cores at once."""
+"""The disk tier: pages are written in the background, and read on all cores at once."""
 
 import logging
 import threading
@@ -25,7 +25,7 @@ class DiskTier:
     def __init__(self, folder: Folder, numerics: bytes, readers: int) -> None:
         """`numerics` names the weights and all else that decides a page's bits."""
         self._folder, self.numerics, self.readers = folder, numerics, readers
-        self.find = folder.find
+        self.find, self.most_pages = folder.find, folder.most_pages
         self._reading = ThreadPoolExecutor(readers, "headstart-disk-reader")
         self._jobs: Queue[tuple[Address, PageBytes | None] | None] = Queue()  # None: stop
         self._unwritten: set[Address] = set()
@@ -35,7 +35,10 @@ class DiskTier:
 
     def read(self, addresses: Sequence[Address]) -> Iterator[PageBytes | None]:
         """None for a page that turns out to be gone or damaged."""
-        return self._reading.map(self._folder.read, addresses)
+        try:
+            return self._reading.map(self._folder.read, addresses)
+        except RuntimeError:  # executors close when the main thread ends, though others may go on
+            return map(self._folder.read, addresses)
 
     def keep(self, address: Address, export: Callable[[], PageBytes]) -> None:
         """Have a page written or, if it is there already, marked as used."""

@@ -10,13 +10,14 @@ import re
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from headstart.backends.base import PageBytes
 from headstart.cache import page_files
-from headstart.cache.addresses import Address
+from headstart.cache.addresses import TOKEN_BYTES, Address
 from headstart.cache.index import PrefixIndex
 from headstart.errors import SettingsError
 from headstart.locks import locked
@@ -35,9 +36,11 @@ class _Entry(NamedTuple):
 class Folder:
     """`find`, `read` and `use` may be called from any thread, and the rest from one."""
 
-    def __init__(self, cache_dir: Path, most_bytes: int, page_bytes: int) -> None:
+    def __init__(self, cache_dir: Path, most_bytes: int, page_tokens: int, page_bytes: int) -> None:
         self.path = cache_dir.expanduser().absolute() / "pages"
         self._most_bytes, self.page_bytes = most_bytes, page_bytes
+        whole_page = Address(b"", bytes(page_tokens * TOKEN_BYTES))
+        self.most_pages = most_bytes // page_files.size_for(whole_page, page_bytes)
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # least recently used first
         self._index, self._lock = PrefixIndex[str](), threading.Lock()
         self._bytes, self._listed_mtime = 0, 0.0
@@ -52,10 +55,10 @@ class Folder:
         self.rescan()
         logger.info("The disk cache in %s holds %d MB", self.path, self._bytes // 10**6)
 
-    def find(self, wanted: Address) -> tuple[Address, int] | None:
-        """The stored page that shares most with `wanted`, and how many tokens that is."""
+    def find(self, wanted: Sequence[Address]) -> tuple[Address, int] | None:
+        """The stored page that shares most with one of these, and how many tokens that is."""
         with self._lock:
-            match = self._index.longest(wanted)
+            match = self._index.longest_of(wanted)
             stored = self._entries[match.page].address if match else None
         return (stored, match.length) if stored and match else None
 
@@ -73,7 +76,7 @@ class Folder:
     def write(self, address: Address, page: PageBytes) -> None:
         """Raises OSError. There is no fsync, since the checksum finds what a crash tore."""
         size = page_files.size_for(address, len(page))
-        if size > self._most_bytes or self.use(address):
+        if self.use(address):
             return
         path = self.path / page_files.name_for(address)
         partial = path.with_suffix(".partial")

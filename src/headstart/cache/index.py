@@ -1,6 +1,7 @@
 """Finds the page that shares the longest beginning with an address."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from headstart.cache.addresses import TOKEN_BYTES, Address
@@ -36,6 +37,9 @@ class PrefixIndex(Generic[Page]):
             for tokens, page in entries[max(0, at - 1) : at + 1]
         ]
         return max((match for match in matches if match.length), default=None)
+
+    def longest_of(self, addresses: Iterable[Address]) -> Match[Page] | None:
+        return max(filter(None, map(self.longest, addresses)), default=None)
 
     def covering(self, address: Address) -> Page | None:
         """A page that holds all these tokens, and perhaps more."""

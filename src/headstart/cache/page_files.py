@@ -70,7 +70,9 @@ def read(path: Path, address: Address, page_bytes: int) -> PageBytes:
 
 
 def _open(path: Path) -> FileIO:
-    return FileIO(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+    return FileIO(
+        path, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+    )
 
 
 def _head(address: Address, page_bytes: int) -> bytes:

@@ -46,7 +46,7 @@ class PagePool:
         return self._promised.get(addresses[0])
 
     def longest(self, addresses: Iterable[Address]) -> Match[int] | None:
-        return max(filter(None, map(self._index.longest, addresses)), default=None)
+        return self._index.longest_of(addresses)
 
     def acquire(self, fresh: int, cached: Sequence[int] = ()) -> list[int] | None:
         """Hold the `cached` pages and `fresh` empty ones after them: all, or else none."""

@@ -10,7 +10,7 @@ from headstart.engine.request import Chunk
 
 _REMEMBERED_STEPS = 24
 _FORGETTING = 0.8  # a step's weight, against that of the next: a shared machine's speed drifts
-_FITTING_ROUNDS = 40
+_FITTING_ROUNDS = 150
 
 
 class Work(NamedTuple):
@@ -65,6 +65,7 @@ class CostModel:
         )
         wanted, gram = weights @ shares, (shares.T * weights) @ shares
         prices = self._guess / np.average(shares @ self._guess, weights=weights)
+        unseen = wanted == 0  # whose price stays
         for _ in range(_FITTING_ROUNDS):
-            prices *= np.divide(wanted, gram @ prices, out=np.ones_like(prices), where=wanted > 0)
+            prices *= (wanted + unseen) / (gram @ prices + unseen)
         return Work(*prices.tolist())

@@ -61,7 +61,9 @@ def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
 def make_engine(backend: CpuBackend, settings: Settings) -> Engine:
     disk = None
     if settings.cache_dir and settings.prefix_cache:
-        folder = Folder(settings.cache_dir, settings.cache_size, backend.page_bytes)
+        folder = Folder(
+            settings.cache_dir, settings.cache_size, backend.page_tokens, backend.page_bytes
+        )
         disk = DiskTier(folder, backend.numerics(), backend.threads)
     elif settings.cache_dir:
         logger.warning("cache_dir has no effect while prefix_cache is off.")

@@ -37,7 +37,7 @@ class Pager:
         for index in range(self.pool.pages_for(request.next_output)):
             addresses = request.trail.readable(index, request.next_output)
             held = self.pool.longest(addresses)
-            stored = self.disk.find(addresses[0]) if self.disk else None
+            stored = self.disk.find(addresses) if self.disk else None
             request.known += max(held.length if held else 0, stored[1] if stored else 0)
             if request.known < (index + 1) * self._size:
                 break
@@ -45,11 +45,7 @@ class Pager:
     def admit(self, request: Request) -> bool:
         """Give the request pages for all its tokens, so that no prompt stalls half read."""
         trail, end, pool = request.trail, request.next_output, self.pool
-        shared: list[int] = []
-        for index in range(end // self._size):
-            if (page := pool.find(trail.readable(index, end))) is None:
-                break
-            shared.append(page)
+        shared = self._shared(request)
         if last := pool.longest(trail.readable(len(shared), end)):
             pool.touch(last.page)  # lest it be evicted just before it is copied
         pages = pool.acquire(pool.pages_for(len(request.tokens)) - len(shared), shared)
@@ -60,6 +56,13 @@ class Pager:
         request.pages = pages
         self.catch_up(request)
         return True
+
+    def fits_beside_pins(self, request: Request) -> bool:
+        pinned = self.pins.pages
+        own = self.pool.pages_for(len(request.tokens)) - len(
+            pinned.intersection(self._shared(request))
+        )
+        return own + len(pinned) <= self.pool.pages
 
     def grow(self, request: Request, tokens: int) -> bool:
         missing = self.pool.pages_for(tokens) - len(request.pages)
@@ -101,6 +104,7 @@ class Pager:
                 if self.pool.filled(request.pages[index]) <= last:
                     self._backend.import_page(request.pages[index], content)
                 self._skip_to(request, end)
+        request.known = request.computed
         return True
 
     def next_token(self, request: Request) -> Address:
@@ -114,15 +118,17 @@ class Pager:
         if self.disk:  # a page that is still filling is not worth a write for every token
             ends_prompt = not request.pending and not request.is_answering
             last = self.pool.pages_for(end) if ends_prompt else end // self._size
-            self._keep(request.pages[first:last], self.disk)
+            self._keep(request.pages[first : min(last, self.disk.most_pages)], self.disk)
 
     def pin(self, request: Request, seconds: float) -> None:
         last = request.trail.address(len(request.pages) - 1, request.computed)
         self.pins.hold(last, request.pages, seconds)
 
     def release(self, request: Request) -> None:
-        if self.disk:  # tail first, so that the beginning is the last to be evicted there too
-            self._keep(request.pages[::-1], self.disk)
+        if self.disk:
+            # The beginning should be the first to be written, and the last to be evicted.
+            pages = request.pages[: self.disk.most_pages]
+            self._keep(pages + pages[::-1], self.disk)
         self.pool.release(request.pages)
         request.pages, request.computed = [], 0
 
@@ -132,12 +138,21 @@ class Pager:
         if not self._prefix_cache:
             self.pool.forget_idle()
 
+    def _shared(self, request: Request) -> list[int]:
+        """Its first pages, as far as they are in the pool already, whole or promised."""
+        pages: list[int] = []
+        for index in range(request.next_output // self._size):
+            if (page := self.pool.find(request.trail.readable(index, request.next_output))) is None:
+                break
+            pages.append(page)
+        return pages
+
     def _stored(self, request: Request, disk: DiskTier) -> Iterator[tuple[Address, int]]:
         """The next pages on disk, each with how far it would take the request."""
         reached = request.computed
         while reached < request.next_output:
             index = reached // self._size
-            found = disk.find(request.trail.address(index, request.next_output))
+            found = disk.find(request.trail.readable(index, request.next_output))
             if not found or (end := index * self._size + found[1]) <= reached:
                 return
             yield found[0], end
@@ -146,13 +161,12 @@ class Pager:
     def _skip_to(self, request: Request, end: int) -> None:
         # Its own pages, found again after a preemption, are no saving.
         request.cached_tokens += max(0, end - request.furthest)
-        request.overtaken = max(0, request.overtaken - (end - request.computed))
         self._advance(request, end)
 
     def _advance(self, request: Request, end: int) -> None:
         for index in range(request.computed // self._size, self.pool.pages_for(end)):
             self.pool.record(request.pages[index], request.trail.address(index, end))
-        request.computed, request.furthest = end, max(end, request.furthest)
+        request.advance_to(end)
 
     def _keep(self, pages: list[int], disk: DiskTier) -> None:
         for page in pages:

@@ -10,6 +10,9 @@ from headstart.engine.completion import Completion
 from headstart.engine.stopwatch import Stopwatch
 from headstart.sampling.params import Logits
 
+# A prompt counts as one token shorter for every four that later prompts read ahead of it.
+TOKENS_OVERTAKEN_PER_TOKEN_AGED = 4
+
 _serials = itertools.count()
 
 
@@ -37,7 +40,7 @@ class Request:
     draft: list[int] = field(default_factory=list)  # guesses that this step verifies
 
     arrival: int = 0  # how many requests came before
-    known: int = 0  # how many tokens the cache had for it then
+    known: int = 0  # how many tokens the cache had for it, when last asked
     overtaken: int = 0  # by so many tokens of later prompts
     preempted_at: int | None = None  # how many requests had ended by then
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
@@ -45,6 +48,13 @@ class Request:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    def advance_to(self, end: int) -> None:
+        # Progress uses its age up, whoever read the tokens. Kept, the age would rank the end of a
+        # long prompt above any short one, and have requests that share a prompt take turns at it.
+        spent = (end - self.computed) * TOKENS_OVERTAKEN_PER_TOKEN_AGED
+        self.overtaken = max(0, self.overtaken - spent)
+        self.computed, self.furthest = end, max(end, self.furthest)
 
     @property
     def is_answering(self) -> bool:

@@ -1,16 +1,16 @@
 """Decides which requests run, and which of their tokens each step computes. No tensors here."""
 
 from bisect import bisect_right, insort
+from heapq import nsmallest
 from itertools import accumulate
 from operator import attrgetter
 
 from headstart.engine.budget import Allowance, Budget
 from headstart.engine.pager import Pager
-from headstart.engine.request import Chunk, Request
+from headstart.engine.request import TOKENS_OVERTAKEN_PER_TOKEN_AGED, Chunk, Request
+from headstart.errors import Fault, RequestError
 
-# A prompt counts as one token shorter for every four that later prompts read ahead of it.
-_TOKENS_OVERTAKEN_PER_TOKEN_AGED = 4
-# To lose a place in the batch counts as this many, since its taker may decode for a long time.
+# To lose a place in the batch counts as this many tokens, since its taker may decode for long.
 _TOKENS_OVERTAKEN_PER_ADMISSION = 512
 
 _by_arrival = attrgetter("arrival")
@@ -26,9 +26,18 @@ class Scheduler:
         self._arrived = self._ended = 0
 
     def add(self, request: Request) -> None:
+        """Raises RequestError for a read-ahead that would have to displace a pinned prompt."""
         request.arrival = self._arrived
         self._arrived += 1
         self._pager.open(request)
+        if request.known == request.next_output:  # so that a busy server still renews pins
+            request.read_ahead = False
+        if request.read_ahead and not self._pager.fits_beside_pins(request):
+            raise RequestError(
+                "The pinned prompts leave no room to read this one ahead. "
+                "Unpin one, or raise kv_tokens.",
+                fault=Fault.CONFLICT,
+            )
         self.waiting.append(request)
 
     def remove(self, request: Request) -> None:
@@ -103,9 +112,9 @@ class Scheduler:
             if all(request.read_ahead for request in self.waiting):
                 return
             self._suspend_youngest()
-        latest = -1
-        while self.waiting and len(self.running) < self.max_batch:
-            if not self._admit(request := min(self.waiting, key=_turn)):
+        room, latest = max(0, self.max_batch - len(self.running)), -1
+        for request in nsmallest(room, self.waiting, key=_turn):
+            if not self._admit(request):
                 break
             latest = max(latest, request.arrival)
         for request in self.waiting:
@@ -133,7 +142,7 @@ class Scheduler:
 def _urgency(request: Request) -> tuple[int, int]:
     """Lowest first: the least left to read, with ageing so that a long prompt cannot starve."""
     left = len(request.tokens) - max(request.computed, request.known)
-    return left * _TOKENS_OVERTAKEN_PER_TOKEN_AGED - request.overtaken, request.arrival
+    return left * TOKENS_OVERTAKEN_PER_TOKEN_AGED - request.overtaken, request.arrival
 
 
 def _turn(request: Request) -> tuple[int, int, int]:

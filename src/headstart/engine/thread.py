@@ -13,7 +13,7 @@ from typing import NamedTuple
 from headstart.engine.completion import Completion
 from headstart.engine.engine import Engine, Outcome
 from headstart.engine.request import Request
-from headstart.errors import EngineError
+from headstart.errors import EngineError, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,8 @@ class EngineThread:
 
     def close(self) -> None:
         self._commands.put(None)
-        if threading.current_thread() is not self._thread:  # a finalizer can run anywhere
+        # A finalizer can run anywhere, even on this thread or on one that it has to wait for.
+        if not threading.current_thread().name.startswith("headstart-"):
             self._thread.join()
 
     def _run(self) -> None:
@@ -94,7 +95,10 @@ class EngineThread:
     def _add(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
         for index, request in enumerate(requests):
             self._addresses[request] = mailbox, index
-            self._engine.scheduler.add(request)
+            try:
+                self._engine.scheduler.add(request)
+            except RequestError as error:
+                self._deliver([(request, error)])
 
     def _drop(self, requests: Sequence[Request]) -> None:
         for request in requests:

@@ -102,6 +102,7 @@ class Call:
         content = parse_json(self.content) if isinstance(self.content, str) else self.content
         if not isinstance(content, dict):
             raise PayloadError(f"The {self.behaviour.handler} handler takes a JSON object.")
+        self.content = content
         return content
 
     def with_defaults(self, extras: Extras) -> Json:
@@ -120,7 +121,13 @@ class Call:
     def add(self, tokens: list[int], extras: Extras, **options: object) -> None:
         """Checks a prompt, and has it wait for `pieces`."""
         seed = None if self.seed is None else self.seed + len(self.requests)
-        asked = {"seed": seed, "logprobs": extras.alternatives, "cache_salt": extras.cache_salt}
+        # Beside `inputs` too, since a salt that went unseen would share what is private.
+        beside = self.content.get("cache_salt") if isinstance(self.content, dict) else None
+        asked = {
+            "seed": seed,
+            "logprobs": extras.alternatives,
+            "cache_salt": extras.cache_salt or beside,
+        }
         chosen = _PLAIN | asked | self.with_defaults(extras)
         given = {name: value for name, value in options.items() if value is not None}
         self.requests.append(
