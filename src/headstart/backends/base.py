@@ -38,4 +38,5 @@ class Backend(Protocol):
     def export_page(self, page: int) -> PageBytes:
         """A copy of a page, which any backend with the same numerics can import."""
 
-    def import_page(self, page: int, content: PageBytes) -> None: ...
+    def import_page(self, page: int, content: PageBytes) -> None:
+        """Between steps, and from several threads at once."""

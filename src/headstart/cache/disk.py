@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, Queue
@@ -33,12 +33,22 @@ class DiskTier:
         self._writer = threading.Thread(target=self._run, name="headstart-disk-writer", daemon=True)
         self._writer.start()
 
-    def read(self, addresses: Sequence[Address]) -> Iterator[PageBytes | None]:
-        """None for a page that turns out to be gone or damaged."""
+    def read(self, pages: Sequence[tuple[Address, Callable[[PageBytes], None]]]) -> list[bool]:
+        """Give each page to its function, unless it turns out to be gone or damaged.
+
+        The readers call those too: to touch new memory can take longer than to read and check it.
+        """
+
+        def load(address: Address, take: Callable[[PageBytes], None]) -> bool:
+            if (content := self._folder.read(address)) is not None:
+                take(content)
+            return content is not None
+
         try:
-            return self._reading.map(self._folder.read, addresses)
+            jobs = [self._reading.submit(load, *page) for page in pages]
         except RuntimeError:  # executors close when the main thread ends, though others may go on
-            return map(self._folder.read, addresses)
+            return [load(*page) for page in pages]
+        return [job.result() for job in jobs]
 
     def keep(self, address: Address, export: Callable[[], PageBytes]) -> None:
         """Have a page written or, if it is there already, marked as used."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
-from headstart.backends.base import Backend
+from headstart.backends.base import Backend, PageBytes
 from headstart.cache.addresses import Address, Trail
 from headstart.cache.disk import DiskTier
 from headstart.cache.pins import Pins
@@ -96,13 +96,10 @@ class Pager:
             if not has_time():
                 return False
             request.stopwatch.enter("cache")
-            contents = self.disk.read([address for address, _ in stored])
-            for (_, end), content in zip(stored, contents, strict=True):
-                if content is None:
+            pages = [(address, partial(self._import, request, end)) for address, end in stored]
+            for (_, end), intact in zip(stored, self.disk.read(pages), strict=True):
+                if not intact:
                     break
-                index, last = divmod(end - 1, self._size)
-                if self.pool.filled(request.pages[index]) <= last:
-                    self._backend.import_page(request.pages[index], content)
                 self._skip_to(request, end)
         request.known = request.computed
         return True
@@ -156,7 +153,14 @@ class Pager:
             if not found or (end := index * self._size + found[1]) <= reached:
                 return
             yield found[0], end
+            if end % self._size:
+                return
             reached = end
+
+    def _import(self, request: Request, end: int, content: PageBytes) -> None:
+        index, last = divmod(end - 1, self._size)
+        if self.pool.filled(request.pages[index]) <= last:  # a shared page may have more already
+            self._backend.import_page(request.pages[index], content)
 
     def _skip_to(self, request: Request, end: int) -> None:
         # Its own pages, found again after a preemption, are no saving.
