@@ -43,7 +43,7 @@ class Folder:
         self.most_pages = most_bytes // page_files.size_for(whole_page, page_bytes)
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # least recently used first
         self._index, self._lock = PrefixIndex[str](), threading.Lock()
-        self._bytes, self._listed_mtime = 0, 0.0
+        self.bytes, self._listed_mtime = 0, 0.0
         try:
             self._create()
         except OSError as error:
@@ -53,7 +53,7 @@ class Folder:
                     "Give cache_dir a folder of your own that you can write to."
                 ) from None
         self.rescan()
-        logger.info("The disk cache in %s holds %d MB", self.path, self._bytes // 10**6)
+        logger.info("The disk cache in %s holds %d MB", self.path, self.bytes // 10**6)
 
     def find(self, wanted: Sequence[Address]) -> tuple[Address, int] | None:
         """The stored page that shares most with one of these, and how many tokens that is."""
@@ -159,7 +159,7 @@ class Folder:
         return None
 
     def _shrink_to(self, size: int) -> None:
-        while self._bytes > size:
+        while self.bytes > size:
             with self._lock:
                 oldest = next(iter(self._entries), "")
             if oldest:
@@ -178,13 +178,13 @@ class Folder:
         self._forget(name)
         with self._lock:
             self._entries[name] = entry
-            self._bytes += entry.size
+            self.bytes += entry.size
             if entry.address:
                 self._index.add(entry.address, name)
 
     def _forget(self, name: str) -> None:
         with self._lock:
             if entry := self._entries.pop(name, None):
-                self._bytes -= entry.size
+                self.bytes -= entry.size
                 if entry.address:
                     self._index.remove(entry.address, name)

@@ -24,6 +24,8 @@ from headstart.settings import Given, Settings
 
 logger = logging.getLogger(__name__)
 
+_PAGES_MAPPED_FOR_DISK = 64
+
 
 class Loaded(NamedTuple):
     model: Model
@@ -65,6 +67,8 @@ def make_engine(backend: CpuBackend, settings: Settings) -> Engine:
             settings.cache_dir, settings.cache_size, backend.page_tokens, backend.page_bytes
         )
         disk = DiskTier(folder, backend.numerics(), backend.threads)
+        # The system's first mapping of new memory would be half of the first restore's time.
+        backend.map_pages(min(folder.bytes // backend.page_bytes, _PAGES_MAPPED_FOR_DISK))
     elif settings.cache_dir:
         logger.warning("cache_dir has no effect while prefix_cache is off.")
     pager = Pager(

@@ -1,6 +1,7 @@
 """The `cpu` backend: a step is one native call, with the GIL released."""
 
 import logging
+import mmap
 from functools import partial
 
 import numpy as np
@@ -68,6 +69,10 @@ class CpuBackend:
 
     def import_page(self, page: int, content: PageBytes) -> None:
         self._store[page] = content
+
+    def map_pages(self, count: int) -> None:
+        """Have the system provide the memory of the first pages, while they are still empty."""
+        self._store[:count, :: mmap.PAGESIZE] = 0
 
     def take_profile(self) -> dict[str, float]:
         """Seconds spent in each kind of op since the last call."""
