@@ -30,6 +30,31 @@ std::span<T> span_of(const Array<T, 1>& array) {
   return {array.data(), array.size()};
 }
 
+// A copy, since Python may keep it. The caller holds the GIL.
+nb::object to_numpy(const Rows& rows) {
+  const nb::ndarray<nb::numpy, float, nb::ndim<2>> view(
+      rows.data, {size_t(rows.count), size_t(rows.width)}, {}, {int64_t(rows.stride), 1});
+  return nb::cast(view, nb::rv_policy::copy);
+}
+
+// Lets a closure hold a Python function, and be copied, without the GIL.
+std::shared_ptr<nb::callable> shared(nb::callable function) {
+  return {new nb::callable(std::move(function)), [](nb::callable* held) {
+            const nb::gil_scoped_acquire gil;
+            delete held;
+          }};
+}
+
+Ranker as_ranker(nb::callable rank) {
+  return [rank = shared(rank)](int kv_head, const Rows& queries, const Rows& keys, float* out) {
+    const nb::gil_scoped_acquire gil;
+    const auto ranks =
+        nb::cast<Array<const float, 1>>((*rank)(kv_head, to_numpy(queries), to_numpy(keys)));
+    require(ranks.size() == size_t(keys.width), "the ranks do not fit the keys");
+    std::ranges::copy(span_of(ranks), out);
+  };
+}
+
 void bind_weights(nb::module_& m) {
   nb::enum_<Dtype>(m, "Dtype")
       .value("int8", Dtype::kInt8)
@@ -91,10 +116,21 @@ void bind_plan(nb::module_& m) {
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("relu", Activation::kRelu);
 
+  nb::class_<Policy>(m, "Policy")
+      .def(nb::init<int, int, int, int, bool, float>(), "keep_first"_a, "keep_last"_a, "sketched"_a,
+           "scored"_a, "evicts"_a, "coverage"_a);
   nb::class_<AttentionShape>(m, "AttentionShape")
-      .def(nb::init<int, int, int, std::vector<Dtype>>(), "heads"_a, "kv_heads"_a, "head_size"_a,
-           "dtypes"_a);
-  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, int>(), "scale"_a, "window"_a);
+      .def(nb::init<int, int, int, std::vector<Dtype>, Policy>(), "heads"_a, "kv_heads"_a,
+           "head_size"_a, "dtypes"_a, "policy"_a);
+  nb::class_<Scoring>(m, "Scoring")
+      .def(
+          "__init__",
+          [](Scoring* self, float scale, int window, std::vector<float> basis,
+             std::optional<nb::callable> rank) {
+            if (!basis.empty()) basis.resize(basis.size() + kBlock);
+            new (self) Scoring{scale, window, std::move(basis), rank ? as_ranker(*rank) : Ranker{}};
+          },
+          "scale"_a, "window"_a, "basis"_a, "rank"_a.none());
 
   nb::class_<Ceilings>(m, "Ceilings")
       .def_ro("int8_operations", &Ceilings::int8_operations)
@@ -120,15 +156,27 @@ void bind_plan(nb::module_& m) {
       .def("add_norm", &Plan::add_norm, "x"_a, "norms"_a, "out"_a)
       .def("add_attend", &Plan::add_attend, "layer"_a, "qkv"_a, "turns"_a.none(), "scoring"_a,
            "outputs_only"_a, "out"_a)
+      .def(
+          "add_observer",
+          [](Plan& self, std::vector<int> buffers, nb::callable observe) {
+            self.add_observer(buffers, [observe = shared(observe)](const std::vector<Rows>& shown) {
+              const nb::gil_scoped_acquire gil;
+              nb::list arrays;
+              for (const Rows& rows : shown) arrays.append(to_numpy(rows));
+              (*observe)(*arrays);
+            });
+          },
+          "buffers"_a, "observe"_a)
       .def("add_keep_outputs", &Plan::add_keep_outputs, "x"_a, "out"_a)
       .def("set_head", &Plan::set_head, "matrix"_a, "x"_a, "norm"_a.none(), nb::keep_alive<1, 2>())
       .def("step",
            [](Plan& self, IntArray tokens, IntArray positions, IntArray slots, IntArray row_starts,
-              IntArray lengths, IntArray page_starts, IntArray pages, IntArray output_rows) {
+              IntArray lengths, IntArray page_starts, IntArray pages, IntArray output_rows,
+              IntArray keep) {
              const nb::gil_scoped_release released;
              self.step({span_of(tokens), span_of(positions), span_of(slots), span_of(row_starts),
                         span_of(lengths), span_of(page_starts), span_of(pages),
-                        span_of(output_rows)});
+                        span_of(output_rows), span_of(keep)});
            })
       .def(
           "head",
@@ -145,7 +193,8 @@ void bind_plan(nb::module_& m) {
                                                                 {self.pages().size()});
           },
           nb::rv_policy::reference_internal)
-      .def("take_profile", &Plan::take_profile, WithoutGil());
+      .def("take_profile", &Plan::take_profile, WithoutGil())
+      .def("take_stages", &Plan::take_stages, WithoutGil());
 }
 
 void bind_sampler(nb::module_& m) {
@@ -197,6 +246,7 @@ void bind_sampler(nb::module_& m) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // runtimes are meant to last as long as the process
   m.attr("BLOCK") = kBlock;
+  m.attr("BY_BLOCKS") = Batch::kByBlocks;
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.def("supported_isas", &supported_isas);
   bind_weights(m);

@@ -75,6 +75,44 @@ struct Segment {
   float* partials;
 };
 
+// Offsets within a page. Scales belong to tokens, so a stored token never changes as a page fills.
+struct PageLayout {
+  size_t keys, value_scales, values, end;  // the keys' scales come first
+};
+
+// Scattered runs of memory that will be needed next. Kernels fetch a line at a time as they work.
+struct Errands {
+  const byte* base = nullptr;
+  const ptrdiff_t *next = nullptr, *end = nullptr;
+  int run_bytes = 0, done_bytes = 0;
+};
+
+// out[row][column] = scales[column] * the sum of weights[row][i] * (base + offsets[i])[column].
+struct Combination {
+  const byte* base;
+  const ptrdiff_t* offsets;
+  int count;
+  const float* weights;
+  size_t weight_stride;
+  int rows;
+  int columns;          // rounded up to a tile's, which divide kBlock
+  const float* scales;  // may be null
+  float* out;
+  size_t out_stride;
+};
+
+// Queries from Format::encode against one page's keys: out[row][kPageTokens].
+struct PageScores {
+  const byte* queries;
+  size_t query_stride;
+  int rows;
+  const byte* panels;
+  const float* scales;
+  int depth;
+  float* out;
+  size_t out_stride;
+};
+
 // The kernels of one storage type. A `float*` argument is a zero-padded row, and is overwritten.
 struct Format {
   size_t (*encoded_bytes)(int depth);
@@ -82,10 +120,18 @@ struct Format {
   void (*store_column)(float* weights, int depth, byte* panels, float* scales, int column);
   void (*multiply)(const Product&);
 
-  size_t (*page_bytes)(int depth);
+  PageLayout (*page_layout)(int depth);
   void (*store_token)(float* key, float* value, int depth, byte* page, int slot);
   void (*attend)(const Segment&);
   void (*finish_attention)(float* partial, int depth);  // leaves the output in place
+
+  void (*score_page)(const PageScores&);
+  // Makes a page's panels of keys that are stored as rows, at base + offsets[i].
+  void (*gather_keys)(const byte* base, const ptrdiff_t* offsets, int depth, byte* panels,
+                      Errands&);
+  // Writes x[i] to plane[i][slot], unrotated, and in int8 its scale to scales[slot].
+  void (*store_sketch)(const float* x, int dimensions, byte* plane, float* scales, int slot);
+  void (*combine)(const Combination&, Errands&);
 };
 
 struct Kernels {
@@ -103,6 +149,16 @@ struct Kernels {
 
   // For each block of logits, the sum of 2^((logit - top) * factor). The last may be partial.
   void (*sum_weights)(const float* logits, int count, float top, float factor, float* sums);
+
+  // These take whole blocks.
+  float (*largest)(const float* x, int count);
+  // x = 2^(x - top), and then times `factors` unless that is null. Returns the sum before that.
+  float (*exponentiate)(float* x, int count, float top, const float* factors, Errands&);
+  void (*add_scaled)(float* total, const float* x, float factor, int count);
+
+  // Writes the indices of the `wanted` largest keys, ascending. Of equal keys the first win.
+  // No key may be INT32_MIN, and a block of them past `count` is overwritten.
+  void (*choose)(int32_t* keys, int count, int wanted, int32_t* out, Errands&);
 
   double (*peak_int8)();
   double (*peak_fp32)();

@@ -111,6 +111,15 @@ void Plan::add_attend(int layer, int qkv, std::optional<int> turns, Scoring scor
   });
 }
 
+void Plan::add_observer(std::vector<int> buffers,
+                        std::function<void(const std::vector<Rows>&)> observe) {
+  add("observer", [=, this](const Batch&) {
+    std::vector<Rows> shown;
+    for (int buffer : buffers) shown.push_back(rows(buffer));
+    observe(shown);
+  });
+}
+
 void Plan::add_keep_outputs(int x, int out) {
   add("embed", [=, this](const Batch& batch) {
     const Rows& all = rows(x);
@@ -156,6 +165,11 @@ std::map<std::string, double> Plan::take_profile() {
   for (Op& op : ops_) profile[op.name] += std::exchange(op.seconds, 0);
   if (head_) profile["head"] = std::exchange(head_->seconds, 0);
   return profile;
+}
+
+std::map<std::string, double> Plan::take_stages() {
+  const std::lock_guard lock(runtime_->mutex);
+  return attention_.take_stages();
 }
 
 }  // namespace headstart

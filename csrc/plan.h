@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "attention.h"
+#include "attention/paged.h"
 #include "linear.h"
 
 namespace headstart {
@@ -33,6 +33,9 @@ class Plan {
   void add_norm(int x, const std::vector<NormWeights>& norms, int out);
   void add_attend(int layer, int qkv, std::optional<int> turns, Scoring scoring, bool outputs_only,
                   int out);
+  // Shows these buffers to `observe`, which must not keep them.
+  void add_observer(std::vector<int> buffers,
+                    std::function<void(const std::vector<Rows>&)> observe);
   void add_keep_outputs(int x, int out);
   void set_head(const Matrix& matrix, int x, const std::optional<NormWeights>& norm);
 
@@ -44,6 +47,7 @@ class Plan {
   int vocabulary() const { return head_ ? head_->matrix.outputs() : 0; }
   // Seconds spent in each kind of op since the last call.
   std::map<std::string, double> take_profile();
+  std::map<std::string, double> take_stages();
 
  private:
   struct Buffer {

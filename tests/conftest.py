@@ -2,6 +2,7 @@ import os
 import shutil
 
 import checkpoints
+import huggingface_hub.constants
 import layouts
 import pytest
 import torch
@@ -20,6 +21,13 @@ torch.set_num_threads(1)  # its idle threads would spin on the other test proces
 def pytest_collection_modifyitems(items):
     """The longest go first, so that neither test process is left to finish alone."""
     items.sort(key=lambda item: not any(map(item.get_closest_marker, ("builds", "real_model"))))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_calibrations(tmp_path_factory):
+    """Not the user's. The hub's cache follows the same variable, and is to stay where it is."""
+    os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

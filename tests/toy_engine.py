@@ -9,6 +9,7 @@ from stepping import scripted_engine
 
 from headstart.engine.completion import Completion
 from headstart.engine.request import Request
+from headstart.model.attention import Policy
 from headstart.sampling.drafts import Drafter
 
 PAGE = 4
@@ -29,7 +30,7 @@ def checksum(tokens):
 class ChecksumBackend:
     """Like real K/V, what a slot holds depends on every token before it."""
 
-    page_tokens = PAGE
+    page_tokens, policy = PAGE, Policy()
 
     def __init__(self, pages):
         self.pages = pages

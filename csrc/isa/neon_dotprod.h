@@ -15,6 +15,10 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
 ALWAYS_INLINE Vec widen_fp16(LaneHalves h) { return vcvt_f32_f16((float16x4_t)h); }
 ALWAYS_INLINE Bits zero_extend(LaneHalves h) { return vmovl_u16(h); }
+ALWAYS_INLINE Ints sign_extend(LaneBytes b) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8((uint32_t)b))));
+}
+ALWAYS_INLINE uint32_t sign_bits(Ints x) { return vaddvq_s32((x < 0) & Ints{1, 2, 4, 8}); }
 
 ALWAYS_INLINE Ints dot4(Ints sum, Bits a, Bits b) {
   return vdotq_s32(sum, (int8x16_t)a, (int8x16_t)b);

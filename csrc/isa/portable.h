@@ -13,6 +13,12 @@ constexpr bool kFirstOperandSigned = false;
 ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 ALWAYS_INLINE Bits zero_extend(LaneHalves h) { return __builtin_convertvector(h, Bits); }
+ALWAYS_INLINE Ints sign_extend(LaneBytes b) { return __builtin_convertvector(b, Ints); }
+
+ALWAYS_INLINE uint32_t sign_bits(Ints x) {
+  const Ints bits = (x < 0) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+}
 
 ALWAYS_INLINE Vec widen_fp16(LaneHalves h) {
   const Bits bits = zero_extend(h), magnitude = bits & 0x7fff;

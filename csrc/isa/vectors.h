@@ -20,6 +20,6 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));  // two to a lane
 using LaneHalves = uint16_t __attribute__((vector_size(2 * kLanes)));
-using LaneBytes = uint8_t __attribute__((vector_size(kLanes)));
+using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
 
 }  // namespace headstart::HEADSTART_ISA

@@ -16,6 +16,11 @@ ALWAYS_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 ALWAYS_INLINE Vec sqrt(Vec a) { return _mm256_sqrt_ps(a); }
 ALWAYS_INLINE Vec widen_fp16(LaneHalves h) { return _mm256_cvtph_ps((__m128i)h); }
 ALWAYS_INLINE Bits zero_extend(LaneHalves h) { return (Bits)_mm256_cvtepu16_epi32((__m128i)h); }
+ALWAYS_INLINE Ints sign_extend(LaneBytes b) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)b));
+}
+// Bit i is set if lane i is negative.
+ALWAYS_INLINE uint32_t sign_bits(Ints x) { return _mm256_movemask_ps((__m256)x); }
 
 // Stores 32 lanes as bytes. Every lane must fit in a `Byte`.
 template <class Byte>

@@ -5,29 +5,19 @@
 
 namespace headstart::HEADSTART_ISA {
 
-// Offsets within a page. Scales belong to tokens, so a stored token never changes as a page fills.
 template <class Format>
-struct PageLayout {
-  static constexpr size_t kScaleBytes = Format::kQuantized ? kPageTokens * sizeof(float) : 0;
-  size_t keys, value_scales, values, end;  // the keys' scales come first
-
-  ALWAYS_INLINE explicit PageLayout(int depth) {
-    const size_t plane = size_t(kPageTokens) * depth * Format::kElementBytes;
-    keys = kScaleBytes;
-    value_scales = keys + plane;
-    values = value_scales + kScaleBytes;
-    end = values + plane;
-  }
-};
+constexpr size_t kScaleBytes = Format::kQuantized ? kPageTokens * sizeof(float) : 0;
 
 template <class Format>
-size_t page_bytes(int depth) {
-  return PageLayout<Format>(depth).end;
+PageLayout page_layout(int depth) {
+  const size_t scales = kScaleBytes<Format>;
+  const size_t half = scales + size_t(kPageTokens) * depth * Format::kElementBytes;
+  return {scales, half, half + scales, 2 * half};
 }
 
 template <class Format>
 void store_token(float* key, float* value, int depth, byte* page, int slot) {
-  const PageLayout<Format> at(depth);
+  const PageLayout at = page_layout<Format>(depth);
   Format::store_column(key, depth, page + at.keys, reinterpret_cast<float*>(page), slot);
   Format::store_value(value, depth, page + at.values,
                       reinterpret_cast<float*>(page + at.value_scales), slot);
@@ -71,7 +61,7 @@ NEVER_INLINE void weigh_page(float* scores, const float* tops, int rows, const f
 // which change no sum, so a row's result does not depend on the rows that share its tile.
 template <class Format, int Rows>
 void attend_tile(const Segment& s, int row, Lookahead* ahead) {
-  const PageLayout<Format> at(s.depth);
+  const PageLayout at = page_layout<Format>(s.depth);
   const size_t stride = s.depth + kPartialExtra;
   float* partials = s.partials + row * stride;
   auto seen_by = [&](int r) { return least(s.visible[row + r] - s.first_key, kSegmentTokens); };
@@ -108,7 +98,7 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
       }
       scales = written_scales;
     }
-    if (ahead) ahead->fetch(2 * at.kScaleBytes);
+    if (ahead) ahead->fetch(2 * kScaleBytes<Format>);
     weigh_page<Format>(scores + page * kPageTokens, tops, Rows, scales, weights[page], sums);
   }
   for (int page = 0; page < pages; ++page) {

@@ -39,6 +39,7 @@ struct Fp16 {
 
 template <class Type>
 struct FloatFormat {
+  using Stored = Type;
   using Element = typename Type::Element;
   static constexpr bool kQuantized = false;
   static constexpr int kElementBytes = sizeof(Element);

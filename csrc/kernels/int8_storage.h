@@ -45,7 +45,16 @@ ALWAYS_INLINE Bits load_weights(const byte* step, int v, int depth) {
   return load<Bits>(step + column_offset(v * kLanes, depth, 4));
 }
 
+struct Int8 {
+  using Element = int8_t;
+  static ALWAYS_INLINE Vec widen(const Element* from) {
+    return to_float(sign_extend(load<LaneBytes>(from)));
+  }
+  static ALWAYS_INLINE Element narrow(float x) { return round_product(splat(x), splat(1))[0]; }
+};
+
 struct Int8Storage {
+  using Stored = Int8;
   static constexpr bool kQuantized = true;
   static constexpr int kElementBytes = 1;
 

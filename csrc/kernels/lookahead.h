@@ -22,6 +22,24 @@ struct Lookahead {
 
 static_assert(kStrip / kPanel == Lookahead::kStreams && kSegmentPages == Lookahead::kStreams);
 
+// The same for scattered memory, whose misses no hardware foresees. It works on a copy of the
+// errands, which can then stay in registers.
+class Fetcher {
+ public:
+  ALWAYS_INLINE explicit Fetcher(Errands& errands) : owner_(errands), left_(errands) {}
+  ALWAYS_INLINE ~Fetcher() { owner_ = left_; }
+
+  ALWAYS_INLINE void fetch_line() {
+    if (left_.next == left_.end) return;
+    __builtin_prefetch(left_.base + *left_.next + left_.done_bytes, 0, 2);
+    left_.done_bytes += Lookahead::kLine;
+    if (left_.done_bytes >= left_.run_bytes) left_.done_bytes = 0, ++left_.next;
+  }
+
+ private:
+  Errands &owner_, left_;
+};
+
 // Rows from Format::encode times some columns of panels: out[Rows][Vecs * kLanes].
 struct Tile {
   const byte* rows;

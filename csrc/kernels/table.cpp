@@ -4,7 +4,9 @@
 #include "kernels/int8.h"
 #include "kernels/linear.h"
 #include "kernels/peak.h"
+#include "kernels/ranking.h"
 #include "kernels/rows.h"
+#include "kernels/scattered.h"
 
 namespace headstart::HEADSTART_ISA {
 
@@ -14,10 +16,14 @@ constexpr Format kFormat = {
     .encode = F::encode,
     .store_column = F::store_column,
     .multiply = multiply<F>,
-    .page_bytes = page_bytes<F>,
+    .page_layout = page_layout<F>,
     .store_token = store_token<F>,
     .attend = attend<F>,
     .finish_attention = finish_attention<F>,
+    .score_page = score_page<F>,
+    .gather_keys = gather_keys<F::kElementBytes>,
+    .store_sketch = store_sketch<F>,
+    .combine = combine<typename F::Stored>,
 };
 
 // constinit: an initializer would run when the library loads, before any processor check.
@@ -30,6 +36,10 @@ extern constinit const Kernels kKernels = {
     .load_head = load_head,
     .fold = fold,
     .sum_weights = sum_weights,
+    .largest = largest,
+    .exponentiate = exponentiate,
+    .add_scaled = add_scaled,
+    .choose = choose,
     .peak_int8 = peak_int8,
     .peak_fp32 = peak_fp32,
     .peak_read = peak_read,

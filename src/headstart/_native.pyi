@@ -1,9 +1,11 @@
 import enum
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
 BLOCK: int
+BY_BLOCKS: int
 PAGE_TOKENS: int
 
 def supported_isas() -> list[str]: ...
@@ -43,11 +45,30 @@ class Matrix:
         self, runtime: Runtime, layout: MatrixLayout, memory: NDArray[np.uint8], bias: list[float]
     ) -> None: ...
 
+class Policy:
+    def __init__(
+        self,
+        keep_first: int,
+        keep_last: int,
+        sketched: int,
+        scored: int,
+        evicts: bool,
+        coverage: float,
+    ) -> None: ...
+
 class AttentionShape:
-    def __init__(self, heads: int, kv_heads: int, head_size: int, dtypes: list[Dtype]) -> None: ...
+    def __init__(
+        self, heads: int, kv_heads: int, head_size: int, dtypes: list[Dtype], policy: Policy
+    ) -> None: ...
 
 class Scoring:
-    def __init__(self, scale: float, window: int) -> None: ...
+    def __init__(
+        self,
+        scale: float,
+        window: int,
+        basis: list[float],
+        rank: Callable[[int, NDArray[np.float32], NDArray[np.float32]], NDArray[np.float32]] | None,
+    ) -> None: ...
 
 class Ceilings:
     int8_operations: float
@@ -84,12 +105,14 @@ class Plan:
         outputs_only: bool,
         out: int,
     ) -> None: ...
+    def add_observer(self, buffers: list[int], observe: Callable[..., None]) -> None: ...
     def add_keep_outputs(self, x: int, out: int) -> None: ...
     def set_head(self, matrix: Matrix, x: int, norm: Norm | None) -> None: ...
     def step(self, *batch: NDArray[np.int32]) -> None: ...
     def head(self, first_row: int, out: NDArray[np.float32]) -> None: ...
     def pages(self) -> NDArray[np.uint8]: ...
     def take_profile(self) -> dict[str, float]: ...
+    def take_stages(self) -> dict[str, float]: ...
 
 class Sampler:
     def __init__(

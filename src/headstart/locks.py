@@ -20,6 +20,23 @@ def locked(path: Path, *, wait: bool = True, mode: int = 0o644) -> Iterator[Bina
                 return
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Writers of one path take turns at one partial file, so a killed one leaves no pile behind."""
+    partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with locked(partial) as out:
+        try:
+            out.truncate(0)
+            yield out
+            out.flush()
+            os.fsync(out.fileno())
+            partial.replace(path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+
+
 def _still_names(path: Path, descriptor: int) -> bool:
     with suppress(FileNotFoundError):
         return os.path.samestat(path.stat(), os.fstat(descriptor))

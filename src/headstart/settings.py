@@ -5,9 +5,10 @@ import os
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self, TypedDict
+from typing import Annotated, Literal, NamedTuple, Self, TypedDict, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -24,6 +25,8 @@ from headstart.errors import SettingsError
 logger = logging.getLogger(__name__)
 
 Dtype = Literal["int8", "bf16", "fp16", "fp32"]
+
+Method = Literal["dense", "loki", "topk", "h2o", "sparq"]
 
 _PREFIX = "HEADSTART_"
 _SERVER_VARIABLES = ("HEADSTART_HOST", "HEADSTART_PORT", "HEADSTART_MODEL", "HEADSTART_HANDLER")
@@ -44,6 +47,14 @@ class SettingsOptions(TypedDict, total=False):
     cache_size: int | str | None
     pin_tokens: int | None
     max_stall: float | None
+    attention: str | None
+    keep: float | None
+    keep_first: int | None
+    keep_last: int | None
+    dimensions: float | None
+    calibration: str | os.PathLike[str] | None
+    sparse_prefill: bool | None
+    prefill_coverage: float | None
 
 
 class Given(NamedTuple):
@@ -52,10 +63,27 @@ class Given(NamedTuple):
     firm: bool = False  # the caller's own word, which is refused rather than adjusted
 
 
-def _as_folder(value: object) -> object:
+def _as_path(value: object) -> object:
     if value == "" or "\0" in str(value):  # a Path would take the first for the current folder
-        raise ValueError("it should name a folder")
+        raise ValueError("it should be a path")
     return value
+
+
+def _known_method(name: str) -> str:
+    if name not in get_args(Method) and ":" not in name:
+        raise ValueError(f"use {', '.join(get_args(Method))}, or MODULE:FUNCTION")
+    return name
+
+
+def _whole_above_one(value: float) -> float:
+    if value > 1 and not value.is_integer():
+        raise ValueError("give a share up to 1, or a whole count")
+    return value
+
+
+_Path = Annotated[Path, BeforeValidator(_as_path)]
+_Tokens = Annotated[int, Field(ge=0, lt=2**29)]
+_ShareOrCount = Annotated[float, Field(gt=0, lt=2**30), AfterValidator(_whole_above_one)]
 
 
 class Settings(BaseModel):
@@ -71,11 +99,20 @@ class Settings(BaseModel):
     max_batch: PositiveInt = 256
     prefix_cache: bool = True
     speculation: bool = True
-    cache_dir: Annotated[Path, BeforeValidator(_as_folder)] | None = None
+    cache_dir: _Path | None = None
     cache_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(10 * 10**9)
     pin_tokens: NonNegativeInt | None = None
     max_stall: Annotated[float, Field(gt=0, le=3600)] = 0.2
+    attention: Annotated[str, AfterValidator(_known_method)] = "dense"
+    keep: _ShareOrCount = 0.25
+    keep_first: _Tokens = 4
+    keep_last: _Tokens = 32
+    dimensions: _ShareOrCount = 0.25
+    calibration: _Path | None = None
+    sparse_prefill: bool = False
+    prefill_coverage: Annotated[float, Field(gt=0, le=1)] = 0.9
     isa: str | None = None
+    reference_kernels: bool = False
 
     _given: Mapping[str, Given] = PrivateAttr({})
 
@@ -101,6 +138,11 @@ class Settings(BaseModel):
 
     def with_given(self, name: str, given: Given) -> Self:
         return self._from({**self.given, name: given})
+
+    @property
+    def caches_prefixes(self) -> bool:
+        """H2O has to see a prompt's every score, and then takes its pages apart."""
+        return self.prefix_cache and self.attention != "h2o"
 
     @property
     def given(self) -> dict[str, Given]:

@@ -1,4 +1,4 @@
-#include "attention.h"
+#include "attention/paged.h"
 
 #include <numeric>
 
@@ -11,6 +11,7 @@ struct Problem {
   AttentionShape shape;
   Table qkv;
   Scoring scoring{1 / std::sqrt(float(shape.head_size))};
+  int keep = Batch::kDense;
 
   Problem(int heads, int kv_heads, int head_size, int tokens)
       : shape{heads, kv_heads, head_size, {}},
@@ -35,14 +36,16 @@ Table attend(const Subject& subject, const Problem& problem, int chunk, int thre
   const OwnedRows qkv(problem.qkv), out(tokens, attention.query_width());
   for (int start = 0; start < tokens; start += chunk) {
     const int count = std::min(chunk, tokens - start);
-    std::vector<int32_t> rows(count), slots;
+    const int stored = shape.policy.evicts ? std::min(start, problem.keep) : start;
+    std::vector<int32_t> rows(count), positions(count), keep(count, problem.keep), slots;
     std::iota(rows.begin(), rows.end(), 0);
-    for (int i = start; i < start + count; ++i) {
+    std::iota(positions.begin(), positions.end(), start);
+    for (int i = stored; i < stored + count; ++i) {
       slots.push_back(pages[i / kPageTokens] * kPageTokens + i % kPageTokens);
     }
-    const int32_t row_starts[] = {0, count}, lengths[] = {start + count};
+    const int32_t row_starts[] = {0, count}, lengths[] = {stored + count};
     const int32_t page_starts[] = {0, page_count};
-    const Batch batch{rows, rows, slots, row_starts, lengths, page_starts, pages, rows};
+    const Batch batch{rows, positions, slots, row_starts, lengths, page_starts, pages, rows, keep};
     attention.check(batch);
     attention.apply(batch, 1, qkv.slice(start, count), {}, problem.scoring, rows,
                     out.slice(start, count));
@@ -109,11 +112,59 @@ void test_equal_scores(const Subject& subject, float value) {
 }
 
 // One key outscores the rest by thousands, so whole pages and segments underflow.
-void test_one_winner(const Subject& subject, int winner) {
-  Problem problem(1, 1, 64, 270);
-  for (int token = winner; token < 270; ++token) problem.query(token, 0)[0] = 300;
+Problem with_winner(Problem problem, int winner) {
+  for (int head = 0; head < problem.shape.heads; ++head) {
+    for (int token = winner; token < std::ssize(problem.qkv); ++token)
+      problem.query(token, head)[0] = 300;
+  }
   problem.key(winner, 0)[0] = 300;
+  return problem;
+}
+
+void test_one_winner(const Subject& subject, int winner) {
+  Problem problem = with_winner(Problem(1, 1, 64, 270), winner);
   expect_attention(subject, problem, attend(subject, problem, 270, 1));
+}
+
+void test_sparse(const Subject& subject, Problem problem, Policy policy, int keep, int chunk) {
+  problem.shape.policy = policy, problem.keep = keep;
+  const int size = problem.shape.head_size;
+  if (policy.sketched && policy.sketched < size) {  // the first dimensions, as they are
+    problem.scoring.basis.resize(problem.shape.kv_heads * size * policy.sketched + kBlock);
+    for (int i = 0; i < policy.sketched; ++i) problem.scoring.basis[i * (policy.sketched + 1)] = 1;
+  }
+  expect_attention(subject, problem, attend(subject, problem, chunk, 2));
+}
+
+// Whatever keeps every token, or else the only one that matters, is dense attention.
+void test_sparse(const Subject& subject) {
+  for (int keep : {Batch::kDense, 999}) {
+    test_sparse(subject, Problem(10, 2, 80, 14), {.sketched = 80, .scored = 80}, keep, 9);
+  }
+  const Problem late = with_winner(Problem(2, 1, 20, 135), 5);
+  test_sparse(subject, late, {.keep_first = 1, .keep_last = 2, .sketched = 3, .scored = 3}, 6, 37);
+  test_sparse(subject, late, {.sketched = 20, .scored = 2}, 6, 135);
+  test_sparse(subject, late, {.keep_last = 2, .evicts = true}, 6, 70);
+  test_sparse(subject, with_winner(Problem(1, 1, 64, 400), 70), {.coverage = 0.5}, Batch::kByBlocks,
+              300);
+}
+
+void test_choose(const Subject& subject) {
+  std::mt19937 random(1);
+  for (int count : {1, 63, 64, 300}) {
+    for (uint32_t spread : {1u, 7u, UINT32_MAX}) {
+      std::vector<int32_t> keys(count + kBlock), best(count);
+      std::generate_n(keys.begin(), count, [&] { return INT32_MAX - random() % spread; });
+      std::iota(best.begin(), best.end(), 0);
+      std::ranges::stable_sort(best, std::greater(), [&](int i) { return keys[i]; });
+      best.resize(1 + random() % count);
+      std::ranges::sort(best);
+      std::vector<int32_t> chosen(best.size());
+      Errands none;
+      kernels_for(subject.isa).choose(keys.data(), count, best.size(), chosen.data(), none);
+      expect(chosen == best, "the largest keys were not chosen");
+    }
+  }
 }
 
 }  // namespace
@@ -127,6 +178,8 @@ void test_attention(const Subject& subject) {
   for (int window : {1, 41}) test_window(subject, window);
   for (float value : {1.0f, -1.0f, 0.0f}) test_equal_scores(subject, value);
   for (int winner : {0, 260}) test_one_winner(subject, winner);
+  test_sparse(subject);
+  test_choose(subject);
 }
 
 }  // namespace headstart::test

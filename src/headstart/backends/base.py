@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from headstart.model.attention import Policy
+
 Ints = NDArray[np.int32]
 PageBytes = NDArray[np.uint8]
 
@@ -20,14 +22,19 @@ class Batch(NamedTuple):
     page_starts: Ints  # for each sequence, where its pages begin in `pages`; then their number
     pages: Ints
     output_rows: Ints  # ascending: the rows whose logits will be asked for
+    prompt_lengths: Ints  # for each sequence, the first position that is decoded rather than read
 
 
 class Backend(Protocol):
     page_tokens: int
     pages: int
+    policy: Policy
 
     def step(self, batch: Batch) -> None:
-        """Store the batch's K and V, and keep the hidden states of its output rows."""
+        """Store the batch's K and V, and keep the hidden states of its output rows.
+
+        Where the policy evicts, a sequence past its prompt is then cut to what the policy keeps.
+        """
 
     def head(self, first: int, count: int) -> NDArray[np.float32]:
         """Logits [count, vocabulary] for a slice of the last step's output rows."""

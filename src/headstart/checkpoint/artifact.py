@@ -4,12 +4,10 @@ docs/models.md describes the format. Every later release must open what this one
 """
 
 import math
-import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
@@ -20,7 +18,7 @@ from headstart.checkpoint.base import Checkpoint, PackedMatrix
 from headstart.checkpoint.files import Files
 from headstart.checkpoint.tensors import FLOAT_DTYPES, Extent, StoredTensor
 from headstart.errors import ModelError
-from headstart.locks import locked
+from headstart.locks import replacing
 
 VERSION = 1
 USUAL_NAME = "model.headstart"
@@ -103,7 +101,7 @@ def write(
     fingerprint: str | None = None,
 ) -> None:
     """Holds one matrix at a time. Until all is on disk, whatever was at `path` stays."""
-    with _replacing(path) as out:
+    with replacing(path) as out:
         out.write(bytes(_HEADER.size))
         index = {
             "dtype": dtype,
@@ -175,20 +173,3 @@ def _append(out: BinaryIO, parts: Iterable[Any]) -> dict[str, object]:
         out.write(part)
         checksum = zlib.crc32(part, checksum)
     return {"start": start, "size": out.tell() - start, "checksum": checksum}
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """Writers of one path take turns at one partial file, so a killed one leaves no pile behind."""
-    partial = path.with_name(f".{path.name}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with locked(partial) as out:
-        try:
-            out.truncate(0)
-            yield out
-            out.flush()
-            os.fsync(out.fileno())
-            partial.replace(path)
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            raise

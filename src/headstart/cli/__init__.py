@@ -7,8 +7,10 @@ import sys
 import typer
 
 from headstart.cli.bench import bench
+from headstart.cli.calibrate import calibrate
 from headstart.cli.chat import chat
 from headstart.cli.compile import compile_model
+from headstart.cli.evaluate import evaluate
 from headstart.cli.generate import generate
 from headstart.cli.info import info
 from headstart.cli.serve import serve
@@ -26,6 +28,8 @@ app.command()(chat)
 app.command("compile")(compile_model)
 app.command()(info)
 app.command()(bench)
+app.command("eval")(evaluate)
+app.command()(calibrate)
 
 
 def main() -> None:

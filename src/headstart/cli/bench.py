@@ -1,17 +1,23 @@
-import json
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import BadParameter, Option
 
 from headstart.cli import options
+from headstart.cli.reports import report_on
+
+_THROUGHPUT = "Dense beside sparse attention"
 
 
-@options.with_settings(only=("dtype", "kv_dtype", "threads", "context", "kv_tokens"))
+@options.with_settings(
+    only=("dtype", "kv_dtype", "threads", "context", "kv_tokens", *options.SPARSE)
+)
 def bench(
     model: options.Model,
     prompt_tokens: Annotated[
-        str | None, Option(help="Prompt lengths for the first token.", show_default="500,2000,3000")
+        str | None,
+        Option(help="Prompt lengths for the first token.", show_default="500,2000,3000, or 1988"),
     ] = None,
     decode_contexts: Annotated[
         str | None, Option(help="Prompt lengths to decode after.", show_default="64,3000")
@@ -20,36 +26,62 @@ def bench(
         str | None, Option(help="How many requests arrive at once.", show_default="1,8")
     ] = None,
     client_prompt_tokens: Annotated[int, Option(min=1, help="Each client's prompt length.")] = 256,
-    new_tokens: Annotated[int, Option(min=2, help="Tokens to generate for a request.")] = 64,
+    new_tokens: Annotated[
+        int | None,
+        Option(min=2, help="Tokens to generate for a request.", show_default="64, or 32"),
+    ] = None,
     repeats: Annotated[int, Option(min=1, help="Runs to take the median of.")] = 3,
     profile: Annotated[bool, Option("--profile", help="Split the time by kernel.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON rather than tables.")] = False,
-    plot: Annotated[Path | None, Option(help="Also write a .png, .svg or .pdf plot.")] = None,
+    text: Annotated[
+        Path | None,
+        Option(
+            help="Run this benchmark instead, on prompts from a file.", rich_help_panel=_THROUGHPUT
+        ),
+    ] = None,
+    batch: Annotated[int, Option(min=1, help="Prompts at once.", rich_help_panel=_THROUGHPUT)] = 32,
+    seed: Annotated[int, Option(help="For prompts and sampling.", rich_help_panel=_THROUGHPUT)] = 0,
+    warm_ups: Annotated[int, Option(min=0, help="Untimed runs.", rich_help_panel=_THROUGHPUT)] = 1,
+    kernels: Annotated[
+        Literal["tuned", "reference"],
+        Option(help="The reference ranks tokens in numpy.", rich_help_panel=_THROUGHPUT),
+    ] = "tuned",
+    as_json: options.AsJson = False,
+    plot: options.Plot = None,
     *,
     settings: options.Values,
 ) -> None:
     """Measure a model's speed, and how near it comes to this machine's limits."""
-    from headstart.measure import plots, tables
+    from headstart.measure import plots, tables, throughput
     from headstart.measure.bench import Schedule, run_bench
-    from headstart.settings import Settings
+    from headstart.measure.texts import Text
+    from headstart.settings import Given, Settings
+
+    given, lengths = Settings.resolve(**settings), _numbers(prompt_tokens, "--prompt-tokens")
+    given = given.with_given("reference_kernels", Given(kernels == "reference", "--kernels"))
+    if text:
+        if plot or len(lengths or ()) > 1:
+            raise BadParameter(
+                "This benchmark has one prompt length, and no plot.", param_hint="--text"
+            )
+        load = throughput.Load(batch, lengths[0] if lengths else 1988, new_tokens or 32, seed)
+        given = given.over({"attention": Given("loki", "--text")})
+        measure = partial(
+            throughput.run_throughput, model, given, Text(text), load, warm_ups, repeats
+        )
+        return report_on(measure, tables.print_throughput, as_json)
 
     schedule = Schedule(
-        _numbers(prompt_tokens, "--prompt-tokens"),
+        lengths,
         _numbers(decode_contexts, "--decode-contexts"),
         _numbers(clients, "--clients"),
         client_prompt_tokens,
-        new_tokens,
+        new_tokens or 64,
         repeats,
     )
-    if plot:
-        plots.check_can_plot(plot)
-    report = run_bench(model, Settings.resolve(**settings), schedule)
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        tables.print_report(report, profile=profile)
-    if plot:
-        plots.plot_report(report, plot)
+    show = partial(tables.print_report, profile=profile)
+    return report_on(
+        partial(run_bench, model, given, schedule), show, as_json, plots.plot_report, plot
+    )
 
 
 def _numbers(text: str | None, flag: str) -> list[int] | None:

@@ -10,6 +10,8 @@ from typer import Argument, Option
 
 MODEL_HELP = "A Hugging Face id, a checkpoint, a compiled artifact, a deployment folder or a .mar."
 Model = Annotated[str, Argument(help=MODEL_HELP)]
+AsJson = Annotated[bool, Option("--json", help="Print JSON rather than tables.")]
+Plot = Annotated[Path | None, Option(help="Also write a .png, .svg or .pdf plot.")]
 Values = dict[str, Any]
 Command = Callable[..., None]
 
@@ -29,7 +31,16 @@ _SETTINGS = {
     "cache_size": (str, "The most that --cache-dir may hold.", "10GB"),
     "pin_tokens": (int, "The most tokens that may be pinned.", "half the pool"),
     "max_stall": (float, "Seconds that a stream may pause while prompts are read.", "0.2"),
+    "attention": (str, "dense, loki, topk, h2o, sparq, or your own MODULE:FUNCTION.", "dense"),
+    "keep": (float, "Tokens that sparse attention keeps: a share up to 1, or a count.", "0.25"),
+    "keep_first": (int, "The first tokens, which it always keeps.", "4"),
+    "keep_last": (int, "The latest tokens, which it always keeps.", "32"),
+    "dimensions": (float, "Those that loki and sparq score: a share up to 1, or a count.", "0.25"),
+    "calibration": (str, "Loki's file, from `headstart calibrate`.", "made on first use"),
+    "sparse_prefill": (bool, "Skip the parts of a long prompt that get little attention.", "off"),
+    "prefill_coverage": (float, "The share of attention that --sparse-prefill keeps.", "0.9"),
 }
+SPARSE = tuple(_SETTINGS)[tuple(_SETTINGS).index("attention") :]
 _SAMPLING = {
     "temperature": (float, "0 takes the likeliest token.", "the model's"),
     "top_k": (int, "Draw from the K likeliest tokens.", "the model's"),

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 from headstart.deployment.base import Behaviour, HandlerName
 from headstart.deployment.keys import JsonObject, Keys, Positive, Text
 from headstart.deployment.syntax import DEFAULTS_KEY
-from headstart.settings import Dtype, Given, SettingsOptions
+from headstart.settings import Dtype, Given, Method, SettingsOptions
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +41,9 @@ def configured_settings(keys: Keys, *, dtype: list[str], context: list[str]) -> 
     for key in context:
         if (given := keys.given(key, _Lengths)) and isinstance(given.value, list) and given.value:
             settings["context"] = given._replace(value=max(given.value))
-    # An archive may come from anyone, so it has no say in what is written where.
-    for name in SettingsOptions.__annotations__.keys() - {"cache_dir", "cache_size"}:
-        if given := keys.given(f"headstart.{name}", object):
+    # An archive may come from anyone, so it has no say in which files or code are used.
+    for name in SettingsOptions.__annotations__.keys() - {"cache_dir", "cache_size", "calibration"}:
+        if given := keys.given(f"headstart.{name}", Method if name == "attention" else object):
             settings[name] = given
     return settings
 

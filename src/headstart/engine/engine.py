@@ -1,7 +1,7 @@
 """One step: schedule, compute, and hand each request its logits."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -35,6 +35,20 @@ class Engine:
             for request in self.scheduler.running
             if request.reports_progress and not request.is_answering
         ]
+
+    def run(self, requests: Iterable[Request] = ()) -> Iterator[tuple[Request, Completion]]:
+        """Add these and step, on the calling thread, until nothing is left to do."""
+        for request in requests:
+            self.scheduler.add(request)
+        while self.scheduler.running or self.scheduler.waiting:
+            yield from self.step_or_raise()
+
+    def step_or_raise(self) -> Iterator[tuple[Request, Completion]]:
+        for request, outcome in self.step():
+            if isinstance(outcome, Exception):
+                raise outcome
+            if isinstance(outcome, Completion):
+                yield request, outcome
 
     def close(self) -> None:
         """Sees to it that what was computed reaches the disk."""
@@ -110,13 +124,15 @@ def _pack(chunks: list[Chunk], page_tokens: int) -> tuple[Batch, list[tuple[Requ
         request, span = chunk.request, range(chunk.start, chunk.end)
         tokens += request.tokens[chunk.start : chunk.end] + request.draft
         positions += span
-        slots += [request.pages[p // page_tokens] * page_tokens + p % page_tokens for p in span]
+        stored = range(chunk.start - request.evicted, chunk.end - request.evicted)
+        slots += [request.pages[i // page_tokens] * page_tokens + i % page_tokens for i in stored]
         pages += request.pages
         for position in chunk.outputs():
             outputs.append((request, position))
             output_rows.append(row_starts[-1] + position - chunk.start)
         row_starts.append(len(tokens))
         page_starts.append(len(pages))
-    lengths = [chunk.end for chunk in chunks]
+    lengths = [chunk.end - chunk.request.evicted for chunk in chunks]
+    prompt_lengths = [chunk.request.prompt_length for chunk in chunks]
     fields = tokens, positions, slots, row_starts, lengths, page_starts, pages, output_rows
-    return Batch(*(np.array(field, np.int32) for field in fields)), outputs
+    return Batch(*(np.array(field, np.int32) for field in (*fields, prompt_lengths))), outputs

@@ -10,12 +10,14 @@ from headstart.checkpoint.base import Checkpoint, Source
 from headstart.checkpoint.layouts import open_checkpoint
 from headstart.checkpoint.locate import locate
 from headstart.engine.budget import TimedBudget
+from headstart.engine.calibrating import calibration_for
 from headstart.engine.compiling import kept_artifact
 from headstart.engine.engine import Engine
 from headstart.engine.intake import Intake
 from headstart.engine.pager import Pager
 from headstart.engine.prompts import Prompts
 from headstart.errors import SettingsError
+from headstart.model.attention import policy_for
 from headstart.model.config import read_config
 from headstart.model.reader import read_model
 from headstart.model.weights import Model
@@ -33,8 +35,14 @@ class Loaded(NamedTuple):
     backend: CpuBackend
 
 
-def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
-    """`taken` is the memory that other models in this process hold."""
+class Opened(NamedTuple):
+    checkpoint: Checkpoint
+    settings: Settings
+    model: Model
+    prompts: Prompts
+
+
+def open_model(source: Source, settings: Settings) -> Opened:
     checkpoint, settings = open_fitted(source, settings)
     family, config = read_config(checkpoint.files)
     if source.keep_packed and not checkpoint.matrices:
@@ -43,8 +51,17 @@ def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
     prompts = Prompts(
         checkpoint.files, config.vocab_size, context, llama_dialog=family.llama_dialog
     )
-    defaults = read_defaults(checkpoint.files)
-    backend = CpuBackend(model, settings, context, taken)
+    return Opened(checkpoint, settings, model, prompts)
+
+
+def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
+    """`taken` is the memory that other models in this process hold."""
+    checkpoint, settings, model, prompts = open_model(source, settings)
+    defaults, context, bases = read_defaults(checkpoint.files), prompts.context, None
+    if settings.attention == "loki":
+        policy_for(settings, model.config)  # refuses a bad setting before the wait
+        bases = calibration_for(model, prompts, settings, taken).bases
+    backend = CpuBackend(model, settings, context, taken, bases=bases)
 
     # The scheduler relies on any one request fitting in the pool.
     room = backend.pages * backend.page_tokens
@@ -62,7 +79,7 @@ def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
 
 def make_engine(backend: CpuBackend, settings: Settings) -> Engine:
     disk = None
-    if settings.cache_dir and settings.prefix_cache:
+    if settings.cache_dir and settings.caches_prefixes:
         folder = Folder(
             settings.cache_dir, settings.cache_size, backend.page_tokens, backend.page_bytes
         )
@@ -70,9 +87,9 @@ def make_engine(backend: CpuBackend, settings: Settings) -> Engine:
         # The system's first mapping of new memory would be half of the first restore's time.
         backend.map_pages(min(folder.bytes // backend.page_bytes, _PAGES_MAPPED_FOR_DISK))
     elif settings.cache_dir:
-        logger.warning("cache_dir has no effect while prefix_cache is off.")
+        logger.warning("cache_dir has no effect with h2o, or while prefix_cache is off.")
     pager = Pager(
-        backend, prefix_cache=settings.prefix_cache, pin_tokens=settings.pin_tokens, disk=disk
+        backend, prefix_cache=settings.caches_prefixes, pin_tokens=settings.pin_tokens, disk=disk
     )
     budget = TimedBudget(settings.max_stall, backend.weight_bytes)
     return Engine(backend, pager, budget, settings.max_batch)

@@ -13,8 +13,6 @@ from headstart.engine.request import Request
 
 
 class Pager:
-    """Logits are not cached, so nothing from a request's `next_output` on is ever reused."""
-
     def __init__(
         self,
         backend: Backend,
@@ -23,19 +21,23 @@ class Pager:
         pin_tokens: int | None = None,
         disk: DiskTier | None = None,
     ) -> None:
-        self._backend, self._size = backend, backend.page_tokens
+        self._backend, self._size, self._policy = backend, backend.page_tokens, backend.policy
         self._prefix_cache, self.disk = prefix_cache, disk
         self.pool = PagePool(backend.pages, backend.page_tokens)
         self.pins = Pins(self.pool, pin_tokens)
 
     def open(self, request: Request) -> None:
         """Prepare a new request, and see how much of it is known."""
+        if self._policy.evicts:
+            request.evicts, request.shareable, request.guess = True, 0, None
+        elif self._policy.decodes_sparsely:
+            request.shareable = request.prompt_length
         scopes = [b"%d" % request.family]
         if self._prefix_cache:
             scopes = request.tenant.scopes(self.disk.numerics if self.disk else b"")
         request.trail = Trail(request.tokens, scopes, self._size)
-        for index in range(self.pool.pages_for(request.next_output)):
-            addresses = request.trail.readable(index, request.next_output)
+        for index in range(self.pool.pages_for(request.reusable)):
+            addresses = request.trail.readable(index, request.reusable)
             held = self.pool.longest(addresses)
             stored = self.disk.find(addresses) if self.disk else None
             request.known += max(held.length if held else 0, stored[1] if stored else 0)
@@ -44,7 +46,7 @@ class Pager:
 
     def admit(self, request: Request) -> bool:
         """Give the request pages for all its tokens, so that no prompt stalls half read."""
-        trail, end, pool = request.trail, request.next_output, self.pool
+        trail, end, pool = request.trail, request.reusable, self.pool
         shared = self._shared(request)
         if last := pool.longest(trail.readable(len(shared), end)):
             pool.touch(last.page)  # lest it be evicted just before it is copied
@@ -59,13 +61,11 @@ class Pager:
 
     def fits_beside_pins(self, request: Request) -> bool:
         pinned = self.pins.pages
-        own = self.pool.pages_for(len(request.tokens)) - len(
-            pinned.intersection(self._shared(request))
-        )
-        return own + len(pinned) <= self.pool.pages
+        others = pinned.difference(self._shared(request))
+        return self.pool.pages_for(len(request.tokens)) + len(others) <= self.pool.pages
 
     def grow(self, request: Request, tokens: int) -> bool:
-        missing = self.pool.pages_for(tokens) - len(request.pages)
+        missing = self.pool.pages_for(tokens - request.evicted) - len(request.pages)
         pages = self.pool.acquire(missing) if missing > 0 else []
         request.pages += pages or ()
         return pages is not None
@@ -73,12 +73,12 @@ class Pager:
     def catch_up(self, request: Request) -> None:
         """Skip the tokens that are in memory by now, whoever computed them."""
         request.stopwatch.enter("cache")
-        while request.computed < request.next_output:
+        while request.computed < request.reusable:
             index = request.computed // self._size
             own, start = request.pages[index], index * self._size
             length = self.pool.filled(own)
             if length < self._size:
-                best = self.pool.longest(request.trail.readable(index, request.next_output))
+                best = self.pool.longest(request.trail.readable(index, request.reusable))
                 if best and best.length > length:
                     self._backend.copy_page(best.page, own)
                     length = best.length
@@ -112,6 +112,8 @@ class Pager:
         """Note that tokens[:end] have their K/V, and offer them to other requests."""
         first = request.computed // self._size
         self._advance(request, end)
+        if request.evicts and end >= request.prompt_length:
+            self._free_evicted(request)
         if self.disk:  # a page that is still filling is not worth a write for every token
             ends_prompt = not request.pending and not request.is_answering
             last = self.pool.pages_for(end) if ends_prompt else end // self._size
@@ -127,7 +129,7 @@ class Pager:
             pages = request.pages[: self.disk.most_pages]
             self._keep(pages + pages[::-1], self.disk)
         self.pool.release(request.pages)
-        request.pages, request.computed = [], 0
+        request.pages, request.computed, request.evicted = [], 0, 0
 
     def tidy(self) -> None:
         """Free what has been kept for long enough."""
@@ -135,11 +137,18 @@ class Pager:
         if not self._prefix_cache:
             self.pool.forget_idle()
 
+    def _free_evicted(self, request: Request) -> None:
+        """The step has moved what it kept into the first slots."""
+        request.evicted = request.computed - int(self._policy.kept(request.computed))
+        needed = self.pool.pages_for(len(request.tokens) + 1 - request.evicted)
+        self.pool.release(request.pages[needed:])
+        del request.pages[needed:]
+
     def _shared(self, request: Request) -> list[int]:
         """Its first pages, as far as they are in the pool already, whole or promised."""
         pages: list[int] = []
-        for index in range(request.next_output // self._size):
-            if (page := self.pool.find(request.trail.readable(index, request.next_output))) is None:
+        for index in range(request.reusable // self._size):
+            if (page := self.pool.find(request.trail.readable(index, request.reusable))) is None:
                 break
             pages.append(page)
         return pages
@@ -147,9 +156,9 @@ class Pager:
     def _stored(self, request: Request, disk: DiskTier) -> Iterator[tuple[Address, int]]:
         """The next pages on disk, each with how far it would take the request."""
         reached = request.computed
-        while reached < request.next_output:
+        while reached < request.reusable:
             index = reached // self._size
-            found = disk.find(request.trail.readable(index, request.next_output))
+            found = disk.find(request.trail.readable(index, request.reusable))
             if not found or (end := index * self._size + found[1]) <= reached:
                 return
             yield found[0], end
@@ -168,8 +177,9 @@ class Pager:
         self._advance(request, end)
 
     def _advance(self, request: Request, end: int) -> None:
-        for index in range(request.computed // self._size, self.pool.pages_for(end)):
-            self.pool.record(request.pages[index], request.trail.address(index, end))
+        shared = min(end, request.shareable)
+        for index in range(request.computed // self._size, self.pool.pages_for(shared)):
+            self.pool.record(request.pages[index], request.trail.address(index, shared))
         request.advance_to(end)
 
     def _keep(self, pages: list[int], disk: DiskTier) -> None:

@@ -24,7 +24,7 @@ def read_ahead(
 ) -> Request:
     checked(_Options, {"pin_seconds": pin_seconds})
     if not runner.prefix_cache:
-        raise RequestError("Nothing can be read ahead without the prefix cache. Turn that on.")
+        raise RequestError("Reading ahead needs the prefix cache. Turn that on, and h2o off.")
     conversation = as_conversation(prompt)
     tokens = runner.prompts.encode(_left_open(conversation) if conversation else prompt)
     runner.prompts.check_fit(tokens)

@@ -1,6 +1,7 @@
 """A request, as the scheduler sees it."""
 
 import itertools
+import sys
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,7 +33,12 @@ class Request:
     read_ahead: bool = False  # runs only while nothing else does
     pin_seconds: float | None = None
 
+    prompt_length: int = field(init=False)  # later tokens are decoded, even if they are given
+
     trail: Trail = field(init=False)
+    shareable: int = sys.maxsize  # the K/V of later tokens are not those that a prompt would get
+    evicts: bool = False
+    evicted: int = 0  # so many of the computed tokens are no longer stored
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # tokens[:computed] have their K/V in `pages`
     furthest: int = 0  # the most that `computed` has been, before any preemption
@@ -45,9 +51,20 @@ class Request:
     preempted_at: int | None = None  # how many requests had ended by then
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
     @property
     def pending(self) -> int:
+        """How many tokens the next step could compute. An eviction has to end a chunk."""
+        if self.evicts:
+            return max(1, self.prompt_length - self.computed)
         return len(self.tokens) - self.computed
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from the cache, which holds no logits."""
+        return min(self.next_output, self.shareable)
 
     def advance_to(self, end: int) -> None:
         # Progress uses its age up, whoever read the tokens. Kept, the age would rank the end of a

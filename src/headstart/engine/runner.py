@@ -32,7 +32,7 @@ class Runner:
         self.weight_bytes = backend.weight_bytes
         self.reserved_bytes = backend.weight_bytes + backend.pages * backend.page_bytes
         self._preparing = 0
-        self.prefix_cache = settings.prefix_cache
+        self.prefix_cache = settings.caches_prefixes
         self._thread = EngineThread(make_engine(backend, settings))
         # Also runs at exit, which must not find the thread inside a native call.
         self.close = weakref.finalize(self, self._thread.close)

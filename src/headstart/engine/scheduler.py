@@ -73,7 +73,7 @@ class Scheduler:
             if self.waiting or not self._pager.grow(request, wanted):
                 room = len(request.pages) * self._pager.pool.page_tokens - len(request.tokens)
                 del request.draft[room:]
-        return Chunk(request, request.computed, len(request.tokens) + len(request.draft))
+        return Chunk(request, request.computed, request.computed + 1 + len(request.draft))
 
     def _prompt_chunks(self, prompts: list[Request], allowance: Allowance) -> list[Chunk]:
         chunks, begun = [], set()
@@ -81,7 +81,7 @@ class Scheduler:
             if not self._pager.restore(request, allowance.has_time):
                 break
             next_token = self._pager.next_token(request)
-            if next_token in begun and request.computed < request.next_output:
+            if next_token in begun and request.computed < request.reusable:
                 continue  # it gets from the cache what the other computes
             if not (count := allowance.grant(request)):
                 break

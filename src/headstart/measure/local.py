@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from headstart.deployment.opening import open_deployment
 from headstart.engine.completion import Completion
@@ -13,32 +14,29 @@ from headstart.settings import Settings
 class LocalEngine:
     """Stepped by the calling thread. It has no prefix cache, so every request is cold."""
 
-    def __init__(self, name: str, settings: Settings) -> None:
+    def __init__(self, name: str, settings: Settings, *, keep_packed: bool = True) -> None:
         with open_deployment(name) as deployment:
             settings = deployment.settings(settings)
-            self._model, self.intake, self.backend = load(deployment.source, settings)
+            source = (
+                deployment.source if keep_packed else replace(deployment.source, keep_packed=None)
+            )
+            self._model, self.intake, self.backend = load(source, settings)
         uncached = settings.model_copy(update={"prefix_cache": False, "cache_dir": None})
-        self._engine = make_engine(self.backend, uncached)
+        self.engine = make_engine(self.backend, uncached)
         # Seconds by kind of op in the latest run: up to its first token, and after that.
         self.profiles: list[dict[str, float]] = []
 
     def __call__(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> list[Timing]:
         options = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
-        scheduler, self.profiles = self._engine.scheduler, []
+        self.profiles = []
         self.backend.take_profile()
         start = phase_start = time.perf_counter()
         requests = [self.intake.request(prompt, options) for prompt in prompts]
         pieces: dict[object, list[tuple[float, Completion]]] = {r: [] for r in requests}
-        for request in requests:
-            scheduler.add(request)
-        while scheduler.running or scheduler.waiting:
-            for request, outcome in self._engine.step():
-                if isinstance(outcome, Exception):
-                    raise outcome
-                assert isinstance(outcome, Completion), "no progress was asked for"
-                pieces[request].append((time.perf_counter() - start, outcome))
-                if not self.profiles:
-                    phase_start = self._end_phase(phase_start)
+        for request, piece in self.engine.run(requests):
+            pieces[request].append((time.perf_counter() - start, piece))
+            if not self.profiles:
+                phase_start = self._end_phase(phase_start)
         self._end_phase(phase_start)
         return [
             Timing(

@@ -14,6 +14,7 @@ class Panel(NamedTuple):
     x_label: str
     y_label: str
     lines: Mapping[str, Sequence[tuple[float, float]]]  # by name
+    log_y: bool = False
 
 
 def check_can_plot(path: Path) -> None:
@@ -43,6 +44,27 @@ def plot_report(report: Report, path: Path) -> None:
     plot("{model}, {dtype}, {threads} threads of {processor}".format_map(report), panels, path)
 
 
+def plot_ranks(report: Report, path: Path) -> None:
+    lines = {
+        name: [(row["layer"], row[key]) for row in report["layers"]]
+        for name, key in (("mean of the heads", "rank"), ("largest", "largest_rank"))
+    }
+    label = f"components of {report['head_size']} for 90% of variance"
+    plot(report["model"], [Panel("layer", label, lines)], path)
+
+
+def plot_sweep(report: Report, path: Path) -> None:
+    def panel(key: str, label: str, log_y: bool = False) -> Panel:
+        lines: dict[str, list[tuple[float, float]]] = {}
+        for row in report["sweep"]:
+            lines.setdefault(row["attention"], []).append((row["decode_speedup"], row[key]))
+        return Panel("decoding speed, against dense", label, lines, log_y)
+
+    panels = [panel("kl", "KL from dense fp32", log_y=True), panel("top1", "top-1 agreement")]
+    title = "{model}, {batch} streams at {window} tokens, keeping 1/2, 1/4 and 1/8"
+    plot(title.format_map(report), panels, path)
+
+
 def plot(title: str, panels: Sequence[Panel], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
@@ -54,7 +76,10 @@ def plot(title: str, panels: Sequence[Panel], path: Path) -> None:
         for name, points in panel.lines.items():
             axes.plot(*zip(*sorted(points), strict=True), marker="o", label=name)
         axes.set_xlim(left=0)
-        axes.set_ylim(bottom=0)
+        if panel.log_y:
+            axes.set_yscale("log")
+        else:
+            axes.set_ylim(bottom=0)
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(frameon=False)

@@ -1,20 +1,25 @@
-"""A bench report, for a terminal."""
+"""Reports, for a terminal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Table
 
 from headstart.measure.bench import Report, Row
 
-_Column = tuple[str, Callable[[Row], str]]
+
+class _Column(NamedTuple):
+    heading: str
+    key: str
+    form: str
+    unit: float = 1
+
+    def cell(self, row: Row) -> str:
+        return format(row[self.key] / self.unit, self.form)
 
 
-def _column(title: str, key: str, form: str, unit: float = 1) -> _Column:
-    return title, lambda row: format(row[key] / unit, form)
-
-
-_SHARE = _column("share", "share_of_ceiling", ".0%")
+_SHARE = _Column("share", "share_of_ceiling", ".0%")
 _TITLES = {
     "first_token": "Cold first token",
     "decode": "Decoding",
@@ -22,28 +27,28 @@ _TITLES = {
 }
 _COLUMNS = {
     "first_token": (
-        _column("prompt", "prompt_tokens", ",.0f"),
-        _column("seconds", "seconds", ".3f"),
-        _column("GOP/s", "operations_per_second", ".0f", 1e9),
-        _column("ceiling", "ceiling", ".0f", 1e9),
+        _Column("prompt", "prompt_tokens", ",.0f"),
+        _Column("seconds", "seconds", ".3f"),
+        _Column("GOP/s", "operations_per_second", ".0f", 1e9),
+        _Column("ceiling", "ceiling", ".0f", 1e9),
         _SHARE,
     ),
     "decode": (
-        _column("context", "context", ",.0f"),
-        _column("tokens/s", "tokens_per_second", ".1f"),
-        _column("GB/s", "bytes_per_second", ".1f", 1e9),
-        _column("ceiling", "ceiling", ".1f", 1e9),
+        _Column("context", "context", ",.0f"),
+        _Column("tokens/s", "tokens_per_second", ".1f"),
+        _Column("GB/s", "bytes_per_second", ".1f", 1e9),
+        _Column("ceiling", "ceiling", ".1f", 1e9),
         _SHARE,
     ),
     "concurrency": (
-        _column("clients", "clients", ".0f"),
-        _column("tokens/s", "tokens_per_second", ".1f"),
-        _column("ceiling", "ceiling", ".1f"),
+        _Column("clients", "clients", ".0f"),
+        _Column("tokens/s", "tokens_per_second", ".1f"),
+        _Column("ceiling", "ceiling", ".1f"),
         _SHARE,
-        _column("first p50", "first_token_p50", ".0f", 1e-3),
-        _column("p99", "first_token_p99", ".0f", 1e-3),
-        _column("next p50", "between_tokens_p50", ".1f", 1e-3),
-        _column("p99", "between_tokens_p99", ".1f", 1e-3),
+        _Column("first p50", "first_token_p50", ".0f", 1e-3),
+        _Column("p99", "first_token_p99", ".0f", 1e-3),
+        _Column("next p50", "between_tokens_p50", ".1f", 1e-3),
+        _Column("p99", "between_tokens_p99", ".1f", 1e-3),
     ),
 }
 
@@ -53,14 +58,63 @@ def print_report(report: Report, *, profile: bool) -> None:
     console.print("{model}: {dtype} weights, {kv_dtype} K/V".format_map(report))
     console.print("{processor}: {threads} threads, {isa}".format_map(report))
     for key, columns in _COLUMNS.items():
-        cells = [[cell(row) for _, cell in columns] for row in report[key]]
-        console.print(_table(_TITLES[key], [heading for heading, _ in columns], cells))
+        cells = [[column.cell(row) for column in columns] for row in report[key]]
+        console.print(_table(_TITLES[key], [column.heading for column in columns], cells))
     if profile:
         headings = [f"first of {row['prompt_tokens']}" for row in report["first_token"]]
         headings += [f"next at {row['context']}" for row in report["decode"]]
         profiles = [row["profile"] for row in report["first_token"] + report["decode"]]
         cells = [[op, *(f"{each[op] * 1e3:.2f}" for each in profiles)] for op in profiles[0]]
         console.print(_table("Milliseconds by kernel", ["kernel", *headings], cells))
+
+
+def print_throughput(report: Report) -> None:
+    console, sides = Console(markup=False, highlight=False), (report["dense"], report["sparse"])
+    console.print("{model}: {dtype}, {attention} attention on {kernels} kernels".format_map(report))
+    console.print("{processor}: {threads} threads, {isa}".format_map(report))
+    cells = [
+        [title, *(f"{side[key] * unit:.1f}" for side in sides), f"{report['speedup'][gain]:.2f}x"]
+        for title, key, unit, gain in (
+            ("tokens/s, with prefill", "tokens_per_second", 1, "with_prefill"),
+            ("tokens/s, decoding", "decode_tokens_per_second", 1, "decode"),
+            ("attention in a step, ms", "attention_seconds", 1e3, "attention"),
+        )
+    ]
+    cells += [[name, "", f"{time * 1e3:.1f}", ""] for name, time in sides[1]["stages"].items()]
+    title = "{batch} prompts of {prompt_tokens} tokens, {new_tokens} new ones".format_map(report)
+    console.print(_table(title, ["", "dense", report["attention"], "gain"], cells))
+
+
+_EVALUATION = (
+    _Column("keep", "keep", "g"),
+    _Column("perplexity", "perplexity", ".3f"),
+    _Column("KL", "kl", ".4f"),
+    _Column("top-1", "top1", ".1%"),
+    _Column("pass keys", "pass_keys", ".0%"),
+    _Column("decode", "decode_speedup", ".2f"),
+    _Column("prefill", "prefill_speedup", ".2f"),
+    _Column("K/V", "kv_share", ".2f"),
+)
+
+
+def print_evaluation(report: Report) -> None:
+    console, rows = Console(markup=False, highlight=False), report.get("sweep", [report])
+    console.print("{model}: {tokens} tokens in windows of {window}".format_map(report))
+    console.print("Dense fp32 has a perplexity of {reference_perplexity:.3f}".format_map(report))
+    columns = [column for column in _EVALUATION if column.key in rows[0]]
+    cells = [[row["attention"], *(column.cell(row) for column in columns)] for row in rows]
+    title = "Speed and memory are against dense" if "sweep" in report else ""
+    console.print(_table(title, ["attention", *(column.heading for column in columns)], cells))
+
+
+def print_ranks(report: Report) -> None:
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    cells = [
+        [str(r["layer"]), f"{r['rank']:.1f}", str(r["largest_rank"])] for r in report["layers"]
+    ]
+    title = "Rank at 90%, of {head_size}".format_map(report)
+    console.print(_table(title, ["layer", "mean", "largest"], cells))
+    console.print("\nWrote {path}, from {tokens} tokens' keys {keys}".format_map(report))
 
 
 def _table(title: str, headings: Sequence[str], cells: Sequence[Sequence[str]]) -> Table:

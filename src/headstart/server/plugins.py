@@ -1,13 +1,11 @@
 """The code that the operator names: logits processors, and hooks on the old protocols."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from headstart.errors import EngineError, RequestError, SettingsError
+from headstart.imports import import_object
 
 _HOOKS = "parse_request", "format_reply"
 
@@ -21,7 +19,7 @@ class Plugins:
             name = spec.partition(":")[2]
             if name in self._processors or name in self._hooks:
                 raise SettingsError(f"Two plugins are named {name}. Rename one.")
-            plugin = _load(spec)
+            plugin = import_object(spec, "--plugin")
             if any(hasattr(plugin, hook) for hook in _HOOKS):
                 self._hooks[name] = plugin
             elif callable(plugin):
@@ -77,17 +75,3 @@ def _guarded(name: str, function: Callable[..., object], *arguments: object) -> 
         raise
     except (Exception, SystemExit) as error:
         raise EngineError(f"The plugin {name} raised {type(error).__name__}.") from error
-
-
-def _load(spec: str) -> object:
-    if not spec.partition(":")[2]:
-        raise SettingsError(f"--plugin is {spec!r}. Write it as module:object.")
-    if (folder := str(Path.cwd())) not in sys.path:
-        sys.path.append(folder)  # last, so that no file there can shadow a package
-    try:
-        return resolve_name(spec)
-    except Exception as error:  # whatever its module raises
-        raise SettingsError(
-            f"Cannot load --plugin {spec}: {type(error).__name__}: {error}. Its module must "
-            "be installed, on PYTHONPATH or in the working folder."
-        ) from None

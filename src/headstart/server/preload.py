@@ -15,6 +15,7 @@ from headstart.progress import progress_to
 from headstart.server.failures import first_problem
 from headstart.server.openai.bodies import PrefillBody
 from headstart.server.registry import Registry
+from headstart.text.files import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Preload(NamedTuple):
 
 def read_preloads(path: Path) -> list[Preload]:
     """A .json or .jsonl file has bodies for /v1/prefill. Any other is one prompt, as it stands."""
-    text = _read_text(path)
+    text = read_text(path, "--preload")
     if path.suffix.lower() not in (".json", ".jsonl"):
         return [Preload(str(path), PrefillBody(prompt=text))]
     found = list(_bodies(path, text))
@@ -55,16 +56,6 @@ def read_preloads(path: Path) -> list[Preload]:
         _checked(f"prompt {number} of {path}" if several else str(path), content)
         for number, content in enumerate(found, 1)
     ]
-
-
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}. Check --preload.") from None
-    except UnicodeDecodeError as error:
-        raise SettingsError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from None
 
 
 def _bodies(path: Path, text: str) -> Iterator[object]:

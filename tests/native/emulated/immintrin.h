@@ -10,6 +10,7 @@
 #include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/maddubs.h>
 #include <simde/x86/avx512/max.h>
+#include <simde/x86/avx512/mov_mask.h>
 #include <simde/x86/avx512/sqrt.h>
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
@@ -27,6 +28,13 @@ static inline simde__m128i low_bytes(simde__m512i x) {
   return (simde__m128i) __builtin_convertvector((Words)x, Bytes);
 }
 
+static inline simde__m512i widen_bytes(simde__m128i x) {
+  typedef int32_t Words __attribute__((vector_size(64)));
+  typedef int8_t Bytes __attribute__((vector_size(16)));
+  return (simde__m512i) __builtin_convertvector((Bytes)x, Words);
+}
+
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_madd_epi16  // SIMDe 0.7 declares this alias with the wrong arguments
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
@@ -35,5 +43,6 @@ static inline simde__m128i low_bytes(simde__m512i x) {
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_cvtph_ps(x) by_halves<simde__m512>(x, simde_mm256_cvtph_ps)
 #define _mm512_cvtepu16_epi32(x) by_halves<simde__m512i>(x, simde_mm256_cvtepu16_epi32)
+#define _mm512_cvtepi8_epi32 widen_bytes
 #define _mm512_cvtepi32_epi8 low_bytes
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

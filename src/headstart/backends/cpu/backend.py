@@ -11,9 +11,11 @@ from headstart import _native
 from headstart.backends.base import Batch, PageBytes
 from headstart.backends.cpu.numerics import numerics_id
 from headstart.backends.cpu.packing import pack_together
-from headstart.backends.cpu.recorder import Recorder
+from headstart.backends.cpu.policies import keep_counts
+from headstart.backends.cpu.recorder import Observer, Recorder
 from headstart.backends.cpu.sizing import Sizing
 from headstart.model.decoder import decode
+from headstart.model.rankers import Floats
 from headstart.model.weights import Model
 from headstart.settings import Settings
 
@@ -21,8 +23,19 @@ logger = logging.getLogger(__name__)
 
 
 class CpuBackend:
-    def __init__(self, model: Model, settings: Settings, context: int, taken: int) -> None:
-        sizing = Sizing(model, settings, taken)
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        context: int,
+        taken: int,
+        *,
+        bases: Floats | None = None,
+        observe: Observer | None = None,
+    ) -> None:
+        """`bases` are Loki's."""
+        sizing = Sizing(model, settings, taken, bases)
+        self.policy = sizing.policy
         self.isa, self.threads, self.runtime = sizing.isa, sizing.threads, sizing.runtime
         self.dtype, self.kv_dtype = settings.dtype, sizing.kv_dtype
         self.weight_bytes, self.page_bytes = sizing.weight_bytes, sizing.page_bytes
@@ -33,7 +46,7 @@ class CpuBackend:
         self._plan = _native.Plan(self.runtime, sizing.shape, self.pages)
         self._store = self._plan.pages().reshape(self.pages, self.page_bytes)
         matrices = pack_together(self.runtime, model, settings.dtype)
-        decode(model, Recorder(self._plan, self.runtime, matrices))
+        decode(model, Recorder(self._plan, self.runtime, matrices, self.policy, observe))
         # Reads every weight, so it is left until a disk cache asks.
         self.numerics = partial(numerics_id, model, matrices, sizing)
         logger.info(
@@ -53,7 +66,7 @@ class CpuBackend:
             logger.info("These layers' keys have outliers, and keep more bits: %s", layers)
 
     def step(self, batch: Batch) -> None:
-        self._plan.step(*batch)
+        self._plan.step(*batch[:-1], keep_counts(self.policy, batch))
 
     def head(self, first: int, count: int) -> NDArray[np.float32]:
         padded = self._vocab_size + -self._vocab_size % _native.BLOCK
@@ -77,3 +90,7 @@ class CpuBackend:
     def take_profile(self) -> dict[str, float]:
         """Seconds spent in each kind of op since the last call."""
         return self._plan.take_profile()
+
+    def take_stages(self) -> dict[str, float]:
+        """Likewise within sparse attention, for an average thread. The first call starts this."""
+        return {name: seconds / self.threads for name, seconds in self._plan.take_stages().items()}

@@ -1,19 +1,23 @@
 """Records the decoder as a native plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headstart import _native
 from headstart.backends.cpu.packing import as_tensor, layout_of
+from headstart.backends.cpu.policies import native_scoring
 from headstart.checkpoint.base import PackedMatrix
 from headstart.checkpoint.tensors import StoredTensor
 from headstart.errors import ModelError
+from headstart.model.attention import Policy
 from headstart.model.decoder import Activation
 from headstart.model.weights import Linear, Norm, Vector
 
-_NO_WINDOW = 2**30
+# Gets a layer's number, its queries, keys and values before RoPE, and the turns if there are any.
+Observer = Callable[..., None]
 
 
 class Buffer:
@@ -32,8 +36,14 @@ class Recorder:
     """Implements the decoder's Ops."""
 
     def __init__(
-        self, plan: _native.Plan, runtime: _native.Runtime, matrices: Mapping[str, PackedMatrix]
+        self,
+        plan: _native.Plan,
+        runtime: _native.Runtime,
+        matrices: Mapping[str, PackedMatrix],
+        policy: Policy,
+        observe: Observer | None,
     ) -> None:
+        self._policy, self._observe = policy, observe
         self._plan, self._runtime, self._matrices = plan, runtime, matrices
         self._in_use: set[int] = set()
 
@@ -84,12 +94,14 @@ class Recorder:
         window: int | None,
         outputs_only: bool,
     ) -> Buffer:
-        out, scoring = (
-            Buffer(self._in_use),
-            _native.Scoring(scale, min(window or _NO_WINDOW, _NO_WINDOW)),
-        )
-        self._plan.add_attend(layer, qkv.number, _number(turns), scoring, outputs_only, out.number)
-        return out
+        if self._observe:
+            shown = [each.number for each in (qkv, turns) if each]
+            self._plan.add_observer(shown, partial(self._observe, layer))
+        out, scoring = Buffer(self._in_use), native_scoring(self._policy, layer, scale, window)
+        # Every query has a say in what is evicted.
+        skips_rows = outputs_only and not self._policy.evicts
+        self._plan.add_attend(layer, qkv.number, _number(turns), scoring, skips_rows, out.number)
+        return out if skips_rows == outputs_only else self.keep_outputs(out)
 
     def keep_outputs(self, x: Buffer) -> Buffer:
         out = Buffer(self._in_use)

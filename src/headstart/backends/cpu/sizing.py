@@ -4,8 +4,11 @@ from functools import cache
 
 from headstart import _native, machine
 from headstart.backends.cpu.packing import packed_bytes
+from headstart.backends.cpu.policies import native_policy
 from headstart.errors import SettingsError
+from headstart.model.attention import policy_for
 from headstart.model.outliers import fine_enough
+from headstart.model.rankers import Floats
 from headstart.model.weights import Model
 from headstart.settings import Settings
 
@@ -14,7 +17,9 @@ _shared_runtime = cache(_native.Runtime)
 
 
 class Sizing:
-    def __init__(self, model: Model, settings: Settings, taken: int = 0) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, taken: int = 0, bases: Floats | None = None
+    ) -> None:
         """`taken` is the memory that other models in this process hold."""
         self._usable, self._taken = machine.usable_memory() - taken, taken
         config, self._kv_tokens = model.config, settings.kv_tokens
@@ -27,8 +32,10 @@ class Sizing:
         dtypes = [fine_enough(self.kv_dtype, layer.coarse_dtypes) for layer in model.layers]
         self.layer_dtypes = dtypes
         self.widened_layers = {i: each for i, each in enumerate(dtypes) if each != self.kv_dtype}
+        self.policy = policy_for(settings, config, bases)
+        heads, stored = (config.heads, config.kv_heads), [_native.Dtype[d] for d in dtypes]
         self.shape = _native.AttentionShape(
-            config.heads, config.kv_heads, config.head_size, [_native.Dtype[d] for d in dtypes]
+            *heads, config.head_size, stored, native_policy(self.policy)
         )
         self.page_bytes = self.runtime.page_bytes(self.shape)
 

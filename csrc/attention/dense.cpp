@@ -1,0 +1,217 @@
+#include <cmath>
+#include <tuple>
+
+#include "attention/passes.h"
+
+namespace headstart {
+namespace {
+
+// Rows (queries x heads) that share one pass over a segment. With 48, keys and values come from
+// beyond the second-level cache once in eight tiles, and a 512-token chunk still makes many tasks.
+constexpr int kBlockRows = 48;
+
+// With fewer blocks for each thread than this, as in decoding, each segment becomes a task.
+constexpr int kBlocksPerThread = 4;
+
+// Neighbouring queries of one sequence, with all the query heads of one K/V head.
+struct QueryBlock {
+  Queries queries;
+  int kv_head, rows;
+  int first_segment, end_segment;  // those that any of its queries sees
+  size_t first_partial;            // used when its segments are separate tasks
+
+  int sequence() const { return queries[0].sequence; }
+};
+
+struct SegmentTask {
+  int block, segment;
+};
+
+class DensePass {
+ public:
+  DensePass(const LayerStep& step, const LayerPages& pages, float* log_totals)
+      : step_(step), pages_(pages), log_totals_(log_totals) {}
+
+  // Both ways of dividing the work fold the same partials in the same order.
+  void attend(Queries queries) {
+    const size_t partial_rows = plan_blocks(queries);
+    const int threads = runtime_.pool.size();
+    queries_ = runtime_.encoded_rows.reserve<byte>(threads * most_rows_ * query_stride_);
+    visible_ = runtime_.visible.reserve<int>(threads * round_up(most_rows_, 32));
+    if (std::ssize(blocks_) >= kBlocksPerThread * threads) {
+      attend_by_block();
+    } else {
+      attend_by_segment(partial_rows);
+    }
+  }
+
+ private:
+  // Returns how many partials all the blocks' segments make.
+  size_t plan_blocks(Queries queries) {
+    size_t partial_rows = 0;
+    while (!queries.empty()) {
+      const Queries run = take_run(queries, same_sequence);
+      for (int kv_head = 0; kv_head < step_.shape.kv_heads; ++kv_head) {
+        for (size_t first = 0; first < run.size(); first += block_queries_) {
+          const Queries block =
+              run.subspan(first, std::min<size_t>(block_queries_, run.size() - first));
+          const int from =
+              std::max(0, block.front().visible - step_.scoring.window) / kSegmentTokens;
+          const int to = divide_up(block.back().visible, kSegmentTokens);
+          const int rows = block.size() * group_;
+          blocks_.push_back({block, kv_head, rows, from, to, partial_rows});
+          partial_rows += size_t(to - from) * rows;
+        }
+      }
+    }
+    return partial_rows;
+  }
+
+  void attend_by_block() const {
+    const size_t room = most_rows_ * partial_stride_;
+    float* partials = runtime_.partials.reserve<float>(runtime_.pool.size() * 2 * room);
+    const int blocks = static_cast<int>(blocks_.size());
+    runtime_.pool.run(blocks, [&](int task, int worker) {
+      const QueryBlock& block = blocks_[task];
+      float *totals = partials + worker * 2 * room, *latest = totals + room;
+      encode_queries(block, worker, totals);
+      const int following = std::min(task + 1, blocks - 1);
+      for (int segment = block.first_segment; segment < block.end_segment; ++segment) {
+        const SegmentTask next = segment + 1 < block.end_segment
+                                     ? SegmentTask{task, segment + 1}
+                                     : SegmentTask{following, blocks_[following].first_segment};
+        const bool first = segment == block.first_segment;
+        attend_segment({task, segment}, next, worker, first ? totals : latest);
+        if (!first) fold_segment(block, segment, latest, totals);
+      }
+      finish(block, totals);
+    });
+  }
+
+  void attend_by_segment(size_t partial_rows) const {
+    std::vector<SegmentTask> tasks;
+    const int blocks = static_cast<int>(blocks_.size());
+    for (int index = 0; index < blocks; ++index) {
+      const QueryBlock& block = blocks_[index];
+      for (int i = block.first_segment; i < block.end_segment; ++i) tasks.push_back({index, i});
+    }
+    // A page's heads lie side by side, so in this order each stream of reads runs on through them.
+    std::ranges::sort(tasks, {}, [&](SegmentTask task) {
+      return std::tuple(blocks_[task.block].sequence(), task.segment, task.block);
+    });
+    float* partials = runtime_.partials.reserve<float>(partial_rows * partial_stride_);
+    auto partials_of = [&](const QueryBlock& block, int segment) {
+      const int rows_before = (segment - block.first_segment) * block.rows;
+      return partials + (block.first_partial + rows_before) * partial_stride_;
+    };
+    runtime_.pool.run(static_cast<int>(tasks.size()), [&](int task, int worker) {
+      const QueryBlock& block = blocks_[tasks[task].block];
+      float* own = partials_of(block, tasks[task].segment);
+      encode_queries(block, worker, own);
+      attend_segment(tasks[task], tasks[std::min<size_t>(task + 1, tasks.size() - 1)], worker, own);
+    });
+    runtime_.for_each_row(blocks, 0, [&](int index, float*) {
+      const QueryBlock& block = blocks_[index];
+      float* totals = partials_of(block, block.first_segment);
+      for (int segment = block.first_segment + 1; segment < block.end_segment; ++segment) {
+        fold_segment(block, segment, partials_of(block, segment), totals);
+      }
+      finish(block, totals);
+    });
+  }
+
+  void encode_queries(const QueryBlock& block, int worker, float* spare) const {
+    for (int row = 0; row < block.rows; ++row) {
+      const Query& query = block.queries[row / group_];
+      step_.encode_query(query, head_of(block, row), spare,
+                         queries_of(worker) + row * query_stride_);
+      visible_of(worker)[row] = query.visible;
+    }
+  }
+
+  // `next` is what this thread is likely to do afterwards.
+  void attend_segment(SegmentTask task, SegmentTask next, int worker, float* partials) const {
+    const QueryBlock& block = blocks_[task.block];
+    const int segment = task.segment;
+    const int first = first_row_seeing(block, segment);
+    Segment work{
+        .queries = queries_of(worker) + first * query_stride_,
+        .query_stride = query_stride_,
+        .query_count = block.rows - first,
+        .visible = visible_of(worker) + first,
+        .window = step_.scoring.window,
+        .first_key = segment * kSegmentTokens,
+        .pages = {},
+        .next_pages = {},
+        .depth = depth_,
+        .partials = partials + first * partial_stride_,
+    };
+    find_pages(block, segment, work.pages);
+    find_pages(blocks_[next.block], next.segment, work.next_pages);
+    step_.layout.format.attend(work);
+  }
+
+  // Beyond the last page that the block sees, that one repeats.
+  void find_pages(const QueryBlock& block, int segment, const byte* (&pages)[kSegmentPages]) const {
+    const int last = (block.queries.back().visible - 1) / kPageTokens;
+    for (int i = 0; i < kSegmentPages; ++i) {
+      pages[i] =
+          pages_.of(block.sequence(), std::min(segment * kSegmentPages + i, last), block.kv_head);
+    }
+  }
+
+  void fold_segment(const QueryBlock& block, int segment, const float* partials,
+                    float* totals) const {
+    for (int row = first_row_seeing(block, segment); row < block.rows; ++row) {
+      runtime_.kernels.fold(totals + row * partial_stride_, partials + row * partial_stride_,
+                            depth_);
+    }
+  }
+
+  void finish(const QueryBlock& block, float* totals) const {
+    for (int row = 0; row < block.rows; ++row, totals += partial_stride_) {
+      const Query& query = block.queries[row / group_];
+      const int head = head_of(block, row);
+      if (log_totals_) {
+        log_totals_[query.out_row * step_.shape.heads + head] =
+            totals[depth_ + kPartialMax] + std::log2(totals[depth_ + kPartialSum]);
+      }
+      step_.finish(query, head, totals);
+    }
+  }
+
+  int first_row_seeing(const QueryBlock& block, int segment) const {
+    int query = 0;
+    while (block.queries[query].visible <= segment * kSegmentTokens) ++query;
+    return query * group_;
+  }
+
+  int head_of(const QueryBlock& block, int row) const {
+    return block.kv_head * group_ + row % group_;
+  }
+  byte* queries_of(int worker) const { return queries_ + worker * most_rows_ * query_stride_; }
+  int* visible_of(int worker) const { return visible_ + worker * round_up(most_rows_, 32); }
+
+  const LayerStep& step_;
+  const LayerPages& pages_;
+  float* const log_totals_;
+
+  Runtime& runtime_ = step_.runtime;
+  const int depth_ = step_.layout.depth;
+  const int group_ = step_.shape.group();
+  const int block_queries_ = std::max(1, kBlockRows / group_);
+  const int most_rows_ = block_queries_ * group_;
+  const size_t query_stride_ = step_.query_stride(), partial_stride_ = step_.partial_stride();
+  std::vector<QueryBlock> blocks_;
+  byte* queries_ = nullptr;
+  int* visible_ = nullptr;
+};
+
+}  // namespace
+
+void attend_densely(const LayerStep& step, const LayerPages& pages, Queries queries,
+                    float* log_totals) {
+  DensePass(step, pages, log_totals).attend(queries);
+}
+
+}  // namespace headstart

@@ -1,0 +1,75 @@
+#include "attention/layout.h"
+
+#include <cstring>
+
+namespace headstart {
+namespace {
+
+// Processors fetch lines in pairs, and a token's row in int8 should be exactly one pair.
+constexpr size_t kLinePair = 128;
+
+template <int PieceBytes>
+void copy_pieces(Strided from, Strided to, int bytes) {
+  // A side that is not spread out can be cut into the other's pieces.
+  const int from_step = from.piece_bytes == PieceBytes ? from.step : PieceBytes;
+  const int to_step = to.piece_bytes == PieceBytes ? to.step : PieceBytes;
+  for (int i = 0; i < bytes / PieceBytes; ++i) {
+    std::memcpy(to.first + i * to_step, from.first + i * from_step, PieceBytes);
+  }
+}
+
+void copy_vector(Strided from, Strided to, int bytes) {
+  switch (std::min(from.piece_bytes, to.piece_bytes)) {
+    case 1:
+      return copy_pieces<1>(from, to, bytes);
+    case 2:
+      return copy_pieces<2>(from, to, bytes);
+    case 4:
+      return copy_pieces<4>(from, to, bytes);
+    default:
+      std::memcpy(to.first, from.first, bytes);
+  }
+}
+
+}  // namespace
+
+HeadLayout::HeadLayout(const Runtime& runtime, const AttentionShape& shape, Dtype dtype)
+    : format(runtime.format(dtype)),
+      depth(shape.depth()),
+      element_bytes(bytes_of(dtype)),
+      vector_bytes(depth * element_bytes),
+      panels(format.page_layout(depth)),
+      sketch(3 * panels.keys),
+      rows(round_up(sketch + size_t(shape.policy.sketched) * kPageTokens * element_bytes,
+                    kLinePair)),
+      bytes(shape.policy.sketched ? rows + size_t(2) * kPageTokens * vector_bytes
+            : shape.policy.evicts ? panels.end + kPageTokens * (sizeof(float) + sizeof(int32_t))
+                                  : panels.end) {}
+
+Token HeadLayout::in_panels(byte* page, int slot) const {
+  const int piece = quantized() ? 4 : element_bytes;
+  byte* panel = page + panels.keys + (slot & -kPanel) * vector_bytes;
+  const Strided key{panel + slot % kPanel * piece, piece, kPanel * piece};
+  byte* values = page + panels.values;
+  if (!quantized()) return {key, {values + slot * vector_bytes, vector_bytes, 0}, nullptr, nullptr};
+  return {key,
+          {values + (slot & -4) * vector_bytes + slot % 4, 1, 4},
+          reinterpret_cast<float*>(page) + slot,
+          reinterpret_cast<float*>(page + panels.value_scales) + slot};
+}
+
+Token HeadLayout::in_rows(byte* page, int slot) const {
+  byte* row = page + rows + 2 * slot * vector_bytes;
+  return {{row, vector_bytes, 0},
+          {row + vector_bytes, vector_bytes, 0},
+          quantized() ? key_scales(page) + slot : nullptr,
+          quantized() ? value_scales(page) + slot : nullptr};
+}
+
+void HeadLayout::copy(const Token& from, const Token& to) const {
+  copy_vector(from.key, to.key, vector_bytes);
+  copy_vector(from.value, to.value, vector_bytes);
+  if (quantized()) *to.key_scale = *from.key_scale, *to.value_scale = *from.value_scale;
+}
+
+}  // namespace headstart

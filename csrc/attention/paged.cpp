@@ -1,0 +1,141 @@
+#include "attention/paged.h"
+
+namespace headstart {
+
+size_t PagedAttention::page_bytes(const Runtime& runtime, const AttentionShape& shape) {
+  require(!shape.dtypes.empty() && shape.heads > 0 && shape.kv_heads > 0 && shape.head_size > 0 &&
+              shape.heads % shape.kv_heads == 0,
+          "the heads do not form whole groups");
+  const Policy& policy = shape.policy;
+  require(std::min({policy.keep_first, policy.keep_last, policy.scored}) >= 0 &&
+              policy.scored <= policy.sketched && policy.sketched <= shape.head_size &&
+              (!policy.sketched || (policy.scored && !policy.evicts)),
+          "the policy is out of range");
+  size_t bytes = 0;
+  for (Dtype dtype : shape.dtypes)
+    bytes += HeadLayout(runtime, shape, dtype).bytes * shape.kv_heads;
+  return bytes;
+}
+
+PagedAttention::PagedAttention(Runtime& runtime, const AttentionShape& shape, int pages)
+    : runtime_(runtime),
+      shape_(shape),
+      pages_(pages),
+      page_bytes_(page_bytes(runtime, shape)),
+      store_(pages * page_bytes_) {
+  size_t offset = 0;
+  for (Dtype dtype : shape.dtypes) {
+    layers_.push_back({HeadLayout(runtime, shape, dtype), offset});
+    offset += shape.kv_heads * layers_.back().layout.bytes;
+  }
+}
+
+void PagedAttention::check(const Batch& batch) const {
+  const size_t sequences = batch.lengths.size();
+  require(batch.row_starts.size() == sequences + 1 && batch.page_starts.size() == sequences + 1 &&
+              batch.row_starts[0] == 0 && batch.row_starts.back() == batch.size() &&
+              batch.page_starts[0] == 0 && batch.page_starts.back() == std::ssize(batch.pages) &&
+              (batch.keep.empty() || batch.keep.size() == batch.tokens.size()),
+          "the batch's arrays disagree in size");
+  for (size_t i = 0; i < sequences; ++i) {
+    const int rows = batch.row_starts[i + 1] - batch.row_starts[i];
+    require(rows > 0 && rows <= batch.lengths[i] &&
+                divide_up(batch.lengths[i], kPageTokens) <=
+                    batch.page_starts[i + 1] - batch.page_starts[i],
+            "a sequence does not fit its pages");
+  }
+  for (int page : batch.pages) require(page >= 0 && page < pages_, "a page is out of range");
+  for (int slot : batch.slots) {
+    require(slot >= 0 && slot / kPageTokens < pages_, "a slot is out of range");
+  }
+}
+
+void PagedAttention::check(int layer, const Batch& batch, const Rows& qkv, const Rows& turns,
+                           const Scoring& scoring) const {
+  require(layer >= 0 && layer < std::ssize(layers_) && scoring.window > 0 &&
+              qkv.count == batch.size() &&
+              qkv.width == (shape_.heads + 2 * shape_.kv_heads) * shape_.head_size &&
+              turns.width <= shape_.head_size,
+          "the rows do not fit the heads");
+  const int sketched = shape_.policy.sketched;
+  const bool is_plain = !sketched || sketched == shape_.head_size;
+  require(scoring.basis.empty()
+              ? is_plain
+              : std::ssize(scoring.basis) == shape_.kv_heads * shape_.head_size * sketched + kBlock,
+          "the basis does not fit the heads");
+  require(!scoring.ranker || (shape_.policy.scored == shape_.head_size && scoring.basis.empty()),
+          "a ranker needs whole keys");
+}
+
+void PagedAttention::apply(const Batch& batch, int layer, const Rows& qkv, const Rows& turns,
+                           const Scoring& scoring, Batch::Ints query_rows, const Rows& out) {
+  check(layer, batch, qkv, turns, scoring);
+  require(out.count == std::ssize(query_rows), "the output does not fit the queries");
+  const auto& [layout, offset] = layers_[layer];
+  const LayerStep step{runtime_, shape_, layout, scoring, batch, qkv, turns, out};
+  const LayerPages pages{store_.data() + offset, page_bytes_, layout.bytes, batch.page_starts,
+                         batch.pages};
+  const bool has_rows = shape_.policy.sketched, evicts = shape_.policy.evicts;
+  has_rows ? store_rows(step, pages) : store_panels(step, pages);
+
+  sort_queries(step, query_rows);
+  if (!selective_.empty()) attend_selectively(step, pages, selective_, stage_seconds_);
+  if (unranked_.empty()) return;
+  const LayerPages panels =
+      has_rows ? as_panels(step, pages, unranked_, copies_, copied_numbers_) : pages;
+  float* log_totals = evicts ? log_totals_.reserve<float>(out.count * shape_.heads) : nullptr;
+  if (!by_blocks_.empty()) attend_by_blocks(step, panels, by_blocks_);
+  if (!dense_.empty()) attend_densely(step, panels, dense_, log_totals);
+  if (evicts) tally_and_evict(step, pages, dense_, log_totals);
+}
+
+void PagedAttention::store_panels(const LayerStep& step, const LayerPages& pages) const {
+  const HeadLayout& layout = step.layout;
+  runtime_.for_each_row(step.batch.size(), 2 * layout.depth, [&](int row, float* spare) {
+    const int number = step.batch.slots[row] / kPageTokens,
+              slot = step.batch.slots[row] % kPageTokens;
+    float *key = spare, *value = spare + layout.depth;
+    for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
+      byte* page = pages.at(number, kv_head);
+      step.load_key(row, kv_head, key);
+      step.load_value(row, kv_head, value);
+      layout.format.store_token(key, value, layout.depth, page, slot);
+      if (!shape_.policy.evicts) continue;
+      layout.attention_received(page)[slot] = 0;
+      layout.positions(page)[slot] = step.batch.positions[row];
+    }
+  });
+}
+
+void PagedAttention::sort_queries(const LayerStep& step, Batch::Ints query_rows) {
+  for (auto* queries : {&unranked_, &dense_, &by_blocks_, &selective_}) queries->clear();
+  const Batch& batch = step.batch;
+  int sequence = 0, out_row = 0;
+  for (int row : query_rows) {
+    while (row >= batch.row_starts[sequence + 1]) ++sequence;
+    const int visible = batch.lengths[sequence] - (batch.row_starts[sequence + 1] - 1 - row);
+    const Query query{sequence, row, out_row++, visible};
+    const int keep = batch.keep_of(row);
+    if (keep > 0 && shape_.policy.sketched) {
+      selective_.push_back(query);
+      continue;
+    }
+    // A window already skips what it can, and eviction needs every score.
+    const bool may_skip = visible <= step.scoring.window && !shape_.policy.evicts;
+    (keep == Batch::kByBlocks && may_skip ? by_blocks_ : dense_).push_back(query);
+    unranked_.push_back(query);
+  }
+}
+
+std::map<std::string, double> PagedAttention::take_stages() {
+  static constexpr const char* kNames[kStages] = {
+      "projection", "approximate scores", "selection", "exact scores", "softmax", "values"};
+  std::map<std::string, double> totals;
+  for (const StageSeconds& seconds : stage_seconds_) {
+    for (int stage = 0; stage < kStages; ++stage) totals[kNames[stage]] += seconds[stage];
+  }
+  stage_seconds_.assign(runtime_.pool.size(), {});
+  return totals;
+}
+
+}  // namespace headstart

@@ -1,0 +1,55 @@
+// The store of keys and values, and the op that writes to it and attends over it.
+#pragma once
+
+#include <map>
+
+#include "attention/passes.h"
+
+namespace headstart {
+
+// Pages are laid out [page][layer][K/V head], so that one page is one range of bytes.
+class PagedAttention {
+ public:
+  PagedAttention(Runtime& runtime, const AttentionShape& shape, int pages);
+
+  static size_t page_bytes(const Runtime& runtime, const AttentionShape& shape);
+  std::span<byte> memory() const { return {store_.data(), pages_ * page_bytes_}; }
+  int query_width() const { return shape_.heads * shape_.head_size; }
+
+  // Throws unless the batch stays within the store.
+  void check(const Batch& batch) const;
+
+  // Rotates and stores the keys and values in `qkv`, then attends causally for the ascending
+  // `query_rows` of the batch, into consecutive rows of `out`. `turns` is empty without RoPE.
+  void apply(const Batch& batch, int layer, const Rows& qkv, const Rows& turns,
+             const Scoring& scoring, Batch::Ints query_rows, const Rows& out);
+
+  // Seconds in each stage of selective attention since the last call, summed over the threads.
+  // Nothing is timed before the first.
+  std::map<std::string, double> take_stages();
+
+ private:
+  struct Layer {
+    HeadLayout layout;
+    size_t offset;  // within a page
+  };
+
+  void check(int layer, const Batch&, const Rows& qkv, const Rows& turns, const Scoring&) const;
+  void store_panels(const LayerStep&, const LayerPages&) const;
+  void sort_queries(const LayerStep&, Batch::Ints query_rows);
+
+  Runtime& runtime_;
+  AttentionShape shape_;
+  int pages_;
+  size_t page_bytes_;
+  std::vector<Layer> layers_;
+  Mapping store_;
+  std::vector<StageSeconds> stage_seconds_;
+
+  // Members only so that their memory is used again.
+  std::vector<Query> unranked_, dense_, by_blocks_, selective_;  // the first is the next two
+  std::vector<int32_t> copied_numbers_;
+  Scratch copies_, log_totals_;
+};
+
+}  // namespace headstart

@@ -1,0 +1,145 @@
+// One layer's share of a step, and the ways in which its queries can attend.
+#pragma once
+
+#include <array>
+#include <cstring>
+#include <numbers>
+#include <span>
+
+#include "attention/layout.h"
+#include "batch.h"
+
+namespace headstart {
+
+constexpr float kMasked = -std::numeric_limits<float>::infinity();
+
+struct Query {
+  int sequence, row, out_row;
+  int visible;  // how many keys it sees, its own included
+};
+using Queries = std::span<const Query>;
+
+// The pages of one layer.
+struct LayerPages {
+  byte* base;
+  size_t page_stride, head_stride;
+  Batch::Ints starts, numbers;
+
+  byte* at(int page, int kv_head) const {
+    return base + page * page_stride + kv_head * head_stride;
+  }
+  byte* of(int sequence, int index, int kv_head) const {
+    return at(numbers[starts[sequence] + index], kv_head);
+  }
+};
+
+struct LayerStep {
+  Runtime& runtime;
+  const AttentionShape& shape;
+  const HeadLayout& layout;
+  const Scoring& scoring;
+  const Batch& batch;
+  Rows qkv, turns, out;
+
+  size_t query_stride() const {
+    return round_up<size_t>(layout.format.encoded_bytes(layout.depth), 64);
+  }
+  size_t partial_stride() const { return layout.depth + kPartialExtra; }
+
+  // Scaled so that scores are powers of two.
+  void load_query(const Query& query, int head, float* to) const {
+    load_head(query.row, head, true, scoring.scale * std::numbers::log2e_v<float>, to);
+  }
+  void encode_query(const Query& query, int head, float* spare, byte* to) const {
+    load_query(query, head, spare);
+    layout.format.encode(spare, layout.depth, to);
+  }
+  void load_key(int row, int kv_head, float* to) const {
+    load_head(row, shape.heads + kv_head, true, 1, to);
+  }
+  void load_value(int row, int kv_head, float* to) const {
+    load_head(row, shape.heads + shape.kv_heads + kv_head, false, 1, to);
+  }
+  void finish(const Query& query, int head, float* partial) const {
+    layout.format.finish_attention(partial, layout.depth);
+    std::memcpy(out[query.out_row] + head * shape.head_size, partial,
+                shape.head_size * sizeof(float));
+  }
+
+  // The scores of encoded queries for a page of panels.
+  void score(const byte* queries, int rows, const byte* page, float* to, size_t stride) const {
+    layout.format.score_page({queries, query_stride(), rows, page + layout.panels.keys,
+                              reinterpret_cast<const float*>(page), layout.depth, to, stride});
+  }
+
+  void load_head(int row, int head, bool rotate, float scale, float* to) const {
+    const int pairs = rotate ? turns.width / 2 : 0;
+    runtime.kernels.load_head(qkv[row] + head * shape.head_size, shape.head_size,
+                              pairs ? turns[row] : nullptr, pairs, scale, to);
+  }
+};
+
+// Cuts each worker's scratch memory into arrays. `lay_out` is called with one of these twice for
+// the first worker: once only to learn the size.
+class Arena {
+ public:
+  template <class T>
+  T* take(size_t count) {
+    T* taken = base_ ? reinterpret_cast<T*>(base_ + used_) : nullptr;
+    used_ += round_up<size_t>(count * sizeof(T), 64);
+    return taken;
+  }
+
+  template <class LayOut>
+  static auto for_workers(Runtime& runtime, const LayOut& lay_out) {
+    Arena arena;
+    lay_out(arena);
+    arena.base_ = runtime.partials.reserve<byte>(arena.used_ * runtime.pool.size());
+    arena.used_ = 0;
+    std::vector<decltype(lay_out(arena))> rooms;
+    for (int worker = 0; worker < runtime.pool.size(); ++worker) rooms.push_back(lay_out(arena));
+    return rooms;
+  }
+
+ private:
+  byte* base_ = nullptr;
+  size_t used_ = 0;
+};
+
+// Every key, from pages of panels. `log_totals`, unless null, gets log2 of each softmax's
+// denominator, as [out row][head].
+void attend_densely(const LayerStep&, const LayerPages&, Queries, float* log_totals);
+
+// Only the pages that matter to a block of neighbouring queries.
+void attend_by_blocks(const LayerStep&, const LayerPages&, Queries);
+
+// Only the tokens that their sketches rank highest, from pages of rows.
+enum Stage { kProjection, kSketchScores, kSelection, kExactScores, kSoftmax, kValues, kStages };
+struct alignas(64) StageSeconds : std::array<double, kStages> {};
+void attend_selectively(const LayerStep&, const LayerPages&, Queries,
+                        std::span<StageSeconds> by_worker /* or none, to time nothing */);
+void store_rows(const LayerStep&, const LayerPages&);
+// Copies of the pages that these queries see, as panels.
+LayerPages as_panels(const LayerStep&, const LayerPages&, Queries, Scratch& memory,
+                     std::vector<int32_t>& numbers);
+
+// Credits each key with the attention that it got, and then drops those that have got least.
+void tally_and_evict(const LayerStep&, const LayerPages&, Queries, const float* log_totals);
+
+inline int most_visible(Queries queries) {
+  return std::ranges::max(queries, {}, &Query::visible).visible;
+}
+
+// The first queries, for as long as `together` holds of the very first and each.
+template <class Together>
+Queries take_run(Queries& queries, const Together& together) {
+  size_t count = 1;
+  while (count < queries.size() && together(queries[0], queries[count])) ++count;
+  const Queries run = queries.first(count);
+  queries = queries.subspan(count);
+  return run;
+}
+
+inline bool same_sequence(const Query& a, const Query& b) { return a.sequence == b.sequence; }
+
+}  // namespace headstart

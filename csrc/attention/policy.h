@@ -1,0 +1,42 @@
+// What attention is asked to do. headstart.model.attention documents the policies.
+#pragma once
+
+#include <functional>
+#include <limits>
+#include <vector>
+
+#include "runtime.h"
+
+namespace headstart {
+
+// Gets queries [group][head size], keys [head size][tokens], and leaves each token's importance.
+using Ranker = std::function<void(int kv_head, const Rows& queries, const Rows& keys, float* out)>;
+
+struct Policy {
+  int keep_first = 0, keep_last = 0;
+  // Each key also leaves a sketch of so many dimensions, by which tokens are ranked. 0: none.
+  int sketched = 0;
+  int scored = 0;  // if fewer than that, only the dimensions in which the queries are largest
+  bool evicts = false;
+  float coverage = 1;  // of the attention of a block of queries, by the pages that it visits
+};
+
+struct AttentionShape {
+  int heads, kv_heads, head_size;
+  std::vector<Dtype> dtypes;  // of each layer's keys and values
+  Policy policy = {};
+
+  int group() const { return heads / kv_heads; }
+  int depth() const { return round_up(head_size, kBlock); }
+};
+
+// How one layer's queries score the keys.
+struct Scoring {
+  float scale;
+  int window = std::numeric_limits<int>::max();  // how many keys a query sees, its own included
+  // [K/V head][head size][sketched], and a block of padding. Without it a sketch is the key itself.
+  std::vector<float> basis = {};
+  Ranker ranker = {};  // in place of the sketches' own scores
+};
+
+}  // namespace headstart

@@ -1,0 +1,61 @@
+// Pages that keep a row and a sketch for each token: writing them, and reading them as panels.
+#include <unordered_map>
+
+#include "attention/sketch.h"
+
+namespace headstart {
+
+void store_rows(const LayerStep& step, const LayerPages& pages) {
+  const HeadLayout& layout = step.layout;
+  const Projector projector(step);
+  const int depth = layout.depth, floats = 3 * depth + layout.panels.end / sizeof(float);
+  step.runtime.for_each_row(step.batch.size(), floats, [&](int row, float* spare) {
+    const int number = step.batch.slots[row] / kPageTokens,
+              slot = step.batch.slots[row] % kPageTokens;
+    float *key = spare, *value = key + depth, *sketch = value + depth;
+    byte* panels = reinterpret_cast<byte*>(sketch + depth);
+    for (int kv_head = 0; kv_head < step.shape.kv_heads; ++kv_head) {
+      byte* page = pages.at(number, kv_head);
+      step.load_key(row, kv_head, key);
+      step.load_value(row, kv_head, value);
+      projector.project(key, 1, kv_head, sketch);
+      layout.format.store_sketch(sketch, step.shape.policy.sketched, page + layout.sketch,
+                                 layout.sketch_scales(page), slot);
+      // By way of panels, so that a prompt gets the very bits of dense attention.
+      layout.format.store_token(key, value, depth, panels, 0);
+      layout.copy(layout.in_panels(panels, 0), layout.in_rows(page, slot));
+    }
+  });
+}
+
+LayerPages as_panels(const LayerStep& step, const LayerPages& pages, Queries queries,
+                     Scratch& memory, std::vector<int32_t>& numbers) {
+  // A page is copied once however many sequences share it, so this is at most a layer of the pool.
+  std::unordered_map<int32_t, int32_t> copy_of;
+  std::vector<int32_t> originals;
+  numbers.resize(pages.numbers.size());
+  while (!queries.empty()) {
+    const Query last = take_run(queries, same_sequence).back();
+    const int first = pages.starts[last.sequence];
+    for (int i = first; i < first + divide_up(last.visible, kPageTokens); ++i) {
+      const auto [entry, is_new] = copy_of.emplace(pages.numbers[i], originals.size());
+      if (is_new) originals.push_back(pages.numbers[i]);
+      numbers[i] = entry->second;
+    }
+  }
+
+  const HeadLayout& layout = step.layout;
+  const size_t heads = step.shape.kv_heads, page_bytes = heads * layout.panels.end;
+  const LayerPages copies{memory.reserve<byte>(originals.size() * page_bytes), page_bytes,
+                          layout.panels.end, pages.starts, numbers};
+  step.runtime.pool.run(originals.size() * heads, [&](int task, int) {
+    byte *from = pages.at(originals[task / heads], task % heads),
+         *to = copies.at(task / heads, task % heads);
+    for (int slot = 0; slot < kPageTokens; ++slot) {
+      layout.copy(layout.in_rows(from, slot), layout.in_panels(to, slot));
+    }
+  });
+  return copies;
+}
+
+}  // namespace headstart

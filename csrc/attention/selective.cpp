@@ -1,0 +1,293 @@
+// Loki, SparQ and top-k: sketches rank the tokens, and only the best are read in full.
+//
+// The query heads of a group share one choice, by the sum of their approximate probabilities.
+// A choice for each would read up to that many times the tokens.
+#include <bit>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "attention/sketch.h"
+
+namespace headstart {
+namespace {
+
+// A task is a pipeline over so many units: longer hides more misses, and shorter balances better.
+constexpr int kMostUnitsPerTask = 16;
+
+// One token's query heads for one K/V head.
+struct Unit {
+  const Query* query;
+  int kv_head;
+  int first_page, page_count;  // those within its window
+  int first, end;              // the tokens that it sees, counted from that first page
+  int kept;
+  ptrdiff_t *pages, *dimensions,
+      *tokens;             // in bytes: from the layer's base; within a sketch; again
+  float *heads, *weights;  // the queries, and their factor for each dimension
+  float *key_scales, *value_scales;
+
+  bool keeps_all() const { return kept == end - first; }
+};
+
+class SelectivePass {
+ public:
+  SelectivePass(const LayerStep& step, const LayerPages& pages, const Projector& projector,
+                int most_tokens, Arena& arena)
+      : step_(step),
+        pages_(pages),
+        projector_(projector),
+        stride_(padded_stride((most_tokens + kBlock) * sizeof(float)) / sizeof(float)),
+        scores_(arena.take<float>(group_ * stride_)),
+        importance_(arena.take<float>(stride_)),
+        partials_(arena.take<float>(group_ * step.partial_stride())),
+        chosen_(arena.take<int32_t>(std::max<size_t>(stride_, depth_))),
+        encoded_(arena.take<byte>(group_ * step.query_stride())),
+        panels_(arena.take<byte>(kPageTokens * layout_.vector_bytes)),
+        plain_keys_(step.scoring.ranker ? arena.take<float>(depth_ * stride_) : nullptr) {
+    for (Unit& unit : units_) {
+      unit.pages = arena.take<ptrdiff_t>(most_tokens / kPageTokens);
+      unit.dimensions = arena.take<ptrdiff_t>(depth_);
+      unit.tokens = arena.take<ptrdiff_t>(most_tokens);
+      unit.heads = arena.take<float>(group_ * depth_);
+      unit.weights = arena.take<float>(group_ * depth_);
+      unit.key_scales = arena.take<float>(most_tokens);
+      unit.value_scales = arena.take<float>(most_tokens);
+    }
+  }
+
+  // A unit's tokens are fetched while the next unit chooses its own, and its sketches while an
+  // earlier one attends. Misses and arithmetic take about as long, and would otherwise take turns.
+  void run(Queries queries, int first, int count, StageSeconds* seconds) {
+    seconds_ = seconds;
+    if (seconds_) lap_start_ = std::chrono::steady_clock::now();
+    auto unit = [&](int i) -> Unit& { return units_[i % std::size(units_)]; };
+    prepare(unit(0), queries, first);
+    for (int i = 0; i <= count; ++i) {
+      errands_ = i > 0 ? tokens_of(unit(i - 1)) : Errands{};
+      if (i < count) choose(unit(i));
+      if (i + 1 < count) prepare(unit(i + 1), queries, first + i + 1);
+      errands_ = i + 1 < count ? sketches_of(unit(i + 1)) : Errands{};
+      if (i > 0) attend(unit(i - 1));
+    }
+  }
+
+ private:
+  void prepare(Unit& unit, Queries queries, int number) {
+    const Query& query = queries[number / step_.shape.kv_heads];
+    const int first = std::max(0, query.visible - step_.scoring.window);
+    unit.query = &query, unit.kv_head = number % step_.shape.kv_heads;
+    unit.first_page = first / kPageTokens, unit.first = first % kPageTokens;
+    unit.end = query.visible - unit.first_page * kPageTokens;
+    unit.page_count = divide_up(unit.end, kPageTokens);
+    unit.kept = std::min(step_.batch.keep_of(query.row), unit.end - unit.first);
+    for (int i = 0; i < unit.page_count; ++i) {
+      unit.pages[i] = pages_.of(query.sequence, unit.first_page + i, unit.kv_head) - pages_.base;
+    }
+    for (int row = 0; row < group_; ++row) {
+      step_.load_query(query, unit.kv_head * group_ + row, unit.heads + row * depth_);
+    }
+    projector_.project(unit.heads, group_, unit.kv_head, unit.weights);
+    std::iota(chosen_, chosen_ + policy_.sketched, 0);
+    if (policy_.scored < policy_.sketched) keep_largest_dimensions(unit);
+    for (int i = 0; i < policy_.scored; ++i) {
+      unit.dimensions[i] = chosen_[i] * kPageTokens * layout_.element_bytes;
+    }
+    lap(kProjection);
+  }
+
+  // SparQ. Fewer terms make flatter scores, which its temperature makes up for.
+  void keep_largest_dimensions(Unit& unit) {
+    float* sizes = partials_;
+    std::fill_n(sizes, policy_.sketched, 0.0f);
+    for (int row = 0; row < group_; ++row) {
+      for (int i = 0; i < policy_.sketched; ++i)
+        sizes[i] += std::abs(unit.weights[row * depth_ + i]);
+    }
+    Errands none;
+    kernels_.choose(as_keys(sizes, policy_.sketched), policy_.sketched, policy_.scored, chosen_,
+                    none);
+    for (float* row = unit.weights; row < unit.weights + group_ * depth_; row += depth_) {
+      float whole = 0, part = 0;
+      for (int i = 0; i < policy_.sketched; ++i) whole += std::abs(row[i]);
+      for (int i = 0; i < policy_.scored; ++i) part += std::abs(row[i] = row[chosen_[i]]);
+      const float sharpening = part > 0 ? std::sqrt(whole / part) : 1;
+      for (int i = 0; i < policy_.scored; ++i) row[i] *= sharpening;
+    }
+  }
+
+  void choose(Unit& unit) {
+    // The window may have left the first tokens behind.
+    const int start = unit.first_page * kPageTokens + unit.first;
+    const int last = unit.keeps_all() ? unit.kept : std::min(policy_.keep_last, unit.kept);
+    const int first = std::clamp(policy_.keep_first - start, 0, unit.kept - last);
+    const int from = unit.first + first, to = unit.end - last, open = unit.kept - first - last;
+    if (open > 0) {
+      step_.scoring.ranker ? rank_outside(unit) : rank(unit);
+      kernels_.choose(reinterpret_cast<int32_t*>(importance_) + from, to - from, open,
+                      chosen_ + first, errands_);
+    }
+    std::iota(chosen_, chosen_ + first, -first);
+    std::iota(chosen_ + first + open, chosen_ + unit.kept, to - from);
+    locate(unit, from);
+    lap(kSelection);
+  }
+
+  void rank(const Unit& unit) {
+    for (int i = 0; i < unit.page_count; ++i) {
+      if (policy_.scored < policy_.sketched && i + 2 < unit.page_count) {
+        const byte* ahead = pages_.base + unit.pages[i + 2] + layout_.sketch;
+        for (int d = 0; d < policy_.scored; ++d) __builtin_prefetch(ahead + unit.dimensions[d]);
+      }
+      scan(unit, i, unit.dimensions, policy_.scored, unit.weights, group_, scores_);
+    }
+    lap(kSketchScores);
+    const int width = unit.page_count * kPageTokens;
+    std::fill_n(importance_, width, 0.0f);
+    for (float* row = scores_; row < scores_ + group_ * stride_; row += stride_) {
+      std::fill_n(row, unit.first, kMasked);
+      std::fill(row + unit.end, row + width, kMasked);
+      const float sum =
+          kernels_.exponentiate(row, width, kernels_.largest(row, width), nullptr, errands_);
+      kernels_.add_scaled(importance_, row, 1 / sum, width);
+    }
+  }
+
+  void rank_outside(const Unit& unit) {
+    const float one = 1;
+    const int size = step_.shape.head_size, tokens = unit.end - unit.first;
+    for (int i = 0; i < unit.page_count; ++i) {
+      for (int d = 0; d < size; ++d)
+        scan(unit, i, unit.dimensions + d, 1, &one, 1, plain_keys_ + d * stride_);
+    }
+    step_.scoring.ranker(unit.kv_head, {unit.heads, size_t(depth_), group_, size},
+                         {plain_keys_ + unit.first, stride_, size, tokens},
+                         importance_ + unit.first);
+    as_keys(importance_ + unit.first, tokens);
+    lap(kSketchScores);
+  }
+
+  void scan(const Unit& unit, int index, const ptrdiff_t* dimensions, int count,
+            const float* weights, int rows, float* out) {
+    byte* page = pages_.base + unit.pages[index];
+    layout_.format.combine(
+        {page + layout_.sketch, dimensions, count, weights, size_t(depth_), rows, kPageTokens,
+         layout_.sketch_scales(page), out + index * kPageTokens, stride_},
+        errands_);
+  }
+
+  // In place, as integers in the same order. Positive floats, such as probabilities, already are.
+  static int32_t* as_keys(float* values, int count) {
+    for (int i = 0; i < count; ++i) {
+      const int32_t bits = std::bit_cast<int32_t>(values[i]);
+      values[i] = std::bit_cast<float>(bits < 0 ? -(bits & INT32_MAX) : bits);
+    }
+    return reinterpret_cast<int32_t*>(values);
+  }
+
+  // The last token repeats, up to a whole page.
+  void locate(const Unit& unit, int origin) const {
+    const int count = round_up(unit.kept, kPageTokens);
+    std::fill(chosen_ + unit.kept, chosen_ + count, chosen_[unit.kept - 1]);
+    const ptrdiff_t rows = layout_.rows, row_bytes = 2 * layout_.vector_bytes;
+    byte* const base = pages_.base;
+    for (int i = 0; i < count; ++i) {
+      const unsigned token = origin + chosen_[i], slot = token % kPageTokens;
+      const ptrdiff_t page = unit.pages[token / kPageTokens];
+      unit.tokens[i] = page + rows + slot * row_bytes;
+      if (!layout_.quantized()) continue;
+      unit.key_scales[i] = layout_.key_scales(base + page)[slot];
+      unit.value_scales[i] = layout_.value_scales(base + page)[slot];
+    }
+  }
+
+  void attend(const Unit& unit) {
+    const Format& format = layout_.format;
+    const size_t query_stride = step_.query_stride(), partial_stride = step_.partial_stride();
+    const int width = round_up(unit.kept, kPageTokens);
+    for (int row = 0; row < group_; ++row) {
+      format.encode(unit.heads + row * depth_, depth_, encoded_ + row * query_stride);
+    }
+    for (int i = 0; i < width; i += kPageTokens) {
+      format.gather_keys(pages_.base, unit.tokens + i, depth_, panels_, errands_);
+      format.score_page({encoded_, query_stride, group_, panels_, unit.key_scales + i, depth_,
+                         scores_ + i, stride_});
+    }
+    lap(kExactScores);
+
+    const float* value_scales = layout_.quantized() ? unit.value_scales : nullptr;
+    for (int r = 0; r < group_; ++r) {
+      float* row = scores_ + r * stride_;
+      std::fill(row + unit.kept, row + width, kMasked);
+      partials_[r * partial_stride + depth_ + kPartialSum] =
+          kernels_.exponentiate(row, width, kernels_.largest(row, width), value_scales, errands_);
+    }
+    lap(kSoftmax);
+
+    format.combine({pages_.base + layout_.vector_bytes, unit.tokens, unit.kept, scores_, stride_,
+                    group_, depth_, nullptr, partials_, partial_stride},
+                   errands_);
+    for (int r = 0; r < group_; ++r) {
+      step_.finish(*unit.query, unit.kv_head * group_ + r, partials_ + r * partial_stride);
+    }
+    lap(kValues);
+  }
+
+  Errands tokens_of(const Unit& unit) const {
+    return {pages_.base, unit.tokens, unit.tokens + unit.kept, 2 * layout_.vector_bytes};
+  }
+
+  Errands sketches_of(const Unit& unit) const {
+    const bool reads_all = policy_.scored == policy_.sketched && !unit.keeps_all();
+    return {pages_.base, unit.pages, unit.pages + unit.page_count,
+            int(reads_all ? layout_.rows : layout_.sketch)};
+  }
+
+  void lap(Stage stage) {
+    if (!seconds_) return;
+    const auto now = std::chrono::steady_clock::now();
+    (*seconds_)[stage] +=
+        std::chrono::duration<double>(now - std::exchange(lap_start_, now)).count();
+  }
+
+  const LayerStep& step_;
+  const LayerPages& pages_;
+  const Projector& projector_;
+  const HeadLayout& layout_ = step_.layout;
+  const Policy& policy_ = step_.shape.policy;
+  const Kernels& kernels_ = step_.runtime.kernels;
+  const int group_ = step_.shape.group(), depth_ = layout_.depth;
+
+  size_t stride_;
+  float *scores_, *importance_, *partials_;
+  int32_t* chosen_;
+  byte *encoded_, *panels_;
+  float* plain_keys_;
+  Unit units_[3] = {};
+  alignas(128) Errands errands_;  // apart from the other workers'
+  StageSeconds* seconds_ = nullptr;
+  std::chrono::steady_clock::time_point lap_start_;
+};
+
+}  // namespace
+
+void attend_selectively(const LayerStep& step, const LayerPages& pages, Queries queries,
+                        std::span<StageSeconds> by_worker) {
+  const Projector projector(step);
+  const int most_tokens = round_up(most_visible(queries), kPageTokens);
+  auto workers = Arena::for_workers(step.runtime, [&](Arena& arena) {
+    return SelectivePass(step, pages, projector, most_tokens, arena);
+  });
+  const int units = queries.size() * step.shape.kv_heads;
+  auto run = [&](int first, int count, int worker) {
+    workers[worker].run(queries, first, count, by_worker.empty() ? nullptr : &by_worker[worker]);
+  };
+  if (step.scoring.ranker) return run(0, units, 0);  // which may throw, and may need its own thread
+
+  const int length = std::min(kMostUnitsPerTask, divide_up(units, step.runtime.pool.size()));
+  step.runtime.pool.run(divide_up(units, length), [&](int task, int worker) {
+    run(task * length, std::min(length, units - task * length), worker);
+  });
+}
+
+}  // namespace headstart

@@ -1,0 +1,87 @@
+// From scores to weights, and from weights to the tokens that are worth attending to.
+#pragma once
+
+#include "kernels/lookahead.h"
+
+namespace headstart::HEADSTART_ISA {
+
+inline float largest(const float* x, int count) {
+  Vec top = splat(-__FLT_MAX__);
+  for (const float* end = x + count; x < end; x += kBlock) {
+    Vec block = load(x);  // a chain of its own, so that blocks overlap
+    UNROLLED_FOR (int i = 1; i < kBlockVecs; ++i) block = max(block, load(x + i * kLanes));
+    top = max(top, block);
+  }
+  return max_lanes(top)[0];
+}
+
+inline float exponentiate(float* x, int count, float top, const float* factors, Errands& errands) {
+  Fetcher fetcher(errands);
+  Vec sum = {};
+  for (int k = 0; k < count; k += kLanes) {
+    const Vec weights = exp2(load(x + k) - top);
+    sum += weights;
+    store(x + k, factors ? weights * load(factors + k) : weights);
+    if (k % 16 == 0) fetcher.fetch_line();
+  }
+  return sum_lanes(sum)[0];
+}
+
+inline void add_scaled(float* total, const float* x, float factor, int count) {
+  for (int k = 0; k < count; k += kLanes) {
+    store(total + k, fma(load(x + k), splat(factor), load(total + k)));
+  }
+}
+
+inline int count_above(const int32_t* keys, int count, int32_t bound, Fetcher& fetcher) {
+  Ints totals[2] = {};
+  for (int k = 0; k < count; k += kBlock) {
+    UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) {
+      Ints& total = totals[i % 2];
+      total = load<Ints>(keys + k + i * kLanes) > bound ? total + 1 : total;
+    }
+    fetcher.fetch_line();
+  }
+  return sum_lanes(totals[0] + totals[1])[0];
+}
+
+// Counting is so much cheaper than moving that a search for the threshold beats a quickselect.
+inline void choose(int32_t* keys, int count, int wanted, int32_t* out, Errands& errands) {
+  Fetcher fetcher(errands);
+  for (int k = count; k % kBlock; ++k) keys[k] = keys[0];
+  Ints lowest = load<Ints>(keys), highest = lowest;
+  for (int k = kLanes; k < count; k += kLanes) {
+    const Ints next = load<Ints>(keys + k);
+    lowest = next < lowest ? next : lowest, highest = next > highest ? next : highest;
+  }
+  for (int k = count; k % kBlock; ++k) keys[k] = INT32_MIN;
+
+  // At least `wanted` keys are above `low`, and fewer above `high`.
+  int64_t low = INT32_MAX, high = INT32_MIN;
+  for (int i = 0; i < kLanes; ++i) {
+    low = least(low, int64_t{lowest[i]} - 1), high = highest[i] > high ? highest[i] : high;
+  }
+  int above_low = count, above_high = 0;
+  for (int round = 0; above_low > wanted && high - low > 1; ++round) {
+    // Keys are about logarithms, and spread evenly enough to interpolate. Halving bounds the
+    // rounds.
+    const float share = round % 3 ? float(above_low - wanted) / (above_low - above_high) : 0.5f;
+    const int64_t middle = least(low + 1 + int64_t(share * (high - low - 1)), high - 1);
+    const int above = count_above(keys, count, middle, fetcher);
+    (above >= wanted ? low : high) = middle;
+    (above >= wanted ? above_low : above_high) = above;
+  }
+  for (int k = count - 1; above_low > wanted; --k) {
+    if (keys[k] == high) keys[k] = INT32_MIN, --above_low;
+  }
+
+  for (int k = 0; k < count; k += kBlock) {
+    uint64_t chosen = 0;
+    UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) {
+      chosen |= uint64_t{sign_bits(load<Ints>(keys + k + i * kLanes) > int32_t(low))} << i * kLanes;
+    }
+    for (; chosen; chosen &= chosen - 1) *out++ = k + __builtin_ctzll(chosen);
+  }
+}
+
+}  // namespace headstart::HEADSTART_ISA

@@ -1,0 +1,60 @@
+"""An attention policy, in the kernels' terms."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from headstart import _native
+from headstart.backends.base import Batch, Ints
+from headstart.errors import EngineError
+from headstart.model.attention import Policy
+from headstart.model.rankers import Floats, Ranker
+
+_NO_WINDOW = 2**30
+_ALL_DENSE = np.empty(0, np.int32)
+
+
+def native_policy(policy: Policy) -> _native.Policy:
+    return _native.Policy(
+        keep_first=policy.keep_first,
+        keep_last=policy.keep_last,
+        sketched=policy.sketched,
+        scored=policy.scored,
+        evicts=policy.evicts,
+        coverage=policy.coverage or 1,
+    )
+
+
+def native_scoring(policy: Policy, layer: int, scale: float, window: int | None) -> _native.Scoring:
+    basis = [] if policy.bases is None else policy.bases[layer].ravel().tolist()
+    rank = partial(_rank, policy.rank, layer) if policy.rank else None
+    return _native.Scoring(scale, min(window or _NO_WINDOW, _NO_WINDOW), basis, rank)
+
+
+def keep_counts(policy: Policy, batch: Batch) -> Ints:
+    """For each token, how it attends. csrc/batch.h says what the numbers mean."""
+    if not policy.decodes_sparsely and policy.coverage is None:
+        return _ALL_DENSE
+    positions, prompt_lengths = (
+        batch.positions,
+        batch.prompt_lengths.repeat(np.diff(batch.row_starts)),
+    )
+    keep = np.zeros_like(positions)
+    if policy.decodes_sparsely:
+        # A prompt's last token attends densely, but the first eviction follows it.
+        sparse = positions >= prompt_lengths - policy.evicts
+        keep[sparse] = policy.kept(positions[sparse] + 1)
+    keep[policy.skips_blocks(positions, prompt_lengths)] = _native.BY_BLOCKS
+    return keep
+
+
+def _rank(rank: Ranker, layer: int, kv_head: int, queries: Floats, keys: Floats) -> Floats:
+    """The kernels' scores are powers of two, and their keys are columns."""
+    ranks = np.array(rank(queries * np.float32(math.log(2)), keys.T, layer, kv_head), np.float32)
+    if ranks.shape != keys.shape[1:]:
+        raise EngineError(
+            f"The attention function gave the shape {ranks.shape} for {keys.shape[1]} keys. "
+            "Have it give one number for each."
+        )
+    return ranks

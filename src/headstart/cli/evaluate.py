@@ -1,0 +1,44 @@
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from headstart.cli import options
+from headstart.cli.reports import report_on
+
+
+@options.with_settings()
+def evaluate(
+    model: options.Model,
+    text: Annotated[Path, Option(help="The text to score.")],
+    tokens: Annotated[int, Option(min=2, help="The most tokens to read of it.")] = 2048,
+    window: Annotated[
+        int | None, Option(min=2, help="Read it in pieces of so many.", show_default="the context")
+    ] = None,
+    prompt_tokens: Annotated[
+        int, Option(min=1, help="So many tokens of a window are its prompt, and not scored.")
+    ] = 1,
+    pass_keys: Annotated[int, Option(min=0, help="Also hide so many keys in a window.")] = 0,
+    sweep: Annotated[bool, Option("--sweep", help="Also score and time every method.")] = False,
+    batch: Annotated[int, Option(min=1, help="The streams that a sweep times.")] = 32,
+    reference: Annotated[
+        str | None, Option(help="The checkpoint to run in fp32.", show_default="MODEL")
+    ] = None,
+    as_json: options.AsJson = False,
+    plot: options.Plot = None,
+    *,
+    settings: options.Values,
+) -> None:
+    """Measure perplexity, and how far these settings take a model from dense fp32."""
+    from headstart.measure import evaluation, plots, tables
+    from headstart.measure.texts import Text
+    from headstart.settings import Settings
+
+    if plot and not sweep:
+        raise BadParameter("Only a sweep has a plot. Add --sweep.", param_hint="--plot")
+    trial = evaluation.Trial(
+        Text(text), tokens, window, prompt_tokens, pass_keys, batch if sweep else None, reference
+    )
+    measure = partial(evaluation.evaluate, model, Settings.resolve(**settings), trial)
+    report_on(measure, tables.print_evaluation, as_json, plots.plot_sweep, plot)

@@ -1,0 +1,46 @@
+"""`headstart calibrate`: makes Loki's file, and says how low the rank of the keys is."""
+
+from pathlib import Path
+from typing import Any
+
+from headstart.deployment.opening import open_deployment
+from headstart.engine.calibrating import calibrate
+from headstart.engine.loading import open_model
+from headstart.errors import SettingsError
+from headstart.measure.texts import Text
+from headstart.model.calibration import is_calibration
+from headstart.settings import Settings
+
+
+def run_calibration(
+    name: str, given: Settings, text: Text | None, most: int, after_rope: bool, out: Path | None
+) -> dict[str, Any]:
+    if out and out.exists() and not is_calibration(out):
+        raise SettingsError(
+            f"{out} exists, and is no calibration. Remove it, or choose another name."
+        )
+    with open_deployment(name) as deployment:
+        _, settings, model, prompts = open_model(deployment.source, deployment.settings(given))
+        size = model.config.head_size
+        tokens = text.tokens(prompts, least=2 * size, most=most) if text else None
+        calibration = calibrate(model, prompts, settings, tokens, after_rope=after_rope)
+    path = out or calibration.weights.usual_path
+    try:
+        calibration.save(path)
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot write {path}: {error.strerror}. Choose another --out."
+        ) from None
+    ranks = calibration.ranks()
+    return {
+        "model": name,
+        "path": str(path),
+        "tokens": calibration.tokens,
+        "keys": "after RoPE" if after_rope else "before RoPE",
+        "head_size": size,
+        "rank": ranks.mean(),
+        "layers": [
+            {"layer": layer, "rank": heads.mean(), "largest_rank": int(heads.max())}
+            for layer, heads in enumerate(ranks)
+        ],
+    }

@@ -1,0 +1,139 @@
+"""`headstart eval`: the quality of one set of settings, or of every method against its speed."""
+
+import logging
+import tempfile
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from headstart import machine
+from headstart.deployment.opening import open_deployment
+from headstart.engine.loading import open_model
+from headstart.errors import SettingsError
+from headstart.measure.local import LocalEngine
+from headstart.measure.quality import Judge, pass_keys_found
+from headstart.measure.texts import Text
+from headstart.measure.throughput import Cohort, Load, decode_in_turns, dense_twin
+from headstart.model.attention import policy_for
+from headstart.settings import Given, Settings
+
+logger = logging.getLogger(__name__)
+
+Report = dict[str, Any]  # docs/sparse.md describes its keys
+
+_METHODS, _SHARES = ("loki", "topk", "sparq", "h2o"), (0.125, 0.25, 0.5)
+_TIMED_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class Trial:
+    text: Text
+    tokens: int
+    window: int | None
+    prompt_tokens: int
+    pass_keys: int
+    sweep_batch: int | None  # None: no sweep
+    reference: str | None  # the checkpoint that the model was compiled from
+
+
+def evaluate(model: str, given: Settings, trial: Trial) -> Report:
+    settings, windows = _plan(model, given, trial)
+    with tempfile.TemporaryFile() as scratch:
+        try:
+            judge = Judge(_exact(model, settings, trial), windows, trial.prompt_tokens, scratch)
+        except OSError as error:
+            raise SettingsError(
+                f"Cannot keep the reference's logits in {tempfile.gettempdir()}: {error.strerror}. "
+                "Lower --tokens, or set TMPDIR."
+            ) from None
+
+        def judged(chosen: Settings) -> Report:
+            local = LocalEngine(model, chosen)
+            figures = _names(chosen) | judge.quality(local)._asdict()
+            if trial.pass_keys:
+                figures["pass_keys"] = pass_keys_found(local, windows[0], trial.pass_keys)
+            return figures
+
+        report = {"model": model, "tokens": judge.scored, "window": len(windows[0])}
+        report |= {"reference_perplexity": judge.perplexity} | judged(settings)
+        if trial.sweep_batch:
+            load = Load(trial.sweep_batch, max(1, len(windows[0]) - _TIMED_TOKENS), _TIMED_TOKENS)
+            dense = load.engine(model, dense_twin(settings))
+            report["processor"], report["batch"] = machine.processor_name(), load.batch
+            report["sweep"] = [
+                judged(each) | _speed(load.engine(model, each), dense, load, windows[0])
+                for each in _variants(settings)
+            ]
+    return report
+
+
+def _plan(model: str, given: Settings, trial: Trial) -> tuple[Settings, list[list[int]]]:
+    with open_deployment(model) as deployment:
+        checkpoint, settings, opened, prompts = open_model(
+            deployment.source, deployment.settings(given)
+        )
+    policy_for(settings, opened.config)  # refuses a bad setting before the wait
+    if (
+        checkpoint.dtype not in (None, "fp32")
+        and not trial.reference
+        and not deployment.source.keep_packed
+    ):
+        raise SettingsError(
+            f"{model} was compiled in {checkpoint.dtype}, so it cannot be its own fp32 reference. "
+            "Name its checkpoint with --reference."
+        )
+    length = trial.window or min(trial.tokens, prompts.context)
+    if not trial.prompt_tokens < length <= prompts.context:
+        raise SettingsError(
+            f"A window of {length} tokens must be longer than --prompt-tokens, and fit the context "
+            f"of {prompts.context}. Change --window or --tokens."
+        )
+    tokens = trial.text.tokens(prompts, least=trial.prompt_tokens + 1, most=trial.tokens)
+    windows = [tokens[start : start + length] for start in range(0, len(tokens), length)]
+    return settings, [window for window in windows if len(window) > trial.prompt_tokens]
+
+
+def _exact(model: str, settings: Settings, trial: Trial) -> LocalEngine:
+    exact = dense_twin(settings)
+    for name in ("dtype", "kv_dtype"):
+        exact = exact.with_given(name, Given("fp32", "the reference's dtype", firm=True))
+    return LocalEngine(trial.reference or model, exact, keep_packed=False)
+
+
+def _variants(settings: Settings) -> list[Settings]:
+    dense = dense_twin(settings)
+    methods = dict.fromkeys([*_METHODS, settings.attention])
+    return [dense] + [
+        dense.with_given("attention", Given(method, "the sweep")).with_given(
+            "keep", Given(share, "the sweep")
+        )
+        for method in methods
+        for share in _SHARES
+        if method != "dense"
+    ]
+
+
+def _names(settings: Settings) -> Report:
+    keep = 1 if settings.attention == "dense" else settings.keep
+    logger.info("Evaluating %s attention, keeping %g", settings.attention, keep)
+    return {
+        "attention": settings.attention,
+        "keep": keep,
+        "sparse_prefill": settings.sparse_prefill,
+    }
+
+
+def _speed(local: LocalEngine, dense: LocalEngine, load: Load, tokens: list[int]) -> Report:
+    cohorts = [Cohort(local, load), Cohort(dense, load)]
+    for cohort in cohorts:
+        cohort.read(tokens[: load.prompt_tokens])
+        for _ in range(load.batch - 1):
+            cohort.copy_first()
+    decode_in_turns(cohorts, load)
+    own, usual = cohorts
+    return {
+        "decode_tokens_per_second": load.batch / median(own.steps),
+        "decode_speedup": median(b / a for a, b in zip(own.steps, usual.steps, strict=True)),
+        "prefill_speedup": usual.prefill_seconds / own.prefill_seconds,
+        "kv_share": own.kv_bytes / usual.kv_bytes,
+    }

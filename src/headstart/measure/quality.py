@@ -1,0 +1,115 @@
+"""How far a way of running a model is from dense fp32, and whether it still finds a pass key."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import fmean
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from headstart.cache.addresses import Tenant
+from headstart.engine.readings import reading
+from headstart.errors import SettingsError
+from headstart.measure.local import LocalEngine
+from headstart.progress import progress
+from headstart.sampling.params import Logits
+
+_INTRODUCTION = "A pass key is hidden in the following text. Find it and remember it.\n\n"
+_NEEDLE = "\n\nThe pass key is {0}. Remember it. {0} is the pass key.\n\n"
+_QUESTION = "\n\nWhat is the pass key? The pass key is"
+_ANSWER_TOKENS = 8
+
+
+class Quality(NamedTuple):
+    perplexity: float
+    kl: float
+    top1: float
+
+
+class Judge:
+    """Keeps the reference's log-probabilities in `scratch`: 200 kB a token, for 49k of them."""
+
+    def __init__(
+        self,
+        reference: LocalEngine,
+        windows: Sequence[list[int]],
+        prompt_tokens: int,
+        scratch: BinaryIO,
+    ) -> None:
+        """Each window is read on its own, and its first `prompt_tokens` are not scored."""
+        self._windows, self._prompt_tokens, self._scratch = windows, prompt_tokens, scratch
+        self._row_bytes = 4 * reference.intake.prompts.vocab_size
+        self.scored = sum(len(window) - prompt_tokens for window in windows)
+        surprises = []
+
+        def keep(row: int, token: int, logprobs: Logits) -> None:
+            scratch.seek(row * self._row_bytes)
+            scratch.write(logprobs.data)
+            surprises.append(-float(logprobs[token]))
+
+        self._read(reference, "Scoring in dense fp32", keep)
+        self.perplexity = math.exp(fmean(surprises))
+
+    def quality(self, local: LocalEngine) -> Quality:
+        rows = []
+
+        def compare(row: int, token: int, logprobs: Logits) -> None:
+            self._scratch.seek(row * self._row_bytes)
+            exact = np.frombuffer(self._scratch.read(self._row_bytes), np.float32)
+            divergence = np.sum(np.exp(exact) * (exact - logprobs))
+            rows.append((-logprobs[token], divergence, exact.argmax() == logprobs.argmax()))
+
+        self._read(local, "Scoring", compare)
+        surprise, kl, top1 = (fmean(each) for each in zip(*rows, strict=True))
+        return Quality(math.exp(surprise), max(kl, 0.0), top1)
+
+    def _read(
+        self, local: LocalEngine, title: str, visit: Callable[[int, int, Logits], None]
+    ) -> None:
+        requests, first_row = [], 0
+        with progress(title, self.scored) as advance:
+
+            def keep(window: list[int], offset: int, position: int, logits: Logits) -> None:
+                shifted = logits - logits.max()
+                visit(
+                    offset + position, window[position + 1], shifted - np.log(np.exp(shifted).sum())
+                )
+                advance(1)
+
+            for window in self._windows:
+                positions = range(self._prompt_tokens - 1, len(window) - 1)
+                request = reading(
+                    window, Tenant(), positions, partial(keep, window, first_row - positions[0])
+                )
+                # Dense decoding has the bits of dense prefill, and sparse prefill needs a prompt.
+                if local.backend.policy.decodes_sparsely:
+                    request.prompt_length = self._prompt_tokens
+                requests.append(request)
+                first_row += len(positions)
+            for _ in local.engine.run(requests):
+                pass
+
+
+def pass_keys_found(local: LocalEngine, filler: Sequence[int], trials: int) -> float:
+    """The share of five-digit keys that are recalled, from depths spread over the filler."""
+    prompts, keys, found = local.intake.prompts, random.Random(0), 0
+    opening = prompts.encode(_INTRODUCTION)
+    question = prompts.encode(_QUESTION, add_special_tokens=False)
+    with progress("Finding pass keys", trials) as advance:
+        for trial in range(trials):
+            key = str(keys.randrange(10_000, 100_000))
+            needle = prompts.encode(_NEEDLE.format(key), add_special_tokens=False)
+            room = len(filler) - len(opening + needle + question) - _ANSWER_TOKENS
+            if room < 0:
+                raise SettingsError(
+                    f"A pass key needs {len(filler) - room} tokens. Raise --tokens."
+                )
+            depth = room * (2 * trial + 1) // (2 * trials)
+            prompt = [*opening, *filler[:depth], *needle, *filler[depth:room], *question]
+            options = {"max_tokens": _ANSWER_TOKENS, "temperature": 0}
+            pieces = local.engine.run([local.intake.request(prompt, options)])
+            found += key in "".join(piece.text for _, piece in pieces)
+            advance(1)
+    return found / trials

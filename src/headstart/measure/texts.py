@@ -1,0 +1,24 @@
+"""The text that a measurement reads."""
+
+from pathlib import Path
+
+from headstart.engine.prompts import Prompts
+from headstart.errors import SettingsError
+from headstart.text.files import read_text
+
+_MOST_CHARACTERS_A_TOKEN = 32  # on average, in any real text
+
+
+class Text:
+    def __init__(self, path: Path) -> None:
+        self._path, self._text = path, read_text(path, "--text")
+
+    def tokens(self, prompts: Prompts, *, least: int, most: int | None = None) -> list[int]:
+        text = self._text if most is None else self._text[: most * _MOST_CHARACTERS_A_TOKEN]
+        tokens = prompts.encode(text)[:most]
+        if len(tokens) < least:
+            raise SettingsError(
+                f"{self._path} has {len(tokens)} tokens, and this needs {least}. Give more text."
+            )
+        prompts.check_range(tokens, "text")
+        return tokens

@@ -1,0 +1,112 @@
+"""Attention policies: which tokens a query attends to, as data that a backend can compile."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from headstart.errors import SettingsError
+from headstart.imports import import_object
+from headstart.model import rankers
+from headstart.model.config import Config
+from headstart.settings import Settings
+
+# Sparse prefill leaves these dense: the start has little to skip, and the end holds the question.
+_DENSE_START, _DENSE_END = 1024, 64
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """The defaults are dense attention. Decoding may be sparse by sketches, or by eviction."""
+
+    keep: float = 1  # up to 1, a share of the tokens so far; above that, a count
+    keep_first: int = 0
+    keep_last: int = 0
+
+    # Each key leaves a sketch of so many dimensions, by which the tokens are ranked.
+    sketched: int = 0
+    scored: int = 0  # if fewer than that, the dimensions in which the queries are largest
+    bases: rankers.Floats | None = None  # [layer, K/V head, head size, sketched], to sketch in
+    rank: rankers.Ranker | None = None  # ranks whole keys, in place of the kernels
+
+    evicts: bool = False
+    window: int | None = None  # the model's
+
+    coverage: float | None = None  # with sparse prefill, the share of attention that it keeps
+
+    @property
+    def decodes_sparsely(self) -> bool:
+        return self.evicts or self.sketched > 0
+
+    def kept(self, seen: ArrayLike) -> NDArray[np.int32]:
+        """Of so many tokens, how many are attended to, or else left stored."""
+        wanted = np.ceil(np.multiply(seen, self.keep)) if self.keep <= 1 else self.keep
+        kept = np.minimum(seen, np.maximum(wanted, self.keep_first + self.keep_last))
+        if self.evicts and self.window:  # eviction reorders tokens, so a window can mask none
+            kept = np.where(kept < seen, np.minimum(kept, max(1, self.window - 1)), kept)
+        return np.asarray(kept, np.int32)
+
+    def skips_blocks(
+        self, positions: NDArray[np.int32], prompt_lengths: NDArray[np.int32]
+    ) -> NDArray[np.bool_]:
+        inside = (positions >= _DENSE_START) & (positions < prompt_lengths - _DENSE_END)
+        return inside & (self.coverage is not None)
+
+
+def policy_for(settings: Settings, config: Config, bases: rankers.Floats | None = None) -> Policy:
+    """`bases` are Loki's. Without them, the policy serves only to tell its pages' size."""
+    _check(settings, config)
+    size, dimensions = config.head_size, settings.dimensions
+    count = ceil(size * dimensions) if dimensions <= 1 else int(dimensions)
+    dense = Policy(coverage=settings.prefill_coverage if settings.sparse_prefill else None)
+    sparse = replace(
+        dense, keep=settings.keep, keep_first=settings.keep_first, keep_last=settings.keep_last
+    )
+    by_whole_keys = replace(sparse, sketched=size, scored=size)
+    bases = None if bases is None else bases[..., :count]
+    match settings.attention, settings.reference_kernels:
+        case "dense", _:
+            return dense
+        case "topk", False:
+            return by_whole_keys
+        case "topk", True:
+            return replace(by_whole_keys, rank=rankers.top_k)
+        case "loki", False:
+            return replace(sparse, sketched=count, scored=count, bases=bases)
+        case "loki", True:
+            return replace(
+                by_whole_keys, rank=None if bases is None else partial(rankers.loki, bases)
+            )
+        case "sparq", False:
+            return replace(by_whole_keys, scored=count)
+        case "sparq", True:
+            return replace(by_whole_keys, rank=partial(rankers.sparq, count))
+        case "h2o", False:
+            windows = filter(None, map(config.window, range(config.layers)))
+            return replace(sparse, evicts=True, window=min(windows, default=None))
+        case "h2o", True:
+            raise SettingsError("h2o ranks nothing, so it has no reference kernels. Use the tuned.")
+    rank = import_object(settings.attention, "attention")
+    if not callable(rank):
+        raise SettingsError(f"{settings.attention} is no function. docs/sparse.md shows one.")
+    return replace(by_whole_keys, rank=rank)
+
+
+def _check(settings: Settings, config: Config) -> None:
+    if settings.attention == "dense":
+        return
+    always = settings.keep_first + settings.keep_last
+    if 1 < settings.keep < always:
+        raise SettingsError(
+            f"keep is {settings.keep:g}, but keep_first and keep_last alone keep {always} tokens. "
+            "Raise the first, or lower the others."
+        )
+    if settings.dimensions > config.head_size:
+        raise SettingsError(
+            f"dimensions is {settings.dimensions:g}, but this model's heads have "
+            f"{config.head_size}. Choose at most that."
+        )
+    if settings.attention == "h2o" and settings.sparse_prefill:
+        raise SettingsError("h2o needs all of a prompt's scores. Turn sparse_prefill off.")

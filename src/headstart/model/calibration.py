@@ -1,0 +1,146 @@
+"""Loki's calibration: the principal components of each head's keys, and their file.
+
+docs/sparse.md describes the format. Every later release must open what this one writes.
+"""
+
+import json
+import os
+import zipfile
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headstart.checkpoint.base import PackedMatrix
+from headstart.checkpoint.checksums import checksums
+from headstart.errors import SettingsError
+from headstart.locks import replacing
+from headstart.model.config import Config
+from headstart.model.rankers import Floats
+from headstart.model.weights import Model
+
+VERSION = 1
+
+_REMEDY = "Run `headstart calibrate` again."
+
+
+class Weights(NamedTuple):
+    """Digests, which do not depend on the dtype that a model is run in."""
+
+    unpacked: str  # of its embeddings, norms and biases
+    keys: str  # of its key projections; empty for an artifact, which has them only packed
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        def digest(sums: dict[str, int]) -> str:
+            return sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest() if sums else ""
+
+        keys = {
+            layer.qkv.name: parts[len(parts) // 2].slabs()
+            for layer in model.layers
+            if not isinstance(parts := layer.qkv.parts, PackedMatrix)
+        }
+        unpacked = {name: tensor.slabs() for name, tensor in model.unpacked.items()}
+        return cls(digest(checksums(unpacked)), digest(checksums(keys)))
+
+    def could_be(self, other: Self) -> bool:
+        keys_agree = self.keys == other.keys or not (self.keys and other.keys)
+        return self.unpacked == other.unpacked and keys_agree
+
+    @property
+    def usual_path(self) -> Path:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        return cache / "headstart" / "calibrations" / f"{self.unpacked[:16]}{self.keys[:16]}.npz"
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    weights: Weights
+    after_rope: bool
+    tokens: int
+    bases: Floats  # [layer, K/V head, head size, component], by falling variance
+    variances: Floats  # [layer, K/V head, component]
+
+    def ranks(self, share: float = 0.9) -> NDArray[np.intp]:
+        """For each layer and head, the fewest components that hold this share of the variance."""
+        held = self.variances.cumsum(axis=-1)
+        return np.asarray((held < share * held[..., -1:]).sum(axis=-1) + 1)
+
+    def save(self, path: Path) -> None:
+        """Raises OSError."""
+        with replacing(path) as file:
+            np.savez(
+                file,
+                version=VERSION,
+                weights=self.weights,
+                after_rope=self.after_rope,
+                tokens=self.tokens,
+                bases=self.bases,
+                variances=self.variances,
+            )
+
+
+class KeyStatistics:
+    def __init__(self, config: Config) -> None:
+        shape = config.layers, config.kv_heads, config.head_size
+        self._counts = np.zeros(config.layers, np.int64)
+        self._sums, self._products = np.zeros(shape), np.zeros((*shape, config.head_size))
+
+    def add(self, layer: int, keys: Floats) -> None:
+        """`keys` are [tokens, K/V head, head size]."""
+        by_head = keys.astype(np.float64).transpose(1, 0, 2)
+        self._counts[layer] += len(keys)
+        self._sums[layer] += by_head.sum(axis=1)
+        self._products[layer] += by_head.transpose(0, 2, 1) @ by_head
+
+    def fit(self, weights: Weights, after_rope: bool) -> Calibration:
+        # The mean counts only here. In a score it would shift all of a query's logits alike.
+        tokens = int(self._counts[0])
+        means = self._sums / tokens
+        covariances = self._products / tokens - means[..., :, None] * means[..., None, :]
+        variances, bases = (
+            each[..., ::-1].astype(np.float32) for each in np.linalg.eigh(covariances)
+        )
+        return Calibration(weights, after_rope, tokens, bases, variances.clip(min=0))
+
+
+def read_calibration(path: Path, weights: Weights, config: Config) -> Calibration:
+    calibration = _read(path)
+    shape = config.layers, config.kv_heads, config.head_size, config.head_size
+    if not calibration.weights.could_be(weights) or calibration.bases.shape != shape:
+        raise SettingsError(
+            f"{path} was calibrated for another model. Run `headstart calibrate` on this one."
+        )
+    return calibration
+
+
+def is_calibration(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {"version.npy", "bases.npy"} <= set(archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def _read(path: Path) -> Calibration:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            if (version := int(stored["version"])) == VERSION:
+                return Calibration(
+                    Weights(*map(str, stored["weights"])),
+                    bool(stored["after_rope"]),
+                    int(stored["tokens"]),
+                    np.asarray_chkfinite(stored["bases"], np.float32),
+                    np.asarray_chkfinite(stored["variances"], np.float32),
+                )
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}. Check calibration.") from None
+    except Exception:  # numpy, zipfile and zlib each have their own
+        raise SettingsError(f"{path} is damaged, or no calibration file. {_REMEDY}") from None
+    raise SettingsError(
+        f"{path} has format version {version}, and this release reads version {VERSION}. "
+        f"Upgrade Headstart. Or else: {_REMEDY}"
+    )
