@@ -117,8 +117,8 @@ void bind_plan(nb::module_& m) {
       .value("relu", Activation::kRelu);
 
   nb::class_<Policy>(m, "Policy")
-      .def(nb::init<int, int, int, int, bool, float>(), "keep_first"_a, "keep_last"_a, "sketched"_a,
-           "scored"_a, "evicts"_a, "coverage"_a);
+      .def(nb::init<int, int, int, int, bool, bool, float>(), "keep_first"_a, "keep_last"_a,
+           "sketched"_a, "scored"_a, "ranks_outside"_a, "evicts"_a, "coverage"_a);
   nb::class_<AttentionShape>(m, "AttentionShape")
       .def(nb::init<int, int, int, std::vector<Dtype>, Policy>(), "heads"_a, "kv_heads"_a,
            "head_size"_a, "dtypes"_a, "policy"_a);

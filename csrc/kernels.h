@@ -80,12 +80,13 @@ struct PageLayout {
   size_t keys, value_scales, values, end;  // the keys' scales come first
 };
 
-// Scattered runs of memory that will be needed next. Kernels fetch a line at a time as they work.
+// Scattered runs of memory that will be needed next. Kernels fetch a run at a time as they work.
 struct Errands {
   const byte* base = nullptr;
   const ptrdiff_t *next = nullptr, *end = nullptr;
-  int run_bytes = 0, done_bytes = 0;
+  int run_bytes = 0;  // whole pairs of lines
 };
+constexpr int kLinePair = 128;
 
 // out[row][column] = scales[column] * the sum of weights[row][i] * (base + offsets[i])[column].
 struct Combination {
@@ -113,6 +114,42 @@ struct PageScores {
   size_t out_stride;
 };
 
+// out[row] += weights[row][token] x the first `count` values of one page.
+struct PageMix {
+  float* weights;  // overwritten
+  size_t weight_stride;
+  int rows;
+  const byte* values;
+  const float* scales;
+  int count, depth;
+  float* out;
+  size_t out_stride;
+};
+
+// Queries against the int8 sketches of some pages, which are laid out [dimension / 4][token][4].
+constexpr int kSketchGroup = 16;  // their dimensions are padded with zeros to a multiple of this
+struct SketchScan {
+  const byte *sketches, *scales;  // of a page at offset 0
+  const ptrdiff_t* pages;
+  int page_count, dimensions;
+  const float* queries;
+  size_t query_stride;
+  int rows;
+  float* out;
+  size_t out_stride;
+};
+
+// From tokens' numbers to their rows and scales.
+struct Lookup {
+  const int32_t* tokens;
+  int origin, count;  // the first is added to each
+  const byte* base;
+  const ptrdiff_t* pages;
+  ptrdiff_t rows, row_bytes;  // within a page, which starts with any scales of keys, then of values
+  ptrdiff_t* offsets;
+  float *key_scales, *value_scales;  // null unless quantized
+};
+
 // The kernels of one storage type. A `float*` argument is a zero-padded row, and is overwritten.
 struct Format {
   size_t (*encoded_bytes)(int depth);
@@ -126,9 +163,10 @@ struct Format {
   void (*finish_attention)(float* partial, int depth);  // leaves the output in place
 
   void (*score_page)(const PageScores&);
-  // Makes a page's panels of keys that are stored as rows, at base + offsets[i].
-  void (*gather_keys)(const byte* base, const ptrdiff_t* offsets, int depth, byte* panels,
-                      Errands&);
+  void (*mix_page)(const PageMix&);
+  // These make a page's keys or values from tokens that are stored as rows, at base + offsets[i].
+  void (*gather_keys)(const byte* base, const ptrdiff_t* offsets, int depth, byte* to, Errands&);
+  void (*gather_values)(const byte* base, const ptrdiff_t* offsets, int depth, byte* to, Errands&);
   // Writes x[i] to plane[i][slot], unrotated, and in int8 its scale to scales[slot].
   void (*store_sketch)(const float* x, int dimensions, byte* plane, float* scales, int slot);
   void (*combine)(const Combination&, Errands&);
@@ -152,13 +190,18 @@ struct Kernels {
 
   // These take whole blocks.
   float (*largest)(const float* x, int count);
-  // x = 2^(x - top), and then times `factors` unless that is null. Returns the sum before that.
-  float (*exponentiate)(float* x, int count, float top, const float* factors, Errands&);
+  // x = 2^(x - top). Returns the sum. A rough result errs by 6%, and is only good for ranking.
+  float (*exponentiate)(float* x, int count, float top, bool rough, Errands&);
   void (*add_scaled)(float* total, const float* x, float factor, int count);
 
   // Writes the indices of the `wanted` largest keys, ascending. Of equal keys the first win.
   // No key may be INT32_MIN, and a block of them past `count` is overwritten.
   void (*choose)(int32_t* keys, int count, int wanted, int32_t* out, Errands&);
+  void (*look_up)(const Lookup&, Errands&);
+
+  // For int8 sketches that are always scored whole: a third of the work of Format::combine.
+  void (*store_in_quads)(const float* x, int dimensions, byte* plane, float* scales, int slot);
+  void (*scan_quads)(const SketchScan&, Errands&);
 
   double (*peak_int8)();
   double (*peak_fp32)();

@@ -128,7 +128,19 @@ def test_eval_gives_the_figures_of_transformers(tiny, llm, text):
 
 
 def test_a_sweep_shows_every_method_losing_less_as_it_keeps_more(tiny, text, tmp_path):
-    flags = "--text", text, "--tokens", 400, "--sweep", "--batch", 2, "--pass-keys", 1
+    flags = (
+        "--text",
+        text,
+        "--tokens",
+        400,
+        "--keep-least",
+        0,
+        "--sweep",
+        "--batch",
+        2,
+        "--pass-keys",
+        1,
+    )
     dense, *rows = report("eval", tiny, *flags, "--plot", tmp_path / "sweep.svg")["sweep"]
     for method in ("loki", "topk", "sparq", "h2o"):
         own = [row for row in rows if row["attention"] == method]

@@ -22,8 +22,8 @@ from headstart.settings import Settings
 
 METHODS = ["loki", "topk", "sparq", "h2o"]
 TOKENS, PROMPT_LENGTH = random_tokens(290, seed=71), 150
-FIRST, LAST, DIMENSIONS = 2, 5, 12
-SPARSE = {"keep_first": FIRST, "keep_last": LAST, "dimensions": DIMENSIONS}
+LEAST, FIRST, LAST, DIMENSIONS = 50, 2, 5, 12
+SPARSE = {"keep_least": LEAST, "keep_first": FIRST, "keep_last": LAST, "dimensions": DIMENSIONS}
 FAMILIES = {
     "gpt2": gpt2(),
     "gptj": gptj(),
@@ -58,7 +58,7 @@ def attend(method, keep, queries, keys, values, basis, window):
     """One K/V head. `queries` are [token, group, dimension], and already scaled."""
     received, seen, out = np.zeros(len(keys)), np.arange(0), []
     for position, query in enumerate(queries):
-        count = max(FIRST + LAST, math.ceil(keep * (position + 1)) if keep <= 1 else keep)
+        count = max(LEAST, math.ceil(keep * (position + 1))) if keep <= 1 else keep
         seen = np.append(seen, position)
         chosen = seen = seen[seen > position - window]
         if method != "h2o" and position >= PROMPT_LENGTH:
@@ -174,7 +174,7 @@ def test_a_method_of_ones_own(tiny, families, tmp_path, monkeypatch):
 def test_batched_cached_drafted_or_preempted_an_answer_is_the_same(tiny, method):
     prompts = [random_tokens(length, seed=72) for length in (200, 130, 70, 5)]
     options = {"max_tokens": 250, "temperature": 0, "ignore_eos": True}
-    settings = {"attention": method, "dtype": "fp32", "keep": 0.7}
+    settings = {"attention": method, "dtype": "fp32", "keep": 0.7, "keep_least": 0}
     with LLM(tiny, prefix_cache=False, speculation=False, **settings) as alone:
         expected = [alone.generate(prompt, **options).token_ids for prompt in prompts]
     with LLM(tiny, kv_tokens=512, **settings) as crowded:

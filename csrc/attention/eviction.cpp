@@ -44,7 +44,7 @@ void tally(const LayerStep& step, const LayerPages& pages, const HeadRun& run, i
       std::fill(scores[r] + std::clamp(query.visible - first_key, 0, width), scores[r] + width,
                 kMasked);
       kernels.exponentiate(scores[r], width, log_totals[query.out_row * step.shape.heads + head],
-                           nullptr, none);
+                           false, none);
       kernels.add_scaled(received, scores[r], 1, width);
     }
   }

@@ -5,9 +5,6 @@
 namespace headstart {
 namespace {
 
-// Processors fetch lines in pairs, and a token's row in int8 should be exactly one pair.
-constexpr size_t kLinePair = 128;
-
 template <int PieceBytes>
 void copy_pieces(Strided from, Strided to, int bytes) {
   // A side that is not spread out can be cut into the other's pieces.
@@ -39,9 +36,11 @@ HeadLayout::HeadLayout(const Runtime& runtime, const AttentionShape& shape, Dtyp
       element_bytes(bytes_of(dtype)),
       vector_bytes(depth * element_bytes),
       panels(format.page_layout(depth)),
+      in_quads(quantized() && shape.policy.scored == shape.policy.sketched &&
+               !shape.policy.ranks_outside),
       sketch(3 * panels.keys),
-      rows(round_up(sketch + size_t(shape.policy.sketched) * kPageTokens * element_bytes,
-                    kLinePair)),
+      rows(sketch +
+           size_t(round_up(shape.policy.sketched, kSketchGroup)) * kPageTokens * element_bytes),
       bytes(shape.policy.sketched ? rows + size_t(2) * kPageTokens * vector_bytes
             : shape.policy.evicts ? panels.end + kPageTokens * (sizeof(float) + sizeof(int32_t))
                                   : panels.end) {}

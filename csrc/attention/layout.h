@@ -44,6 +44,7 @@ class HeadLayout {
   const Format& format;
   const int depth, element_bytes, vector_bytes;
   const PageLayout panels;
+  const bool in_quads;        // whether the sketches are as Kernels::scan_quads wants them
   const size_t sketch, rows;  // offsets: of [dimension][token], and of [token][key, value]
   const size_t bytes;
 

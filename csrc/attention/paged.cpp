@@ -63,8 +63,10 @@ void PagedAttention::check(int layer, const Batch& batch, const Rows& qkv, const
               ? is_plain
               : std::ssize(scoring.basis) == shape_.kv_heads * shape_.head_size * sketched + kBlock,
           "the basis does not fit the heads");
-  require(!scoring.ranker || (shape_.policy.scored == shape_.head_size && scoring.basis.empty()),
-          "a ranker needs whole keys");
+  require(
+      bool(scoring.ranker) == shape_.policy.ranks_outside &&
+          (!scoring.ranker || (shape_.policy.scored == shape_.head_size && scoring.basis.empty())),
+      "a ranker needs whole keys");
 }
 
 void PagedAttention::apply(const Batch& batch, int layer, const Rows& qkv, const Rows& turns,

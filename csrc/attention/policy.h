@@ -17,6 +17,7 @@ struct Policy {
   // Each key also leaves a sketch of so many dimensions, by which tokens are ranked. 0: none.
   int sketched = 0;
   int scored = 0;  // if fewer than that, only the dimensions in which the queries are largest
+  bool ranks_outside = false;  // by a Ranker
   bool evicts = false;
   float coverage = 1;  // of the attention of a block of queries, by the pages that it visits
 };

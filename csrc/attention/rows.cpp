@@ -8,6 +8,8 @@ namespace headstart {
 void store_rows(const LayerStep& step, const LayerPages& pages) {
   const HeadLayout& layout = step.layout;
   const Projector projector(step);
+  const auto store_sketch =
+      layout.in_quads ? step.runtime.kernels.store_in_quads : layout.format.store_sketch;
   const int depth = layout.depth, floats = 3 * depth + layout.panels.end / sizeof(float);
   step.runtime.for_each_row(step.batch.size(), floats, [&](int row, float* spare) {
     const int number = step.batch.slots[row] / kPageTokens,
@@ -19,8 +21,8 @@ void store_rows(const LayerStep& step, const LayerPages& pages) {
       step.load_key(row, kv_head, key);
       step.load_value(row, kv_head, value);
       projector.project(key, 1, kv_head, sketch);
-      layout.format.store_sketch(sketch, step.shape.policy.sketched, page + layout.sketch,
-                                 layout.sketch_scales(page), slot);
+      store_sketch(sketch, step.shape.policy.sketched, page + layout.sketch,
+                   layout.sketch_scales(page), slot);
       // By way of panels, so that a prompt gets the very bits of dense attention.
       layout.format.store_token(key, value, depth, panels, 0);
       layout.copy(layout.in_panels(panels, 0), layout.in_rows(page, slot));
@@ -48,12 +50,19 @@ LayerPages as_panels(const LayerStep& step, const LayerPages& pages, Queries que
   const size_t heads = step.shape.kv_heads, page_bytes = heads * layout.panels.end;
   const LayerPages copies{memory.reserve<byte>(originals.size() * page_bytes), page_bytes,
                           layout.panels.end, pages.starts, numbers};
+  ptrdiff_t offsets[kPageTokens];
+  for (int slot = 0; slot < kPageTokens; ++slot) offsets[slot] = 2 * slot * layout.vector_bytes;
   step.runtime.pool.run(originals.size() * heads, [&](int task, int) {
     byte *from = pages.at(originals[task / heads], task % heads),
          *to = copies.at(task / heads, task % heads);
-    for (int slot = 0; slot < kPageTokens; ++slot) {
-      layout.copy(layout.in_rows(from, slot), layout.in_panels(to, slot));
-    }
+    Errands none;
+    layout.format.gather_keys(from + layout.rows, offsets, layout.depth, to + layout.panels.keys,
+                              none);
+    layout.format.gather_values(from + layout.rows + layout.vector_bytes, offsets, layout.depth,
+                                to + layout.panels.values, none);
+    if (!layout.quantized()) return;
+    std::memcpy(to, layout.key_scales(from), layout.panels.keys);
+    std::memcpy(to + layout.panels.value_scales, layout.value_scales(from), layout.panels.keys);
   });
   return copies;
 }

@@ -14,6 +14,7 @@ namespace {
 
 // A task is a pipeline over so many units: longer hides more misses, and shorter balances better.
 constexpr int kMostUnitsPerTask = 16;
+constexpr int kStreams = 4;
 
 // One token's query heads for one K/V head.
 struct Unit {
@@ -44,6 +45,8 @@ class SelectivePass {
         chosen_(arena.take<int32_t>(std::max<size_t>(stride_, depth_))),
         encoded_(arena.take<byte>(group_ * step.query_stride())),
         panels_(arena.take<byte>(kPageTokens * layout_.vector_bytes)),
+        runs_(arena.take<ptrdiff_t>(most_runs_)),
+        errand_list_(arena.take<ptrdiff_t>(most_runs_ * (most_tokens / kPageTokens + kStreams))),
         plain_keys_(step.scoring.ranker ? arena.take<float>(depth_ * stride_) : nullptr) {
     for (Unit& unit : units_) {
       unit.pages = arena.take<ptrdiff_t>(most_tokens / kPageTokens);
@@ -134,12 +137,16 @@ class SelectivePass {
   }
 
   void rank(const Unit& unit) {
-    for (int i = 0; i < unit.page_count; ++i) {
-      if (policy_.scored < policy_.sketched && i + 2 < unit.page_count) {
-        const byte* ahead = pages_.base + unit.pages[i + 2] + layout_.sketch;
-        for (int d = 0; d < policy_.scored; ++d) __builtin_prefetch(ahead + unit.dimensions[d]);
+    if (layout_.in_quads) {
+      const byte* scales = reinterpret_cast<byte*>(layout_.sketch_scales(pages_.base));
+      kernels_.scan_quads(
+          {pages_.base + layout_.sketch, scales, unit.pages, unit.page_count, policy_.sketched,
+           unit.weights, size_t(depth_), group_, scores_, stride_},
+          errands_);
+    } else {
+      for (int i = 0; i < unit.page_count; ++i) {
+        scan(unit, i, unit.dimensions, policy_.scored, unit.weights, group_, scores_);
       }
-      scan(unit, i, unit.dimensions, policy_.scored, unit.weights, group_, scores_);
     }
     lap(kSketchScores);
     const int width = unit.page_count * kPageTokens;
@@ -147,8 +154,8 @@ class SelectivePass {
     for (float* row = scores_; row < scores_ + group_ * stride_; row += stride_) {
       std::fill_n(row, unit.first, kMasked);
       std::fill(row + unit.end, row + width, kMasked);
-      const float sum =
-          kernels_.exponentiate(row, width, kernels_.largest(row, width), nullptr, errands_);
+      const float sum = kernels_.exponentiate(row, width, kernels_.largest(row, width),
+                                              layout_.quantized(), errands_);
       kernels_.add_scaled(importance_, row, 1 / sum, width);
     }
   }
@@ -186,19 +193,13 @@ class SelectivePass {
   }
 
   // The last token repeats, up to a whole page.
-  void locate(const Unit& unit, int origin) const {
+  void locate(const Unit& unit, int origin) {
     const int count = round_up(unit.kept, kPageTokens);
     std::fill(chosen_ + unit.kept, chosen_ + count, chosen_[unit.kept - 1]);
-    const ptrdiff_t rows = layout_.rows, row_bytes = 2 * layout_.vector_bytes;
-    byte* const base = pages_.base;
-    for (int i = 0; i < count; ++i) {
-      const unsigned token = origin + chosen_[i], slot = token % kPageTokens;
-      const ptrdiff_t page = unit.pages[token / kPageTokens];
-      unit.tokens[i] = page + rows + slot * row_bytes;
-      if (!layout_.quantized()) continue;
-      unit.key_scales[i] = layout_.key_scales(base + page)[slot];
-      unit.value_scales[i] = layout_.value_scales(base + page)[slot];
-    }
+    kernels_.look_up({chosen_, origin, count, pages_.base, unit.pages, ptrdiff_t(layout_.rows),
+                      2 * layout_.vector_bytes, unit.tokens,
+                      layout_.quantized() ? unit.key_scales : nullptr, unit.value_scales},
+                     errands_);
   }
 
   void attend(const Unit& unit) {
@@ -215,18 +216,21 @@ class SelectivePass {
     }
     lap(kExactScores);
 
-    const float* value_scales = layout_.quantized() ? unit.value_scales : nullptr;
     for (int r = 0; r < group_; ++r) {
       float* row = scores_ + r * stride_;
       std::fill(row + unit.kept, row + width, kMasked);
       partials_[r * partial_stride + depth_ + kPartialSum] =
-          kernels_.exponentiate(row, width, kernels_.largest(row, width), value_scales, errands_);
+          kernels_.exponentiate(row, width, kernels_.largest(row, width), false, errands_);
+      std::fill_n(partials_ + r * partial_stride, depth_, 0.0f);
     }
     lap(kSoftmax);
 
-    format.combine({pages_.base + layout_.vector_bytes, unit.tokens, unit.kept, scores_, stride_,
-                    group_, depth_, nullptr, partials_, partial_stride},
-                   errands_);
+    for (int i = 0; i < width; i += kPageTokens) {
+      format.gather_values(pages_.base + layout_.vector_bytes, unit.tokens + i, depth_, panels_,
+                           errands_);
+      format.mix_page({scores_ + i, stride_, group_, panels_, unit.value_scales + i,
+                       std::min(unit.kept - i, kPageTokens), depth_, partials_, partial_stride});
+    }
     for (int r = 0; r < group_; ++r) {
       step_.finish(*unit.query, unit.kv_head * group_ + r, partials_ + r * partial_stride);
     }
@@ -237,10 +241,28 @@ class SelectivePass {
     return {pages_.base, unit.tokens, unit.tokens + unit.kept, 2 * layout_.vector_bytes};
   }
 
+  // The scales, and then the dimensions that will be scored. Four streams beat one by a quarter.
   Errands sketches_of(const Unit& unit) const {
-    const bool reads_all = policy_.scored == policy_.sketched && !unit.keeps_all();
-    return {pages_.base, unit.pages, unit.pages + unit.page_count,
-            int(reads_all ? layout_.rows : layout_.sketch)};
+    ptrdiff_t* runs_end = runs_;
+    auto add_runs = [&](ptrdiff_t from, ptrdiff_t bytes) {
+      for (ptrdiff_t at = from; at < from + bytes; at += kLinePair) *runs_end++ = at;
+    };
+    const bool whole = policy_.scored == policy_.sketched;
+    add_runs(0, whole && !unit.keeps_all() ? layout_.rows : layout_.sketch);
+    for (int i = 0; !whole && !unit.keeps_all() && i < policy_.scored; ++i) {
+      add_runs(layout_.sketch + unit.dimensions[i], kPageTokens * layout_.element_bytes);
+    }
+    ptrdiff_t* out = errand_list_;
+    for (int first = 0; first < unit.page_count; first += kStreams) {
+      ptrdiff_t pages[kStreams];
+      for (int i = 0; i < kStreams; ++i)
+        pages[i] = unit.pages[std::min(first + i, unit.page_count - 1)];
+      for (const ptrdiff_t* run = runs_; run < runs_end; ++run) {
+        const ptrdiff_t at = *run;
+        for (ptrdiff_t page : pages) *out++ = page + at;
+      }
+    }
+    return {pages_.base, errand_list_, out, kLinePair};
   }
 
   void lap(Stage stage) {
@@ -257,11 +279,13 @@ class SelectivePass {
   const Policy& policy_ = step_.shape.policy;
   const Kernels& kernels_ = step_.runtime.kernels;
   const int group_ = step_.shape.group(), depth_ = layout_.depth;
+  const size_t most_runs_ = layout_.rows / kLinePair + policy_.scored;
 
   size_t stride_;
   float *scores_, *importance_, *partials_;
   int32_t* chosen_;
   byte *encoded_, *panels_;
+  ptrdiff_t *runs_, *errand_list_;
   float* plain_keys_;
   Unit units_[3] = {};
   alignas(128) Errands errands_;  // apart from the other workers'

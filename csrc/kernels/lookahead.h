@@ -27,13 +27,16 @@ static_assert(kStrip / kPanel == Lookahead::kStreams && kSegmentPages == Lookahe
 class Fetcher {
  public:
   ALWAYS_INLINE explicit Fetcher(Errands& errands) : owner_(errands), left_(errands) {}
-  ALWAYS_INLINE ~Fetcher() { owner_ = left_; }
+  ALWAYS_INLINE ~Fetcher() { owner_.next = left_.next; }
 
-  ALWAYS_INLINE void fetch_line() {
+  ALWAYS_INLINE void fetch() {
     if (left_.next == left_.end) return;
-    __builtin_prefetch(left_.base + *left_.next + left_.done_bytes, 0, 2);
-    left_.done_bytes += Lookahead::kLine;
-    if (left_.done_bytes >= left_.run_bytes) left_.done_bytes = 0, ++left_.next;
+    const byte* run = left_.base + *left_.next++;
+    int done = 0;
+    do {
+      __builtin_prefetch(run + done, 0, 2);
+      __builtin_prefetch(run + done + Lookahead::kLine, 0, 2);
+    } while (__builtin_expect((done += kLinePair) < left_.run_bytes, false));
   }
 
  private:

@@ -15,21 +15,40 @@ inline float largest(const float* x, int count) {
   return max_lanes(top)[0];
 }
 
-inline float exponentiate(float* x, int count, float top, const float* factors, Errands& errands) {
+// A float's bits are its logarithm, but for a straight line between neighbouring powers of two.
+ALWAYS_INLINE Vec crude_exp2(Vec x, float top) {
+  const Vec bits = fma(x, splat(0x1p23f), splat((127 - top) * 0x1p23f));
+  return (Vec) __builtin_convertvector(max(bits, Vec{}), Ints);
+}
+
+template <bool Rough>
+ALWAYS_INLINE float exponentiate(float* x, int count, float top, Errands& errands) {
   Fetcher fetcher(errands);
-  Vec sum = {};
-  for (int k = 0; k < count; k += kLanes) {
-    const Vec weights = exp2(load(x + k) - top);
-    sum += weights;
-    store(x + k, factors ? weights * load(factors + k) : weights);
-    if (k % 16 == 0) fetcher.fetch_line();
+  Vec total = {};
+  for (const float* end = x + count; x < end; x += kBlock) {
+    Vec sum = {};
+    UNROLLED_FOR (int k = 0; k < kBlock; k += kLanes) {
+      const Vec weights = Rough ? crude_exp2(load(x + k), top) : exp2(load(x + k) - top);
+      sum += weights;
+      store(x + k, weights);
+      if (k % (Rough ? kBlock : 16) == 0) fetcher.fetch();
+    }
+    total += sum;
   }
-  return sum_lanes(sum)[0];
+  return sum_lanes(total)[0];
+}
+
+inline float exponentiate(float* x, int count, float top, bool rough, Errands& errands) {
+  return rough ? exponentiate<true>(x, count, top, errands)
+               : exponentiate<false>(x, count, top, errands);
 }
 
 inline void add_scaled(float* total, const float* x, float factor, int count) {
-  for (int k = 0; k < count; k += kLanes) {
-    store(total + k, fma(load(x + k), splat(factor), load(total + k)));
+  for (int first = 0; first < count; first += kBlock) {
+    UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) {
+      const int k = first + i * kLanes;
+      store(total + k, fma(load(x + k), splat(factor), load(total + k)));
+    }
   }
 }
 
@@ -40,7 +59,7 @@ inline int count_above(const int32_t* keys, int count, int32_t bound, Fetcher& f
       Ints& total = totals[i % 2];
       total = load<Ints>(keys + k + i * kLanes) > bound ? total + 1 : total;
     }
-    fetcher.fetch_line();
+    if (k & kBlock) fetcher.fetch();
   }
   return sum_lanes(totals[0] + totals[1])[0];
 }
@@ -61,11 +80,17 @@ inline void choose(int32_t* keys, int count, int wanted, int32_t* out, Errands& 
   for (int i = 0; i < kLanes; ++i) {
     low = least(low, int64_t{lowest[i]} - 1), high = highest[i] > high ? highest[i] : high;
   }
+  auto log_odds = [=](int above) {
+    const float odds = (above + 0.5f) / (count - above + 0.5f);
+    return float(load<int32_t>(&odds) - 0x3f800000);
+  };
   int above_low = count, above_high = 0;
   for (int round = 0; above_low > wanted && high - low > 1; ++round) {
-    // Keys are about logarithms, and spread evenly enough to interpolate. Halving bounds the
+    // Keys are logarithms, near enough to normal that their odds are a line. Halving bounds the
     // rounds.
-    const float share = round % 3 ? float(above_low - wanted) / (above_low - above_high) : 0.5f;
+    const float from = log_odds(above_low), to = log_odds(above_high);
+    const bool halves = round > 6 && round % 2;
+    const float share = halves || from <= to ? 0.5f : (from - log_odds(wanted)) / (from - to);
     const int64_t middle = least(low + 1 + int64_t(share * (high - low - 1)), high - 1);
     const int above = count_above(keys, count, middle, fetcher);
     (above >= wanted ? low : high) = middle;
@@ -81,6 +106,7 @@ inline void choose(int32_t* keys, int count, int wanted, int32_t* out, Errands& 
       chosen |= uint64_t{sign_bits(load<Ints>(keys + k + i * kLanes) > int32_t(low))} << i * kLanes;
     }
     for (; chosen; chosen &= chosen - 1) *out++ = k + __builtin_ctzll(chosen);
+    fetcher.fetch(), fetcher.fetch();
   }
 }
 

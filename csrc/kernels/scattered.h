@@ -1,4 +1,4 @@
-// Products over tokens or dimensions that were picked from all over memory, for any format.
+// Attention over tokens that were picked from all over memory, for any format.
 #pragma once
 
 #include "kernels/lookahead.h"
@@ -56,65 +56,84 @@ void gather_keys(const byte* base, const ptrdiff_t* offsets, int depth, byte* pa
           store(step + 4 * column, square[i]);
         }
       }
-      ROLLED_FOR (int line = 0; line < kLanes * kLanes / 16; ++line) fetcher.fetch_line();
+      UNROLLED_FOR (int i = 0; i < kLanes * kLanes / 32; ++i) fetcher.fetch();
     }
+  }
+}
+
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+// Alternates runs of `Run` bytes from `a` and `b`, out of one half of each of their 16-byte lanes.
+template <int Run, int Half>
+ALWAYS_INLINE Bytes interleave(Bytes a, Bytes b) {
+  constexpr Bytes kOrder = []<int... I>(std::integer_sequence<int, I...>) {
+    return Bytes{uint8_t((I & -16) + 8 * Half + I % 16 / (2 * Run) * Run + I % Run +
+                         I / Run % 2 * sizeof(Bytes))...};
+  }(std::make_integer_sequence<int, sizeof(Bytes)>{});
+  return __builtin_shuffle(a, b, kOrder);
+}
+
+template <int ElementBytes>
+void gather_values(const byte* base, const ptrdiff_t* offsets, int depth, byte* to,
+                   Errands& errands) {
+  Fetcher fetcher(errands);
+  // Interleaving stays within 16-byte lanes, so each lane first gets a word of every quarter.
+  constexpr Ints kSpread = kLaneNumbers % 4 * (kLanes / 4) + kLaneNumbers / 4;
+  const int row_bytes = depth * ElementBytes;
+  for (int token = 0; token < kPageTokens; token += 4, to += 4 * row_bytes) {
+    for (int k = 0; k < row_bytes; k += sizeof(Bytes)) {
+      Ints rows[4];
+      UNROLLED_FOR (int i = 0; i < 4; ++i) rows[i] = load<Ints>(base + offsets[token + i] + k);
+      if constexpr (ElementBytes > 1) {
+        UNROLLED_FOR (int i = 0; i < 4; ++i) store(to + i * row_bytes + k, rows[i]);
+      } else {
+        Bytes x[4];
+        UNROLLED_FOR (int i = 0; i < 4; ++i) x[i] = (Bytes)__builtin_shuffle(rows[i], kSpread);
+        const Bytes low01 = interleave<1, 0>(x[0], x[1]), high01 = interleave<1, 1>(x[0], x[1]);
+        const Bytes low23 = interleave<1, 0>(x[2], x[3]), high23 = interleave<1, 1>(x[2], x[3]);
+        const Bytes out[] = {interleave<2, 0>(low01, low23), interleave<2, 1>(low01, low23),
+                             interleave<2, 0>(high01, high23), interleave<2, 1>(high01, high23)};
+        UNROLLED_FOR (int i = 0; i < 4; ++i) store(to + 4 * k + i * sizeof(Bytes), out[i]);
+      }
+    }
+    fetcher.fetch();
   }
 }
 
 template <class Format>
-void store_sketch(const float* x, int dimensions, byte* plane, float* scales, int slot) {
-  using Type = typename Format::Stored;
-  float factor = 1;
-  if constexpr (Format::kQuantized) {
-    Vec top = splat(1e-25f);
-    for (int k = 0; k < dimensions; k += kLanes) {
-      top = max(top, abs(keep_first(dimensions - k, load(x + k))));
+void mix_page(const PageMix& m) {
+  for_row_tiles(0, m.rows, [&]<int Rows>(int row) {
+    alignas(64) typename Format::PageWeights weights[Rows];
+    float* first = m.weights + row * m.weight_stride;
+    ROLLED_FOR (int r = 0; r < Rows; ++r) {
+      Vec loaded[kPageVecs];
+      UNROLLED_FOR (int i = 0; i < kPageVecs; ++i)
+        loaded[i] = load(first + r * m.weight_stride + i * kLanes);
+      Format::keep_weights(loaded, m.scales, first + r * m.weight_stride, weights[r]);
     }
-    factor = 127 / max_lanes(top)[0];
-    scales[slot] = 1 / factor;
-  }
-  auto* out = reinterpret_cast<typename Type::Element*>(plane) + slot;
-  for (int k = 0; k < dimensions; ++k) out[k * kPageTokens] = Type::narrow(x[k] * factor);
-}
-
-// Few groups of query heads are larger, and every size costs time to compile.
-constexpr int kCombinedRows = 4;
-
-template <class Type, int Rows>
-NEVER_INLINE void combine_tile(const Combination& combination, int row, int column,
-                               Errands& errands) {
-  using Element = typename Type::Element;
-  const Combination c = combination;  // a copy, which stores cannot alias
-  const float* weights = c.weights + row * c.weight_stride;
-  Fetcher fetcher(errands);
-  Vec sums[Rows][kTileVecs] = {};
-  for (int i = 0; i < c.count; ++i) {
-    const Element* from = reinterpret_cast<const Element*>(c.base + c.offsets[i]) + column;
-    Vec x[kTileVecs];
-    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-      const Vec weight = splat(weights[r * c.weight_stride + i]);
-      UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) {
-        if (r == 0) x[v] = Type::widen(from + v * kLanes);
-        sums[r][v] = fma(weight, x[v], sums[r][v]);
-      }
-    }
-    if (i % (kBlock / kTileColumns) == 0) fetcher.fetch_line();
-  }
-  UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) {
-    const Vec scale = c.scales ? load(c.scales + column + v * kLanes) : splat(1);
-    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-      store(c.out + (row + r) * c.out_stride + column + v * kLanes, sums[r][v] * scale);
-    }
-  }
-}
-
-template <class Type>
-void combine(const Combination& c, Errands& errands) {
-  for_row_tiles<kCombinedRows>(0, c.rows, [&]<int Rows>(int row) {
-    for (int column = 0; column < c.columns; column += kTileColumns) {
-      combine_tile<Type, Rows>(c, row, column, errands);
+    ROLLED_FOR (int r = 0; r < Rows; ++r)
+      Format::finish_weights(first + r * m.weight_stride, weights[r]);
+    for (int column = 0; column < m.depth; column += kTileColumns) {
+      Format::template mix<Rows>(weights, m.values, m.count, column, m.depth,
+                                 m.out + row * m.out_stride + column, m.out_stride);
     }
   });
+}
+
+inline void look_up(const Lookup& lookup, Errands& errands) {
+  const Lookup l = lookup;  // a copy, which stores cannot alias
+  Fetcher fetcher(errands);
+  for (int first = 0; first < l.count; first += 4) {
+    UNROLLED_FOR (int i = first; i < first + 4; ++i) {
+      const size_t token = unsigned(l.origin + l.tokens[i]), slot = token % kPageTokens;
+      const ptrdiff_t page = l.pages[token / kPageTokens];
+      l.offsets[i] = page + l.rows + slot * l.row_bytes;
+      if (!l.key_scales) continue;
+      const float* scales = reinterpret_cast<const float*>(l.base + page);
+      l.key_scales[i] = scales[slot], l.value_scales[i] = scales[kPageTokens + slot];
+    }
+    fetcher.fetch();
+  }
 }
 
 }  // namespace headstart::HEADSTART_ISA

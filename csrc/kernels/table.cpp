@@ -7,6 +7,7 @@
 #include "kernels/ranking.h"
 #include "kernels/rows.h"
 #include "kernels/scattered.h"
+#include "kernels/sketches.h"
 
 namespace headstart::HEADSTART_ISA {
 
@@ -21,7 +22,9 @@ constexpr Format kFormat = {
     .attend = attend<F>,
     .finish_attention = finish_attention<F>,
     .score_page = score_page<F>,
+    .mix_page = mix_page<F>,
     .gather_keys = gather_keys<F::kElementBytes>,
+    .gather_values = gather_values<F::kElementBytes>,
     .store_sketch = store_sketch<F>,
     .combine = combine<typename F::Stored>,
 };
@@ -40,6 +43,9 @@ extern constinit const Kernels kKernels = {
     .exponentiate = exponentiate,
     .add_scaled = add_scaled,
     .choose = choose,
+    .look_up = look_up,
+    .store_in_quads = store_in_quads,
+    .scan_quads = scan_quads,
     .peak_int8 = peak_int8,
     .peak_fp32 = peak_fp32,
     .peak_read = peak_read,

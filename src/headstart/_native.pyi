@@ -52,6 +52,7 @@ class Policy:
         keep_last: int,
         sketched: int,
         scored: int,
+        ranks_outside: bool,
         evicts: bool,
         coverage: float,
     ) -> None: ...

@@ -49,6 +49,7 @@ class SettingsOptions(TypedDict, total=False):
     max_stall: float | None
     attention: str | None
     keep: float | None
+    keep_least: int | None
     keep_first: int | None
     keep_last: int | None
     dimensions: float | None
@@ -105,12 +106,13 @@ class Settings(BaseModel):
     max_stall: Annotated[float, Field(gt=0, le=3600)] = 0.2
     attention: Annotated[str, AfterValidator(_known_method)] = "dense"
     keep: _ShareOrCount = 0.25
+    keep_least: _Tokens = 256
     keep_first: _Tokens = 4
     keep_last: _Tokens = 32
     dimensions: _ShareOrCount = 0.25
     calibration: _Path | None = None
     sparse_prefill: bool = False
-    prefill_coverage: Annotated[float, Field(gt=0, le=1)] = 0.9
+    prefill_coverage: Annotated[float, Field(gt=0, le=1)] = 0.95
     isa: str | None = None
     reference_kernels: bool = False
 

@@ -33,12 +33,13 @@ _SETTINGS = {
     "max_stall": (float, "Seconds that a stream may pause while prompts are read.", "0.2"),
     "attention": (str, "dense, loki, topk, h2o, sparq, or your own MODULE:FUNCTION.", "dense"),
     "keep": (float, "Tokens that sparse attention keeps: a share up to 1, or a count.", "0.25"),
+    "keep_least": (int, "The fewest tokens that a share may come to.", "256"),
     "keep_first": (int, "The first tokens, which it always keeps.", "4"),
     "keep_last": (int, "The latest tokens, which it always keeps.", "32"),
     "dimensions": (float, "Those that loki and sparq score: a share up to 1, or a count.", "0.25"),
     "calibration": (str, "Loki's file, from `headstart calibrate`.", "made on first use"),
     "sparse_prefill": (bool, "Skip the parts of a long prompt that get little attention.", "off"),
-    "prefill_coverage": (float, "The share of attention that --sparse-prefill keeps.", "0.9"),
+    "prefill_coverage": (float, "The share of attention that --sparse-prefill keeps.", "0.95"),
 }
 SPARSE = tuple(_SETTINGS)[tuple(_SETTINGS).index("attention") :]
 _SAMPLING = {

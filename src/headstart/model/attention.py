@@ -22,6 +22,7 @@ class Policy:
     """The defaults are dense attention. Decoding may be sparse by sketches, or by eviction."""
 
     keep: float = 1  # up to 1, a share of the tokens so far; above that, a count
+    keep_least: int = 0  # however small that share is
     keep_first: int = 0
     keep_last: int = 0
 
@@ -42,7 +43,11 @@ class Policy:
 
     def kept(self, seen: ArrayLike) -> NDArray[np.int32]:
         """Of so many tokens, how many are attended to, or else left stored."""
-        wanted = np.ceil(np.multiply(seen, self.keep)) if self.keep <= 1 else self.keep
+        wanted = (
+            np.maximum(np.ceil(np.multiply(seen, self.keep)), self.keep_least)
+            if self.keep <= 1
+            else self.keep
+        )
         kept = np.minimum(seen, np.maximum(wanted, self.keep_first + self.keep_last))
         if self.evicts and self.window:  # eviction reorders tokens, so a window can mask none
             kept = np.where(kept < seen, np.minimum(kept, max(1, self.window - 1)), kept)
@@ -62,7 +67,7 @@ def policy_for(settings: Settings, config: Config, bases: rankers.Floats | None 
     count = ceil(size * dimensions) if dimensions <= 1 else int(dimensions)
     dense = Policy(coverage=settings.prefill_coverage if settings.sparse_prefill else None)
     sparse = replace(
-        dense, keep=settings.keep, keep_first=settings.keep_first, keep_last=settings.keep_last
+        dense, **settings.model_dump(include={"keep", "keep_least", "keep_first", "keep_last"})
     )
     by_whole_keys = replace(sparse, sketched=size, scored=size)
     bases = None if bases is None else bases[..., :count]

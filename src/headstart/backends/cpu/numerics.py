@@ -29,7 +29,12 @@ def numerics_id(model: Model, matrices: Mapping[str, PackedMatrix], sizing: Sizi
     # Only what a prompt computed is ever stored, so how much decoding keeps does not count.
     if (policy := sizing.policy).sketched:
         bases = [] if policy.bases is None else [np.ascontiguousarray(policy.bases)]
-        facts["sketches"] = [policy.sketched, checksums({"bases": bases})]
+        facts["sketches"] = [
+            policy.sketched,
+            policy.scored,
+            bool(policy.rank),
+            checksums({"bases": bases}),
+        ]
     if policy.coverage is not None:
         facts["coverage"] = policy.coverage
     return sha256(json.dumps(facts, sort_keys=True).encode()).digest()

@@ -21,6 +21,7 @@ def native_policy(policy: Policy) -> _native.Policy:
         keep_last=policy.keep_last,
         sketched=policy.sketched,
         scored=policy.scored,
+        ranks_outside=policy.rank is not None,
         evicts=policy.evicts,
         coverage=policy.coverage or 1,
     )
