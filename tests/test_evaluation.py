@@ -156,6 +156,11 @@ def test_a_sweep_shows_every_method_losing_less_as_it_keeps_more(tiny, text, tmp
     [
         (["--window", 2000], "fit the context of 1024"),
         (["--prompt-tokens", 1024], "longer than --prompt-tokens"),
+        (["--kv-tokens", 128], "there is room for 128"),
+        (
+            ["--reference", Path(__file__).parent / "artifacts/1/llama.headstart"],
+            "another vocabulary",
+        ),
         (["--tokens", 30, "--pass-keys", 1], "A pass key needs"),
         (["--text", "absent.txt"], "Cannot read absent.txt"),
         (["--text", "/dev/null"], "Give more text"),

@@ -58,7 +58,8 @@ def attend(method, keep, queries, keys, values, basis, window):
     """One K/V head. `queries` are [token, group, dimension], and already scaled."""
     received, seen, out = np.zeros(len(keys)), np.arange(0), []
     for position, query in enumerate(queries):
-        count = max(LEAST, math.ceil(keep * (position + 1))) if keep <= 1 else keep
+        counted = min(position + 1, window) if method == "h2o" else position + 1
+        count = max(LEAST, math.ceil(keep * counted)) if keep <= 1 else keep
         seen = np.append(seen, position)
         chosen = seen = seen[seen > position - window]
         if method != "h2o" and position >= PROMPT_LENGTH:
@@ -121,10 +122,12 @@ def test_each_method_against_numpy(tiny, dense, method, keep):
         assert_alike(decoded(tiny, attention=method, keep=keep, isa=isa), expected)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_within_a_sliding_window(families, method):
+@pytest.mark.parametrize(
+    ("method", "keep"), [*zip(METHODS, [40, 0.3, 40, 40], strict=True), ("h2o", 0.6)]
+)
+def test_within_a_sliding_window(families, method, keep):
     folder = families["mistral"]
-    assert_alike(decoded(folder, attention=method, keep=40), reference(folder, method, 40))
+    assert_alike(decoded(folder, attention=method, keep=keep), reference(folder, method, keep))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -214,8 +217,8 @@ def test_h2o_frees_what_it_evicts(tiny):
 
 
 def test_sparse_prefill(tmp_path):
-    folder = checkpoints.write(tmp_path, llama(max_position_embeddings=2048, num_hidden_layers=1))
-    tokens = random_tokens(1500, seed=73)
+    folder = checkpoints.write(tmp_path, llama(max_position_embeddings=4096, num_hidden_layers=1))
+    tokens = random_tokens(2100, seed=73)
 
     def read(**settings):
         return decoded(folder, (300, 171), tokens, len(tokens), **settings)
@@ -226,6 +229,8 @@ def test_sparse_prefill(tmp_path):
     assert 0 < errors[0].mean() < errors[1].mean()
     assert not errors[1][:1024].any()
     assert not errors[1][-64:].any()
+    short = decoded(folder, (300,), tokens[:2000], 2000, sparse_prefill=True)
+    assert np.array_equal(short, dense[:2000])
     with_rows = read(sparse_prefill=True, prefill_coverage=0.5, attention="topk")
     assert np.array_equal(abs(with_rows - dense).max(1), errors[1])
 

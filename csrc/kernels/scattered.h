@@ -20,13 +20,12 @@ void score_page(const PageScores& s) {
 template <int Distance = kLanes / 2>
 ALWAYS_INLINE void transpose(Ints (&rows)[kLanes]) {
   if constexpr (Distance > 0) {
-    constexpr Ints kUpper = (kLaneNumbers & Distance) / Distance;
-    constexpr Ints kLow = kLaneNumbers + kUpper * (kLanes - Distance);
     UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
       if (i & Distance) continue;
       const Ints a = rows[i], b = rows[i + Distance];
-      rows[i] = __builtin_shuffle(a, b, kLow);
-      rows[i + Distance] = __builtin_shuffle(a, b, kLow + Distance);
+      rows[i] = shuffle(a, b, [](int k) { return k & Distance ? k + kLanes - Distance : k; });
+      rows[i + Distance] =
+          shuffle(a, b, [](int k) { return k & Distance ? k + kLanes : k + Distance; });
     }
     transpose<Distance / 2>(rows);
   }
@@ -66,11 +65,9 @@ using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 // Alternates runs of `Run` bytes from `a` and `b`, out of one half of each of their 16-byte lanes.
 template <int Run, int Half>
 ALWAYS_INLINE Bytes interleave(Bytes a, Bytes b) {
-  constexpr Bytes kOrder = []<int... I>(std::integer_sequence<int, I...>) {
-    return Bytes{uint8_t((I & -16) + 8 * Half + I % 16 / (2 * Run) * Run + I % Run +
-                         I / Run % 2 * sizeof(Bytes))...};
-  }(std::make_integer_sequence<int, sizeof(Bytes)>{});
-  return __builtin_shuffle(a, b, kOrder);
+  return shuffle(a, b, [](int i) {
+    return (i & -16) + 8 * Half + i % 16 / (2 * Run) * Run + i % Run + i / Run % 2 * 4 * kLanes;
+  });
 }
 
 template <int ElementBytes>
@@ -78,7 +75,7 @@ void gather_values(const byte* base, const ptrdiff_t* offsets, int depth, byte* 
                    Errands& errands) {
   Fetcher fetcher(errands);
   // Interleaving stays within 16-byte lanes, so each lane first gets a word of every quarter.
-  constexpr Ints kSpread = kLaneNumbers % 4 * (kLanes / 4) + kLaneNumbers / 4;
+  auto spread = [](int i) { return i % 4 * (kLanes / 4) + i / 4; };
   const int row_bytes = depth * ElementBytes;
   for (int token = 0; token < kPageTokens; token += 4, to += 4 * row_bytes) {
     for (int k = 0; k < row_bytes; k += sizeof(Bytes)) {
@@ -88,7 +85,7 @@ void gather_values(const byte* base, const ptrdiff_t* offsets, int depth, byte* 
         UNROLLED_FOR (int i = 0; i < 4; ++i) store(to + i * row_bytes + k, rows[i]);
       } else {
         Bytes x[4];
-        UNROLLED_FOR (int i = 0; i < 4; ++i) x[i] = (Bytes)__builtin_shuffle(rows[i], kSpread);
+        UNROLLED_FOR (int i = 0; i < 4; ++i) x[i] = (Bytes)shuffle(rows[i], rows[i], spread);
         const Bytes low01 = interleave<1, 0>(x[0], x[1]), high01 = interleave<1, 1>(x[0], x[1]);
         const Bytes low23 = interleave<1, 0>(x[2], x[3]), high23 = interleave<1, 1>(x[2], x[3]);
         const Bytes out[] = {interleave<2, 0>(low01, low23), interleave<2, 1>(low01, low23),

@@ -63,16 +63,26 @@ ALWAYS_INLINE Vec keep_first(int count, Vec x, float filler = 0) {
   return kLaneNumbers < count ? x : splat(filler);
 }
 
+// Element i of the result is element Source()(i) of `a` and `b`, end to end.
+template <class T, class Source, int... I>
+ALWAYS_INLINE T shuffle(T a, T b, Source, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Source()(I)...);
+#else
+  constexpr decltype(a < b) kSources = {Source()(I)...};
+  return __builtin_shuffle(a, b, kSources);
+#endif
+}
+
+template <class T, class Source>
+ALWAYS_INLINE T shuffle(T a, T b, Source source) {
+  return shuffle(a, b, source, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+}
+
 // Lane i of the result is lane i ^ Distance of x.
 template <int Distance, class T>
 ALWAYS_INLINE T swap_lanes(T x) {
-#ifdef __clang__
-  return [x]<int... I>(std::integer_sequence<int, I...>) {
-    return __builtin_shufflevector(x, x, (I ^ Distance)...);
-  }(std::make_integer_sequence<int, kLanes>{});
-#else
-  return __builtin_shuffle(x, kLaneNumbers ^ Distance);
-#endif
+  return shuffle(x, x, [](int i) { return i ^ Distance; });
 }
 
 // Every lane gets the sum of the lanes whose numbers differ from its own only in the bits of Mask.

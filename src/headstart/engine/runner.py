@@ -30,7 +30,7 @@ class Runner:
         _, self.intake, backend = load(source, settings, taken)
         self.prompts, self.max_batch = self.intake.prompts, settings.max_batch
         self.weight_bytes = backend.weight_bytes
-        self.reserved_bytes = backend.weight_bytes + backend.pages * backend.page_bytes
+        self.reserved_bytes = backend.reserved_bytes
         self._preparing = 0
         self.prefix_cache = settings.caches_prefixes
         self._thread = EngineThread(make_engine(backend, settings))

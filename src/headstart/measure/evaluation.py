@@ -3,18 +3,19 @@
 import logging
 import tempfile
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from headstart import machine
 from headstart.deployment.opening import open_deployment
-from headstart.engine.loading import open_model
+from headstart.engine.loading import open_fitted, open_model
 from headstart.errors import SettingsError
 from headstart.measure.local import LocalEngine
-from headstart.measure.quality import Judge, pass_keys_found
+from headstart.measure.quality import Judge, haystacks
 from headstart.measure.texts import Text
 from headstart.measure.throughput import Cohort, Load, decode_in_turns, dense_twin
-from headstart.model.attention import policy_for
+from headstart.model.attention import LONGEST_DENSE_PROMPT, policy_for
+from headstart.model.config import Config, read_config
 from headstart.settings import Given, Settings
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,8 @@ def evaluate(model: str, given: Settings, trial: Trial) -> Report:
             local = LocalEngine(model, chosen)
             figures = _names(chosen) | judge.quality(local)._asdict()
             if trial.pass_keys:
-                figures["pass_keys"] = pass_keys_found(local, windows[0], trial.pass_keys)
+                hidden = haystacks(local.intake.prompts, windows[0], trial.pass_keys)
+                figures["pass_keys"] = fmean(each.attempt(local).found for each in hidden)
             return figures
 
         report = {"model": model, "tokens": judge.scored, "window": len(windows[0])}
@@ -60,8 +62,10 @@ def evaluate(model: str, given: Settings, trial: Trial) -> Report:
             load = Load(trial.sweep_batch, max(1, len(windows[0]) - _TIMED_TOKENS), _TIMED_TOKENS)
             dense = load.engine(model, dense_twin(settings))
             report["processor"], report["batch"] = machine.processor_name(), load.batch
+            report["keep_least"] = settings.keep_least
             report["sweep"] = [
-                judged(each) | _speed(load.engine(model, each), dense, load, windows[0])
+                judged(each)
+                | _speed(load.engine(model, each, beside=dense), dense, load, windows[0])
                 for each in _variants(settings)
             ]
     return report
@@ -82,6 +86,8 @@ def _plan(model: str, given: Settings, trial: Trial) -> tuple[Settings, list[lis
             f"{model} was compiled in {checkpoint.dtype}, so it cannot be its own fp32 reference. "
             "Name its checkpoint with --reference."
         )
+    if trial.reference:
+        _check_reference(trial.reference, opened.config)
     length = trial.window or min(trial.tokens, prompts.context)
     if not trial.prompt_tokens < length <= prompts.context:
         raise SettingsError(
@@ -89,8 +95,24 @@ def _plan(model: str, given: Settings, trial: Trial) -> tuple[Settings, list[lis
             f"of {prompts.context}. Change --window or --tokens."
         )
     tokens = trial.text.tokens(prompts, least=trial.prompt_tokens + 1, most=trial.tokens)
+    read = min(length, len(tokens)) - 1 if settings.attention == "dense" else trial.prompt_tokens
+    if settings.sparse_prefill and read <= LONGEST_DENSE_PROMPT:
+        logger.warning(
+            "Sparse prefill starts above %d tokens, so it has no part in the perplexity. Raise %s.",
+            LONGEST_DENSE_PROMPT,
+            "--tokens" if settings.attention == "dense" else "--prompt-tokens",
+        )
     windows = [tokens[start : start + length] for start in range(0, len(tokens), length)]
     return settings, [window for window in windows if len(window) > trial.prompt_tokens]
+
+
+def _check_reference(reference: str, config: Config) -> None:
+    with open_deployment(reference) as deployment:
+        checkpoint, _ = open_fitted(deployment.source, Settings())
+        if read_config(checkpoint.files)[1].vocab_size != config.vocab_size:
+            raise SettingsError(
+                f"{reference} has another vocabulary. Name this model's checkpoint."
+            )
 
 
 def _exact(model: str, settings: Settings, trial: Trial) -> LocalEngine:
@@ -103,7 +125,7 @@ def _exact(model: str, settings: Settings, trial: Trial) -> LocalEngine:
 def _variants(settings: Settings) -> list[Settings]:
     dense = dense_twin(settings)
     methods = dict.fromkeys([*_METHODS, settings.attention])
-    return [dense] + [
+    usual = [
         dense.with_given("attention", Given(method, "the sweep")).with_given(
             "keep", Given(share, "the sweep")
         )
@@ -111,12 +133,18 @@ def _variants(settings: Settings) -> list[Settings]:
         for share in _SHARES
         if method != "dense"
     ]
+    is_new = settings.sparse_prefill or (
+        settings.attention != "dense" and settings.keep not in _SHARES
+    )
+    return [dense, *usual, *[settings] * is_new]
 
 
 def _names(settings: Settings) -> Report:
     keep = 1 if settings.attention == "dense" else settings.keep
-    logger.info("Evaluating %s attention, keeping %g", settings.attention, keep)
+    label = settings.attention + " + sparse prefill" * settings.sparse_prefill
+    logger.info("Evaluating %s, keeping %g", label, keep)
     return {
+        "label": label,
         "attention": settings.attention,
         "keep": keep,
         "sparse_prefill": settings.sparse_prefill,

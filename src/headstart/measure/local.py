@@ -14,13 +14,15 @@ from headstart.settings import Settings
 class LocalEngine:
     """Stepped by the calling thread. It has no prefix cache, so every request is cold."""
 
-    def __init__(self, name: str, settings: Settings, *, keep_packed: bool = True) -> None:
+    def __init__(
+        self, name: str, settings: Settings, *, taken: int = 0, keep_packed: bool = True
+    ) -> None:
         with open_deployment(name) as deployment:
             settings = deployment.settings(settings)
             source = (
                 deployment.source if keep_packed else replace(deployment.source, keep_packed=None)
             )
-            self._model, self.intake, self.backend = load(source, settings)
+            self._model, self.intake, self.backend = load(source, settings, taken)
         uncached = settings.model_copy(update={"prefix_cache": False, "cache_dir": None})
         self.engine = make_engine(self.backend, uncached)
         # Seconds by kind of op in the latest run: up to its first token, and after that.

@@ -57,11 +57,11 @@ def plot_sweep(report: Report, path: Path) -> None:
     def panel(key: str, label: str, log_y: bool = False) -> Panel:
         lines: dict[str, list[tuple[float, float]]] = {}
         for row in report["sweep"]:
-            lines.setdefault(row["attention"], []).append((row["decode_speedup"], row[key]))
+            lines.setdefault(row["label"], []).append((row["decode_speedup"], row[key]))
         return Panel("decoding speed, against dense", label, lines, log_y)
 
     panels = [panel("kl", "KL from dense fp32", log_y=True), panel("top1", "top-1 agreement")]
-    title = "{model}, {batch} streams at {window} tokens, keeping 1/2, 1/4 and 1/8"
+    title = "{model}, {batch} x {window} tokens, keeping 1/8 to 1/2, at least {keep_least}"
     plot(title.format_map(report), panels, path)
 
 

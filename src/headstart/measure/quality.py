@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import fmean
 from typing import BinaryIO, NamedTuple
@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from headstart.cache.addresses import Tenant
+from headstart.engine.prompts import Prompts
 from headstart.engine.readings import reading
 from headstart.errors import SettingsError
 from headstart.measure.local import LocalEngine
@@ -68,7 +69,12 @@ class Judge:
     def _read(
         self, local: LocalEngine, title: str, visit: Callable[[int, int, Logits], None]
     ) -> None:
-        requests, first_row = [], 0
+        requests, first_row, context = [], 0, local.intake.prompts.context
+        if len(self._windows[0]) > context:
+            raise SettingsError(
+                f"A window has {len(self._windows[0])} tokens, but there is room for {context}. "
+                "Lower --window, or raise kv_tokens."
+            )
         with progress(title, self.scored) as advance:
 
             def keep(window: list[int], offset: int, position: int, logits: Logits) -> None:
@@ -92,24 +98,32 @@ class Judge:
                 pass
 
 
-def pass_keys_found(local: LocalEngine, filler: Sequence[int], trials: int) -> float:
-    """The share of five-digit keys that are recalled, from depths spread over the filler."""
-    prompts, keys, found = local.intake.prompts, random.Random(0), 0
-    opening = prompts.encode(_INTRODUCTION)
+class Attempt(NamedTuple):
+    found: bool
+    first_token: float  # seconds
+
+
+class Haystack(NamedTuple):
+    prompt: list[int]
+    key: str
+
+    def attempt(self, local: LocalEngine) -> Attempt:
+        request = local.intake.request(
+            self.prompt, {"max_tokens": _ANSWER_TOKENS, "temperature": 0}
+        )
+        text = "".join(piece.text for _, piece in local.engine.run([request]))
+        return Attempt(self.key in text, request.stopwatch.seconds["prefill"])
+
+
+def haystacks(prompts: Prompts, filler: Sequence[int], count: int) -> Iterator[Haystack]:
+    """Five-digit keys at depths spread over the filler, each prompt and answer as long as that."""
+    opening, keys = prompts.encode(_INTRODUCTION), random.Random(0)
     question = prompts.encode(_QUESTION, add_special_tokens=False)
-    with progress("Finding pass keys", trials) as advance:
-        for trial in range(trials):
-            key = str(keys.randrange(10_000, 100_000))
-            needle = prompts.encode(_NEEDLE.format(key), add_special_tokens=False)
-            room = len(filler) - len(opening + needle + question) - _ANSWER_TOKENS
-            if room < 0:
-                raise SettingsError(
-                    f"A pass key needs {len(filler) - room} tokens. Raise --tokens."
-                )
-            depth = room * (2 * trial + 1) // (2 * trials)
-            prompt = [*opening, *filler[:depth], *needle, *filler[depth:room], *question]
-            options = {"max_tokens": _ANSWER_TOKENS, "temperature": 0}
-            pieces = local.engine.run([local.intake.request(prompt, options)])
-            found += key in "".join(piece.text for _, piece in pieces)
-            advance(1)
-    return found / trials
+    for index in range(count):
+        key = str(keys.randrange(10_000, 100_000))
+        needle = prompts.encode(_NEEDLE.format(key), add_special_tokens=False)
+        room = len(filler) - len(opening + needle + question) - _ANSWER_TOKENS
+        if room < 0:
+            raise SettingsError(f"A pass key needs {len(filler) - room} tokens. Raise --tokens.")
+        depth = room * (2 * index + 1) // (2 * count)
+        yield Haystack([*opening, *filler[:depth], *needle, *filler[depth:room], *question], key)

@@ -68,17 +68,20 @@ def print_report(report: Report, *, profile: bool) -> None:
         console.print(_table("Milliseconds by kernel", ["kernel", *headings], cells))
 
 
+THROUGHPUT_ROWS = (
+    ("tokens/s, with prefill", "tokens_per_second", 1, "with_prefill"),
+    ("tokens/s, decoding", "decode_tokens_per_second", 1, "decode"),
+    ("attention in a step, ms", "attention_seconds", 1e3, "attention"),
+)
+
+
 def print_throughput(report: Report) -> None:
     console, sides = Console(markup=False, highlight=False), (report["dense"], report["sparse"])
     console.print("{model}: {dtype}, {attention} attention on {kernels} kernels".format_map(report))
     console.print("{processor}: {threads} threads, {isa}".format_map(report))
     cells = [
         [title, *(f"{side[key] * unit:.1f}" for side in sides), f"{report['speedup'][gain]:.2f}x"]
-        for title, key, unit, gain in (
-            ("tokens/s, with prefill", "tokens_per_second", 1, "with_prefill"),
-            ("tokens/s, decoding", "decode_tokens_per_second", 1, "decode"),
-            ("attention in a step, ms", "attention_seconds", 1e3, "attention"),
-        )
+        for title, key, unit, gain in THROUGHPUT_ROWS
     ]
     cells += [[name, "", f"{time * 1e3:.1f}", ""] for name, time in sides[1]["stages"].items()]
     title = "{batch} prompts of {prompt_tokens} tokens, {new_tokens} new ones".format_map(report)
@@ -102,7 +105,7 @@ def print_evaluation(report: Report) -> None:
     console.print("{model}: {tokens} tokens in windows of {window}".format_map(report))
     console.print("Dense fp32 has a perplexity of {reference_perplexity:.3f}".format_map(report))
     columns = [column for column in _EVALUATION if column.key in rows[0]]
-    cells = [[row["attention"], *(column.cell(row) for column in columns)] for row in rows]
+    cells = [[row["label"], *(column.cell(row) for column in columns)] for row in rows]
     title = "Speed and memory are against dense" if "sweep" in report else ""
     console.print(_table(title, ["attention", *(column.heading for column in columns)], cells))
 

@@ -14,6 +14,8 @@ class Text:
         self._path, self._text = path, read_text(path, "--text")
 
     def tokens(self, prompts: Prompts, *, least: int, most: int | None = None) -> list[int]:
+        if most is not None and most < least:
+            raise SettingsError(f"--tokens is {most}, and this needs {least}. Raise it.")
         text = self._text if most is None else self._text[: most * _MOST_CHARACTERS_A_TOKEN]
         tokens = prompts.encode(text)[:most]
         if len(tokens) < least:

@@ -11,6 +11,7 @@ from typing import Any
 
 from headstart import machine
 from headstart.engine.request import Request
+from headstart.errors import SettingsError
 from headstart.measure.local import LocalEngine
 from headstart.measure.texts import Text
 from headstart.settings import Given, Settings
@@ -27,15 +28,28 @@ class Load:
     new_tokens: int
     seed: int = 0
 
-    def engine(self, model: str, settings: Settings) -> LocalEngine:
+    def engine(
+        self, model: str, settings: Settings, beside: LocalEngine | None = None
+    ) -> LocalEngine:
         """With room for the whole batch, and with every token decoded in a step of its own."""
-        room = self.batch * (self.prompt_tokens + self.new_tokens + 128)
-        fixed = {"kv_tokens": room, "max_batch": self.batch, "speculation": False}
+        length = self.prompt_tokens + self.new_tokens
+        room = self.batch * (length + 128)
+        fixed = {
+            "context": length,
+            "kv_tokens": room,
+            "max_batch": self.batch,
+            "speculation": False,
+        }
         for name, value in fixed.items():
-            settings = settings.with_given(name, Given(value, "the batch"))
-        local = LocalEngine(model, settings)
-        local.intake.prompts.check_fit([0] * self.prompt_tokens, self.new_tokens)
-        return local
+            settings = settings.with_given(name, Given(value, f"the batch's {name}", firm=True))
+        try:
+            return LocalEngine(
+                model, settings, taken=beside.backend.reserved_bytes if beside else 0
+            )
+        except SettingsError as error:
+            if "kv_tokens" not in str(error):
+                raise
+            raise SettingsError(f"{error} Here, lower --batch for that.") from None
 
 
 class Cohort:
@@ -103,7 +117,7 @@ def run_throughput(
     model: str, settings: Settings, text: Text, load: Load, warm_ups: int, runs: int
 ) -> Report:
     sparse = load.engine(model, settings)
-    engines = {"dense": load.engine(model, dense_twin(settings)), "sparse": sparse}
+    engines = {"dense": load.engine(model, dense_twin(settings), beside=sparse), "sparse": sparse}
     tokens = text.tokens(sparse.intake.prompts, least=load.prompt_tokens)
     offsets, timed = random.Random(load.seed), []
     for run in range(warm_ups + runs):

@@ -15,6 +15,7 @@ from headstart.settings import Settings
 
 # Sparse prefill leaves these dense: the start has little to skip, and the end holds the question.
 _DENSE_START, _DENSE_END = 1024, 64
+LONGEST_DENSE_PROMPT = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,7 @@ class Policy:
     rank: rankers.Ranker | None = None  # ranks whole keys, in place of the kernels
 
     evicts: bool = False
-    window: int | None = None  # the model's
+    window: int | None = None  # the model's, where it evicts
 
     coverage: float | None = None  # with sparse prefill, the share of attention that it keeps
 
@@ -43,13 +44,13 @@ class Policy:
 
     def kept(self, seen: ArrayLike) -> NDArray[np.int32]:
         """Of so many tokens, how many are attended to, or else left stored."""
-        wanted = (
-            np.maximum(np.ceil(np.multiply(seen, self.keep)), self.keep_least)
-            if self.keep <= 1
-            else self.keep
-        )
+        wanted: ArrayLike = self.keep
+        if self.keep <= 1:
+            # Past the window a token expires with every step, so what is stored must stop growing.
+            counted = np.minimum(seen, self.window) if self.window and self.keep < 1 else seen
+            wanted = np.maximum(np.ceil(np.multiply(counted, self.keep)), self.keep_least)
         kept = np.minimum(seen, np.maximum(wanted, self.keep_first + self.keep_last))
-        if self.evicts and self.window:  # eviction reorders tokens, so a window can mask none
+        if self.window:  # eviction reorders tokens, so a window can mask none
             kept = np.where(kept < seen, np.minimum(kept, max(1, self.window - 1)), kept)
         return np.asarray(kept, np.int32)
 
@@ -57,7 +58,7 @@ class Policy:
         self, positions: NDArray[np.int32], prompt_lengths: NDArray[np.int32]
     ) -> NDArray[np.bool_]:
         inside = (positions >= _DENSE_START) & (positions < prompt_lengths - _DENSE_END)
-        return inside & (self.coverage is not None)
+        return inside & (prompt_lengths > LONGEST_DENSE_PROMPT) & (self.coverage is not None)
 
 
 def policy_for(settings: Settings, config: Config, bases: rankers.Floats | None = None) -> Policy:

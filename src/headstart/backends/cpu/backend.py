@@ -40,6 +40,7 @@ class CpuBackend:
         self.dtype, self.kv_dtype = settings.dtype, sizing.kv_dtype
         self.weight_bytes, self.page_bytes = sizing.weight_bytes, sizing.page_bytes
         self.pages, self.page_tokens = sizing.pool_pages(context), _native.PAGE_TOKENS
+        self.reserved_bytes = self.weight_bytes + self.pages * self.page_bytes
         self._vocab_size = model.config.vocab_size
         sizing.check_fit(self.pages)
 
