@@ -220,8 +220,8 @@ def test_sparse_prefill(tmp_path):
     folder = checkpoints.write(tmp_path, llama(max_position_embeddings=4096, num_hidden_layers=1))
     tokens = random_tokens(2100, seed=73)
 
-    def read(**settings):
-        return decoded(folder, (300, 171), tokens, len(tokens), **settings)
+    def read(chunks=(300, 171), **settings):
+        return decoded(folder, chunks, tokens, len(tokens), **settings)
 
     dense = read()
     assert abs(read(sparse_prefill=True, prefill_coverage=1) - dense).max() < 1e-4
@@ -231,7 +231,7 @@ def test_sparse_prefill(tmp_path):
     assert not errors[1][-64:].any()
     short = decoded(folder, (300,), tokens[:2000], 2000, sparse_prefill=True)
     assert np.array_equal(short, dense[:2000])
-    with_rows = read(sparse_prefill=True, prefill_coverage=0.5, attention="topk")
+    with_rows = read((77, 500), sparse_prefill=True, prefill_coverage=0.5, attention="topk")
     assert np.array_equal(abs(with_rows - dense).max(1), errors[1])
 
 

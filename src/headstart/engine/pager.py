@@ -108,6 +108,13 @@ class Pager:
         """The same for two requests only if they would compute the same thing next."""
         return request.trail.address(request.computed // self._size, request.computed + 1)
 
+    def chunk_end(self, request: Request, count: int) -> int:
+        """Sparse prefill chooses for a page of queries at a time, so it should get whole ones."""
+        end = request.computed + count
+        whole_pages = end - end % self._size
+        splits = self._policy.coverage is not None and count < request.pending
+        return whole_pages if splits and whole_pages > request.computed else end
+
     def commit(self, request: Request, end: int) -> None:
         """Note that tokens[:end] have their K/V, and offer them to other requests."""
         first = request.computed // self._size

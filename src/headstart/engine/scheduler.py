@@ -86,7 +86,7 @@ class Scheduler:
             if not (count := allowance.grant(request)):
                 break
             begun.add(next_token)
-            chunks.append(Chunk(request, request.computed, request.computed + count))
+            chunks.append(Chunk(request, request.computed, self._pager.chunk_end(request, count)))
         self._age([*prompts, *self.waiting], chunks)
         return chunks
 
