@@ -8,9 +8,12 @@ import torch
 import transformers
 from serving import HEADSTART
 from torch.utils.flop_counter import FlopCounterMode
+from typer.testing import CliRunner
 
 from headstart import EngineError
+from headstart.cli import app
 from headstart.measure import workloads
+from headstart.measure.bench import _Bench
 from headstart.measure.local import LocalEngine
 from headstart.measure.workloads import Timing
 from headstart.settings import Settings
@@ -33,8 +36,10 @@ def test_json_and_a_plot_with_the_usual_lengths_cut_to_the_context(tiny, tmp_pat
     assert "first token, s" in (tmp_path / "plot.svg").read_text()
 
 
-def test_tables_and_a_profile(tiny):
-    printed = bench(tiny, *QUICK, "--prompt-tokens=70", "--profile", "--dtype=bf16").stdout
+def test_tables_and_a_profile(tiny, monkeypatch):
+    monkeypatch.setattr(_Bench, "_ceilings", lambda _: (1e11, 1e10))  # the test above measures them
+    flags = "--prompt-tokens=70", "--profile", "--dtype=bf16"
+    printed = CliRunner().invoke(app, ["bench", str(tiny), *QUICK, *flags]).stdout
     for expected in ("bf16 weights", "Cold first token", "p99", "first of 70", "attention"):
         assert expected in printed
 
