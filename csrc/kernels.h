@@ -139,13 +139,15 @@ struct SketchScan {
   size_t out_stride;
 };
 
-// From tokens' numbers to their rows and scales.
+// Lists the rows and scales of the tokens whose keys are above a threshold. A block past the end of
+// each list is overwritten.
 struct Lookup {
-  const int32_t* tokens;
-  int origin, count;  // the first is added to each
+  const int32_t* keys;  // for every slot of the pages
+  int32_t threshold;
   const byte* base;
   const ptrdiff_t* pages;
-  ptrdiff_t rows, row_bytes;  // within a page, which starts with any scales of keys, then of values
+  int page_count;
+  int rows, row_bytes;  // within a page, which starts with any scales of keys, then of values
   ptrdiff_t* offsets;
   float *key_scales, *value_scales;  // null unless quantized
 };
@@ -163,7 +165,8 @@ struct Format {
   void (*finish_attention)(float* partial, int depth);  // leaves the output in place
 
   void (*score_page)(const PageScores&);
-  void (*mix_page)(const PageMix&);
+  void (*score_picked)(const PageScores&, Errands&);  // the same, for a group of query heads
+  void (*mix_page)(const PageMix&, Errands&);
   // These make a page's keys or values from tokens that are stored as rows, at base + offsets[i].
   void (*gather_keys)(const byte* base, const ptrdiff_t* offsets, int depth, byte* to, Errands&);
   void (*gather_values)(const byte* base, const ptrdiff_t* offsets, int depth, byte* to, Errands&);
@@ -193,10 +196,10 @@ struct Kernels {
   // x = 2^(x - top). Returns the sum. A rough result errs by 6%, and is only good for ranking.
   float (*exponentiate)(float* x, int count, float top, bool rough, Errands&);
   void (*add_scaled)(float* total, const float* x, float factor, int count);
+  // Leaves exactly `wanted` keys above the result, by lowering the last of any that tie.
+  // Keys of INT32_MIN are out of the running.
+  int32_t (*threshold)(int32_t* keys, int count, int wanted, Errands&);
 
-  // Writes the indices of the `wanted` largest keys, ascending. Of equal keys the first win.
-  // No key may be INT32_MIN, and a block of them past `count` is overwritten.
-  void (*choose)(int32_t* keys, int count, int wanted, int32_t* out, Errands&);
   void (*look_up)(const Lookup&, Errands&);
 
   // For int8 sketches that are always scored whole: a third of the work of Format::combine.

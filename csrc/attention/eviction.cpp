@@ -74,8 +74,7 @@ void evict(const LayerStep& step, const LayerPages& pages, const Query& last, in
     const int32_t earned = std::bit_cast<int32_t>(received(slot)) & INT32_MAX;
     worth[slot] = age + 1 >= step.scoring.window ? -1 : always ? INT32_MAX : earned;
   }
-  Errands none;
-  step.runtime.kernels.choose(worth, stored, kept, survivors, none);
+  choose_largest(step.runtime.kernels, worth, stored, kept, survivors);
 
   const int32_t *staying = survivors, *moving = survivors + kept;
   for (int slot = 0; slot < kept; ++slot) {

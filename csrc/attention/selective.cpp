@@ -2,6 +2,7 @@
 //
 // The query heads of a group share one choice, by the sum of their approximate probabilities.
 // A choice for each would read up to that many times the tokens.
+#include <atomic>
 #include <bit>
 #include <cmath>
 #include <numeric>
@@ -12,8 +13,6 @@
 namespace headstart {
 namespace {
 
-// A task is a pipeline over so many units: longer hides more misses, and shorter balances better.
-constexpr int kMostUnitsPerTask = 16;
 constexpr int kStreams = 4;
 
 // One token's query heads for one K/V head.
@@ -42,7 +41,7 @@ class SelectivePass {
         scores_(arena.take<float>(group_ * stride_)),
         importance_(arena.take<float>(stride_)),
         partials_(arena.take<float>(group_ * step.partial_stride())),
-        chosen_(arena.take<int32_t>(std::max<size_t>(stride_, depth_))),
+        dimensions_(arena.take<int32_t>(depth_)),
         encoded_(arena.take<byte>(group_ * step.query_stride())),
         panels_(arena.take<byte>(kPageTokens * layout_.vector_bytes)),
         runs_(arena.take<ptrdiff_t>(most_runs_)),
@@ -51,27 +50,34 @@ class SelectivePass {
     for (Unit& unit : units_) {
       unit.pages = arena.take<ptrdiff_t>(most_tokens / kPageTokens);
       unit.dimensions = arena.take<ptrdiff_t>(depth_);
-      unit.tokens = arena.take<ptrdiff_t>(most_tokens);
+      unit.tokens = arena.take<ptrdiff_t>(most_tokens + kBlock);
       unit.heads = arena.take<float>(group_ * depth_);
       unit.weights = arena.take<float>(group_ * depth_);
-      unit.key_scales = arena.take<float>(most_tokens);
-      unit.value_scales = arena.take<float>(most_tokens);
+      unit.key_scales = arena.take<float>(most_tokens + kBlock);
+      unit.value_scales = arena.take<float>(most_tokens + kBlock);
     }
   }
 
-  // A unit's tokens are fetched while the next unit chooses its own, and its sketches while an
-  // earlier one attends. Misses and arithmetic take about as long, and would otherwise take turns.
-  void run(Queries queries, int first, int count, StageSeconds* seconds) {
+  // Starts with unit `first`, and goes on with those that no other worker has claimed.
+  //
+  // A unit's sketches are fetched while the one before it chooses, and its tokens while that one
+  // attends. Misses and arithmetic take about as long, and would otherwise take turns.
+  void run(Queries queries, int first, std::atomic<int>& unclaimed, StageSeconds* seconds) {
     seconds_ = seconds;
     if (seconds_) lap_start_ = std::chrono::steady_clock::now();
     auto unit = [&](int i) -> Unit& { return units_[i % std::size(units_)]; };
     prepare(unit(0), queries, first);
-    for (int i = 0; i <= count; ++i) {
-      errands_ = i > 0 ? tokens_of(unit(i - 1)) : Errands{};
-      if (i < count) choose(unit(i));
-      if (i + 1 < count) prepare(unit(i + 1), queries, first + i + 1);
-      errands_ = i + 1 < count ? sketches_of(unit(i + 1)) : Errands{};
+    errands_ = sketches_of(unit(0));
+    for (int i = 0;; ++i) {
+      const int next = unclaimed.fetch_add(1, std::memory_order_relaxed);
+      const bool is_last = next >= std::ssize(queries) * step_.shape.kv_heads;
+      finish_errands();
+      if (!is_last) prepare(unit(i + 1), queries, next), errands_ = sketches_of(unit(i + 1));
+      choose(unit(i));
+      finish_errands();
+      errands_ = tokens_of(unit(i));
       if (i > 0) attend(unit(i - 1));
+      if (is_last) return finish_errands(), attend(unit(i));
     }
   }
 
@@ -91,10 +97,10 @@ class SelectivePass {
       step_.load_query(query, unit.kv_head * group_ + row, unit.heads + row * depth_);
     }
     projector_.project(unit.heads, group_, unit.kv_head, unit.weights);
-    std::iota(chosen_, chosen_ + policy_.sketched, 0);
+    std::iota(dimensions_, dimensions_ + policy_.sketched, 0);
     if (policy_.scored < policy_.sketched) keep_largest_dimensions(unit);
     for (int i = 0; i < policy_.scored; ++i) {
-      unit.dimensions[i] = chosen_[i] * kPageTokens * layout_.element_bytes;
+      unit.dimensions[i] = dimensions_[i] * kPageTokens * layout_.element_bytes;
     }
     lap(kProjection);
   }
@@ -107,13 +113,12 @@ class SelectivePass {
       for (int i = 0; i < policy_.sketched; ++i)
         sizes[i] += std::abs(unit.weights[row * depth_ + i]);
     }
-    Errands none;
-    kernels_.choose(as_keys(sizes, policy_.sketched), policy_.sketched, policy_.scored, chosen_,
-                    none);
+    choose_largest(kernels_, as_keys(sizes, policy_.sketched), policy_.sketched, policy_.scored,
+                   dimensions_);
     for (float* row = unit.weights; row < unit.weights + group_ * depth_; row += depth_) {
       float whole = 0, part = 0;
       for (int i = 0; i < policy_.sketched; ++i) whole += std::abs(row[i]);
-      for (int i = 0; i < policy_.scored; ++i) part += std::abs(row[i] = row[chosen_[i]]);
+      for (int i = 0; i < policy_.scored; ++i) part += std::abs(row[i] = row[dimensions_[i]]);
       const float sharpening = part > 0 ? std::sqrt(whole / part) : 1;
       for (int i = 0; i < policy_.scored; ++i) row[i] *= sharpening;
     }
@@ -125,14 +130,18 @@ class SelectivePass {
     const int last = unit.keeps_all() ? unit.kept : std::min(policy_.keep_last, unit.kept);
     const int first = std::clamp(policy_.keep_first - start, 0, unit.kept - last);
     const int from = unit.first + first, to = unit.end - last, open = unit.kept - first - last;
-    if (open > 0) {
-      step_.scoring.ranker ? rank_outside(unit) : rank(unit);
-      kernels_.choose(reinterpret_cast<int32_t*>(importance_) + from, to - from, open,
-                      chosen_ + first, errands_);
-    }
-    std::iota(chosen_, chosen_ + first, -first);
-    std::iota(chosen_ + first + open, chosen_ + unit.kept, to - from);
-    locate(unit, from);
+    const int width = unit.page_count * kPageTokens;
+    int32_t* keys = reinterpret_cast<int32_t*>(importance_);
+    auto set_ends = [&](int32_t key) {
+      std::fill(keys + unit.first, keys + from, key), std::fill(keys + to, keys + unit.end, key);
+    };
+    if (open > 0) step_.scoring.ranker ? rank_outside(unit) : rank(unit);
+    std::fill_n(keys, unit.first, INT32_MIN);
+    std::fill(keys + (open > 0 ? unit.end : from), keys + width, INT32_MIN);
+    set_ends(INT32_MIN);
+    const int32_t threshold = open > 0 ? kernels_.threshold(keys, width, open, errands_) : 0;
+    set_ends(INT32_MAX);
+    locate(unit, keys, threshold);
     lap(kSelection);
   }
 
@@ -193,13 +202,15 @@ class SelectivePass {
   }
 
   // The last token repeats, up to a whole page.
-  void locate(const Unit& unit, int origin) {
-    const int count = round_up(unit.kept, kPageTokens);
-    std::fill(chosen_ + unit.kept, chosen_ + count, chosen_[unit.kept - 1]);
-    kernels_.look_up({chosen_, origin, count, pages_.base, unit.pages, ptrdiff_t(layout_.rows),
+  void locate(const Unit& unit, const int32_t* keys, int32_t threshold) {
+    kernels_.look_up({keys, threshold, pages_.base, unit.pages, unit.page_count, int(layout_.rows),
                       2 * layout_.vector_bytes, unit.tokens,
                       layout_.quantized() ? unit.key_scales : nullptr, unit.value_scales},
                      errands_);
+    const int padding = round_up(unit.kept, kPageTokens) - unit.kept;
+    std::fill_n(unit.tokens + unit.kept, padding, unit.tokens[unit.kept - 1]);
+    for (float* scales : {unit.key_scales, unit.value_scales})
+      std::fill_n(scales + unit.kept, padding, 0.0f);
   }
 
   void attend(const Unit& unit) {
@@ -211,8 +222,9 @@ class SelectivePass {
     }
     for (int i = 0; i < width; i += kPageTokens) {
       format.gather_keys(pages_.base, unit.tokens + i, depth_, panels_, errands_);
-      format.score_page({encoded_, query_stride, group_, panels_, unit.key_scales + i, depth_,
-                         scores_ + i, stride_});
+      format.score_picked({encoded_, query_stride, group_, panels_, unit.key_scales + i, depth_,
+                           scores_ + i, stride_},
+                          errands_);
     }
     lap(kExactScores);
 
@@ -229,7 +241,8 @@ class SelectivePass {
       format.gather_values(pages_.base + layout_.vector_bytes, unit.tokens + i, depth_, panels_,
                            errands_);
       format.mix_page({scores_ + i, stride_, group_, panels_, unit.value_scales + i,
-                       std::min(unit.kept - i, kPageTokens), depth_, partials_, partial_stride});
+                       std::min(unit.kept - i, kPageTokens), depth_, partials_, partial_stride},
+                      errands_);
     }
     for (int r = 0; r < group_; ++r) {
       step_.finish(*unit.query, unit.kv_head * group_ + r, partials_ + r * partial_stride);
@@ -265,6 +278,14 @@ class SelectivePass {
     return {pages_.base, errand_list_, out, kLinePair};
   }
 
+  void finish_errands() {
+    for (; errands_.next != errands_.end; ++errands_.next) {
+      for (int at = 0; at < errands_.run_bytes; at += kLinePair / 2) {
+        __builtin_prefetch(errands_.base + *errands_.next + at, 0, 2);
+      }
+    }
+  }
+
   void lap(Stage stage) {
     if (!seconds_) return;
     const auto now = std::chrono::steady_clock::now();
@@ -283,7 +304,7 @@ class SelectivePass {
 
   size_t stride_;
   float *scores_, *importance_, *partials_;
-  int32_t* chosen_;
+  int32_t* dimensions_;
   byte *encoded_, *panels_;
   ptrdiff_t *runs_, *errand_list_;
   float* plain_keys_;
@@ -303,15 +324,14 @@ void attend_selectively(const LayerStep& step, const LayerPages& pages, Queries 
     return SelectivePass(step, pages, projector, most_tokens, arena);
   });
   const int units = queries.size() * step.shape.kv_heads;
-  auto run = [&](int first, int count, int worker) {
-    workers[worker].run(queries, first, count, by_worker.empty() ? nullptr : &by_worker[worker]);
+  // A ranker may throw, and may need the calling thread.
+  const int pipelines = step.scoring.ranker ? 1 : std::min(units, step.runtime.pool.size());
+  std::atomic<int> unclaimed = pipelines;
+  auto run = [&](int first, int worker) {
+    workers[worker].run(queries, first, unclaimed,
+                        by_worker.empty() ? nullptr : &by_worker[worker]);
   };
-  if (step.scoring.ranker) return run(0, units, 0);  // which may throw, and may need its own thread
-
-  const int length = std::min(kMostUnitsPerTask, divide_up(units, step.runtime.pool.size()));
-  step.runtime.pool.run(divide_up(units, length), [&](int task, int worker) {
-    run(task * length, std::min(length, units - task * length), worker);
-  });
+  step.scoring.ranker ? run(0, 0) : step.runtime.pool.run(pipelines, run);
 }
 
 }  // namespace headstart

@@ -22,4 +22,13 @@ using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));  // two to a l
 using LaneHalves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
 
+#if HEADSTART_LANES == 4
+// Too few lanes to be worth an instruction of their own. x86_256.h says what this does.
+ALWAYS_INLINE Ints pack(Ints x, uint32_t lanes) {
+  int32_t out[kLanes] = {};
+  for (int i = 0, found = 0; i < kLanes; ++i) out[found] = x[i], found += lanes >> i & 1;
+  return Ints{out[0], out[1], out[2], out[3]};
+}
+#endif
+
 }  // namespace headstart::HEADSTART_ISA

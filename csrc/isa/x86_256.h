@@ -22,6 +22,19 @@ ALWAYS_INLINE Ints sign_extend(LaneBytes b) {
 // Bit i is set if lane i is negative.
 ALWAYS_INLINE uint32_t sign_bits(Ints x) { return _mm256_movemask_ps((__m256)x); }
 
+// Moves the lanes whose bits are set to the front, in order.
+ALWAYS_INLINE Ints pack(Ints x, uint32_t lanes) {
+  static constexpr struct Orders {
+    uint64_t of[256] = {};
+    constexpr Orders() {
+      for (unsigned set = 1; set < 256; ++set)
+        of[set] = of[set & (set - 1)] << 8 | __builtin_ctz(set);
+    }
+  } kOrders;
+  const Ints order = sign_extend((LaneBytes)kOrders.of[lanes]);
+  return (Ints)_mm256_permutevar8x32_epi32((__m256i)x, (__m256i)order);
+}
+
 // Stores 32 lanes as bytes. Every lane must fit in a `Byte`.
 template <class Byte>
 ALWAYS_INLINE void store_bytes(Byte* out, const Ints* v) {

@@ -18,6 +18,9 @@ ALWAYS_INLINE Vec widen_fp16(LaneHalves h) { return _mm512_cvtph_ps((__m256i)h);
 ALWAYS_INLINE Bits zero_extend(LaneHalves h) { return (Bits)_mm512_cvtepu16_epi32((__m256i)h); }
 ALWAYS_INLINE Ints sign_extend(LaneBytes b) { return (Ints)_mm512_cvtepi8_epi32((__m128i)b); }
 ALWAYS_INLINE uint32_t sign_bits(Ints x) { return _mm512_movepi32_mask((__m512i)x); }
+ALWAYS_INLINE Ints pack(Ints x, uint32_t lanes) {
+  return (Ints)_mm512_maskz_compress_epi32(lanes, (__m512i)x);
+}
 
 template <class Byte>
 ALWAYS_INLINE void store_bytes(Byte* out, const Ints* v) {

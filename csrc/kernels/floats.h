@@ -61,7 +61,7 @@ struct FloatFormat {
   }
 
   template <int Rows, int Vecs>
-  static NEVER_INLINE void multiply(const Tile& tile) {
+  static NEVER_INLINE void multiply(const Tile& tile, Idle = {}) {
     const Tile t = tile;  // a copy, which stores cannot alias
     const Element* weights =
         reinterpret_cast<const Element*>(t.panels) + column_offset(t.column, t.depth, 1);
@@ -91,7 +91,7 @@ struct FloatFormat {
   // out[Rows][kTileColumns] += weights[Rows] x the first `count` values of a page, from `column`.
   template <int Rows>
   static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count,
-                               int column, int depth, float* out, size_t out_stride) {
+                               int column, int depth, float* out, size_t out_stride, Idle = {}) {
     const Element* first = reinterpret_cast<const Element*>(values) + column;
     auto load_values = [&](int k, int v) { return Type::widen(first + k * depth + v * kLanes); };
     accumulate<Rows, kTileVecs>(reinterpret_cast<const float*>(weights), kPageTokens, count,

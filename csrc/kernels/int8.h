@@ -14,10 +14,11 @@ struct Int8Format : Int8Storage {
   static constexpr auto encoded_bytes = Int8Products::encoded_bytes;
   static constexpr auto encode = Int8Products::encode;
 
-  template <int Rows, int Vecs>
-  static NEVER_INLINE void multiply(const Tile& tile) {
+  template <int Rows, int Vecs, class Fetch = Idle>
+  static NEVER_INLINE void multiply(const Tile& tile, Fetch&& fetcher = {}) {
     Ints sums[Rows][Vecs];
-    Int8Products::multiply(tile, tile.panels + column_offset(tile.column, tile.depth, 4), sums);
+    Int8Products::multiply(tile, tile.panels + column_offset(tile.column, tile.depth, 4), sums,
+                           fetcher);
     const Tile t = tile;  // a copy, which the stores below cannot alias
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       const float row_scale = load<Int8Products::Header>(t.rows + r * t.row_stride).scale;
@@ -48,11 +49,12 @@ struct Int8Format : Int8Storage {
     }
   }
 
-  template <int Rows>
+  template <int Rows, class Fetch = Idle>
   static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count,
-                               int column, int depth, float* out, size_t out_stride) {
+                               int column, int depth, float* out, size_t out_stride,
+                               Fetch&& fetcher = {}) {
     Ints sums[Rows][kTileVecs];
-    Int8Products::mix(weights, values + 4 * column, count, depth, sums);
+    Int8Products::mix(weights, values + 4 * column, count, depth, sums, fetcher);
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       const Vec scale = splat(weights[r].scale);
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) {

@@ -30,7 +30,7 @@ struct Int8Products {
   // sums = the tile's rows x its columns, which start at `weights`.
   template <int Rows, int Vecs>
   static ALWAYS_INLINE void multiply(const Tile& tile, const byte* weights,
-                                     Ints (&sums)[Rows][Vecs]) {
+                                     Ints (&sums)[Rows][Vecs], auto& fetcher) {
     constexpr uint32_t kMinus128 = kFirstOperandSigned ? 0x80808080 : 0;
     const size_t stride = tile.row_stride;
     const int depth = tile.depth;
@@ -42,6 +42,7 @@ struct Int8Products {
     for (int k = 0; k < depth; k += kGroup) {
       if (tile.ahead) tile.ahead->fetch(kGroup * Vecs * kLanes);
       ROLLED_FOR (int step = 0; step < kGroupSteps; ++step, rows += 4, weights += kStepBytes) {
+        if (step % kPageTiles == 0) fetcher.fetch();
         Bits w[Vecs];
         UNROLLED_FOR (int r = 0; r < Rows; ++r) {
           const Bits x = splat_word(rows + r * stride);
@@ -67,11 +68,12 @@ struct Int8Products {
   // sums = weights x the tile of value columns that starts at `values`.
   template <int Rows>
   static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values, int count,
-                                int depth, Ints (&sums)[Rows][kTileVecs]) {
+                                int depth, Ints (&sums)[Rows][kTileVecs], auto& fetcher) {
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) sums[r][v] = Ints{};
     }
     for (int token = 0; token < count; token += 4, values += 4 * depth) {
+      if (token / 4 % kPageTiles == 0) fetcher.fetch();
       Bits value[kTileVecs];
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {

@@ -64,7 +64,7 @@ struct Int8Products {
   // registers, so `opaque` keeps `sums` in memory, where it is touched once a group.
   template <int Rows, int Vecs>
   static ALWAYS_INLINE void multiply(const Tile& tile, const byte* weights,
-                                     Ints (&sums)[Rows][Vecs]) {
+                                     Ints (&sums)[Rows][Vecs], auto& fetcher) {
     const Group* groups[Rows];
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       groups[r] =
@@ -72,10 +72,10 @@ struct Int8Products {
     }
     const int depth = tile.depth;
     Lookahead* const ahead = tile.ahead;
-    multiply_group<true>(groups, weights, depth, ahead, *opaque(&sums));
+    multiply_group<true>(groups, weights, depth, ahead, *opaque(&sums), fetcher);
     for (int k = kGroup; k < depth; k += kGroup) {
       weights += kGroupSteps * kStepBytes;
-      multiply_group<false>(groups, weights, depth, ahead, *opaque(&sums));
+      multiply_group<false>(groups, weights, depth, ahead, *opaque(&sums), fetcher);
     }
   }
 
@@ -95,18 +95,21 @@ struct Int8Products {
   // sums = weights x the tile of value columns that starts at `values`.
   template <int Rows>
   static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values, int count,
-                                int depth, Ints (&sums)[Rows][kTileVecs]) {
-    mix_group<0>(weights, values, depth, *opaque(&sums));
-    if (count > kGroup) mix_group<kGroup>(weights, values + kGroup * depth, depth, *opaque(&sums));
+                                int depth, Ints (&sums)[Rows][kTileVecs], auto& fetcher) {
+    mix_group<0>(weights, values, depth, *opaque(&sums), fetcher);
+    if (count > kGroup)
+      mix_group<kGroup>(weights, values + kGroup * depth, depth, *opaque(&sums), fetcher);
   }
 
  private:
   template <bool First, int Rows, int Vecs>
   static ALWAYS_INLINE void multiply_group(const Group* (&groups)[Rows], const byte* weights,
-                                           int depth, Lookahead* ahead, Ints (&sums)[Rows][Vecs]) {
+                                           int depth, Lookahead* ahead, Ints (&sums)[Rows][Vecs],
+                                           auto& fetcher) {
     if (ahead) ahead->fetch(kGroup * Vecs * kLanes);
     Shorts halves[Rows][Vecs];
     UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step) {
+      if (step % kPageTiles == 0) fetcher.fetch();
       Bits w[Vecs];
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {
         const Bits x = splat_word(groups[r]->values + 4 * step);
@@ -125,9 +128,10 @@ struct Int8Products {
 
   template <int Token, int Rows>
   static ALWAYS_INLINE void mix_group(const QuantizedWeights* weights, const byte* values,
-                                      int depth, Ints (&sums)[Rows][kTileVecs]) {
+                                      int depth, Ints (&sums)[Rows][kTileVecs], auto& fetcher) {
     Shorts halves[Rows][kTileVecs] = {};
     UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step, values += 4 * depth) {
+      if (step % kPageTiles == 0) fetcher.fetch();
       Bits value[kTileVecs];
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {

@@ -23,7 +23,8 @@ struct Lookahead {
 static_assert(kStrip / kPanel == Lookahead::kStreams && kSegmentPages == Lookahead::kStreams);
 
 // The same for scattered memory, whose misses no hardware foresees. It works on a copy of the
-// errands, which can then stay in registers.
+// errands, which can then stay in registers. A core has about ten misses in flight and stalls at
+// the next, so only calls that are spread evenly through the arithmetic overlap with it.
 class Fetcher {
  public:
   ALWAYS_INLINE explicit Fetcher(Errands& errands) : owner_(errands), left_(errands) {}
@@ -41,6 +42,13 @@ class Fetcher {
 
  private:
   Errands &owner_, left_;
+};
+
+// Takes a Fetcher's place in a loop that runs no errands.
+struct Idle {
+  ALWAYS_INLINE Idle() = default;
+  ALWAYS_INLINE Idle(Fetcher&) {}
+  ALWAYS_INLINE void fetch() {}
 };
 
 // Rows from Format::encode times some columns of panels: out[Rows][Vecs * kLanes].

@@ -31,7 +31,7 @@ ALWAYS_INLINE float exponentiate(float* x, int count, float top, Errands& errand
       const Vec weights = Rough ? crude_exp2(load(x + k), top) : exp2(load(x + k) - top);
       sum += weights;
       store(x + k, weights);
-      if (k % (Rough ? kBlock : 16) == 0) fetcher.fetch();
+      if (k % 32 == 0) fetcher.fetch();
     }
     total += sum;
   }
@@ -59,32 +59,30 @@ inline int count_above(const int32_t* keys, int count, int32_t bound, Fetcher& f
       Ints& total = totals[i % 2];
       total = load<Ints>(keys + k + i * kLanes) > bound ? total + 1 : total;
     }
-    if (k & kBlock) fetcher.fetch();
+    if (k % (4 * kBlock) == 0) fetcher.fetch();
   }
   return sum_lanes(totals[0] + totals[1])[0];
 }
 
 // Counting is so much cheaper than moving that a search for the threshold beats a quickselect.
-inline void choose(int32_t* keys, int count, int wanted, int32_t* out, Errands& errands) {
+inline int32_t threshold(int32_t* keys, int count, int wanted, Errands& errands) {
   Fetcher fetcher(errands);
-  for (int k = count; k % kBlock; ++k) keys[k] = keys[0];
-  Ints lowest = load<Ints>(keys), highest = lowest;
-  for (int k = kLanes; k < count; k += kLanes) {
-    const Ints next = load<Ints>(keys + k);
-    lowest = next < lowest ? next : lowest, highest = next > highest ? next : highest;
+  Ints lowest = Ints{} + INT32_MAX, highest = Ints{} + INT32_MIN;
+  for (int k = 0; k < count; k += kLanes) {
+    const Ints next = load<Ints>(keys + k), below = (Ints)((Bits)next - 1);  // INT32_MIN wraps
+    lowest = below < lowest ? below : lowest, highest = next > highest ? next : highest;
   }
-  for (int k = count; k % kBlock; ++k) keys[k] = INT32_MIN;
 
   // At least `wanted` keys are above `low`, and fewer above `high`.
   int64_t low = INT32_MAX, high = INT32_MIN;
   for (int i = 0; i < kLanes; ++i) {
-    low = least(low, int64_t{lowest[i]} - 1), high = highest[i] > high ? highest[i] : high;
+    low = least(low, int64_t{lowest[i]}), high = highest[i] > high ? highest[i] : high;
   }
   auto log_odds = [=](int above) {
     const float odds = (above + 0.5f) / (count - above + 0.5f);
     return float(load<int32_t>(&odds) - 0x3f800000);
   };
-  int above_low = count, above_high = 0;
+  int above_low = count_above(keys, count, low, fetcher), above_high = 0;
   for (int round = 0; above_low > wanted && high - low > 1; ++round) {
     // Keys are logarithms, near enough to normal that their odds are a line. Halving bounds the
     // rounds.
@@ -99,15 +97,7 @@ inline void choose(int32_t* keys, int count, int wanted, int32_t* out, Errands& 
   for (int k = count - 1; above_low > wanted; --k) {
     if (keys[k] == high) keys[k] = INT32_MIN, --above_low;
   }
-
-  for (int k = 0; k < count; k += kBlock) {
-    uint64_t chosen = 0;
-    UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) {
-      chosen |= uint64_t{sign_bits(load<Ints>(keys + k + i * kLanes) > int32_t(low))} << i * kLanes;
-    }
-    for (; chosen; chosen &= chosen - 1) *out++ = k + __builtin_ctzll(chosen);
-    fetcher.fetch(), fetcher.fetch();
-  }
+  return low;
 }
 
 }  // namespace headstart::HEADSTART_ISA

@@ -5,15 +5,27 @@
 
 namespace headstart::HEADSTART_ISA {
 
-template <class Format>
-void score_page(const PageScores& s) {
-  for_row_tiles(0, s.rows, [&]<int Rows>(int row) {
+template <class Format, int MostRows, class Fetch>
+ALWAYS_INLINE void score_tiles(const PageScores& s, Fetch&& fetcher) {
+  for_row_tiles<MostRows>(0, s.rows, [&]<int Rows>(int row) {
     for (int key = 0; key < kPageTokens; key += kTileColumns) {
       Format::template multiply<Rows, kTileVecs>(
           {s.queries + row * s.query_stride, s.query_stride, s.panels, s.scales, key, s.depth,
-           s.out + row * s.out_stride + key, s.out_stride, nullptr});
+           s.out + row * s.out_stride + key, s.out_stride, nullptr},
+          static_cast<Fetch&&>(fetcher));
     }
   });
+}
+
+template <class Format>
+void score_page(const PageScores& s) {
+  score_tiles<Format, kTileRows>(s, Idle{});
+}
+
+template <class Format>
+void score_picked(const PageScores& s, Errands& errands) {
+  Fetcher fetcher(errands);
+  score_tiles<Format, kGroupRows>(s, fetcher);
 }
 
 // Transposes a square of words, by exchanging the off-diagonal blocks of each size.
@@ -55,7 +67,7 @@ void gather_keys(const byte* base, const ptrdiff_t* offsets, int depth, byte* pa
           store(step + 4 * column, square[i]);
         }
       }
-      UNROLLED_FOR (int i = 0; i < kLanes * kLanes / 32; ++i) fetcher.fetch();
+      UNROLLED_FOR (int i = 0; i < kLanes * kLanes / 64; ++i) fetcher.fetch();
     }
   }
 }
@@ -98,8 +110,9 @@ void gather_values(const byte* base, const ptrdiff_t* offsets, int depth, byte* 
 }
 
 template <class Format>
-void mix_page(const PageMix& m) {
-  for_row_tiles(0, m.rows, [&]<int Rows>(int row) {
+void mix_page(const PageMix& m, Errands& errands) {
+  Fetcher fetcher(errands);
+  for_row_tiles<kGroupRows>(0, m.rows, [&]<int Rows>(int row) {
     alignas(64) typename Format::PageWeights weights[Rows];
     float* first = m.weights + row * m.weight_stride;
     ROLLED_FOR (int r = 0; r < Rows; ++r) {
@@ -112,24 +125,31 @@ void mix_page(const PageMix& m) {
       Format::finish_weights(first + r * m.weight_stride, weights[r]);
     for (int column = 0; column < m.depth; column += kTileColumns) {
       Format::template mix<Rows>(weights, m.values, m.count, column, m.depth,
-                                 m.out + row * m.out_stride + column, m.out_stride);
+                                 m.out + row * m.out_stride + column, m.out_stride, fetcher);
     }
   });
 }
 
 inline void look_up(const Lookup& lookup, Errands& errands) {
+  using Offsets = ptrdiff_t __attribute__((vector_size(kLanes * sizeof(ptrdiff_t))));
   const Lookup l = lookup;  // a copy, which stores cannot alias
+  const Ints row_offsets = kLaneNumbers * l.row_bytes;
   Fetcher fetcher(errands);
-  for (int first = 0; first < l.count; first += 4) {
-    UNROLLED_FOR (int i = first; i < first + 4; ++i) {
-      const size_t token = unsigned(l.origin + l.tokens[i]), slot = token % kPageTokens;
-      const ptrdiff_t page = l.pages[token / kPageTokens];
-      l.offsets[i] = page + l.rows + slot * l.row_bytes;
-      if (!l.key_scales) continue;
-      const float* scales = reinterpret_cast<const float*>(l.base + page);
-      l.key_scales[i] = scales[slot], l.value_scales[i] = scales[kPageTokens + slot];
+  size_t found = 0;
+  for (int i = 0; i < l.page_count; ++i) {
+    const ptrdiff_t page = l.pages[i];
+    const int32_t* scales = reinterpret_cast<const int32_t*>(l.base + page);
+    UNROLLED_FOR (int slot = 0; slot < kPageTokens; slot += kLanes) {
+      const uint32_t picked = sign_bits(load<Ints>(l.keys + i * kPageTokens + slot) > l.threshold);
+      store(l.offsets + found, __builtin_convertvector(pack(row_offsets, picked), Offsets) +
+                                   (page + l.rows + slot * l.row_bytes));
+      if (l.key_scales) {
+        store(l.key_scales + found, pack(load<Ints>(scales + slot), picked));
+        store(l.value_scales + found, pack(load<Ints>(scales + kPageTokens + slot), picked));
+      }
+      found += __builtin_popcount(picked);
+      if (slot % 16 == 0) fetcher.fetch();
     }
-    fetcher.fetch();
   }
 }
 

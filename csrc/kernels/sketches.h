@@ -21,9 +21,6 @@ void store_sketch(const float* x, int dimensions, byte* plane, float* scales, in
   for (int k = 0; k < dimensions; ++k) out[k * kPageTokens] = Type::narrow(x[k] * factor);
 }
 
-// Few groups of query heads are larger, and every size costs time to compile.
-constexpr int kCombinedRows = 4;
-
 template <class Type, int Rows>
 NEVER_INLINE void combine_tile(const Combination& combination, int row, int column,
                                Errands& errands) {
@@ -54,7 +51,7 @@ NEVER_INLINE void combine_tile(const Combination& combination, int row, int colu
 
 template <class Type>
 void combine(const Combination& c, Errands& errands) {
-  for_row_tiles<kCombinedRows>(0, c.rows, [&]<int Rows>(int row) {
+  for_row_tiles<kGroupRows>(0, c.rows, [&]<int Rows>(int row) {
     for (int column = 0; column < c.columns; column += kTileColumns) {
       combine_tile<Type, Rows>(c, row, column, errands);
     }
@@ -82,11 +79,21 @@ inline void store_in_quads(const float* x, int dimensions, byte* plane, float* s
   }
 }
 
+// Scales a group so that no pair of products saturates, and their sum fits in int16.
+inline float query_factor(const float* x, int count) {
+  Vec total = splat(1e-25f);
+  for (int k = 0; k < count; k += kLanes) total += abs(keep_first(count - k, load(x + k)));
+  return least(factor_to(63, x, count), (32767 / 127 - kSketchGroup / 2) / sum_lanes(total)[0]);
+}
+
 #ifdef HEADSTART_SHORT_SUMS
 constexpr bool kFirstOperandSigned = false;
-ALWAYS_INLINE Ints dot4(Ints sum, Bits a, Bits b) {
-  return sum + widen_pairs(multiply_pairs(a, b), Shorts{} + 1);
-}
+using GroupSums = Shorts;
+ALWAYS_INLINE Shorts dot4(Shorts sum, Bits a, Bits b) { return sum + multiply_pairs(a, b); }
+ALWAYS_INLINE Ints whole_sums(Shorts sums) { return widen_pairs(sums, Shorts{} + 1); }
+#else
+using GroupSums = Ints;
+ALWAYS_INLINE Ints whole_sums(Ints sums) { return sums; }
 #endif
 
 // One group of dimensions, for one page after another. The queries stay in registers.
@@ -96,15 +103,14 @@ NEVER_INLINE void scan_group(const SketchScan& scan, int row, int first, Errands
   constexpr uint32_t kMinus128 = kFirstOperandSigned ? 0x80808080 : 0;
   const SketchScan s = scan;  // a copy, which stores cannot alias
   Bits queries[Rows][kSteps];
-  Ints starts[Rows];
+  GroupSums starts[Rows];
   float scales[Rows];
   UNROLLED_FOR (int r = 0; r < Rows; ++r) {
     const float* query = s.queries + (row + r) * s.query_stride + first;
-    // With 7 bits, no pair of products saturates.
-    const float factor = factor_to(63, query, least(kSketchGroup, s.dimensions - first));
+    const float factor = query_factor(query, least(kSketchGroup, s.dimensions - first));
     uint8_t group[kSketchGroup];
     quantize_sketch(query, s.dimensions - first, factor, 0, group);
-    scales[r] = 1 / factor, starts[r] = Ints{};
+    scales[r] = 1 / factor, starts[r] = GroupSums{};
     UNROLLED_FOR (int step = 0; step < kSteps; ++step) {
       queries[r][step] = splat_word(group + 4 * step);
       starts[r] = dot4(starts[r], Bits{} + (0x80808080 ^ kMinus128), queries[r][step]);
@@ -123,10 +129,10 @@ NEVER_INLINE void scan_group(const SketchScan& scan, int row, int first, Errands
       }
       const Vec key_scales = load(s.scales + s.pages[page] + at);
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-        Ints sum = starts[r];
+        GroupSums sum = starts[r];
         UNROLLED_FOR (int step = 0; step < kSteps; ++step)
           sum = dot4(sum, x[step], queries[r][step]);
-        const Vec score = to_float(sum) * (key_scales * scales[r]);
+        const Vec score = to_float(whole_sums(sum)) * (key_scales * scales[r]);
         store(out + r * s.out_stride, first ? score + load(out + r * s.out_stride) : score);
       }
       if (at % 64 == 0) fetcher.fetch();
@@ -135,7 +141,7 @@ NEVER_INLINE void scan_group(const SketchScan& scan, int row, int first, Errands
 }
 
 inline void scan_quads(const SketchScan& scan, Errands& errands) {
-  for_row_tiles<kCombinedRows>(0, scan.rows, [&]<int Rows>(int row) {
+  for_row_tiles<kGroupRows>(0, scan.rows, [&]<int Rows>(int row) {
     for (int first = 0; first < scan.dimensions; first += kSketchGroup) {
       scan_group<Rows>(scan, row, first, errands);
     }

@@ -11,7 +11,9 @@ namespace headstart::HEADSTART_ISA {
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2e = 1.44269504f;
 constexpr int kBlockVecs = kBlock / kLanes, kPageVecs = kPageTokens / kLanes;
-constexpr int kTileColumns = kTileVecs * kLanes;
+constexpr int kTileColumns = kTileVecs * kLanes, kPageTiles = kPageTokens / kTileColumns;
+// Few groups of query heads are larger, and every size of tile costs time to compile.
+constexpr int kGroupRows = 4;
 
 template <class T = Vec>
 ALWAYS_INLINE T load(const void* from) {

@@ -160,8 +160,7 @@ void test_choose(const Subject& subject) {
       best.resize(1 + random() % count);
       std::ranges::sort(best);
       std::vector<int32_t> chosen(best.size());
-      Errands none;
-      kernels_for(subject.isa).choose(keys.data(), count, best.size(), chosen.data(), none);
+      choose_largest(kernels_for(subject.isa), keys.data(), count, best.size(), chosen.data());
       expect(chosen == best, "the largest keys were not chosen");
     }
   }
