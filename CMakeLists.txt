@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(headstart LANGUAGES CXX)
 
-option(HEADSTART_KERNEL_TESTS "Build the kernel tests instead of the Python module" OFF)
+option(HEADSTART_KERNEL_TESTS "Build the kernel tests" OFF)
 set(HEADSTART_EMULATED "" CACHE STRING
     "For the kernel tests: all the x86 instruction sets that this processor lacks, to run on SIMDe")
 
@@ -64,7 +64,9 @@ if(HEADSTART_KERNEL_TESTS)
   add_executable(kernel_tests ${test_sources})
   target_link_libraries(kernel_tests PRIVATE core)
   set_target_properties(kernel_tests PROPERTIES UNITY_BUILD ON)
-else()
+endif()
+
+if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOSTRIP NB_SUPPRESS_WARNINGS csrc/bindings.cpp)

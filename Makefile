@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip install --no-compile
 
 # The test tools are installed without bytecode, so that only what is imported gets compiled: once.
 unexport PYTHONDONTWRITEBYTECODE
@@ -8,15 +9,20 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test bench lint format build kernel-tests
+.PHONY: serve test gpu bench lint format build kernel-tests
 
 serve: build
 	$(BIN)/headstart serve $(MODEL) $(ARGS)
 
 test:
 	$(MAKE) --jobs 2 .venv/.test-tools kernel-tests
-	$(MAKE) build
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# With any Python that has Headstart, a CUDA build of torch, and pytest. It needs no network.
+gpu:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
+	$(PYTHON) -m pytest --noconftest tests/gpu/*.py
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
 
 bench: .venv/.test-tools build
 	$(BIN)/python benchmarks/compare.py $(MODEL) $(ARGS)
@@ -42,14 +48,20 @@ $(BIN)/python:
 	$(BIN)/pip install --editable .
 	touch $@
 
-.venv/.test-tools: pyproject.toml | $(BIN)/cmake
-	$(BIN)/pip install --no-compile --editable '.[test]'
-	touch $@ .venv/.built
+$(BIN)/uv: | $(BIN)/python
+	$(PIP) uv
 
-$(BIN)/cmake: | $(BIN)/python
-	$(BIN)/pip install --no-compile cmake ninja
+# uv takes a quarter of pip's time. But pip fetches torch, as its settings may name a CPU build.
+.venv/.test-tools: pyproject.toml | $(BIN)/uv
+	$(PIP) --no-deps $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python --requirements pyproject.toml --extra test
+	touch $@
 
-# At a low priority, so that it takes only the time that pip leaves.
+$(BIN)/cmake: | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python cmake ninja nanobind scikit-build-core
+
+# The module and the release build of the kernel tests share their objects.
 kernel-tests: | $(BIN)/cmake
 	tests/native/install-emulators.sh
-	PATH="$(CURDIR)/$(BIN):$$PATH" nice $(BIN)/python tests/native/builds.py
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python tests/native/builds.py
+	touch .venv/.built

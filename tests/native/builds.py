@@ -1,11 +1,12 @@
 """The builds of the kernel tests. Run as a script, it makes those that it has the tools for.
 
-`make test` does that beside pip, which leaves a core idle for minutes.
+`make test` does that while the test tools are being installed.
 """
 
 import platform
 import shutil
 import subprocess
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -22,15 +23,13 @@ LACKING = X86_ISAS - set(Path("/proc/cpuinfo").read_text().split()) if ON_X86 el
 EMULATED = LACKING if SIMDE.exists() else set()
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-RELEASE = "-DCMAKE_BUILD_TYPE=Release"
 BUILDS = {
-    "release": [RELEASE],
     "sanitized": [
         f"-DCMAKE_CXX_FLAGS=-Og {SANITIZERS}",
         f"-DHEADSTART_EMULATED={';'.join(sorted(EMULATED))}",
     ],
     "arm": [
-        RELEASE,
+        "-DCMAKE_BUILD_TYPE=Release",
         "-DCMAKE_SYSTEM_NAME=Linux",
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}",
@@ -45,15 +44,33 @@ def run(*command):
     return done.stdout
 
 
+def install():
+    """The module, and from the same objects the release build."""
+    settings = "build-dir=build/release", "cmake.define.HEADSTART_KERNEL_TESTS=ON"
+    flags = "--no-build-isolation", "--no-deps", *(f"--config-settings={each}" for each in settings)
+    run(sys.executable, "-m", "pip", "install", *flags, "--editable", ROOT)
+
+
 @cache
 def build(name):
     folder = ROOT / "build" / name
-    run("cmake", "-S", ROOT, "-B", folder, "-GNinja", "-DHEADSTART_KERNEL_TESTS=ON", *BUILDS[name])
+    if name != "release":
+        run(
+            "cmake",
+            "-S",
+            ROOT,
+            "-B",
+            folder,
+            "-GNinja",
+            "-DHEADSTART_KERNEL_TESTS=ON",
+            *BUILDS[name],
+        )
     run("cmake", "--build", folder)
     return folder / "kernel_tests"
 
 
 if __name__ == "__main__":
+    install()
     for name in BUILDS:
         if name != "arm" or shutil.which(ARM_COMPILER):
             with suppress(AssertionError):  # the tests will try again, and report it
