@@ -3,10 +3,12 @@
 import statistics
 import tempfile
 from argparse import Namespace
+from pathlib import Path
 
 import common
 
 from headstart.measure import evaluation, plots, tables, throughput
+from headstart.measure.calibration import run_calibration
 from headstart.measure.local import LocalEngine
 from headstart.measure.quality import Judge, haystacks
 from headstart.measure.texts import Text
@@ -61,12 +63,34 @@ def loki(arguments: Namespace) -> None:
     rows += [
         [f"- {name}", "", f"{time * 1e3:.1f}", ""] for name, time in sides[1]["stages"].items()
     ]
-    before, after = (
-        evaluation.evaluate(model, each, trial(arguments, 0, None))["perplexity"]
-        for each in (throughput.dense_twin(settings), settings)
-    )
-    rows.append(["perplexity", f"{before:.2f}", f"{after:.2f}", f"{after / before - 1:+.1%}"])
     common.publish(f"loki {short_name(arguments)}", arguments, ["", "Dense", "Loki", ""], *rows)
+
+
+def calibrations(arguments: Namespace) -> None:
+    """Loki's perplexity, by the text that it was calibrated on."""
+    model, dense = arguments.model, Settings(threads=arguments.threads)
+    prompts = (engine := LocalEngine(model, dense)).intake.prompts
+    tokens = Text(arguments.text).tokens(prompts, least=SCORED_TOKENS, most=SCORED_TOKENS)
+    windows = [tokens[start : start + WINDOW] for start in range(0, SCORED_TOKENS, WINDOW)]
+    with tempfile.TemporaryFile() as scratch, tempfile.TemporaryDirectory() as folder:
+        judge, path = Judge(engine, windows, 1, scratch), Path(folder) / "calibration.npz"
+        run_calibration(model, dense, Text(arguments.calibration_text), 8192, False, path)
+        loki = {"threads": arguments.threads, "attention": "loki"}
+        engines = (LocalEngine(model, Settings(**loki, calibration=each)) for each in (path, None))
+        figures = [judge.quality(each).perplexity for each in engines]
+    common.publish(
+        f"calibrations {short_name(arguments)}",
+        arguments,
+        [
+            "Dense",
+            f"Loki, calibrated on {arguments.calibration_text.name}",
+            "Loki, calibrated by itself",
+        ],
+        [
+            f"{judge.perplexity:.2f}",
+            *(f"{x:.2f} ({x / judge.perplexity - 1:+.1%})" for x in figures),
+        ],
+    )
 
 
 def prefill(arguments: Namespace) -> None:
@@ -104,14 +128,15 @@ def prefill(arguments: Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (methods, loki, prefill)}
+    parts = {part.__name__: part for part in (methods, loki, calibrations, prefill)}
     parser = common.parser(__doc__)
     parser.add_argument("--part", choices=parts, required=True)
     parser.add_argument("--pass-keys", type=int, default=5)
+    parser.add_argument("--calibration-text", type=Path, help="other than the text that is scored")
     parser.set_defaults(rounds=1)
     arguments = parser.parse_args()
-    if not arguments.text:
-        parser.error("Perplexity needs --text.")
+    if not arguments.text or (arguments.part == "calibrations" and not arguments.calibration_text):
+        parser.error("Perplexity needs --text, and calibrations --calibration-text too.")
     parts[arguments.part](arguments)
 
 

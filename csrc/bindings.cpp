@@ -167,6 +167,19 @@ void bind_plan(nb::module_& m) {
             });
           },
           "buffers"_a, "observe"_a)
+      .def(
+          "add_all_reduce",
+          [](Plan& self, int x, nb::callable sum) {
+            self.add_all_reduce(x, [sum = shared(sum)](const Rows& rows) {
+              const nb::gil_scoped_acquire gil;
+              // A copy, which a collective that has been given up on may go on writing to.
+              const nb::object terms = to_numpy(rows);
+              (*sum)(terms);
+              const auto sums = nb::cast<Array<const float, 2>>(terms);
+              for (int i = 0; i < rows.count; ++i) std::copy_n(&sums(i, 0), rows.width, rows[i]);
+            });
+          },
+          "x"_a, "sum"_a)
       .def("add_keep_outputs", &Plan::add_keep_outputs, "x"_a, "out"_a)
       .def("set_head", &Plan::set_head, "matrix"_a, "x"_a, "norm"_a.none(), nb::keep_alive<1, 2>())
       .def("step",

@@ -120,6 +120,12 @@ void Plan::add_observer(std::vector<int> buffers,
   });
 }
 
+void Plan::add_all_reduce(int x, std::function<void(const Rows&)> sum) {
+  add("all-reduce", [=, this](const Batch&) {
+    if (rows(x).count > 0) sum(rows(x));
+  });
+}
+
 void Plan::add_keep_outputs(int x, int out) {
   add("embed", [=, this](const Batch& batch) {
     const Rows& all = rows(x);

@@ -36,6 +36,7 @@ class Plan {
   // Shows these buffers to `observe`, which must not keep them.
   void add_observer(std::vector<int> buffers,
                     std::function<void(const std::vector<Rows>&)> observe);
+  void add_all_reduce(int x, std::function<void(const Rows&)> sum);
   void add_keep_outputs(int x, int out);
   void set_head(const Matrix& matrix, int x, const std::optional<NormWeights>& norm);
 

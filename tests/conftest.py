@@ -15,6 +15,7 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 torch.set_num_threads(1)  # its idle threads would spin on the other test process's core
 
 
@@ -24,7 +25,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_calibrations(tmp_path_factory):
+def own_cache_folder(tmp_path_factory):
     """Not the user's. The hub's cache follows the same variable, and is to stay where it is."""
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

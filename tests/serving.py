@@ -60,7 +60,7 @@ def launched(
         finally:
             process.terminate()
             process.wait(60)
-        assert ("Traceback" in read_log()) == expect_traceback, read_log()
+        assert expect_traceback in (None, "Traceback" in read_log()), read_log()
 
 
 def wait_until(condition):
@@ -68,6 +68,18 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def children(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for each in lists for child in each.read_text().split()]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
 
 
 def complete(server, prompt="An object", **options):

@@ -48,7 +48,7 @@ def read(budget, length, prices, streams=1):
 @pytest.mark.parametrize("max_stall", [0.05, 0.2])
 @pytest.mark.parametrize("weight_bytes", [135e6, 10e9])  # a good first guess, and a bad one
 def test_steps_fill_the_bound_wherever_they_are_in_a_prompt(max_stall, weight_bytes):
-    budget = TimedBudget(max_stall, weight_bytes)
+    budget = TimedBudget(max_stall, weight_bytes, 512)
     for _ in range(2):
         steps = read(budget, 5000, SMALL)
         assert max(seconds for seconds, _ in steps) < max_stall * 1.05
@@ -58,27 +58,27 @@ def test_steps_fill_the_bound_wherever_they_are_in_a_prompt(max_stall, weight_by
 
 @pytest.mark.parametrize(("prices", "streams"), [(LARGE, 1), (SMALL, 250)])
 def test_prompts_keep_a_share_when_decoding_alone_is_too_slow(prices, streams):
-    steps = read(TimedBudget(0.2, 135e6), 1000, prices, streams)
+    steps = read(TimedBudget(0.2, 135e6, 512), 1000, prices, streams)
     decoding = seconds_for([Chunk(prompt(100), 99, 100)] * streams, prices)
     assert decoding > 0.2
     assert 0.25 < 1 - decoding * len(steps) / sum(seconds for seconds, _ in steps) < 0.4
 
 
 def test_with_no_stream_steps_are_large_but_let_arrivals_in():
-    steps = read(TimedBudget(0.2, 135e6), 8000, SMALL, streams=0)
+    steps = read(TimedBudget(0.2, 135e6, 512), 8000, SMALL, streams=0)
     assert max(count for _, count in steps) == 512
     assert 0.4 < min(seconds for seconds, _ in steps[3:-1]) < max(steps)[0] < 0.6
-    assert max(read(TimedBudget(0.2, 13e9), 1000, LARGE, streams=0))[0] < 3.5
+    assert max(read(TimedBudget(0.2, 13e9, 512), 1000, LARGE, streams=0))[0] < 3.5
 
 
 def test_a_first_token_does_not_wait_for_a_whole_chunk_of_another_prompt():
-    alone, behind = (TimedBudget(0.2, 135e6).allow([], background=False) for _ in range(2))
+    alone, behind = (TimedBudget(0.2, 135e6, 512).allow([], background=False) for _ in range(2))
     assert behind.grant(prompt(50)) == 50
     assert 0 < behind.grant(prompt(3000)) < alone.grant(prompt(3000)) / 3
 
 
 def test_reading_from_disk_spends_the_same_time(clock):
-    allowance = TimedBudget(0.2, 135e6).allow([Chunk(prompt(9), 8, 9)], background=False)
+    allowance = TimedBudget(0.2, 135e6, 512).allow([Chunk(prompt(9), 8, 9)], background=False)
     clock.now = 0.1
     assert allowance.has_time()
     assert allowance.has_time()

@@ -317,7 +317,8 @@ def test_a_script_exits_cleanly_in_mid_stream_and_never_imports_torch(tiny):
         "import sys, headstart\n"
         "pieces = headstart.LLM(sys.argv[1]).stream('a', ignore_eos=True)\n"
         "next(pieces)\n"
-        "print(sorted({'torch', 'transformers', 'fastapi', 'llguidance'} & set(sys.modules)))"
+        "print(sorted({'torch', 'jax', 'ray', 'transformers', 'fastapi', 'llguidance'}"
+        " & set(sys.modules)))"
     )
     done = subprocess.run([sys.executable, "-c", script, tiny], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")

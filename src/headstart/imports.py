@@ -1,10 +1,26 @@
-"""Code that the operator names as `module:object`."""
+"""Code that may be absent: the extras, and what the operator names as `module:object`."""
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 
 from headstart.errors import SettingsError
+
+_EXTRAS = {"torch": "torch", "jax": "xla", "ray": "ray"}
+
+
+def install_command(module: str) -> str:
+    return f"pip install '.[{_EXTRAS[module]}]' in Headstart's folder"
+
+
+def is_installed(module: str) -> bool:
+    return find_spec(module) is not None
+
+
+def require(module: str, purpose: str) -> None:
+    if not is_installed(module):
+        raise SettingsError(f"{purpose} needs {module}. Run: {install_command(module)}")
 
 
 def import_object(spec: str, setting: str) -> object:

@@ -11,13 +11,14 @@ import numpy as np
 from pydantic import BaseModel
 
 from headstart.cache.addresses import Tenant
+from headstart.cluster.starting import start_runner
 from headstart.deployment.opening import open_deployment
 from headstart.engine.completion import Completion
 from headstart.engine.prompts import Prompt, as_conversation
 from headstart.engine.read_ahead import read_ahead
 from headstart.engine.readings import Continuation, LogitsReading, scoring
 from headstart.engine.request import Request
-from headstart.engine.runner import OnProgress, Runner
+from headstart.engine.runner import OnProgress
 from headstart.errors import RequestError
 from headstart.sampling.params import Logits, SamplingOptions, SamplingParams
 from headstart.settings import Settings, SettingsOptions
@@ -50,7 +51,7 @@ class _Loaded:
         """
         given = Settings.resolve(**settings)
         with open_deployment(os.fspath(model)) as deployment:
-            self._runner = Runner(deployment.source, deployment.settings(given))
+            self._runner = start_runner(deployment, given)
 
     @property
     def context(self) -> int:
@@ -159,7 +160,7 @@ class LLM(_Loaded):
     ) -> Logits:
         """Raw logits [positions, token_ids], by default all. Position i predicts token i + 1."""
         reading = LogitsReading(
-            self._runner.prompts, prompt, _tenant(cache_salt), positions, token_ids
+            self._runner.intake, prompt, _tenant(cache_salt), positions, token_ids
         )
         self._runner.complete(reading.start())
         return reading.logits
@@ -256,7 +257,7 @@ class AsyncLLM(_Loaded):
     ) -> Logits:
         """Raw logits [positions, token_ids], by default all. Position i predicts token i + 1."""
         make = partial(
-            LogitsReading, self._runner.prompts, prompt, _tenant(cache_salt), positions, token_ids
+            LogitsReading, self._runner.intake, prompt, _tenant(cache_salt), positions, token_ids
         )
         reading = await self._runner.prepare(make)
         await self._runner.complete_async(reading.start())

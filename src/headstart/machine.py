@@ -5,6 +5,38 @@ import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+_GOOGLE, _TPUS = "0x1ae0", {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+
+
+class Place(NamedTuple):
+    """Of one process, among those that a model is split over."""
+
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0  # on its own host
+    local_ranks: int = 1
+
+
+def torchrun() -> Place | None:
+    """This process's place, if torchrun started it beside others."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+        return None
+    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+    return Place(*(int(os.environ[name]) for name in names))
+
+
+def accelerator(root: Path = Path("/")) -> str | None:
+    """The kind that has a driver here, found without the seconds that its library takes to load."""
+    if any(os.path.exists(root / "dev" / name) for name in ("nvidiactl", "dxg")):  # dxg: in WSL
+        return "NVIDIA GPU"
+    if any(root.glob("dev/neuron[0-9]*")):
+        return "Neuron device"
+    for device in root.glob("sys/bus/pci/devices/*"):
+        if _read(device / "vendor") == _GOOGLE and _read(device / "device") in _TPUS:
+            return "TPU"
+    return None
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -38,6 +70,11 @@ def usable_memory(root: Path = Path("/")) -> int:
         if limit.isdigit():
             limits.append(int(limit))
     return min(limits)
+
+
+def cache_folder() -> Path:
+    """For what can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "headstart"
 
 
 def processor_name() -> str:

@@ -26,7 +26,11 @@ logger = logging.getLogger(__name__)
 
 Dtype = Literal["int8", "bf16", "fp16", "fp32"]
 
+BackendName = Literal["cpu", "torch", "xla"]
+
 Method = Literal["dense", "loki", "topk", "h2o", "sparq"]
+
+ALL_DEVICES = 1024  # the most for tensor_parallel. From a file, it means as many as there are
 
 _PREFIX = "HEADSTART_"
 _SERVER_VARIABLES = ("HEADSTART_HOST", "HEADSTART_PORT", "HEADSTART_MODEL", "HEADSTART_HANDLER")
@@ -56,6 +60,10 @@ class SettingsOptions(TypedDict, total=False):
     calibration: str | os.PathLike[str] | None
     sparse_prefill: bool | None
     prefill_coverage: float | None
+    backend: BackendName | None
+    tensor_parallel: int | None
+    replicas: int | None
+    ray_address: str | None
 
 
 class Given(NamedTuple):
@@ -113,6 +121,10 @@ class Settings(BaseModel):
     calibration: _Path | None = None
     sparse_prefill: bool = False
     prefill_coverage: Annotated[float, Field(gt=0, le=1)] = 0.95
+    backend: BackendName | None = None
+    tensor_parallel: Annotated[int, Field(gt=0, le=ALL_DEVICES)] = 1
+    replicas: Annotated[int, Field(gt=0, le=1024)] = 1
+    ray_address: Annotated[str, Field(min_length=1)] | None = None
     isa: str | None = None
     reference_kernels: bool = False
 
@@ -140,6 +152,9 @@ class Settings(BaseModel):
 
     def with_given(self, name: str, given: Given) -> Self:
         return self._from({**self.given, name: given})
+
+    def without(self, name: str) -> Self:
+        return self._from({key: each for key, each in self.given.items() if key != name})
 
     @property
     def caches_prefixes(self) -> bool:

@@ -1,14 +1,42 @@
-"""What the engine needs of a backend."""
+"""What a backend is made from, and what the engine needs of it."""
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headstart import machine
+from headstart.errors import ModelError
 from headstart.model.attention import Policy
+from headstart.model.calibration import KeyStatistics
+from headstart.model.rankers import Floats
+from headstart.model.weights import Model
+from headstart.settings import Settings
 
 Ints = NDArray[np.int32]
 PageBytes = NDArray[np.uint8]
+
+PAGE_TOKENS = 64
+MOST_DRAFT_ROWS = 12  # of a stream and its guesses. A longer chunk is computed as a prompt is
+
+
+class Job(NamedTuple):
+    """All that a backend is made from, but for the weights."""
+
+    settings: Settings
+    context: int
+    taken: int = 0  # the memory that other models hold
+    bases: Floats | None = None  # Loki's
+    observes_keys: bool = False  # for a calibration
+    after_rope: bool = False
+    place: machine.Place = machine.Place()
+    all_reduce: Callable[[Any], None] | None = None  # sums an array over the ranks, in place
+
+    @property
+    def threads(self) -> int:
+        return max(1, (self.settings.threads or machine.usable_cores()) // self.place.local_ranks)
 
 
 class Batch(NamedTuple):
@@ -24,26 +52,95 @@ class Batch(NamedTuple):
     output_rows: Ints  # ascending: the rows whose logits will be asked for
     prompt_lengths: Ints  # for each sequence, the first position that is decoded rather than read
 
+    def for_each_token(self, by_sequence: Ints) -> Ints:
+        return by_sequence.repeat(np.diff(self.row_starts))
 
-class Backend(Protocol):
-    page_tokens: int
+
+class Ceilings(NamedTuple):
+    """The most that the hardware does in a second."""
+
+    operations: float
+    bytes_read: float
+
+
+class Backend(ABC):
+    page_tokens = PAGE_TOKENS
+    step_tokens = 512  # a longer step gains nothing, and its activations leave the cache
+    pads = False  # if so, a chunk that ends on a whole page wastes least
+
     pages: int
+    page_bytes: int
+    weight_bytes: int
     policy: Policy
+    processor: str
+    kernels: str
 
+    def __init__(self, model: Model, job: Job) -> None:
+        settings = job.settings
+        self.name, self.ranks = settings.backend or "cpu", settings.tensor_parallel
+        self.dtype, self.kv_dtype = settings.dtype, settings.kv_dtype or settings.dtype
+        self.threads = job.threads
+        self._keys = KeyStatistics(model.config, job.after_rope) if job.observes_keys else None
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self.weight_bytes + self.pages * self.page_bytes
+
+    @abstractmethod
     def step(self, batch: Batch) -> None:
         """Store the batch's K and V, and keep the hidden states of its output rows.
 
         Where the policy evicts, a sequence past its prompt is then cut to what the policy keeps.
         """
 
-    def head(self, first: int, count: int) -> NDArray[np.float32]:
+    @abstractmethod
+    def head(self, first: int, count: int) -> Floats:
         """Logits [count, vocabulary] for a slice of the last step's output rows."""
 
+    @abstractmethod
     def copy_page(self, source: int, target: int) -> None:
         """Copy one page's K and V, in every layer, over another's."""
 
+    @abstractmethod
     def export_page(self, page: int) -> PageBytes:
         """A copy of a page, which any backend with the same numerics can import."""
 
+    @abstractmethod
     def import_page(self, page: int, content: PageBytes) -> None:
         """Between steps, and from several threads at once."""
+
+    @abstractmethod
+    def numerics(self) -> bytes:
+        """Names everything that decides what a page holds. Reads every weight."""
+
+    @abstractmethod
+    def measure_ceilings(self) -> Ceilings: ...
+
+    def warm_up(self) -> None:
+        """Do now what a first request would wait for. All the ranks do so together."""
+
+    def map_pages(self, count: int) -> None:
+        """Have the system provide the memory of the first pages, while they are still empty."""
+
+    def watch(self, on_failure: Callable[[str], None]) -> None:
+        """Have this called, on any thread, with the reason why no further step can succeed."""
+
+    def key_moments(self) -> NDArray[np.float64]:
+        assert self._keys, "the job observes no keys"
+        return self._keys.moments
+
+    def take_profile(self) -> dict[str, float]:
+        """Seconds spent in each kind of op since the last call."""
+        return {}
+
+    def take_stages(self) -> dict[str, float]:
+        """Likewise within sparse attention. The first call starts this."""
+        return {}
+
+
+def not_finite(tensor: str, dtype: str | None = None) -> ModelError:
+    narrowed = " (in fp16, from 65,520 up)" * (dtype == "fp16")
+    return ModelError(
+        f"The tensor {tensor} holds NaN or infinity{narrowed}. "
+        "Download or export the checkpoint again."
+    )

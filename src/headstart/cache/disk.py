@@ -8,14 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, Queue
 
+from headstart import machine
 from headstart.backends.base import PageBytes
 from headstart.cache.addresses import Address
 from headstart.cache.folder import Folder
 
 logger = logging.getLogger(__name__)
 
-# Pages that a slow disk has no time for are not kept, rather than fill the memory.
-_MOST_BACKLOG_BYTES = 256 * 2**20
+# Pages that a slow disk has no time for are not kept, rather than fill the memory. An accelerator
+# computes a long prompt in one step, so more may wait if the pages are large and memory allows.
+_MOST_BACKLOG_BYTES, _PAGES_OF_A_STEP, _MOST_SHARE_OF_MEMORY = 256 * 2**20, 64, 1 / 16
 _SECONDS_AFTER_FAILURE = 5.0
 _SECONDS_BETWEEN_SCANS = 0.5
 _SCANNING_SHARE = 0.02  # of the time, however many files there are
@@ -29,6 +31,9 @@ class DiskTier:
         self._reading = ThreadPoolExecutor(readers, "headstart-disk-reader")
         self._jobs: Queue[tuple[Address, PageBytes | None] | None] = Queue()  # None: stop
         self._unwritten: set[Address] = set()
+        step_bytes = _PAGES_OF_A_STEP * folder.page_bytes
+        allowed = min(step_bytes, _MOST_SHARE_OF_MEMORY * machine.usable_memory())
+        self._most_backlog = max(_MOST_BACKLOG_BYTES, allowed)
         self._failed_at: float | None = None
         self._writer = threading.Thread(target=self._run, name="headstart-disk-writer", daemon=True)
         self._writer.start()
@@ -70,7 +75,7 @@ class DiskTier:
     def _has_room(self) -> bool:
         if self._failed_at and time.monotonic() - self._failed_at < _SECONDS_AFTER_FAILURE:
             return False
-        return len(self._unwritten) * self._folder.page_bytes < _MOST_BACKLOG_BYTES
+        return len(self._unwritten) * self._folder.page_bytes < self._most_backlog
 
     def _run(self) -> None:
         next_scan = time.monotonic() + _SECONDS_BETWEEN_SCANS

@@ -121,6 +121,10 @@ class StoredTensor:
         return self.reordered(np.add.outer(np.arange(0, self.shape[0], head_size), head).ravel())
 
 
+def zeros(name: str, *shape: int) -> StoredTensor:
+    return StoredTensor(name, "fp16", shape, np.broadcast_to(np.float16(0), shape).__getitem__)
+
+
 class Piece(NamedTuple):
     corner: Shape  # where it starts in the whole
     tensor: StoredTensor

@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from headstart import machine
 from headstart.cli.bench import bench
 from headstart.cli.calibrate import calibrate
 from headstart.cli.chat import chat
@@ -38,6 +39,12 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("headstart").setLevel(logging.INFO)
     try:
+        if launch := machine.torchrun():
+            if launch.rank:
+                from headstart.backends.split.follower import follow_under_torchrun
+
+                follow_under_torchrun(launch)
+            os.environ.setdefault("HEADSTART_TENSOR_PARALLEL", str(launch.ranks))
         app(prog_name="headstart")
     except HeadstartError as error:
         sys.exit(f"Error: {error}")

@@ -11,7 +11,15 @@ _THROUGHPUT = "Dense beside sparse attention"
 
 
 @options.with_settings(
-    only=("dtype", "kv_dtype", "threads", "context", "kv_tokens", *options.SPARSE)
+    only=(
+        *options.HARDWARE,
+        "dtype",
+        "kv_dtype",
+        "threads",
+        "context",
+        "kv_tokens",
+        *options.SPARSE,
+    )
 )
 def bench(
     model: options.Model,
@@ -57,14 +65,16 @@ def bench(
     from headstart.settings import Given, Settings
 
     given, lengths = Settings.resolve(**settings), _numbers(prompt_tokens, "--prompt-tokens")
-    given = given.with_given("reference_kernels", Given(kernels == "reference", "--kernels"))
+    given = given.with_given(
+        "reference_kernels", Given(kernels == "reference", "reference_kernels", firm=True)
+    )
     if text:
         if plot or len(lengths or ()) > 1:
             raise BadParameter(
                 "This benchmark has one prompt length, and no plot.", param_hint="--text"
             )
         load = throughput.Load(batch, lengths[0] if lengths else 1988, new_tokens or 32, seed)
-        given = given.over({"attention": Given("loki", "--text")})
+        given = given.over({"attention": Given("loki", "the attention of --text", firm=True)})
         measure = partial(
             throughput.run_throughput, model, given, Text(text), load, warm_ups, repeats
         )

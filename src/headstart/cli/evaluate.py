@@ -8,7 +8,7 @@ from headstart.cli import options
 from headstart.cli.reports import report_on
 
 
-@options.with_settings()
+@options.with_settings(only=options.ONE_ENGINE)
 def evaluate(
     model: options.Model,
     text: Annotated[Path, Option(help="The text to score.")],

@@ -15,7 +15,7 @@ _MEMORY = {
 }
 
 
-@options.with_settings()
+@options.with_settings(only=[name for name in options.ONE_ENGINE if name not in options.HARDWARE])
 def info(
     model: options.Model,
     as_json: Annotated[bool, Option("--json", help="Print JSON rather than tables.")] = False,

@@ -19,7 +19,11 @@ _Dtype = Literal["int8", "bf16", "fp16", "fp32"]
 
 # For each flag: its type, its help, and what its absence means.
 _SETTINGS = {
-    "dtype": (_Dtype, "How weights are stored.", "int8"),
+    "backend": (Literal["cpu", "torch", "xla"], "What runs the model.", "by the hardware"),
+    "tensor_parallel": (int, "Split the model over so many devices or processes.", "1"),
+    "replicas": (int, "Run so many copies on Ray, routed by prefix.", "1"),
+    "ray_address": (str, "An existing Ray cluster for the replicas.", "a local one"),
+    "dtype": (_Dtype, "How weights are stored.", "int8, or 16 bits on an accelerator"),
     "kv_dtype": (_Dtype, "How keys and values are stored.", "--dtype"),
     "threads": (int, "Threads to compute on.", "usable cores"),
     "context": (int, "The most tokens in a prompt and answer.", "the model's"),
@@ -42,6 +46,8 @@ _SETTINGS = {
     "prefill_coverage": (float, "The share of attention that --sparse-prefill keeps.", "0.95"),
 }
 SPARSE = tuple(_SETTINGS)[tuple(_SETTINGS).index("attention") :]
+HARDWARE = "backend", "tensor_parallel"
+ONE_ENGINE = tuple(name for name in _SETTINGS if name not in ("replicas", "ray_address"))
 _SAMPLING = {
     "temperature": (float, "0 takes the likeliest token.", "the model's"),
     "top_k": (int, "Draw from the K likeliest tokens.", "the model's"),

@@ -1,14 +1,11 @@
 """A model as its owners deployed it."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from headstart.checkpoint.base import Source
 from headstart.settings import Given, Settings
-
-logger = logging.getLogger(__name__)
 
 Protocol = Literal["TorchServe", "DJL"]
 HandlerName = Literal[
@@ -73,12 +70,10 @@ class Deployment:
     capacity: Capacity = Capacity()
     configured: Mapping[str, Given] = field(default_factory=dict)  # settings, from its files
     archiver_version: str | None = None
+    unpacked_from: str | None = None  # what to open again, if `source` lies in a temporary folder
 
     def settings(self, given: Settings) -> Settings:
         weaker = dict(self.configured)
         if batch := self.capacity.max_batch:
             weaker.setdefault("max_batch", Given(batch, "batch size times workers"))
-        settings = given.over(weaker)
-        if settings.dtype != "int8" and not (dtype := settings.given["dtype"]).firm:
-            logger.info("%s asks for %s. --dtype int8 is faster.", dtype.origin, dtype.value)
-        return settings
+        return given.over(weaker)

@@ -68,9 +68,9 @@ def read_deployment(folder: Path, scratch: Path) -> Deployment:
             keys,
             dtype=["option.amp", "option.dtype"],
             context=["option.n_positions", "option.max_model_len"],
+            ranks=["option.tensor_parallel_degree"],
         ),
     )
-    shared.warn_of_hardware(keys, "option.tensor_parallel_degree")
     shared.mention_neuron_files(folder)
     keys.report(PROPERTIES if stored else "the environment", _IDLE)
     return deployment

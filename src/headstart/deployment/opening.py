@@ -27,12 +27,14 @@ def open_deployment(model: str, *, djl_variables: bool = False) -> Iterator[Depl
     if is_archive:
         with TemporaryDirectory(prefix="headstart-") as scratch:
             archives.unpack(path, Path(scratch))
-            yield _read_unpacked(Path(scratch), path)
+            yield replace(_read_unpacked(Path(scratch), path), unpacked_from=str(path.absolute()))
     elif folder and torchserve_model.is_archive_folder(folder):
         yield torchserve_model.read_archive(folder, folder.resolve().name, folder / _PACKED)
     elif folder and (_is_djl(folder) or (djl_variables and djl.set_by_environment())):
         with TemporaryDirectory(prefix="headstart-") as scratch:
-            yield djl.read_deployment(folder, Path(scratch))
+            found = djl.read_deployment(folder, Path(scratch))
+            is_fetched = Path(found.source.model).is_relative_to(scratch)
+            yield replace(found, unpacked_from=str(path.absolute()) if is_fetched else None)
     else:
         yield Deployment(name=model, source=Source(model))
 

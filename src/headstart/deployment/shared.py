@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from headstart.deployment.base import Behaviour, HandlerName
-from headstart.deployment.keys import JsonObject, Keys, Positive, Text
+from headstart.deployment.keys import Count, JsonObject, Keys, Positive
 from headstart.deployment.syntax import DEFAULTS_KEY
-from headstart.settings import Dtype, Given, Method, SettingsOptions
+from headstart.settings import ALL_DEVICES, Dtype, Given, Method, SettingsOptions
 
 logger = logging.getLogger(__name__)
 
@@ -20,10 +20,16 @@ _DTYPES = {
     "bfloat16": "bf16",
     "s8": "int8",
 }
+# An archive may come from anyone, so it has no say in which files, code or machines are used.
+_OPERATORS_OWN = {"cache_dir", "cache_size", "calibration", "replicas", "ray_address"}
 _NEURON_FILES = "neuron_cache", "neuronxcc-*", "*.neff", "compiled"
 
 _OldDtype = Annotated[
     Dtype | Literal["auto"], BeforeValidator(lambda v: _DTYPES.get(str(v).lower(), str(v).lower()))
+]
+# DJL's word for all the devices, and torchrun's.
+_Ranks = Annotated[
+    Count, BeforeValidator(lambda v: ALL_DEVICES if v in ("max", "gpu", "auto") else v)
 ]
 # Neuron takes a list of the lengths to compile for.
 _Lengths = Annotated[
@@ -32,7 +38,9 @@ _Lengths = Annotated[
 ]
 
 
-def configured_settings(keys: Keys, *, dtype: list[str], context: list[str]) -> dict[str, Given]:
+def configured_settings(
+    keys: Keys, *, dtype: list[str], context: list[str], ranks: list[str]
+) -> dict[str, Given]:
     """From the old keys of these names, and from our own, which beat them."""
     settings = {}
     for key in dtype:
@@ -41,8 +49,10 @@ def configured_settings(keys: Keys, *, dtype: list[str], context: list[str]) -> 
     for key in context:
         if (given := keys.given(key, _Lengths)) and isinstance(given.value, list) and given.value:
             settings["context"] = given._replace(value=max(given.value))
-    # An archive may come from anyone, so it has no say in which files or code are used.
-    for name in SettingsOptions.__annotations__.keys() - {"cache_dir", "cache_size", "calibration"}:
+    for key in ranks:
+        if (given := keys.given(key, _Ranks)) and given.value not in (0, 1):
+            settings["tensor_parallel"] = given
+    for name in SettingsOptions.__annotations__.keys() - _OPERATORS_OWN:
         if given := keys.given(f"headstart.{name}", Method if name == "attention" else object):
             settings[name] = given
     return settings
@@ -52,17 +62,6 @@ def with_overrides(behaviour: Behaviour, keys: Keys) -> Behaviour:
     if given := keys.given("headstart.handler", HandlerName):
         behaviour = replace(behaviour, handler=given.value, reason=given.origin)  # type: ignore[arg-type]
     return replace(behaviour, defaults=keys.get(DEFAULTS_KEY, JsonObject, {}))
-
-
-def warn_of_hardware(keys: Keys, *names: str) -> None:
-    wishes = [keys.given(name, Text) for name in names]
-    if asked := [
-        f"{w.origin} is {w.value}" for w in wishes if w and str(w.value).lower() not in ("1", "cpu")
-    ]:
-        logger.warning(
-            "%s, but Headstart runs this model in one process, on all the CPU's cores.",
-            "; ".join(asked),
-        )
 
 
 def mention_neuron_files(folder: Path) -> None:

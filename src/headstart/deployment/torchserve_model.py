@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -23,7 +24,7 @@ NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$"
 _VLLM = "handler.vllm_engine_config"
 _IDLE = f"""
     maxBatchDelay responseTimeout startupTimeout maxRetryTimeoutInSec clientTimeoutInMills
-    deviceIds parallelType useJobTicket useVenv asyncCommunication sequenceBatching
+    deviceType deviceIds parallelType useJobTicket useVenv asyncCommunication sequenceBatching
     sequenceMaxIdleMSec sequenceTimeoutMSec maxSequenceJobQueueSize maxNumSequence
     torchrun.nnodes torchrun.rdzv-* torchrun.monitor-interval torchrun.node-rank
     torchrun.OMP_NUMBER_THREADS micro_batching.parallelism.* pt2* pippy.* deepspeed.*
@@ -84,17 +85,17 @@ def read_archive(folder: Path, name: str, keep_packed: Path | None) -> Deploymen
             keys,
             dtype=["handler.amp", f"{_VLLM}.dtype"],
             context=["handler.n_positions", f"{_VLLM}.max_model_len"],
+            ranks=[
+                "parallelLevel",
+                "torchrun.nproc-per-node",
+                "handler.tp_degree",
+                f"{_VLLM}.tensor_parallel_size",
+            ],
         ),
         archiver_version=manifest.archiver_version,
     )
-    shared.warn_of_hardware(
-        keys,
-        "deviceType",
-        "parallelLevel",
-        "torchrun.nproc-per-node",
-        "handler.tp_degree",
-        f"{_VLLM}.tensor_parallel_size",
-    )
+    if keys.peek("deviceType", Text) == "cpu" and (cpu := keys.given("deviceType", Text)):
+        deployment = replace(deployment, configured={"backend": cpu, **deployment.configured})
     shared.mention_neuron_files(folder)
     keys.report(path.name, _IDLE)
     return deployment

@@ -8,8 +8,6 @@ from typing import Protocol
 from headstart.engine.costs import CostModel, Work, work_of
 from headstart.engine.request import Chunk, Request
 
-# Beyond this the kernels gain nothing, and the activations leave the cache.
-_MOST_TOKENS = 512
 # Steps vary by about this much, even on an idle machine.
 _HEADROOM = 0.85
 # However slow the streams are, prompts get half as much time as they do.
@@ -38,28 +36,30 @@ class Budget(Protocol):
 
 
 class TimedBudget:
-    def __init__(self, max_stall: float, weight_bytes: int) -> None:
+    def __init__(self, max_stall: float, weight_bytes: int, most_tokens: int) -> None:
+        self._most_tokens = most_tokens
         self._stall, self._costs = max_stall * _HEADROOM, CostModel(weight_bytes)
 
     def allow(self, streams: Sequence[Chunk], *, background: bool) -> Allowance:
         decoding = self._costs.seconds(work_of(streams, steps=1))
         hurried = max(self._stall - decoding, _LEAST_SHARE * decoding)
         if streams:
-            return _TimedAllowance(self._costs, hurried, hurried)
+            return _TimedAllowance(self._costs, self._most_tokens, hurried, hurried)
         least, most = _QUIET_SECONDS
         quiet = min(max(least, _QUIET_WEIGHT_READS * decoding), most)
         # Whoever asked for a read-ahead is about to send the real request.
-        return _TimedAllowance(self._costs, quiet / 2 if background else quiet, hurried)
+        seconds = quiet / 2 if background else quiet
+        return _TimedAllowance(self._costs, self._most_tokens, seconds, hurried)
 
     def record(self, work: Work, seconds: float) -> None:
         self._costs.record(work, seconds)
 
 
 class _TimedAllowance:
-    def __init__(self, costs: CostModel, seconds: float, hurried: float) -> None:
+    def __init__(self, costs: CostModel, most_tokens: int, seconds: float, hurried: float) -> None:
         self._costs, self._seconds, self._hurried = costs, seconds, hurried
         self._start, self._has_read = time.perf_counter(), False
-        self._tokens, self._planned = 0, 0.0
+        self._tokens, self._most_tokens, self._planned = 0, most_tokens, 0.0
 
     def has_time(self) -> bool:
         nothing_done, self._has_read = not (self._has_read or self._tokens), True
@@ -70,7 +70,7 @@ class _TimedAllowance:
             chunk = Chunk(request, request.computed, request.computed + count)
             return self._costs.seconds(work_of([chunk]))
 
-        counts = range(1, min(request.pending, _MOST_TOKENS - self._tokens) + 1)
+        counts = range(1, min(request.pending, self._most_tokens - self._tokens) + 1)
         count = bisect_right(counts, self._left(), key=cost) or int(not self._tokens)
         self._tokens += count
         self._planned += cost(count)

@@ -2,20 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
 
-import numpy as np
-
-from headstart.backends.cpu.backend import CpuBackend
-from headstart.engine.budget import TimedBudget
-from headstart.engine.engine import Engine
+from headstart.backends.base import Job
+from headstart.backends.cpu.sizing import choose_isa
+from headstart.checkpoint.base import Source
+from headstart.engine.assembly import make_backend, make_engine
 from headstart.engine.intake import Intake
-from headstart.engine.pager import Pager
 from headstart.engine.prompts import Prompts
 from headstart.errors import SettingsError
-from headstart.model.calibration import Calibration, KeyStatistics, Weights, read_calibration
-from headstart.model.config import Config
-from headstart.model.rankers import Floats
+from headstart.model.calibration import Calibration, Weights, fit, read_calibration
 from headstart.model.weights import Model
 from headstart.progress import progress
 from headstart.sampling.params import SamplingParams
@@ -29,23 +24,26 @@ _GENERATED_TOKENS = 384  # after each
 
 
 def calibrate(
+    source: Source,
     model: Model,
     prompts: Prompts,
-    settings: Settings,
+    job: Job,
+    weights: Weights,
     tokens: Sequence[int] | None = None,
-    *,
-    after_rope: bool = False,
-    taken: int = 0,
 ) -> Calibration:
     """From these tokens or, without any, from text that the model generates."""
-    statistics, window = KeyStatistics(model.config), min(_WINDOW, prompts.context)
-    room = len(_OPENINGS) * (_GENERATED_TOKENS + 64)
-    dense = Settings(**settings.model_dump(include={"dtype", "threads", "isa"}), kv_tokens=room)
-    observe = partial(_add_keys, statistics, model.config, after_rope)
-    backend = CpuBackend(model, dense, window, taken, observe=observe)
-    budget = TimedBudget(dense.max_stall, backend.weight_bytes)
-    engine = Engine(backend, Pager(backend, prefix_cache=False), budget, dense.max_batch)
-    intake = Intake(prompts, SamplingParams(), isa=backend.isa, speculation=False)
+    if job.settings.backend == "xla":
+        raise SettingsError("The xla backend cannot calibrate. Use the cpu or torch backend.")
+    window, room = min(_WINDOW, prompts.context), len(_OPENINGS) * (_GENERATED_TOKENS + 64)
+    kept = job.settings.model_dump(
+        include={"backend", "tensor_parallel", "dtype", "threads", "isa"}
+    )
+    dense = Settings(**kept, kv_tokens=room, prefix_cache=False)
+    backend = make_backend(
+        source, model, job._replace(settings=dense, context=window, observes_keys=True)
+    )
+    engine = make_engine(backend, dense)
+    intake = Intake(prompts, SamplingParams(), isa=choose_isa(dense.isa), speculation=False)
 
     if tokens is None:
         options = {"max_tokens": _GENERATED_TOKENS, "ignore_eos": True}
@@ -56,12 +54,12 @@ def calibrate(
     with progress("Calibrating", len(requests) * (1 if tokens else _GENERATED_TOKENS)) as advance:
         for _ in engine.run(requests):
             advance(1)
-    return statistics.fit(Weights.of(model), after_rope)
+    return fit(backend.key_moments(), weights, job.after_rope)
 
 
-def calibration_for(model: Model, prompts: Prompts, settings: Settings, taken: int) -> Calibration:
+def calibration_for(source: Source, model: Model, prompts: Prompts, job: Job) -> Calibration:
     """The file that was given, or the one in the usual place, or else a new one to keep there."""
-    weights = Weights.of(model)
+    weights, settings = Weights.of(model), job.settings
     if settings.calibration:
         return read_calibration(settings.calibration.expanduser(), weights, model.config)
     path = weights.usual_path
@@ -75,26 +73,9 @@ def calibration_for(model: Model, prompts: Prompts, settings: Settings, taken: i
         "Loki has no calibration for this model, so it calibrates itself on text that the model "
         "generates. `headstart calibrate MODEL --text FILE` does so on text of yours."
     )
-    calibration = calibrate(model, prompts, settings, taken=taken)
+    calibration = calibrate(source, model, prompts, job, weights)
     try:
         calibration.save(path)
     except OSError as error:
         logger.warning("Cannot keep it in %s (%s), so every start does this.", path, error.strerror)
     return calibration
-
-
-def _add_keys(
-    statistics: KeyStatistics,
-    config: Config,
-    after_rope: bool,
-    layer: int,
-    qkv: Floats,
-    turns: Floats | None = None,
-) -> None:
-    heads = qkv.reshape(len(qkv), -1, config.head_size)
-    keys = heads[:, config.heads : config.heads + config.kv_heads]
-    if after_rope and turns is not None:
-        cos, sin = np.split(turns[:, None], 2, axis=-1)
-        first, second, rest = np.split(keys, [cos.shape[-1], turns.shape[-1]], axis=-1)
-        keys = np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
-    statistics.add(layer, keys)

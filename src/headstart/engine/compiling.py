@@ -4,6 +4,7 @@ import logging
 from hashlib import sha256
 from pathlib import Path
 
+from headstart.backends.base import Job
 from headstart.backends.cpu.packing import pack_each
 from headstart.backends.cpu.sizing import Sizing
 from headstart.checkpoint import artifact
@@ -22,7 +23,7 @@ def compile_artifact(
     """Raises OSError if it cannot be written."""
     model, files, dtype = read_model(checkpoint), checkpoint.files, settings.dtype
     Tokenizer(files)  # refuses now what could never be served
-    matrices = pack_each(Sizing(model, settings).runtime, model, dtype)
+    matrices = pack_each(Sizing(model, Job(settings, model.config.context)).runtime, model, dtype)
     artifact.write(
         path, files, model.unpacked.items(), matrices, dtype=dtype, fingerprint=fingerprint
     )

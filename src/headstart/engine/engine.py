@@ -23,7 +23,7 @@ _HEAD_ROWS = 48
 
 class Engine:
     def __init__(self, backend: Backend, pager: Pager, budget: Budget, max_batch: int) -> None:
-        self._backend, self.pager, self._budget = backend, pager, budget
+        self.backend, self.pager, self._budget = backend, pager, budget
         self.scheduler = Scheduler(pager, max_batch)
 
     def step(self) -> list[tuple[Request, Outcome]]:
@@ -57,10 +57,10 @@ class Engine:
 
     def _compute(self, chunks: list[Chunk]) -> list[tuple[Request, Outcome]]:
         started, work = time.perf_counter(), work_of(chunks, steps=1)
-        batch, outputs = _pack(chunks, self._backend.page_tokens)
+        batch, outputs = _pack(chunks, self.backend.page_tokens)
         for chunk in chunks:
             chunk.request.stopwatch.enter("prefill")
-        self._backend.step(batch)
+        self.backend.step(batch)
         for request, _, end in chunks:
             self.pager.commit(request, end - len(request.draft))
         outcomes = [
@@ -75,7 +75,7 @@ class Engine:
 
     def _logits(self, rows: int) -> Iterator[Logits]:
         for first in range(0, rows, _HEAD_ROWS):
-            yield from self._backend.head(first, min(_HEAD_ROWS, rows - first))
+            yield from self.backend.head(first, min(_HEAD_ROWS, rows - first))
 
     def _advance(self, request: Request, position: int, logits: Logits) -> Outcome | None:
         if position >= request.computed:  # it has ended, or this row's guess was wrong

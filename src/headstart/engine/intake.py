@@ -54,19 +54,42 @@ class Intake:
         for index in range(count):
             if index and params.seed is not None:
                 params = params.model_copy(update={"seed": params.seed + 1})
-            generation = self._generation(params, tokens, conversation, start_constraint())
-            first_output = len(tokens) - 1 if params.prompt_logprobs is None else 0
-            requests.append(
-                Request(
-                    tokens.copy(),
-                    generation.consume,
-                    first_output,
-                    guess=generation.guess,
-                    tenant=Tenant(api_key, params.cache_salt),
-                )
+            request = self._answer(params, tokens, conversation, api_key, start_constraint())
+            request.recipe = partial(
+                Intake._answer_anew,
+                params=params,
+                tokens=tokens,
+                conversation=conversation,
+                api_key=api_key,
             )
+            requests.append(request)
         as_family(requests)
         return requests
+
+    def _answer_anew(
+        self,
+        params: SamplingParams,
+        tokens: list[int],
+        conversation: Conversation | None,
+        api_key: str,
+    ) -> Request:
+        constraint = self._constraint_maker(params, conversation)()
+        return self._answer(params, tokens, conversation, api_key, constraint)
+
+    def _answer(
+        self,
+        params: SamplingParams,
+        tokens: list[int],
+        conversation: Conversation | None,
+        api_key: str,
+        constraint: "Constraint | None",
+    ) -> Request:
+        generation = self._generation(params, tokens, conversation, constraint)
+        first_output = len(tokens) - 1 if params.prompt_logprobs is None else 0
+        tenant = Tenant(api_key, params.cache_salt)
+        return Request(
+            tokens.copy(), generation.consume, first_output, guess=generation.guess, tenant=tenant
+        )
 
     def _generation(
         self,

@@ -3,18 +3,16 @@
 import logging
 from typing import NamedTuple
 
-from headstart.backends.cpu.backend import CpuBackend
-from headstart.cache.disk import DiskTier
-from headstart.cache.folder import Folder
+from headstart.backends.base import Backend, Job
+from headstart.backends.choice import choose
+from headstart.backends.cpu.sizing import choose_isa
 from headstart.checkpoint.base import Checkpoint, Source
 from headstart.checkpoint.layouts import open_checkpoint
 from headstart.checkpoint.locate import locate
-from headstart.engine.budget import TimedBudget
+from headstart.engine.assembly import make_backend
 from headstart.engine.calibrating import calibration_for
 from headstart.engine.compiling import kept_artifact
-from headstart.engine.engine import Engine
 from headstart.engine.intake import Intake
-from headstart.engine.pager import Pager
 from headstart.engine.prompts import Prompts
 from headstart.errors import SettingsError
 from headstart.model.attention import policy_for
@@ -26,13 +24,11 @@ from headstart.settings import Given, Settings
 
 logger = logging.getLogger(__name__)
 
-_PAGES_MAPPED_FOR_DISK = 64
-
 
 class Loaded(NamedTuple):
     model: Model
     intake: Intake
-    backend: CpuBackend
+    backend: Backend
 
 
 class Opened(NamedTuple):
@@ -44,24 +40,33 @@ class Opened(NamedTuple):
 
 def open_model(source: Source, settings: Settings) -> Opened:
     checkpoint, settings = open_fitted(source, settings)
-    family, config = read_config(checkpoint.files)
-    if source.keep_packed and not checkpoint.matrices:
+    settings = choose(settings, checkpoint)
+    packs = settings.backend == "cpu" and settings.tensor_parallel == 1
+    if source.keep_packed and packs and not checkpoint.matrices:
         checkpoint = kept_artifact(source.keep_packed, checkpoint, settings)
-    model, context = read_model(checkpoint), settings.context or config.context
-    prompts = Prompts(
-        checkpoint.files, config.vocab_size, context, llama_dialog=family.llama_dialog
-    )
-    return Opened(checkpoint, settings, model, prompts)
+    return Opened(checkpoint, settings, read_model(checkpoint), read_prompts(checkpoint, settings))
+
+
+def read_prompts(checkpoint: Checkpoint, settings: Settings) -> Prompts:
+    family, config = read_config(checkpoint.files)
+    context = settings.context or config.context
+    return Prompts(checkpoint.files, config.vocab_size, context, llama_dialog=family.llama_dialog)
+
+
+def make_intake(checkpoint: Checkpoint, prompts: Prompts, settings: Settings) -> Intake:
+    defaults, isa = read_defaults(checkpoint.files), choose_isa(settings.isa)
+    return Intake(prompts, defaults, isa=isa, speculation=settings.speculation)
 
 
 def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
     """`taken` is the memory that other models in this process hold."""
     checkpoint, settings, model, prompts = open_model(source, settings)
-    defaults, context, bases = read_defaults(checkpoint.files), prompts.context, None
+    intake, context = make_intake(checkpoint, prompts, settings), prompts.context
+    job = Job(settings, context, taken)
     if settings.attention == "loki":
-        policy_for(settings, model.config)  # refuses a bad setting before the wait
-        bases = calibration_for(model, prompts, settings, taken).bases
-    backend = CpuBackend(model, settings, context, taken, bases=bases)
+        policy_for(settings, model)  # refuses a bad setting before the wait
+        job = job._replace(bases=calibration_for(source, model, prompts, job).bases)
+    backend = make_backend(source, model, job)
 
     # The scheduler relies on any one request fitting in the pool.
     room = backend.pages * backend.page_tokens
@@ -73,26 +78,7 @@ def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
             )
         logger.warning("The context is limited to %d tokens by the K/V pool (kv_tokens).", room)
         prompts.context = room
-    intake = Intake(prompts, defaults, isa=backend.isa, speculation=settings.speculation)
     return Loaded(model, intake, backend)
-
-
-def make_engine(backend: CpuBackend, settings: Settings) -> Engine:
-    disk = None
-    if settings.cache_dir and settings.caches_prefixes:
-        folder = Folder(
-            settings.cache_dir, settings.cache_size, backend.page_tokens, backend.page_bytes
-        )
-        disk = DiskTier(folder, backend.numerics(), backend.threads)
-        # The system's first mapping of new memory would be half of the first restore's time.
-        backend.map_pages(min(folder.bytes // backend.page_bytes, _PAGES_MAPPED_FOR_DISK))
-    elif settings.cache_dir:
-        logger.warning("cache_dir has no effect with h2o, or while prefix_cache is off.")
-    pager = Pager(
-        backend, prefix_cache=settings.caches_prefixes, pin_tokens=settings.pin_tokens, disk=disk
-    )
-    budget = TimedBudget(settings.max_stall, backend.weight_bytes)
-    return Engine(backend, pager, budget, settings.max_batch)
 
 
 def open_fitted(source: Source, settings: Settings) -> tuple[Checkpoint, Settings]:

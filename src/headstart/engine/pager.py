@@ -109,10 +109,11 @@ class Pager:
         return request.trail.address(request.computed // self._size, request.computed + 1)
 
     def chunk_end(self, request: Request, count: int) -> int:
-        """Sparse prefill chooses for a page of queries at a time, so it should get whole ones."""
+        """Whole pages suit compiled shapes, and sparse prefill, which chooses for one at a time."""
         end = request.computed + count
         whole_pages = end - end % self._size
-        splits = self._policy.coverage is not None and count < request.pending
+        wants_pages = self._backend.pads or self._policy.coverage is not None
+        splits = wants_pages and count < request.pending
         return whole_pages if splits and whole_pages > request.computed else end
 
     def commit(self, request: Request, end: int) -> None:

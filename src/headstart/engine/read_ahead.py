@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from headstart.cache.addresses import Tenant
 from headstart.engine.prompts import Prompt, as_conversation
-from headstart.engine.readings import reading
+from headstart.engine.readings import digesting
 from headstart.engine.request import Request
 from headstart.engine.runner import Runner
 from headstart.errors import RequestError
@@ -28,9 +28,13 @@ def read_ahead(
     conversation = as_conversation(prompt)
     tokens = runner.prompts.encode(_left_open(conversation) if conversation else prompt)
     runner.prompts.check_fit(tokens)
-    request = reading(tokens, tenant, [len(tokens) - 1], lambda *_: None)
+    request = digesting(runner.intake, tokens, tenant, [len(tokens) - 1], _ignore, _ignore)
     request.read_ahead, request.pin_seconds = True, pin_seconds
     return request
+
+
+def _ignore(*_: object) -> None:
+    pass
 
 
 def _left_open(conversation: Conversation) -> Conversation:

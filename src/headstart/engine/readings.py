@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from headstart.cache.addresses import Tenant
 from headstart.engine.completion import Completion
 from headstart.engine.intake import Intake
-from headstart.engine.prompts import Prompt, Prompts, as_conversation, integers
+from headstart.engine.prompts import Prompt, as_conversation, integers
 from headstart.engine.request import Request, as_family
 from headstart.errors import RequestError
-from headstart.sampling.logprobs import Scorer, TokenLogprob, likeliest
+from headstart.sampling.logprobs import TokenLogprob, likeliest
 from headstart.sampling.params import Logits
 from headstart.text.conversation import Conversation
 
@@ -29,14 +29,14 @@ class LogitsReading:
 
     def __init__(
         self,
-        prompts: Prompts,
+        intake: Intake,
         prompt: Prompt | Conversation,
         tenant: Tenant,
         positions: Iterable[int] | None = None,
         token_ids: Iterable[int] | None = None,
         top: int | None = None,
     ) -> None:
-        self._tenant = tenant
+        self._intake, self._tenant, prompts = intake, tenant, intake.prompts
         self.tokens = tokens = prompts.encode(prompt)
         prompts.check_fit(tokens)
         self.positions = _counted_from_start(positions, len(tokens))
@@ -57,15 +57,26 @@ class LogitsReading:
     def start(self) -> list[Request]:
         self.logits = np.empty(self.shape, np.float32)
         self.top_ids = np.empty(self.shape if self._top else 0, np.int32)
-        return [reading(self.tokens, self._tenant, self._rows, self._keep)]
+        digest = partial(_columns, self._columns, self._top)
+        return [
+            digesting(self._intake, self.tokens, self._tenant, list(self._rows), digest, self._keep)
+        ]
 
-    def _keep(self, position: int, logits: Logits) -> None:
-        likeliest(logits)  # raises if they are broken
-        rows, columns = self._rows[position], self._columns
+    def _keep(self, position: int, found: tuple[Any, Logits]) -> None:
+        rows, (columns, logits) = self._rows[position], found
+        self.logits[rows] = logits
         if self._top:
-            best = np.argpartition(logits, -self._top)[-self._top :]
-            self.top_ids[rows] = columns = best[np.lexsort((best, -logits[best]))]
-        self.logits[rows] = logits[columns]
+            self.top_ids[rows] = columns
+
+
+def _columns(
+    columns: slice | NDArray[np.intp], top: int | None, _: Intake, position: int, logits: Logits
+) -> tuple[Any, Logits]:
+    likeliest(logits)  # raises if they are broken
+    if top:
+        best = np.argpartition(logits, -top)[-top:]
+        columns = best[np.lexsort((best, -logits[best]))]
+    return columns, logits[columns]
 
 
 class Scoring(NamedTuple):
@@ -110,17 +121,39 @@ def scoring(
             raise RequestError("A continuation is empty. Give at least one token.", "continuations")
         prompts.check_fit(tokens + more)
         result.entries.append([])
-        keep = partial(_keep_score, intake.scorer, tokens + more, result.entries[-1])
         positions = range(len(tokens) - 1, len(tokens) + len(more) - 1)
-        result.requests.append(reading(tokens + more, tenant, positions, keep))
+        digest = partial(_score, tokens + more)
+        keep = partial(_keep_score, result.entries[-1], positions.start)
+        result.requests.append(digesting(intake, tokens + more, tenant, positions, digest, keep))
     as_family(result.requests)
     return result
 
 
-def _keep_score(
-    score: Scorer, tokens: list[int], into: list[TokenLogprob], position: int, logits: Logits
-) -> None:
-    into.append(score(logits, tokens[position + 1]))
+def _score(tokens: list[int], intake: Intake, position: int, logits: Logits) -> TokenLogprob:
+    return intake.scorer(logits, tokens[position + 1])
+
+
+def _keep_score(into: list[TokenLogprob], first: int, position: int, entry: TokenLogprob) -> None:
+    into[position - first :] = [entry]  # a request that is tried again starts over
+
+
+def digesting(
+    intake: Intake,
+    tokens: list[int],
+    tenant: Tenant,
+    positions: Collection[int],
+    digest: Callable[[Intake, int, Logits], Any],
+    keep: Callable[[int, Any], None],
+) -> Request:
+    """A reading that a replica can do: `digest` runs where the logits are, and `keep` here."""
+    request = reading(
+        tokens, tenant, positions, lambda at, logits: keep(at, digest(intake, at, logits))
+    )
+    request.recipe = partial(
+        digesting, tokens=tokens, tenant=tenant, positions=positions, digest=digest
+    )
+    request.keep = keep
+    return request
 
 
 def reading(

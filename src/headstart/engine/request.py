@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headstart.cache.addresses import Tenant, Trail
 from headstart.engine.completion import Completion
@@ -32,6 +32,10 @@ class Request:
     family: int = field(default_factory=_serials.__next__)
     read_ahead: bool = False  # runs only while nothing else does
     pin_seconds: float | None = None
+    # For a replica: what makes this request anew from its Intake, and can be pickled. If there is a
+    # `keep`, the recipe takes one too, and whatever that is given is brought back to this one.
+    recipe: Callable[..., "Request"] | None = None
+    keep: Callable[[int, Any], None] | None = None
 
     prompt_length: int = field(init=False)  # later tokens are decoded, even if they are given
 

@@ -1,17 +1,20 @@
-"""A loaded model on its thread, as callers on other threads and event loops use it."""
+"""A loaded model, as callers on other threads and event loops use it."""
 
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import aclosing, closing
 from queue import SimpleQueue
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from headstart.checkpoint.base import Source
+from headstart.engine.assembly import make_engine
 from headstart.engine.completion import Completion, Progress, join
-from headstart.engine.loading import load, make_engine
+from headstart.engine.dispatch import Delivery, Dispatcher, Mailbox, is_last
+from headstart.engine.intake import Intake
+from headstart.engine.loading import load
 from headstart.engine.request import Request
-from headstart.engine.thread import Delivery, EngineThread, Mailbox, is_last
+from headstart.engine.thread import EngineThread
 from headstart.settings import Settings
 
 Piece = tuple[int, Completion]  # with its request's index
@@ -20,42 +23,53 @@ OnProgress = Callable[[Progress], object] | None
 Prepared = TypeVar("Prepared")
 
 
+class Sizes(NamedTuple):
+    weight_bytes: int
+    reserved_bytes: int  # with the K/V pool
+    pages: int
+
+
 class Runner:
     """Closing a generator of pieces cancels its requests, and so does an error in one of them.
 
     It closes by itself once nothing refers to it, and every unfinished request does.
     """
 
-    def __init__(self, source: Source, settings: Settings, taken: int = 0) -> None:
-        _, self.intake, backend = load(source, settings, taken)
-        self.prompts, self.max_batch = self.intake.prompts, settings.max_batch
-        self.weight_bytes = backend.weight_bytes
-        self.reserved_bytes = backend.reserved_bytes
+    def __init__(
+        self, intake: Intake, dispatcher: Dispatcher, settings: Settings, sizes: Sizes
+    ) -> None:
+        self.intake, self.prompts, self.dispatcher = intake, intake.prompts, dispatcher
+        self.max_batch, self._replicas = settings.max_batch, settings.replicas
+        self.prefix_cache, self.sizes = settings.caches_prefixes, sizes
         self._preparing = 0
-        self.prefix_cache = settings.caches_prefixes
-        self._thread = EngineThread(make_engine(backend, settings))
-        # Also runs at exit, which must not find the thread inside a native call.
-        self.close = weakref.finalize(self, self._thread.close)
+        # Also runs at exit, which must not find an engine's thread inside a native call.
+        self.close = weakref.finalize(self, dispatcher.close)
+
+    @classmethod
+    def in_this_process(cls, source: Source, settings: Settings, taken: int = 0) -> Self:
+        _, intake, backend = load(source, settings, taken)
+        sizes = Sizes(backend.weight_bytes, backend.reserved_bytes, backend.pages)
+        return cls(intake, EngineThread(make_engine(backend, settings)), settings, sizes)
 
     @property
     def healthy(self) -> bool:
-        return self._thread.end_reason is None
+        return self.dispatcher.healthy
 
     @property
     def queued(self) -> int:
-        """About how many requests the batch has no room for."""
-        return max(0, self._preparing + self._thread.backlog - self.max_batch)
+        """About how many requests the batches have no room for."""
+        return max(0, self._preparing + self.dispatcher.backlog - self._replicas * self.max_batch)
 
     def set_max_batch(self, requests: int) -> None:
         self.max_batch = requests
-        self._thread.set_max_batch(requests)
+        self.dispatcher.set_max_batch(requests)
 
     def pieces(
         self, requests: Sequence[Request], on_progress: OnProgress = None
     ) -> Generator[Piece, None, None]:
         inbox: SimpleQueue[Delivery] = SimpleQueue()
         mailbox = Mailbox(inbox.put)
-        with _Submission(self._thread, requests, mailbox, bool(on_progress)) as submission:
+        with _Submission(self.dispatcher, requests, mailbox, bool(on_progress)) as submission:
             while submission.unfinished:
                 if piece := _as_piece(submission.open(inbox.get()), on_progress):
                     yield piece
@@ -65,7 +79,7 @@ class Runner:
     ) -> AsyncGenerator[Update]:
         inbox: asyncio.Queue[Delivery] = asyncio.Queue()
         mailbox = Mailbox(inbox.put_nowait, asyncio.get_running_loop())
-        with _Submission(self._thread, requests, mailbox, with_progress) as submission:
+        with _Submission(self.dispatcher, requests, mailbox, with_progress) as submission:
             while submission.unfinished:
                 yield submission.open(await inbox.get())
 
@@ -92,7 +106,7 @@ class Runner:
 
     async def prepare(self, make: Callable[[], Prepared]) -> Prepared:
         """Tokenize and compile off the event loop. Raises while a reply can still say why."""
-        self._thread.check()
+        self.dispatcher.check()
         self._preparing += 1
         try:
             return await asyncio.to_thread(make)
@@ -102,12 +116,12 @@ class Runner:
 
 class _Submission:
     def __init__(
-        self, thread: EngineThread, requests: Sequence[Request], mailbox: Mailbox, progress: bool
+        self, dispatcher: Dispatcher, requests: Sequence[Request], mailbox: Mailbox, progress: bool
     ) -> None:
-        self._thread, self._requests, self.unfinished = thread, requests, len(requests)
+        self._dispatcher, self._requests, self.unfinished = dispatcher, requests, len(requests)
         for request in requests:
             request.reports_progress = progress
-        thread.submit(requests, mailbox)
+        dispatcher.submit(requests, mailbox)
 
     def open(self, delivery: Delivery) -> Update:
         index, outcome = delivery
@@ -121,7 +135,7 @@ class _Submission:
 
     def __exit__(self, *_: object) -> None:
         if self.unfinished:
-            self._thread.cancel(self._requests)
+            self._dispatcher.cancel(self._requests)
 
 
 def _as_piece(update: Update, on_progress: OnProgress) -> Piece | None:

@@ -1,28 +1,18 @@
 """Runs the engine on a thread of its own. Only that thread ever touches the scheduler."""
 
-import asyncio
 import logging
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
 
-from headstart.engine.completion import Completion
+from headstart.engine.dispatch import Mailbox, is_last, post
 from headstart.engine.engine import Engine, Outcome
 from headstart.engine.request import Request
 from headstart.errors import EngineError, RequestError
 
 logger = logging.getLogger(__name__)
-
-Delivery = tuple[int, Outcome]  # a request's index among those submitted with it, and its news
-
-
-class Mailbox(NamedTuple):
-    put: Callable[[Delivery], None]
-    loop: asyncio.AbstractEventLoop | None = None  # the loop on which `put` must be called
 
 
 class EngineThread:
@@ -32,25 +22,28 @@ class EngineThread:
         self._addresses: dict[Request, tuple[Mailbox, int]] = {}
         self._accepting = threading.Lock()  # no command slips in behind the last one
         self.end_reason: str | None = None
+        self._stop_reason = "The engine is closed. Load the model again."
+        engine.backend.watch(self._fail)
         self._thread = threading.Thread(target=self._run, name="headstart-engine", daemon=True)
         self._thread.start()
 
     def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
-        """Each request's deliveries end with a finish reason or an exception."""
         with self._accepting:
             self.check()
             self._commands.put(partial(self._add, requests, mailbox))
 
     def check(self) -> None:
-        """Raise unless a request from this thread would be served."""
         if self.end_reason:
             raise EngineError(self.end_reason)
         if threading.current_thread() is self._thread:
             raise EngineError("A logits processor cannot call its own model: load a second one.")
 
     @property
+    def healthy(self) -> bool:
+        return self.end_reason is None
+
+    @property
     def backlog(self) -> int:
-        """About how many requests are running or waiting."""
         return len(self._addresses) + self._commands.qsize()
 
     def set_max_batch(self, requests: int) -> None:
@@ -66,19 +59,25 @@ class EngineThread:
         if not threading.current_thread().name.startswith("headstart-"):
             self._thread.join()
 
+    def _fail(self, reason: str) -> None:
+        logger.error("%s", reason)
+        self._stop_reason = self.end_reason = f"{reason} Load the model again."
+        self._commands.put(None)
+
     def _run(self) -> None:
-        reason = "The engine is closed. Load the model again."
         try:
             while self._obey_commands():
                 self._deliver(self._engine.step())
         except Exception:
-            logger.exception("The engine failed")
-            reason = "The engine failed, and the log says why. Load the model again."
+            if not self.end_reason:
+                logger.exception("The engine failed")
+                self._stop_reason = "The engine failed, and the log says why. Load the model again."
         with self._accepting:
-            self.end_reason = reason
+            self.end_reason = reason = self._stop_reason
         while not self._commands.empty():
             if command := self._commands.get():
-                command()
+                with suppress(Exception):  # a cancellation may export pages from a broken backend
+                    command()
         self._deliver([(request, EngineError(reason)) for request in self._addresses])
         self._engine.close()
         del self._engine  # frees the weights, whoever still holds this object
@@ -106,26 +105,10 @@ class EngineThread:
                 self._engine.scheduler.remove(request)
 
     def _deliver(self, outcomes: Iterable[tuple[Request, Outcome]]) -> None:
-        by_loop = defaultdict(list)
+        letters = []
         for request, outcome in outcomes:
             mailbox, index = self._addresses[request]
-            by_loop[mailbox.loop].append((mailbox, (index, outcome)))
+            letters.append((mailbox, (index, outcome)))
             if is_last(outcome):
                 del self._addresses[request]
-        for loop, letters in by_loop.items():
-            if loop is None:
-                _post(letters)
-            else:  # one wake-up a step, however many streams there are
-                with suppress(RuntimeError):  # the loop has closed, and its readers with it
-                    loop.call_soon_threadsafe(_post, letters)
-
-
-def is_last(outcome: Outcome) -> bool:
-    if isinstance(outcome, Completion):
-        return outcome.finish_reason is not None
-    return isinstance(outcome, Exception)
-
-
-def _post(letters: list[tuple[Mailbox, Delivery]]) -> None:
-    for mailbox, delivery in letters:
-        mailbox.put(delivery)
+        post(letters)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from headstart import machine
 from headstart.errors import SettingsError
 from headstart.measure import workloads
 from headstart.measure.local import LocalEngine
@@ -40,13 +39,10 @@ def run_bench(model: str, settings: Settings, schedule: Schedule) -> Report:
     contexts = _lengths(schedule.contexts, _CONTEXTS, new_tokens, context)
     (client_prompt,) = _lengths(None, [schedule.client_prompt_tokens], new_tokens, context)
 
-    bench = _Bench(engine, engine.backend.dtype == "int8", schedule)
+    bench = _Bench(engine, schedule)
     return {
         "model": model,
-        "processor": machine.processor_name(),
-        "isa": engine.backend.isa,
-        "threads": engine.backend.threads,
-        "dtype": engine.backend.dtype,
+        **engine.hardware,
         "kv_dtype": engine.backend.kv_dtype,
         "first_token": [bench.first_token(tokens) for tokens in prompt_tokens],
         "decode": [bench.decode(tokens) for tokens in contexts],
@@ -70,8 +66,8 @@ def _lengths(
 class _Bench:
     """Measures the ceilings anew for each figure, since a shared machine's own speed drifts."""
 
-    def __init__(self, engine: LocalEngine, int8: bool, schedule: Schedule) -> None:
-        self._engine, self._int8, self._schedule = engine, int8, schedule
+    def __init__(self, engine: LocalEngine, schedule: Schedule) -> None:
+        self._engine, self._schedule = engine, schedule
         self._random = random.Random(0)
         engine([self._prompt(min(64, engine.intake.prompts.context - 2))], 2)  # warms the threads
 
@@ -135,8 +131,7 @@ class _Bench:
 
     def _ceilings(self) -> tuple[float, float]:
         """Operations and bytes read, a second."""
-        peak = self._engine.backend.runtime.measure_ceilings()
-        return peak.int8_operations if self._int8 else peak.fp32_operations, peak.bytes_read
+        return self._engine.backend.measure_ceilings()
 
     def _median(self, run: Callable[[], Figure]) -> tuple[Figure, list[dict[str, float]]]:
         runs = [(run(), self._engine.profiles) for _ in range(self._schedule.repeats)]

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from headstart.backends.base import Job
 from headstart.deployment.opening import open_deployment
 from headstart.engine.calibrating import calibrate
 from headstart.engine.loading import open_model
 from headstart.errors import SettingsError
 from headstart.measure.texts import Text
-from headstart.model.calibration import is_calibration
+from headstart.model.calibration import Weights, is_calibration
 from headstart.settings import Settings
 
 
@@ -23,7 +24,8 @@ def run_calibration(
         _, settings, model, prompts = open_model(deployment.source, deployment.settings(given))
         size = model.config.head_size
         tokens = text.tokens(prompts, least=2 * size, most=most) if text else None
-        calibration = calibrate(model, prompts, settings, tokens, after_rope=after_rope)
+        job = Job(settings, prompts.context, after_rope=after_rope)
+        calibration = calibrate(deployment.source, model, prompts, job, Weights.of(model), tokens)
     path = out or calibration.weights.usual_path
     try:
         calibration.save(path)

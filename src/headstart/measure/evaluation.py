@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
-from headstart import machine
+from headstart.backends.choice import ATTENTION
 from headstart.deployment.opening import open_deployment
 from headstart.engine.loading import open_fitted, open_model
 from headstart.errors import SettingsError
@@ -61,7 +61,7 @@ def evaluate(model: str, given: Settings, trial: Trial) -> Report:
         if trial.sweep_batch:
             load = Load(trial.sweep_batch, max(1, len(windows[0]) - _TIMED_TOKENS), _TIMED_TOKENS)
             dense = load.engine(model, dense_twin(settings))
-            report["processor"], report["batch"] = machine.processor_name(), load.batch
+            report["processor"], report["batch"] = dense.backend.processor, load.batch
             report["keep_least"] = settings.keep_least
             report["sweep"] = [
                 judged(each)
@@ -76,7 +76,7 @@ def _plan(model: str, given: Settings, trial: Trial) -> tuple[Settings, list[lis
         checkpoint, settings, opened, prompts = open_model(
             deployment.source, deployment.settings(given)
         )
-    policy_for(settings, opened.config)  # refuses a bad setting before the wait
+    policy_for(settings, opened)  # refuses a bad setting before the wait
     if (
         checkpoint.dtype not in (None, "fp32")
         and not trial.reference
@@ -124,7 +124,9 @@ def _exact(model: str, settings: Settings, trial: Trial) -> LocalEngine:
 
 def _variants(settings: Settings) -> list[Settings]:
     dense = dense_twin(settings)
-    methods = dict.fromkeys([*_METHODS, settings.attention])
+    methods = dict.fromkeys(
+        [*ATTENTION.get(settings.backend or "cpu", _METHODS), settings.attention]
+    )
     usual = [
         dense.with_given("attention", Given(method, "the sweep")).with_given(
             "keep", Given(share, "the sweep")

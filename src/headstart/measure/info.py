@@ -1,10 +1,12 @@
-"""What a model is and what running it would take, found without loading it."""
+"""What a model is and what the cpu backend would take to run it, found without loading it."""
 
 from pathlib import Path
 from typing import Any
 
 from headstart import _native, machine
-from headstart.backends.cpu.sizing import Sizing, pages_for
+from headstart.backends.base import Job
+from headstart.backends.cpu.sizing import Sizing
+from headstart.backends.memory import pages_for
 from headstart.checkpoint.base import Checkpoint, Source
 from headstart.checkpoint.files import Files
 from headstart.checkpoint.layouts import open_checkpoint
@@ -22,8 +24,9 @@ def describe(deployment: Deployment, given: Settings) -> dict[str, Any]:
     checkpoint, model = _open(deployment.source)
     config, behaviour = model.config, deployment.behaviour
     settings = fitted(deployment.settings(given), checkpoint)
-    sizing, context = Sizing(model, settings), settings.context or config.context
-    pages = sizing.pool_pages(context)
+    context = settings.context or config.context
+    sizing = Sizing(model, Job(settings, context))
+    pages = sizing.pages
     derived = {
         "kv_dtype": Given(sizing.kv_dtype, "dtype"),
         "threads": Given(sizing.threads, "usable cores"),
@@ -32,7 +35,7 @@ def describe(deployment: Deployment, given: Settings) -> dict[str, Any]:
         "isa": Given(sizing.isa, "the processor"),
     }
     defaults = {name: Given(value, "default") for name, value in settings}
-    tables = [table for table in (model.tokens, model.positions) if table]
+    tables = model.tables
     memory = {
         "weights": sizing.weight_bytes,
         "embeddings": sum(t.shape[0] * t.shape[1] * FLOAT_DTYPES[t.dtype].itemsize for t in tables),

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from headstart.deployment.opening import open_deployment
+from headstart.engine.assembly import make_engine
 from headstart.engine.completion import Completion
-from headstart.engine.loading import load, make_engine
+from headstart.engine.loading import load
 from headstart.measure.workloads import Timing
 from headstart.settings import Settings
 
@@ -48,6 +49,19 @@ class LocalEngine:
             )
             for answer in pieces.values()
         ]
+
+    @property
+    def hardware(self) -> dict[str, object]:
+        """For a report."""
+        backend = self.backend
+        return {
+            "backend": backend.name,
+            "tensor_parallel": backend.ranks,
+            "processor": backend.processor,
+            "isa": backend.kernels,
+            "threads": backend.threads,
+            "dtype": backend.dtype,
+        }
 
     def operations_to_first_token(self, prompt_tokens: int) -> int:
         """Multiplications and additions, without those that the last layer skips."""

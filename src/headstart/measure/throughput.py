@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from headstart import machine
 from headstart.engine.request import Request
 from headstart.errors import SettingsError
 from headstart.measure.local import LocalEngine
@@ -133,10 +132,7 @@ def run_throughput(
     dense, faster = (_figures([each[name] for each in timed], load) for name in engines)
     return {
         "model": model,
-        "processor": machine.processor_name(),
-        "isa": sparse.backend.isa,
-        "threads": sparse.backend.threads,
-        "dtype": sparse.backend.dtype,
+        **sparse.hardware,
         "attention": settings.attention,
         "kernels": "reference" if settings.reference_kernels else "tuned",
         **vars(load),

@@ -11,6 +11,7 @@ from headstart.errors import SettingsError
 from headstart.imports import import_object
 from headstart.model import rankers
 from headstart.model.config import Config
+from headstart.model.weights import Model
 from headstart.settings import Settings
 
 # Sparse prefill leaves these dense: the start has little to skip, and the end holds the question.
@@ -61,8 +62,9 @@ class Policy:
         return inside & (prompt_lengths > LONGEST_DENSE_PROMPT) & (self.coverage is not None)
 
 
-def policy_for(settings: Settings, config: Config, bases: rankers.Floats | None = None) -> Policy:
-    """`bases` are Loki's. Without them, the policy serves only to tell its pages' size."""
+def policy_for(settings: Settings, model: Model, bases: rankers.Floats | None = None) -> Policy:
+    """`bases` are Loki's, for the whole model. Without them, it only tells its pages' size."""
+    config, first = model.config, model.first_kv_head
     _check(settings, config)
     size, dimensions = config.head_size, settings.dimensions
     count = ceil(size * dimensions) if dimensions <= 1 else int(dimensions)
@@ -71,7 +73,7 @@ def policy_for(settings: Settings, config: Config, bases: rankers.Floats | None 
         dense, **settings.model_dump(include={"keep", "keep_least", "keep_first", "keep_last"})
     )
     by_whole_keys = replace(sparse, sketched=size, scored=size)
-    bases = None if bases is None else bases[..., :count]
+    bases = None if bases is None else bases[:, first : first + config.kv_heads, :, :count]
     match settings.attention, settings.reference_kernels:
         case "dense", _:
             return dense
@@ -97,7 +99,7 @@ def policy_for(settings: Settings, config: Config, bases: rankers.Floats | None 
     rank = import_object(settings.attention, "attention")
     if not callable(rank):
         raise SettingsError(f"{settings.attention} is no function. docs/sparse.md shows one.")
-    return replace(by_whole_keys, rank=rank)
+    return replace(by_whole_keys, rank=lambda q, k, layer, head: rank(q, k, layer, first + head))
 
 
 def _check(settings: Settings, config: Config) -> None:

@@ -4,7 +4,6 @@ docs/sparse.md describes the format. Every later release must open what this one
 """
 
 import json
-import os
 import zipfile
 from dataclasses import dataclass
 from hashlib import sha256
@@ -14,6 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from headstart import machine
 from headstart.checkpoint.base import PackedMatrix
 from headstart.checkpoint.checksums import checksums
 from headstart.errors import SettingsError
@@ -52,8 +52,8 @@ class Weights(NamedTuple):
 
     @property
     def usual_path(self) -> Path:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        return cache / "headstart" / "calibrations" / f"{self.unpacked[:16]}{self.keys[:16]}.npz"
+        name = f"{self.unpacked[:16]}{self.keys[:16]}.npz"
+        return machine.cache_folder() / "calibrations" / name
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,27 +84,33 @@ class Calibration:
 
 
 class KeyStatistics:
-    def __init__(self, config: Config) -> None:
-        shape = config.layers, config.kv_heads, config.head_size
-        self._counts = np.zeros(config.layers, np.int64)
-        self._sums, self._products = np.zeros(shape), np.zeros((*shape, config.head_size))
+    def __init__(self, config: Config, after_rope: bool) -> None:
+        self._config, self._after_rope = config, after_rope
+        # For each layer and K/V head, the sum of x xᵀ over its keys with a 1 appended. So the last
+        # row holds the keys' sum, and then their number.
+        size = config.head_size + 1
+        self.moments = np.zeros((config.layers, config.kv_heads, size, size))
 
-    def add(self, layer: int, keys: Floats) -> None:
-        """`keys` are [tokens, K/V head, head size]."""
-        by_head = keys.astype(np.float64).transpose(1, 0, 2)
-        self._counts[layer] += len(keys)
-        self._sums[layer] += by_head.sum(axis=1)
-        self._products[layer] += by_head.transpose(0, 2, 1) @ by_head
+    def observe(self, layer: int, qkv: Floats, turns: Floats | None = None) -> None:
+        """Takes a layer's rows before RoPE, and their turns."""
+        config = self._config
+        heads = qkv.reshape(len(qkv), -1, config.head_size)
+        keys = heads[:, config.heads : config.heads + config.kv_heads]
+        if self._after_rope and turns is not None:
+            cos, sin = np.split(turns[:, None], 2, axis=-1)
+            one, other, rest = np.split(keys, [cos.shape[-1], turns.shape[-1]], axis=-1)
+            keys = np.concatenate([one * cos - other * sin, other * cos + one * sin, rest], -1)
+        by_head = np.dstack([keys, np.ones(keys.shape[:2])]).transpose(1, 0, 2)
+        self.moments[layer] += by_head.transpose(0, 2, 1) @ by_head
 
-    def fit(self, weights: Weights, after_rope: bool) -> Calibration:
-        # The mean counts only here. In a score it would shift all of a query's logits alike.
-        tokens = int(self._counts[0])
-        means = self._sums / tokens
-        covariances = self._products / tokens - means[..., :, None] * means[..., None, :]
-        variances, bases = (
-            each[..., ::-1].astype(np.float32) for each in np.linalg.eigh(covariances)
-        )
-        return Calibration(weights, after_rope, tokens, bases, variances.clip(min=0))
+
+def fit(moments: NDArray[np.float64], weights: Weights, after_rope: bool) -> Calibration:
+    # The mean counts only here. In a score it would shift all of a query's logits alike.
+    tokens = int(moments[0, 0, -1, -1])
+    means = moments[..., -1, :-1] / tokens
+    covariances = moments[..., :-1, :-1] / tokens - means[..., :, None] * means[..., None, :]
+    variances, bases = (each[..., ::-1].astype(np.float32) for each in np.linalg.eigh(covariances))
+    return Calibration(weights, after_rope, tokens, bases, variances.clip(min=0))
 
 
 def read_calibration(path: Path, weights: Weights, config: Config) -> Calibration:

@@ -33,7 +33,7 @@ class Ops(Protocol[Rows]):
         activation: Activation = "none",
         residual: Rows | None = None,
     ) -> Rows:
-        """activation(weights(norm(x))) + residual."""
+        """activation(weights(norm(x))) + residual. Partial products are summed over the ranks."""
 
     def norm(self, x: Rows, norms: Sequence[Norm]) -> Rows:
         """Each norm takes as many columns as it is wide, from the left. The rest pass unchanged."""
@@ -50,11 +50,11 @@ class Ops(Protocol[Rows]):
     ) -> Rows:
         """Rotate, write every token's K and V to its slot, then attend causally.
 
-        With `outputs_only`, the result holds only the batch's output rows.
+        With `outputs_only`, the result is as if it had passed `keep_outputs`.
         """
 
     def keep_outputs(self, x: Rows) -> Rows:
-        """The batch's output rows of `x`."""
+        """The batch's output rows of `x`. A backend with fixed shapes may keep them all."""
 
     def head(self, x: Rows, weights: Linear, norm: Norm | None) -> None:
         """Name the hidden states that a step leaves, and how they become logits."""

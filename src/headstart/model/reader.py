@@ -9,7 +9,7 @@ import numpy as np
 from headstart.checkpoint import artifact
 from headstart.checkpoint.base import Checkpoint, PackedMatrix
 from headstart.checkpoint.files import Files
-from headstart.checkpoint.tensors import FLOAT_DTYPES, StoredTensor
+from headstart.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, zeros
 from headstart.errors import ModelError
 from headstart.model.config import read_config
 from headstart.model.outliers import coarse_dtypes
@@ -20,9 +20,9 @@ def read_model(checkpoint: Checkpoint) -> Model:
     return _Reader(checkpoint).model()
 
 
-def outline_model(files: Files) -> Model:
-    """The sizes of a model whose weights are not at hand."""
-    return _Outliner(Checkpoint("", files, {})).model()
+def outline_model(files: Files, make_up: Callable[..., StoredTensor] = zeros) -> Model:
+    """A model whose weights are not at hand. `make_up` gets each one's name and then its sizes."""
+    return _Outliner(files, make_up).model()
 
 
 class _Reader:
@@ -152,7 +152,7 @@ class _Reader:
         found = [self._bias(*each) for each in modules]
         if not any(found):
             return None
-        whole = [bias or _zeros(*each) for bias, each in zip(found, modules, strict=True)]
+        whole = [bias or zeros(*each) for bias, each in zip(found, modules, strict=True)]
         return np.concatenate([bias.to_float32() for bias in arrange(whole)])
 
     def _bias(self, module: str, width: int) -> StoredTensor | None:
@@ -184,9 +184,9 @@ class _Reader:
 
 
 class _Outliner(_Reader):
+    def __init__(self, files: Files, make_up: Callable[..., StoredTensor]) -> None:
+        super().__init__(Checkpoint("", files, {}))
+        self._make_up = make_up
+
     def _take(self, name: str, *shape: int) -> StoredTensor:
-        return _zeros(name, *shape)
-
-
-def _zeros(name: str, *shape: int) -> StoredTensor:
-    return StoredTensor(name, "fp16", shape, np.broadcast_to(np.float16(0), shape).__getitem__)
+        return self._make_up(name, *shape)

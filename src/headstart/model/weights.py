@@ -1,7 +1,8 @@
 """A model's weights, in the decoder's roles."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,14 @@ class Norm:
     centered: bool
 
 
+def norm_runs(norms: Sequence[Norm]) -> Iterator[tuple[Norm, int, slice]]:
+    """Of norms side by side: each distinct one, how often it repeats, and the columns of those."""
+    column = 0
+    for _, run in groupby(norms, id):
+        same = list(run)
+        yield same[0], len(same), slice(column, column := column + len(same) * len(same[0].gain))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Linear:
     """Its parts' outputs side by side or, if `gated`, activation(first part) * second part."""
@@ -32,6 +41,12 @@ class Linear:
     parts: Sequence[StoredTensor] | PackedMatrix  # each [outputs, inputs]
     bias: Vector | None  # of all the parts
     sensitive: bool = False  # needs more than 8 bits
+    partial: bool = False  # gives one rank's term of a sum over all the ranks
+
+    @property
+    def tensors(self) -> Sequence[StoredTensor]:
+        assert not isinstance(self.parts, PackedMatrix), "only the whole cpu backend takes those"
+        return self.parts
 
     @property
     def size(self) -> int:
@@ -61,12 +76,17 @@ class Model:
     project_out: Linear | None
     head: Linear
     unpacked: Mapping[str, StoredTensor]  # all that is not a matrix, as the checkpoint names it
+    first_kv_head: int = 0  # of the whole model, if this is one rank's share
 
     @property
     def linears(self) -> list[Linear]:
         """In the order that a step reads them."""
         inner = [m for x in self.layers for m in (x.qkv, x.attention_out, x.mlp_in, x.mlp_out)]
         return [m for m in (self.project_in, *inner, self.project_out, self.head) if m]
+
+    @property
+    def tables(self) -> list[StoredTensor]:
+        return [table for table in (self.tokens, self.positions) if table]
 
     @property
     def matrix_size(self) -> int:

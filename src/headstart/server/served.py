@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from headstart.cluster.starting import start_runner
 from headstart.deployment.base import Capacity, Deployment
 from headstart.engine.request import Request
-from headstart.engine.runner import Runner
 from headstart.errors import Fault, RequestError
 from headstart.server.plugins import Plugins
 from headstart.settings import Settings
@@ -37,7 +37,7 @@ class Served:
         """Loads the model."""
         self.name, self.version, self.url = deployment.name, deployment.version, url
         self.deployment, self.plugins, self.capacity = deployment, plugins, deployment.capacity
-        self.runner = Runner(deployment.source, deployment.settings(given), taken)
+        self.runner = start_runner(deployment, given, taken)
         self.created, self.loaded_at_start = time.time(), False
         self._batch_is_fixed = "max_batch" in given.given or "max_batch" in deployment.configured
         seed = deployment.behaviour.manual_seed if deployment.behaviour else None

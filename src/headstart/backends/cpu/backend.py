@@ -2,64 +2,42 @@
 
 import logging
 import mmap
-from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from headstart import _native
-from headstart.backends.base import Batch, PageBytes
+from headstart import _native, machine
+from headstart.backends.base import Backend, Batch, Ceilings, Job, PageBytes
 from headstart.backends.cpu.numerics import numerics_id
 from headstart.backends.cpu.packing import pack_together
 from headstart.backends.cpu.policies import keep_counts
-from headstart.backends.cpu.recorder import Observer, Recorder
+from headstart.backends.cpu.recorder import Recorder
 from headstart.backends.cpu.sizing import Sizing
 from headstart.model.decoder import decode
 from headstart.model.rankers import Floats
 from headstart.model.weights import Model
-from headstart.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
-class CpuBackend:
-    def __init__(
-        self,
-        model: Model,
-        settings: Settings,
-        context: int,
-        taken: int,
-        *,
-        bases: Floats | None = None,
-        observe: Observer | None = None,
-    ) -> None:
-        """`bases` are Loki's."""
-        sizing = Sizing(model, settings, taken, bases)
-        self.policy = sizing.policy
-        self.isa, self.threads, self.runtime = sizing.isa, sizing.threads, sizing.runtime
-        self.dtype, self.kv_dtype = settings.dtype, sizing.kv_dtype
-        self.weight_bytes, self.page_bytes = sizing.weight_bytes, sizing.page_bytes
-        self.pages, self.page_tokens = sizing.pool_pages(context), _native.PAGE_TOKENS
-        self.reserved_bytes = self.weight_bytes + self.pages * self.page_bytes
-        self._vocab_size = model.config.vocab_size
-        sizing.check_fit(self.pages)
+class CpuBackend(Backend):
+    page_tokens = _native.PAGE_TOKENS
 
-        self._plan = _native.Plan(self.runtime, sizing.shape, self.pages)
-        self._store = self._plan.pages().reshape(self.pages, self.page_bytes)
-        matrices = pack_together(self.runtime, model, settings.dtype)
-        decode(model, Recorder(self._plan, self.runtime, matrices, self.policy, observe))
-        # Reads every weight, so it is left until a disk cache asks.
-        self.numerics = partial(numerics_id, model, matrices, sizing)
-        logger.info(
-            "%s weights (%d MB) on %d threads with %s kernels; %s K/V for %d tokens (up to %d MB)",
-            settings.dtype,
-            self.weight_bytes // 10**6,
-            self.threads,
-            self.isa,
-            sizing.kv_dtype,
-            self.pages * self.page_tokens,
-            self.pages * self.page_bytes // 10**6,
+    def __init__(self, model: Model, job: Job) -> None:
+        super().__init__(model, job)
+        self._model, self._sizing = model, (sizing := Sizing(model, job))
+        self.policy, self.kernels, self.processor = (
+            sizing.policy,
+            sizing.isa,
+            machine.processor_name(),
         )
+        self.weight_bytes, self.page_bytes = sizing.weight_bytes, sizing.page_bytes
+        self.pages = sizing.pages
+        sizing.memory.check_fit(self.weight_bytes, self.pages * self.page_bytes)
+
+        self._plan = _native.Plan(sizing.runtime, sizing.shape, self.pages)
+        self._store = self._plan.pages().reshape(self.pages, self.page_bytes)
+        self._matrices = pack_together(sizing.runtime, model, self.dtype)
+        decode(model, Recorder(self._plan, sizing, self._matrices, job, self._keys))
         if sizing.widened_layers:
             layers = ", ".join(
                 f"{index} ({dtype})" for index, dtype in sizing.widened_layers.items()
@@ -67,13 +45,17 @@ class CpuBackend:
             logger.info("These layers' keys have outliers, and keep more bits: %s", layers)
 
     def step(self, batch: Batch) -> None:
-        self._plan.step(*batch[:-1], keep_counts(self.policy, batch))
+        sequences = batch.row_starts, batch.lengths, batch.page_starts, batch.pages
+        keep = keep_counts(self.policy, batch)
+        self._plan.step(
+            batch.tokens, batch.positions, batch.slots, *sequences, batch.output_rows, keep
+        )
 
-    def head(self, first: int, count: int) -> NDArray[np.float32]:
-        padded = self._vocab_size + -self._vocab_size % _native.BLOCK
-        logits = np.empty((count, padded), np.float32)
+    def head(self, first: int, count: int) -> Floats:
+        width = self._model.head.outputs
+        logits = np.empty((count, width + -width % _native.BLOCK), np.float32)
         self._plan.head(first, logits)
-        return logits[:, : self._vocab_size]
+        return logits[:, :width]
 
     def copy_page(self, source: int, target: int) -> None:
         self._store[target] = self._store[source]
@@ -84,14 +66,19 @@ class CpuBackend:
     def import_page(self, page: int, content: PageBytes) -> None:
         self._store[page] = content
 
+    def numerics(self) -> bytes:
+        return numerics_id(self._model, self._matrices, self._sizing)
+
+    def measure_ceilings(self) -> Ceilings:
+        peak = self._sizing.runtime.measure_ceilings()
+        operations = peak.int8_operations if self.dtype == "int8" else peak.fp32_operations
+        return Ceilings(operations, peak.bytes_read)
+
     def map_pages(self, count: int) -> None:
-        """Have the system provide the memory of the first pages, while they are still empty."""
         self._store[:count, :: mmap.PAGESIZE] = 0
 
     def take_profile(self) -> dict[str, float]:
-        """Seconds spent in each kind of op since the last call."""
         return self._plan.take_profile()
 
     def take_stages(self) -> dict[str, float]:
-        """Likewise within sparse attention, for an average thread. The first call starts this."""
         return {name: seconds / self.threads for name, seconds in self._plan.take_stages().items()}

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headstart import _native
+from headstart.backends.base import not_finite
 from headstart.checkpoint.base import PackedMatrix
-from headstart.errors import ModelError
 from headstart.model.weights import Linear, Model
 from headstart.progress import progress
 
@@ -59,10 +59,7 @@ def pack_each(
                     if not _native.pack(
                         runtime, layout, memory, first, as_tensor(slab, part.dtype)
                     ):
-                        raise ModelError(
-                            f"The tensor {part.name} holds NaN or infinity. "
-                            "Download or export the checkpoint again."
-                        )
+                        raise not_finite(part.name)
                     first += len(slab)
                     advance(slab.size)
             sizes = linear.inputs, linear.outputs, linear.gated

@@ -37,10 +37,7 @@ def keep_counts(policy: Policy, batch: Batch) -> Ints:
     """For each token, how it attends. csrc/batch.h says what the numbers mean."""
     if not policy.decodes_sparsely and policy.coverage is None:
         return _ALL_DENSE
-    positions, prompt_lengths = (
-        batch.positions,
-        batch.prompt_lengths.repeat(np.diff(batch.row_starts)),
-    )
+    positions, prompt_lengths = batch.positions, batch.for_each_token(batch.prompt_lengths)
     keep = np.zeros_like(positions)
     if policy.decodes_sparsely:
         # A prompt's last token attends densely, but the first eviction follows it.

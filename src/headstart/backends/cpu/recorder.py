@@ -1,23 +1,22 @@
 """Records the decoder as a native plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headstart import _native
+from headstart.backends.base import Job
 from headstart.backends.cpu.packing import as_tensor, layout_of
 from headstart.backends.cpu.policies import native_scoring
+from headstart.backends.cpu.sizing import Sizing
 from headstart.checkpoint.base import PackedMatrix
 from headstart.checkpoint.tensors import StoredTensor
 from headstart.errors import ModelError
-from headstart.model.attention import Policy
+from headstart.model.calibration import KeyStatistics
 from headstart.model.decoder import Activation
 from headstart.model.weights import Linear, Norm, Vector
-
-# Gets a layer's number, its queries, keys and values before RoPE, and the turns if there are any.
-Observer = Callable[..., None]
 
 
 class Buffer:
@@ -38,13 +37,13 @@ class Recorder:
     def __init__(
         self,
         plan: _native.Plan,
-        runtime: _native.Runtime,
+        sizing: Sizing,
         matrices: Mapping[str, PackedMatrix],
-        policy: Policy,
-        observe: Observer | None,
+        job: Job,
+        keys: KeyStatistics | None,
     ) -> None:
-        self._policy, self._observe = policy, observe
-        self._plan, self._runtime, self._matrices = plan, runtime, matrices
+        self._plan, self._runtime, self._matrices = plan, sizing.runtime, matrices
+        self._policy, self._job, self._keys = sizing.policy, job, keys
         self._in_use: set[int] = set()
 
     def embed(
@@ -74,9 +73,12 @@ class Recorder:
             x.number,
             _norm(norm) if norm else None,
             _native.Activation[activation],
-            _number(residual),
+            None if weights.partial and self._job.place.rank else _number(residual),
             out.number,
         )
+        if weights.partial:
+            assert self._job.all_reduce
+            self._plan.add_all_reduce(out.number, self._job.all_reduce)
         return out
 
     def norm(self, x: Buffer, norms: Sequence[Norm]) -> Buffer:
@@ -94,9 +96,9 @@ class Recorder:
         window: int | None,
         outputs_only: bool,
     ) -> Buffer:
-        if self._observe:
+        if self._keys:
             shown = [each.number for each in (qkv, turns) if each]
-            self._plan.add_observer(shown, partial(self._observe, layer))
+            self._plan.add_observer(shown, partial(self._keys.observe, layer))
         out, scoring = Buffer(self._in_use), native_scoring(self._policy, layer, scale, window)
         # Every query has a say in what is evicted.
         skips_rows = outputs_only and not self._policy.evicts

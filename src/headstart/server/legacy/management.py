@@ -172,7 +172,7 @@ def _description(served: Served) -> Json:
         .isoformat(timespec="milliseconds")
         .replace("+00:00", "Z"),
         "status": "READY" if runner.healthy else "UNLOADING",
-        "memoryUsage": runner.weight_bytes,
+        "memoryUsage": runner.sizes.weight_bytes,
         "pid": os.getpid(),
         "gpu": False,
     }

@@ -114,7 +114,7 @@ class Store:
         self._registry.check_free(deployment.name, deployment.version)
         capacity = stronger.over(deployment.capacity).over(self._listed(deployment).capacity)
         capacity = capacity.over(weaker).over(self._config.capacity)
-        taken = sum(other.runner.reserved_bytes for other in self._registry)
+        taken = sum(other.runner.sizes.reserved_bytes for other in self._registry)
         served = self._loader.load(replace(deployment, capacity=capacity), url, taken)
         check_defaults(served)
         return served

@@ -109,8 +109,8 @@ def _plan(served: Served, body: LogitsBody, tenant: Tenant) -> LogitsReading:
         raise RequestError("A .npy file has no room for top's ids. Use float or base64.", "top")
     named = {None: [-1], "last": [-1], "all": None}
     positions = body.positions if isinstance(body.positions, list) else named[body.positions]
-    prompts = served.runner.prompts
-    reading = LogitsReading(prompts, body.source(), tenant, positions, body.token_ids, body.top)
+    intake = served.runner.intake
+    reading = LogitsReading(intake, body.source(), tenant, positions, body.token_ids, body.top)
     most = _MOST_NUMBERS["float" if body.top else body.encoding]  # top's ids are always text
     if math.prod(reading.shape) > most:
         rows, columns = reading.shape

@@ -1,0 +1,178 @@
+"""Which backend runs a model, in what dtype and over how many ranks; and what each one lacks."""
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from headstart import machine
+from headstart.backends.base import Backend, Job
+from headstart.checkpoint.base import Checkpoint
+from headstart.errors import SettingsError
+from headstart.imports import install_command, is_installed, require
+from headstart.model.weights import Model
+from headstart.settings import ALL_DEVICES, BackendName, Given, Settings
+
+logger = logging.getLogger(__name__)
+
+ATTENTION = {"torch": ("dense", "loki", "topk"), "xla": ("dense",)}  # cpu has every method
+
+_LIBRARIES = {"torch": "torch", "xla": "jax"}
+_FLOATS = "bf16", "fp16", "fp32"
+
+
+class _Support(NamedTuple):
+    backend: BackendName
+    plugin: str  # the command that makes its library see the device
+
+
+_ACCELERATORS = {
+    "NVIDIA GPU": _Support("torch", "pip install --force-reinstall torch, in a build for CUDA"),
+    "TPU": _Support("xla", "pip install 'jax[tpu]'"),
+    "Neuron device": _Support("xla", "pip install jax-neuronx, from AWS Neuron's package index"),
+}
+
+
+def choose(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """Settles backend, dtype and tensor_parallel. What a file asks for in vain gets a warning."""
+    if settings.backend is None:
+        settings = settings.with_given(
+            "backend", Given(_best(settings, checkpoint), "the hardware")
+        )
+    backend = settings.backend or "cpu"
+    if backend != "cpu":
+        require(_LIBRARIES[backend], f"The {backend} backend")
+    devices = _count_devices(backend)
+    settings = _with_ranks(settings, devices)
+    if checkpoint.matrices and (backend != "cpu" or settings.tensor_parallel > 1):
+        raise SettingsError(
+            f"{checkpoint.files.place} is a compiled artifact, which only the cpu backend runs, "
+            "and without tensor_parallel. Give the checkpoint that it was compiled from."
+        )
+
+    if backend == "cpu":
+        if settings.dtype != "int8" and not (dtype := settings.given["dtype"]).firm:
+            logger.info("%s asks for %s. --dtype int8 is faster.", dtype.origin, dtype.value)
+        return settings
+    usual = {"dtype": _usual_dtype(checkpoint, backend, on_accelerator=devices > 0)}
+    while lack := next(_lacks(backend, settings.over(usual)), None):
+        name, problem = lack
+        if settings.given[name].firm:
+            raise SettingsError(f"{problem}. Leave it out, or use the cpu backend.")
+        logger.warning("%s. It is ignored.", problem)
+        settings = settings.without(name)
+    return settings.over(usual)
+
+
+def build(model: Model, job: Job) -> Backend:
+    """A backend in this process, for a whole model or for one rank's share."""
+    match job.settings.backend:
+        case "torch":
+            from headstart.backends.torch.backend import TorchBackend
+
+            return TorchBackend(model, job)
+        case "xla":
+            from headstart.backends.xla.backend import XlaBackend
+
+            return XlaBackend(model, job)
+        case _:
+            from headstart.backends.cpu.backend import CpuBackend
+
+            return CpuBackend(model, job)
+
+
+def _best(settings: Settings, checkpoint: Checkpoint) -> BackendName:
+    if not (kind := machine.accelerator()):
+        return "cpu"
+    backend, plugin = _ACCELERATORS[kind]
+    library = _LIBRARIES[backend]
+    lacks = _lacks(backend, settings.over({"dtype": Given(settings.kv_dtype or "bf16", "")}))
+    if checkpoint.matrices:
+        reason = "a compiled artifact runs only on the CPU. Give its checkpoint"
+    elif problem := next((text for name, text in lacks if settings.given[name].firm), None):
+        reason = f"{problem}. Leave it out"
+    elif not is_installed(library):
+        reason = f"{library} is not installed. Run: {install_command(library)}"
+        reason += f"; then {plugin}" * (backend == "xla")
+    elif not _count_devices(backend):
+        reason = f"{library} does not see it. Unless another process holds it, run: {plugin}"
+    else:
+        return backend
+    logger.warning("The %s sits idle: %s. --backend cpu silences this.", kind, reason)
+    return "cpu"
+
+
+def _count_devices(backend: str) -> int:
+    """Accelerators only."""
+    if backend == "torch":
+        import torch
+
+        return int(torch.cuda.device_count()) if torch.cuda.is_available() else 0
+    if backend == "xla":
+        from headstart.backends.xla.mesh import count_accelerators
+
+        return count_accelerators()
+    return 0
+
+
+def _with_ranks(settings: Settings, devices: int) -> Settings:
+    given, ranks, launch = (
+        settings.given.get("tensor_parallel"),
+        settings.tensor_parallel,
+        machine.torchrun(),
+    )
+    if given is None or ranks == 1:
+        return settings
+    if not given.firm:
+        if ranks == ALL_DEVICES:
+            return settings.with_given("tensor_parallel", given._replace(value=max(1, devices)))
+        if ranks <= devices:
+            return settings
+        where = f"on one of the {devices} accelerators" if devices else "on all the CPU's cores"
+        logger.warning(
+            "%s is %s, but Headstart runs this model in one process, %s.",
+            given.origin,
+            given.value,
+            where,
+        )
+        return settings.without("tensor_parallel")
+    if launch and (ranks != launch.ranks or settings.backend == "xla"):
+        raise SettingsError(
+            f"torchrun started {launch.ranks} ranks. Set tensor_parallel to that, with the cpu or "
+            "torch backend."
+        )
+    if 0 < devices < (launch.local_ranks if launch else ranks):
+        raise SettingsError(
+            f"{given.origin} is {ranks}, but this host has {devices} accelerators. Lower it."
+        )
+    return settings
+
+
+def _usual_dtype(checkpoint: Checkpoint, backend: str, *, on_accelerator: bool) -> Given:
+    if not on_accelerator:
+        return Given("fp32", "the processor")
+    if backend == "xla":  # a TPU multiplies in nothing else
+        return Given("bf16", "the device")
+    import torch
+
+    if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return Given("fp16", "the device")
+    is_fp16 = any(tensor.dtype == "fp16" for tensor in checkpoint.tensors.values())
+    return Given("fp16" if is_fp16 else "bf16", "the checkpoint")
+
+
+def _lacks(backend: str, settings: Settings) -> Iterator[tuple[str, str]]:
+    """The name of each setting that an accelerator's backend cannot honour, and why."""
+    offers: dict[str, tuple[object, ...]] = {
+        "dtype": _FLOATS,
+        "kv_dtype": (settings.dtype,),
+        "attention": ATTENTION[backend],
+        "sparse_prefill": (False,),
+        "reference_kernels": (False,),
+    }
+    if backend == "xla":
+        offers["threads"] = ()
+    for name, values in offers.items():
+        if (given := settings.given.get(name)) and given.value not in (*values, None):
+            choices = ", ".join(str(value) for value in values if value)
+            offer = f"only {choices}" if choices else "no such setting"
+            yield name, f"{given.origin} is {given.value}, but the {backend} backend has {offer}"

@@ -1,0 +1,63 @@
+"""What the backends that keep their weights as plain floats have in common."""
+
+import json
+import math
+import time
+from collections.abc import Callable
+from hashlib import sha256
+
+from headstart.backends.base import PAGE_TOKENS, Backend, Job
+from headstart.backends.memory import Memory
+from headstart.checkpoint.checksums import checksums
+from headstart.checkpoint.tensors import FLOAT_DTYPES
+from headstart.model.attention import policy_for
+from headstart.model.weights import Model
+
+# To be raised with any change to what these backends compute, or to how their pages are laid out.
+_VERSION = 1
+
+
+class FloatBackend(Backend):
+    library: str  # its version
+
+    def __init__(self, model: Model, job: Job) -> None:
+        super().__init__(model, job)
+        self._model, self.policy = model, policy_for(job.settings, model, job.bases)
+
+    def numerics(self) -> bytes:
+        model, bases = self._model, self.policy.bases
+        contents = {name: tensor.slabs() for name, tensor in model.unpacked.items()}
+        for linear in model.linears:
+            contents |= {f"{linear.name}/{i}": t.slabs() for i, t in enumerate(linear.tensors)}
+        facts = {
+            "kernels": [self.name, _VERSION, self.library, self.processor, self.kernels],
+            "dtype": self.dtype,
+            "ranks": self.ranks,
+            "config": model.config.model_dump(exclude_defaults=True),
+            "weights": checksums(contents),
+            "bases": None if bases is None else sha256(bases.tobytes()).hexdigest(),
+        }
+        return sha256(json.dumps(facts, sort_keys=True).encode()).digest()
+
+    def _fit(self, share: Model, job: Job, memory: Memory) -> None:
+        """Sizes the pool for a device that holds `share`. Loki's pages also hold its sketches."""
+        config, element = share.config, FLOAT_DTYPES[self.dtype].itemsize
+        sketched = 0 if self.policy.bases is None else self.policy.sketched
+        token = config.layers * config.kv_heads * (2 * config.head_size + sketched)
+        self.page_bytes, self.weight_bytes = (
+            PAGE_TOKENS * token * element,
+            share.matrix_size * element,
+        )
+        held = self.weight_bytes + element * sum(math.prod(table.shape) for table in share.tables)
+        self.pages = memory.pool_pages(job, held, self.page_bytes)
+        memory.check_fit(held, self.pages * self.page_bytes)
+
+
+def best_rate(amount: float, run: Callable[[], object]) -> float:
+    """`run` does so much work, and waits for the device."""
+    seconds = []
+    for _ in range(4):
+        start = time.perf_counter()
+        run()
+        seconds.append(time.perf_counter() - start)
+    return amount / min(seconds)

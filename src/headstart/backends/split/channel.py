@@ -1,0 +1,60 @@
+"""Messages between rank 0 and another rank: JSON and arrays, so that none can carry code."""
+
+import json
+import socket
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LENGTH = struct.Struct("<I")
+# A host that vanishes closes nothing. With these, its silence is an error within six seconds.
+_KEEPALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 6000}
+
+
+class Message(NamedTuple):
+    words: Any = None
+    arrays: Sequence[NDArray[Any]] = ()
+
+
+class Channel:
+    """One thread may send while another receives. Both raise OSError once it is broken."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket, self._reader = connection, connection.makefile("rb")
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in {"TCP_NODELAY": 1, **_KEEPALIVE}.items():
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def send(self, message: Message) -> None:
+        forms = [(array.dtype.str, array.shape) for array in message.arrays]
+        header = json.dumps([message.words, forms]).encode()
+        contents = (array.tobytes() for array in message.arrays)
+        self._socket.sendall(b"".join([_LENGTH.pack(len(header)), header, *contents]))
+
+    def receive(self) -> Message:
+        (length,) = _LENGTH.unpack(self._read((_LENGTH.size,), "u1").data)
+        words, forms = json.loads(self._read((length,), "u1").tobytes())
+        return Message(words, [self._read(shape, dtype) for dtype, shape in forms])
+
+    def shut(self) -> None:
+        """Wakes whoever is receiving, at either end."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._socket.close()
+
+    def _read(self, shape: Sequence[int], dtype: str) -> NDArray[Any]:
+        array = np.empty(shape, dtype)
+        if (
+            array.size
+            and self._reader.readinto(array.reshape(-1).view(np.uint8).data) < array.nbytes
+        ):
+            raise ConnectionError("the other end has closed")
+        return array

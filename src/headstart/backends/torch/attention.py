@@ -1,0 +1,153 @@
+"""Paged attention in torch's own operators. triton_attention.py replaces its stages."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from headstart.backends.base import PAGE_TOKENS
+from headstart.backends.memory import pages_for
+from headstart.backends.torch.clock import Clock
+from headstart.backends.torch.steps import Step
+from headstart.model.attention import Policy
+from headstart.model.config import Config
+
+_NO_WINDOW = 2**30
+
+
+class LayerPages(NamedTuple):
+    """One layer's part of the store, and how its queries score it."""
+
+    kv: Tensor  # [page, the K heads and then the V heads, token, head size]
+    sketches: Tensor  # [page, K/V head, token, dimension]: what ranks the tokens. Top-k's are keys
+    basis: Tensor | None  # [K/V head, head size, dimension]
+    scale: float
+    window: int
+
+
+class Attention:
+    kernels = "torch"
+    tile_rows = _NO_WINDOW
+
+    def __init__(self, config: Config, policy: Policy, store: Tensor, clock: Clock) -> None:
+        """`store` is [page, all that a page holds]."""
+        self._config, self._policy, self._clock = config, policy, clock
+        self._layers = store.unflatten(1, (config.layers, -1))
+        self._bases = None if policy.bases is None else torch.tensor(policy.bases).to(store)
+
+    def __call__(
+        self,
+        step: Step,
+        qkv: Tensor,
+        turns: Tensor | None,
+        layer: int,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        config, pages = self._config, self._pages(layer, scale, window)
+        rotated = self._store(step, qkv.unflatten(1, (-1, config.head_size)), turns, pages)
+        queries, keys = rotated.split([config.heads, config.kv_heads], dim=1)
+        if pages.basis is not None:
+            self._clock.lap("attention")
+            place = step.slots // PAGE_TOKENS, slice(None), step.slots % PAGE_TOKENS
+            pages.sketches[place] = self._sketch(keys, pages)
+            self._clock.lap("projection")
+        mixed = self._attend(step, queries, pages)
+        self._clock.lap("attention")
+        return mixed.flatten(1)
+
+    def _pages(self, layer: int, scale: float, window: int | None) -> LayerPages:
+        heads, size, part = self._config.kv_heads, self._config.head_size, self._layers[:, layer]
+        end = 2 * heads * PAGE_TOKENS * size
+        kv = part[:, :end].unflatten(1, (2 * heads, PAGE_TOKENS, size))
+        window = min(window or _NO_WINDOW, _NO_WINDOW)
+        if self._bases is None:
+            return LayerPages(kv, kv[:, :heads], None, scale, window)
+        sketches = part[:, end:].unflatten(1, (heads, PAGE_TOKENS, -1))
+        return LayerPages(kv, sketches, self._bases[layer], scale, window)
+
+    def _store(self, step: Step, heads: Tensor, turns: Tensor | None, pages: LayerPages) -> Tensor:
+        """Returns the queries and keys, rotated."""
+        rotated, values = heads.split(
+            [heads.shape[1] - self._config.kv_heads, self._config.kv_heads], 1
+        )
+        if turns is not None:
+            cos, sin = turns[:, None].chunk(2, dim=-1)
+            one, other, rest = rotated.tensor_split([cos.shape[-1], turns.shape[-1]], dim=-1)
+            rotated = torch.cat([one * cos - other * sin, other * cos + one * sin, rest], -1).to(
+                heads
+            )
+        place = step.slots // PAGE_TOKENS, slice(None), step.slots % PAGE_TOKENS
+        pages.kv[place] = torch.cat([rotated[:, self._config.heads :], values], dim=1)
+        return rotated
+
+    def _attend(self, step: Step, queries: Tensor, pages: LayerPages) -> Tensor:
+        layout, mixed = step.layout, torch.empty_like(queries)
+        starts = np.flatnonzero(np.diff(layout.tables, prepend=-1, append=-1))
+        for start, stop in pairwise(starts.tolist()):
+            length, positions = (
+                int(layout.positions[stop - 1]) + 1,
+                step.positions[start:stop, None],
+            )
+            table = step.pages[int(layout.tables[start]) :][: pages_for(length)]
+            keys, values = _in_order(pages.kv, table, length).chunk(2)
+            tokens = torch.arange(length, device=table.device)
+            seen = (tokens <= positions) & (tokens > positions - pages.window)
+            if sparse := np.count_nonzero(layout.keep[start:stop]):
+                seen = seen.repeat(len(keys), 1, 1)
+                rows, sketches = (
+                    slice(stop - sparse, stop),
+                    _in_order(pages.sketches, table, length),
+                )
+                self._narrow(seen[:, -sparse:], step, rows, queries, sketches, pages)
+                seen = seen.repeat_interleave(queries.shape[1] // len(keys), dim=0)[None]
+            own = queries[start:stop].transpose(0, 1)
+            mixed[start:stop] = scaled_dot_product_attention(
+                own[None], keys[None], values[None], seen, scale=pages.scale, enable_gqa=True
+            )[0].transpose(0, 1)
+            self._clock.lap("exact scores and values" if sparse else "attention")
+        return mixed
+
+    def _narrow(
+        self,
+        seen: Tensor,
+        step: Step,
+        rows: slice,
+        queries: Tensor,
+        sketches: Tensor,
+        pages: LayerPages,
+    ) -> None:
+        """Leaves only the chosen tokens in `seen`, which is [K/V head, row, token]."""
+        sketched = self._sketch(queries[rows], pages).unflatten(1, (len(sketches), -1))
+        scores = torch.einsum("rkgd,knd->rkgn", sketched.float(), sketches.float()) * pages.scale
+        scores.masked_fill_(~seen[0, :, None, None], -torch.inf)
+        self._clock.lap("approximate scores")
+        chosen = self._choose(scores, step.positions[rows], pages.window).transpose(0, 1)
+        is_kept = torch.arange(chosen.shape[-1], device=seen.device) < step.keep[rows, None]
+        seen &= torch.zeros_like(seen).scatter_(2, chosen, is_kept.expand_as(chosen))
+        self._clock.lap("selection")
+
+    def _sketch(self, heads: Tensor, pages: LayerPages) -> Tensor:
+        """[row, head, size], of queries or of keys, in each one's basis."""
+        if pages.basis is None:
+            return heads
+        groups = heads.unflatten(1, (len(pages.basis), -1))
+        return torch.einsum("rkgd,kds->rkgs", groups, pages.basis).flatten(1, 2)
+
+    def _choose(self, scores: Tensor, positions: Tensor, window: int) -> Tensor:
+        """From [row, K/V head, group, token], the tokens that each group keeps, the best first."""
+        policy, width = self._policy, scores.shape[-1]
+        tokens = torch.arange(width, device=scores.device)
+        ages = positions[:, None, None] - tokens
+        always = (tokens < policy.keep_first) | (ages < policy.keep_last)
+        importance = scores.softmax(-1).sum(2).masked_fill_(always, torch.inf)
+        importance.masked_fill_((ages < 0) | (ages >= window), -1)
+        return importance.topk(int(policy.kept(width))).indices
+
+
+def _in_order(paged: Tensor, table: Tensor, length: int) -> Tensor:
+    """[head, token, size]."""
+    return paged.transpose(0, 1)[:, table].flatten(1, 2)[:, :length]

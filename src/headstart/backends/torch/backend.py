@@ -1,0 +1,139 @@
+"""Runs the decoder op by op for prompts, and as a replayed graph for decoding."""
+
+import logging
+import os
+import shutil
+
+import numpy as np
+import torch
+
+from headstart import machine
+from headstart.backends.base import PAGE_TOKENS, Batch, Ceilings, Job, PageBytes
+from headstart.backends.floats import FloatBackend, best_rate
+from headstart.backends.memory import Memory
+from headstart.backends.torch.attention import Attention
+from headstart.backends.torch.clock import Clock
+from headstart.backends.torch.graphs import CAPTURING, Graphs
+from headstart.backends.torch.ops import TensorOps
+from headstart.backends.torch.steps import Layout, Step
+from headstart.backends.torch.weights import DTYPES, Weights
+from headstart.imports import is_installed
+from headstart.model.rankers import Floats
+from headstart.model.weights import Model
+
+logger = logging.getLogger(__name__)
+
+
+class TorchBackend(FloatBackend):
+    library = str(torch.__version__)
+
+    def __init__(self, model: Model, job: Job) -> None:
+        super().__init__(model, job)
+        self._on_gpu, self._max_batch = torch.cuda.is_available(), job.settings.max_batch
+        if self._on_gpu:
+            self._device = torch.device("cuda", job.place.local_rank)
+            self.processor, self.step_tokens = torch.cuda.get_device_name(self._device), 4096
+            with CAPTURING:
+                torch.cuda.empty_cache()  # what models that are gone have left
+            self._fit(model, job, Memory.of_device(torch.cuda.mem_get_info(self._device)[0]))
+        else:
+            self._device, self.processor = torch.device("cpu"), machine.processor_name()
+            torch.set_num_threads(self.threads)
+            self._fit(model, job, Memory.of_host(job))
+
+        weights, dtype = Weights(model, self.dtype, self._device), DTYPES[self.dtype]
+        shape = (
+            self.pages + 1,
+            self.page_bytes // dtype.itemsize,
+        )  # the last takes padding's K and V
+        self._store = torch.empty(shape, dtype=dtype, device=self._device)
+        self._clock = Clock(self._on_gpu)
+        self._attention = _best_attention(self._on_gpu)(
+            model.config, self.policy, self._store, self._clock
+        )
+        self._ops = TensorOps(model, job, weights, self._attention, self._clock, self._keys)
+        self.kernels, self._graphs = self._attention.kernels, None
+        if type(self._attention) is not Attention and not self._keys:
+            self._graphs = Graphs(
+                self._device, job.context, self.pages, by_width=self.policy.decodes_sparsely
+            )
+
+    def step(self, batch: Batch) -> None:
+        self._clock.start()
+        layout = Layout.of(batch, self.policy, self._attention.tile_rows)
+        outputs = torch.from_numpy(batch.output_rows).to(self._device)
+        is_timed = self._on_gpu and self._clock.times_stages
+        if self._graphs and self._graphs.can_run(layout) and not is_timed:
+            hidden = self._graphs.run(self._ops.forward, layout)
+        else:
+            hidden = self._forward(layout)
+        self._hidden = hidden[outputs]
+        self._clock.stop("other ops" if self._clock.times_stages else "step")
+
+    def head(self, first: int, count: int) -> Floats:
+        self._clock.start()
+        logits = self._ops.logits(self._hidden[first : first + count]).float().cpu()
+        self._clock.stop("head")
+        return np.asarray(logits)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._store[target] = self._store[source]
+
+    def export_page(self, page: int) -> PageBytes:
+        return np.asarray(self._store[page].to("cpu", copy=True).view(torch.uint8))
+
+    def import_page(self, page: int, content: PageBytes) -> None:
+        self._store[page] = torch.tensor(content).view(self._store.dtype)
+
+    def warm_up(self) -> None:
+        if not (self._on_gpu and self._graphs):
+            return
+        rows = np.arange(min(PAGE_TOKENS, self._model.config.context), dtype=np.int32)
+        prompt = Layout.idle(len(rows), self.pages)._replace(
+            positions=rows,
+            slots=self.pages * PAGE_TOKENS + rows,
+            singles=rows[:0],
+            tiles=np.array([0, min(len(rows), self._attention.tile_rows)], np.int32),
+        )
+        self._ops.logits(self._forward(prompt))
+        self._graphs.capture_all(self._ops.forward, self._max_batch)
+
+    def measure_ceilings(self) -> Ceilings:
+        side, length = (8192, 2**29) if self._on_gpu else (1024, 2**26)
+        square = torch.randn(side, side, dtype=self._store.dtype, device=self._device)
+        long = torch.ones(length, device=self._device)
+        return Ceilings(
+            best_rate(2 * side**3, lambda: (square @ square)[0, 0].item()),
+            best_rate(long.nbytes, lambda: long.sum().item()),
+        )
+
+    def take_profile(self) -> dict[str, float]:
+        return self._clock.take_profile()
+
+    def take_stages(self) -> dict[str, float]:
+        return self._clock.take_stages()
+
+    def _forward(self, layout: Layout) -> torch.Tensor:
+        width = int(layout.positions.max()) + 1
+        return self._ops.forward(Step(layout, layout.joined().to(self._device), width))
+
+
+def _best_attention(on_gpu: bool) -> type[Attention]:
+    if not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
+        return Attention
+    if on_gpu and (obstacle := _obstacle_to_triton()):
+        logger.warning("Attention is several times slower than it could be: %s.", obstacle)
+        return Attention
+    from headstart.backends.torch.triton_attention import TritonAttention
+
+    return TritonAttention
+
+
+def _obstacle_to_triton() -> str | None:
+    if torch.cuda.get_device_capability() < (8, 0):
+        return "our kernels need an Ampere GPU or a later one"
+    if not is_installed("triton"):
+        return "Triton is missing. Run: pip install triton"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler. Install gcc"
+    return None

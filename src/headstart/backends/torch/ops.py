@@ -1,0 +1,121 @@
+"""The decoder's ops, carried out at once on tensors."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from headstart.backends.base import Job
+from headstart.backends.torch.attention import Attention
+from headstart.backends.torch.clock import Clock
+from headstart.backends.torch.steps import Step
+from headstart.backends.torch.weights import Weights
+from headstart.checkpoint.tensors import StoredTensor
+from headstart.model.calibration import KeyStatistics
+from headstart.model.decoder import Activation, decode
+from headstart.model.weights import Linear, Model, Norm, norm_runs
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "relu": functional.relu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+class TensorOps:
+    """Every row goes through the whole model, so that a step's shapes depend on nothing else."""
+
+    def __init__(
+        self,
+        model: Model,
+        job: Job,
+        weights: Weights,
+        attention: Attention,
+        clock: Clock,
+        keys: KeyStatistics | None,
+    ) -> None:
+        self._model, self._job, self._weights = model, job, weights
+        self._attention, self._clock, self._keys = attention, clock, keys
+        self._frequencies: Tensor | None = None
+
+    def forward(self, step: Step) -> Tensor:
+        self._step = step
+        decode(self._model, self)
+        return self._hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.linear(hidden, self._model.head, norm=self._head_norm)
+
+    def embed(
+        self, table: StoredTensor, *, by_position: bool = False, residual: Tensor | None = None
+    ) -> Tensor:
+        indices = self._step.positions if by_position else self._step.tokens
+        rows = functional.embedding(indices, self._weights.tables[table.name])
+        return rows if residual is None else rows + residual
+
+    def turns(self, frequencies: NDArray[np.float32]) -> Tensor:
+        if self._frequencies is None:
+            self._frequencies = torch.tensor(frequencies, device=self._step.positions.device)
+        angles = self._step.positions[:, None] * self._frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def linear(
+        self,
+        x: Tensor,
+        weights: Linear,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        x = self._normalize(x, norm) if norm else x
+        matrix, bias = self._weights.matrices[weights.name], self._weights.vector(weights.bias)
+        out = functional.linear(x, matrix, bias)
+        if weights.gated:
+            gate, out = out.chunk(2, dim=1)
+            out = _ACTIVATIONS[activation](gate).mul_(out)
+        elif activation != "none":
+            out = _ACTIVATIONS[activation](out)
+        if weights.partial:
+            assert self._job.all_reduce
+            self._job.all_reduce(out)
+        return out if residual is None else out.add_(residual)
+
+    def norm(self, x: Tensor, norms: Sequence[Norm]) -> Tensor:
+        parts = []
+        for norm, count, span in norm_runs(norms):
+            parts.append(self._normalize(x[:, span].unflatten(1, (count, -1)), norm).flatten(1))
+        return torch.cat([*parts, x[:, span.stop :]], dim=1)
+
+    def attend(
+        self,
+        qkv: Tensor,
+        layer: int,
+        turns: Tensor | None,
+        *,
+        scale: float,
+        window: int | None,
+        outputs_only: bool,
+    ) -> Tensor:
+        if self._keys:
+            shown = (each.float().cpu().numpy() for each in (qkv, turns) if each is not None)
+            self._keys.observe(layer, *shown)
+        self._clock.lap("other ops")
+        return self._attention(self._step, qkv, turns, layer, scale, window)
+
+    def keep_outputs(self, x: Tensor) -> Tensor:
+        return x
+
+    def head(self, x: Tensor, weights: Linear, norm: Norm | None) -> None:
+        self._hidden, self._head_norm = x, norm
+
+    def _normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        gain, bias = self._weights.vector(norm.gain), self._weights.vector(norm.bias)
+        if norm.centered:
+            return functional.layer_norm(x, norm.gain.shape, gain, bias, norm.epsilon)
+        out = functional.rms_norm(x, norm.gain.shape, gain, norm.epsilon)
+        return out if bias is None else out + bias

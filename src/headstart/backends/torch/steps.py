@@ -1,0 +1,86 @@
+"""A batch, as the tensors that the kernels read."""
+
+from itertools import accumulate, pairwise
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headstart.backends.base import MOST_DRAFT_ROWS, PAGE_TOKENS, Batch, Ints
+from headstart.model.attention import Policy
+
+
+class Layout(NamedTuple):
+    """The arrays of a Step, still on the host."""
+
+    tokens: Ints
+    positions: Ints
+    slots: Ints
+    tables: Ints  # for each row, where its sequence's pages begin in `pages`
+    keep: Ints  # for each row, how many tokens it attends to, or 0 for all
+    singles: Ints  # the rows that are not in a tile
+    tiles: Ints  # for each, its first row and then how many it has
+    pages: Ints  # last, so that the others stay in place whatever its length
+
+    @classmethod
+    def of(cls, batch: Batch, policy: Policy, tile_rows: int) -> Self:
+        keep = np.zeros_like(batch.positions)
+        if policy.decodes_sparsely:
+            is_single = batch.positions >= batch.for_each_token(batch.prompt_lengths)
+            keep[is_single] = policy.kept(batch.positions[is_single] + 1)
+        else:
+            is_single = batch.for_each_token(np.diff(batch.row_starts)) <= MOST_DRAFT_ROWS
+        tiles = []
+        for start, stop in pairwise(batch.row_starts.tolist()):
+            end = stop - int(is_single[start:stop].sum())  # single rows come last
+            tiles += [(row, min(tile_rows, end - row)) for row in range(start, end, tile_rows)]
+        return cls(
+            batch.tokens,
+            batch.positions,
+            batch.slots,
+            batch.for_each_token(batch.page_starts[:-1]),
+            keep,
+            np.flatnonzero(is_single).astype(np.int32),
+            np.array(tiles[::-1], np.int32).ravel(),  # the longest first, to end together
+            batch.pages,
+        )
+
+    @classmethod
+    def idle(cls, rows: int, spare_page: int) -> Self:
+        none = np.empty(0, np.int32)
+        return cls(*[none] * len(cls._fields)).padded(rows, spare_page)
+
+    def padded(self, rows: int, spare_page: int) -> Self:
+        """For single rows only. Each added one is a first token, in a page that nothing reads."""
+
+        def pad(values: Ints, filler: int) -> Ints:
+            return np.concatenate([values, np.full(rows - len(values), filler, np.int32)])
+
+        return self._replace(
+            tokens=pad(self.tokens, 0),
+            positions=pad(self.positions, 0),
+            slots=pad(self.slots, spare_page * PAGE_TOKENS),
+            tables=pad(self.tables, len(self.pages)),
+            keep=pad(self.keep, 1),
+            singles=np.arange(rows, dtype=np.int32),
+            pages=np.append(self.pages, np.int32(spare_page)),
+        )
+
+    def joined(self) -> Tensor:
+        """For one copy to the device. Triton compiles anew for a pointer that is not aligned."""
+        gaps = (np.zeros(-len(each) % 4, np.int32) for each in self)
+        return torch.from_numpy(
+            np.concatenate([x for pair in zip(self, gaps, strict=True) for x in pair])
+        )
+
+
+class Step:
+    """Views of a device's copy of `layout.joined()`. A graph may use nothing else of the layout."""
+
+    def __init__(self, layout: Layout, joined: Tensor, width: int) -> None:
+        self.layout, self.width = layout, width  # no row sees more tokens than that
+        starts = list(accumulate((len(each) + -len(each) % 4 for each in layout), initial=0))
+        views = [joined[at : at + len(each)] for at, each in zip(starts, layout, strict=False)]
+        self.tokens, self.positions, self.slots, self.tables, self.keep = views[:5]
+        self.singles, self.tiles, self.pages = views[5:]

@@ -1,0 +1,47 @@
+"""A model's weights, as tensors on a device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headstart.backends.base import not_finite
+from headstart.checkpoint.tensors import StoredTensor
+from headstart.model.weights import Model, Vector
+from headstart.progress import progress
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+class Weights:
+    def __init__(self, model: Model, dtype: str, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
+        self._vectors: dict[int, Tensor] = {}  # by the id of the model's own
+        self.tables = {table.name: self._load([table]) for table in model.tables}
+        self.matrices: dict[str, Tensor] = {}
+        with progress("Loading weights", model.matrix_size) as advance:
+            for linear in model.linears:
+                is_tied = linear.tensors[0] is model.tokens
+                self.matrices[linear.name] = (
+                    self.tables[model.tokens.name] if is_tied else self._load(linear.tensors)
+                )
+                advance(linear.size)
+
+    def vector(self, values: Vector | None) -> Tensor | None:
+        """Copied by the first step, which comes before any graph is captured."""
+        if values is not None and id(values) not in self._vectors:
+            self._vectors[id(values)] = torch.tensor(values).to(self._device, DTYPES[self._dtype])
+        return self._vectors.get(id(values))
+
+    def _load(self, parts: Sequence[StoredTensor]) -> Tensor:
+        shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        whole, first = torch.empty(shape, dtype=DTYPES[self._dtype], device=self._device), 0
+        for part in parts:
+            for slab in part.slabs():
+                rows = whole[first : first + len(slab)]
+                stored = torch.from_numpy(slab.view(np.uint8).copy()).view(DTYPES[part.dtype])
+                if not rows.copy_(stored.to(self._device)).isfinite().all():
+                    raise not_finite(part.name, self._dtype)
+                first += len(slab)
+        return whole

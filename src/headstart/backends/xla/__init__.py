@@ -1,0 +1,1 @@
+"""The `xla` backend: a few shapes, compiled by JAX before the first request."""

@@ -1,0 +1,170 @@
+"""Compiles every program at the start. Serving only ever calls them."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from headstart import machine
+from headstart.backends.base import Batch, Ceilings, Job, PageBytes, not_finite
+from headstart.backends.floats import FloatBackend, best_rate
+from headstart.backends.memory import Memory
+from headstart.backends.xla.ladder import Inputs, Ladder
+from headstart.backends.xla.mesh import SPLIT, SPLIT_COLUMNS, WHOLE, Mesh
+from headstart.backends.xla.ops import TracedOps, multiply
+from headstart.backends.xla.pages import Pages
+from headstart.checkpoint.tensors import StoredTensor
+from headstart.model.decoder import decode
+from headstart.model.rankers import Floats
+from headstart.model.sharding import shard, shares
+from headstart.model.weights import Model
+from headstart.progress import progress
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {"bf16": jnp.bfloat16, "fp16": jnp.float16, "fp32": jnp.float32}
+_HEAD_ROWS = 1, 16
+
+Weights = Mapping[str, Array]
+
+
+class XlaBackend(FloatBackend):
+    library, kernels, pads = jax.__version__, "XLA", True
+
+    def __init__(self, model: Model, job: Job) -> None:
+        super().__init__(model, job)
+        self._mesh, self._type = Mesh(self.ranks), _DTYPES[self.dtype]
+        parts = [shard(model, rank, self.ranks, even=True) for rank in range(self.ranks)]
+        share, device = parts[0], self._mesh.devices[0]
+        if device.platform == "cpu":
+            self.processor = machine.processor_name()
+            memory = Memory.of_host(job._replace(place=machine.Place(local_ranks=self.ranks)))
+        else:
+            self.processor, self.step_tokens = device.device_kind, 4096
+            memory = _memory_of(device)
+        self._fit(share, job, memory)
+        self.page_bytes, self.weight_bytes = (
+            self.ranks * self.page_bytes,
+            self.ranks * self.weight_bytes,
+        )
+
+        self._weights = self._load(parts)
+        self._pages = Pages(self._mesh, share.config, self.pages + 1, self._type)
+        self._ladder = Ladder(job.context, spare_page=self.pages)
+        self._vocabulary = np.concatenate(
+            [
+                rank * share.head.outputs + np.arange(len(each.vocabulary))
+                for rank, each in enumerate(shares(model.config, self.ranks))
+            ]
+        )
+        self.rows_computed = self.rows_padded = 0
+        self._compile(share)
+
+    def step(self, batch: Batch) -> None:
+        pages, results = self._pages, []
+        for shape, rows, inputs in self._ladder.calls(batch):
+            pages.stores, hidden = self._steps[shape](pages.stores, self._weights, inputs)
+            results.append((rows, hidden))
+            self.rows_computed += len(inputs.tokens)
+            self.rows_padded += len(inputs.tokens) - len(rows)
+        # Picking rows out on the device would take a program for each number of them.
+        self._hidden = np.empty((len(batch.output_rows), hidden.shape[1]), self._type)
+        for rows, hidden in results:
+            if (is_output := np.isin(rows, batch.output_rows)).any():
+                places = np.searchsorted(batch.output_rows, rows[is_output])
+                self._hidden[places] = np.asarray(hidden)[: len(rows)][is_output]
+        hidden.block_until_ready()
+
+    def head(self, first: int, count: int) -> Floats:
+        size = _HEAD_ROWS[count > 1]
+        hidden = np.pad(self._hidden[first : first + count], ((0, -count % size), (0, 0)))
+        results = [
+            self._heads[size](self._weights, rows) for rows in np.split(hidden, len(hidden) // size)
+        ]
+        return np.vstack(results)[:count].take(self._vocabulary, axis=1)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._pages.copy(source, target)
+
+    def export_page(self, page: int) -> PageBytes:
+        return self._pages.read(page)
+
+    def import_page(self, page: int, content: PageBytes) -> None:
+        self._pages.write(page, content)
+
+    def measure_ceilings(self) -> Ceilings:
+        side, length = (1024, 2**26) if self._mesh.devices[0].platform == "cpu" else (8192, 2**28)
+        square = self._mesh.stacked([np.ones((side, side), self._type)] * self.ranks)
+        long = self._mesh.stacked([np.ones(length, np.float32)] * self.ranks)
+
+        def rate(amount: float, run: Callable[[Array], Array], given: Array) -> float:
+            compiled = self._mesh.compile(run, (SPLIT,), SPLIT, given)
+            return best_rate(amount, lambda: compiled(given).block_until_ready())
+
+        return Ceilings(
+            rate(self.ranks * 2 * side**3, lambda x: x @ x, square),
+            rate(long.nbytes, partial(jnp.sum, keepdims=True), long),
+        )
+
+    def _load(self, parts: Sequence[Model]) -> Weights:
+        stacked, whole = self._mesh.stacked, parts[0]
+        weights = {
+            table.name: stacked([self._read([table])] * self.ranks) for table in whole.tables
+        }
+        with progress("Loading weights", whole.matrix_size) as advance:
+            for linears in zip(*(part.linears for part in parts), strict=True):
+                name = linears[0].name
+                weights[name] = stacked(self._read(each.tensors) for each in linears)
+                if linears[0].bias is not None:
+                    weights[f"{name}.bias"] = stacked(each.bias for each in linears)
+                advance(linears[0].size)
+        return weights
+
+    def _read(self, parts: Sequence[StoredTensor]) -> NDArray[Any]:
+        with np.errstate(over="ignore"):
+            arrays = [part.read().view(_DTYPES[part.dtype]).astype(self._type) for part in parts]
+        for part, array in zip(parts, arrays, strict=True):
+            if not np.isfinite(array).all():
+                raise not_finite(part.name, self.dtype)
+        return np.concatenate(arrays)
+
+    def _compile(self, share: Model) -> None:
+        def step(
+            stores: list[Array], weights: Weights, inputs: Inputs
+        ) -> tuple[list[Array], Array]:
+            decode(share, ops := TracedOps(weights, stores, inputs, share.config.head_size))
+            return ops.stores, ops.hidden
+
+        def head(weights: Weights, hidden: Array) -> Array:
+            return multiply(hidden, share.head, weights)
+
+        mesh, self._steps, self._heads = self._mesh, {}, {}
+        with progress(
+            "Compiling, or reading what was compiled", len(self._ladder.shapes)
+        ) as advance:
+            for shape in self._ladder.shapes:
+                examples = self._pages.stores, self._weights, self._ladder.blank(shape)
+                self._steps[shape] = mesh.compile(
+                    step, (SPLIT, SPLIT, WHOLE), (SPLIT, WHOLE), *examples, in_place=True
+                )
+                advance(1)
+        for size in _HEAD_ROWS:
+            hidden = np.zeros((size, share.head.inputs), self._type)
+            self._heads[size] = mesh.compile(
+                head, (SPLIT, WHOLE), SPLIT_COLUMNS, self._weights, hidden
+            )
+
+
+def _memory_of(device: Any) -> Memory:
+    figures = device.memory_stats() or {}
+    if "bytes_limit" not in figures:
+        logger.warning(
+            "JAX does not know this device's memory, so 16 GB is assumed. Set kv_tokens."
+        )
+    return Memory.of_device(figures.get("bytes_limit", 16 * 10**9) - figures.get("bytes_in_use", 0))

@@ -1,0 +1,91 @@
+"""The shapes that are compiled, and how any batch is cut into them."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from headstart.backends.base import MOST_DRAFT_ROWS, PAGE_TOKENS, Batch, Ints
+from headstart.backends.memory import pages_for
+
+_PROMPT_ROWS, _STREAM_ROWS = (16, 32, 64, 128, 256, 512), (1, 4, 16, 32)
+# Attention reads so many pages at a time, for as long as any row has more.
+BLOCK_PAGES = 4
+
+
+class Shape(NamedTuple):
+    """A prompt's piece is one sequence of many rows, and streams are many of one."""
+
+    sequences: int
+    rows: int
+
+
+class Inputs(NamedTuple):
+    tokens: Ints
+    positions: Ints
+    slots: Ints
+    tables: Ints  # [sequence, page]
+
+
+class Call(NamedTuple):
+    shape: Shape
+    rows: Ints  # of the batch. Padding follows them
+    inputs: Inputs
+
+
+class Ladder:
+    def __init__(self, context: int, spare_page: int) -> None:
+        self._prompt_rows, self._stream_rows = (
+            _up_to(_PROMPT_ROWS, context),
+            _STREAM_ROWS,
+        )
+        self._table_size = -(-pages_for(context) // BLOCK_PAGES) * BLOCK_PAGES
+        self._spare_page = spare_page
+        self.shapes = [Shape(count, 1) for count in self._stream_rows]
+        self.shapes += [Shape(1, count) for count in self._prompt_rows]
+
+    def blank(self, shape: Shape) -> Inputs:
+        rows = np.zeros(shape.sequences * shape.rows, np.int32)
+        tables = np.full((shape.sequences, self._table_size), self._spare_page, np.int32)
+        return Inputs(rows, rows, rows + self._spare_page * PAGE_TOKENS, tables)
+
+    def calls(self, batch: Batch) -> Iterator[Call]:
+        streams: list[int] = []
+        for start, stop in pairwise(batch.row_starts.tolist()):
+            if stop - start <= MOST_DRAFT_ROWS:
+                streams += range(start, stop)
+                continue
+            for size, rows in _cut(range(start, stop), self._prompt_rows):
+                yield self._call(batch, Shape(1, size), rows)
+        for size, rows in _cut(streams, self._stream_rows):
+            yield self._call(batch, Shape(size, 1), rows)
+
+    def _call(self, batch: Batch, shape: Shape, rows: Ints) -> Call:
+        """Padding repeats the last row, but stores its K and V in the spare page."""
+        _, _, slots, tables = self.blank(shape)
+        padded = np.pad(rows, (0, len(slots) - len(rows)), "edge")
+        slots[: len(rows)] = batch.slots[rows]
+        sequences = np.searchsorted(batch.row_starts, padded[: shape.sequences], "right") - 1
+        for table, sequence in zip(tables, sequences, strict=True):
+            pages = batch.pages[batch.page_starts[sequence] : batch.page_starts[sequence + 1]]
+            table[: len(pages)] = pages
+        return Call(
+            shape, rows, Inputs(batch.tokens[padded], batch.positions[padded], slots, tables)
+        )
+
+
+def _up_to(sizes: Sequence[int], most: int) -> list[int]:
+    """As far as the first that holds so many."""
+    return [size for i, size in enumerate(sizes) if i == 0 or sizes[i - 1] < most]
+
+
+def _cut(rows: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[int, Ints]]:
+    """Every call reads all the weights, so a little padding is cheaper than one more call."""
+    while rows:
+        fitting = [
+            size for size in sizes if size - len(rows) <= max(_PROMPT_ROWS[0] - 1, size // 8)
+        ]
+        size = next((size for size in fitting if size >= len(rows)), fitting[-1])
+        yield size, np.array(rows[:size], np.int32)
+        rows = rows[size:]

@@ -1,0 +1,118 @@
+"""The decoder's ops, as JAX traces them for one rank."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from headstart.backends.xla.attention import attend, product
+from headstart.backends.xla.ladder import Inputs
+from headstart.backends.xla.mesh import AXIS
+from headstart.checkpoint.tensors import StoredTensor
+from headstart.model.decoder import Activation
+from headstart.model.weights import Linear, Norm, Vector, norm_runs
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "none": lambda x: x,
+    "silu": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+}
+
+
+def multiply(x: Array, linear: Linear, weights: Mapping[str, Array]) -> Array:
+    """In fp32."""
+    out: Array = product("ri,oi->ro", x, weights[linear.name])
+    return out if linear.bias is None else out + weights[f"{linear.name}.bias"]
+
+
+class TracedOps:
+    """Matrices, biases and tables are a program's arguments. Norms are small, and its constants."""
+
+    def __init__(
+        self, weights: Mapping[str, Array], stores: Sequence[Array], inputs: Inputs, head_size: int
+    ) -> None:
+        self._weights, self.stores, self._inputs = weights, list(stores), inputs
+        self._head_size = head_size
+
+    def linear(
+        self,
+        x: Array,
+        weights: Linear,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        residual: Array | None = None,
+    ) -> Array:
+        out = multiply(self.norm(x, [norm]) if norm else x, weights, self._weights)
+        if weights.gated:
+            out = _ACTIVATIONS[activation](out[:, : weights.outputs]) * out[:, weights.outputs :]
+        else:
+            out = _ACTIVATIONS[activation](out)
+        out = out.astype(x.dtype)
+        if weights.partial:
+            out = jax.lax.psum(out, AXIS)
+        return out if residual is None else out + residual
+
+    def norm(self, x: Array, norms: Sequence[Norm]) -> Array:
+        parts = []
+        for norm, count, span in norm_runs(norms):
+            runs = x[:, span].reshape(len(x), count, -1)
+            normal = _normalize(runs, norm.gain, norm.bias, norm.epsilon, norm.centered)
+            parts.append(normal.reshape(len(x), -1))
+        return jnp.hstack([*parts, x[:, span.stop :]])
+
+    def embed(
+        self, table: StoredTensor, *, by_position: bool = False, residual: Array | None = None
+    ) -> Array:
+        rows = self._weights[table.name][
+            self._inputs.positions if by_position else self._inputs.tokens
+        ]
+        return rows if residual is None else rows + residual
+
+    def turns(self, frequencies: NDArray[np.float32]) -> Array:
+        angles = self._inputs.positions[:, None].astype(jnp.float32) * frequencies
+        return jnp.hstack([jnp.cos(angles), jnp.sin(angles)])
+
+    def attend(
+        self,
+        qkv: Array,
+        layer: int,
+        turns: Array | None,
+        *,
+        scale: float,
+        window: int | None,
+        outputs_only: bool,
+    ) -> Array:
+        mixed: Array
+        self.stores[layer], mixed = attend(
+            self.stores[layer],
+            qkv,
+            turns,
+            self._inputs,
+            size=self._head_size,
+            scale=scale,
+            window=window,
+        )
+        return mixed
+
+    def keep_outputs(self, x: Array) -> Array:
+        return x
+
+    def head(self, x: Array, weights: Linear, norm: Norm | None) -> None:
+        self.hidden = self.norm(x, [norm]) if norm else x
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _normalize(
+    x: Array, gain: Vector, bias: Vector | None, epsilon: float, centered: bool
+) -> Array:
+    wide = x.astype(jnp.float32)
+    if centered:
+        wide -= wide.mean(axis=-1, keepdims=True)
+    out = wide * jax.lax.rsqrt(jnp.square(wide).mean(axis=-1, keepdims=True) + epsilon) * gain
+    return (out if bias is None else out + bias).astype(x.dtype)

@@ -1,0 +1,54 @@
+"""The K/V pool: an array for each layer, which every program updates in place."""
+
+import threading
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from headstart.backends.base import PAGE_TOKENS, PageBytes
+from headstart.backends.xla.mesh import SPLIT, WHOLE, Mesh
+from headstart.model.config import Config
+
+Stores = list[Array]
+
+
+class Pages:
+    def __init__(self, mesh: Mesh, config: Config, count: int, dtype: Any) -> None:
+        """`config` is one rank's."""
+        # The heads are not an axis of their own, which a TPU would pad to whole tiles.
+        page = PAGE_TOKENS, 2 * config.kv_heads * config.head_size
+
+        def allocate() -> Stores:
+            return [jnp.zeros((count, *page), dtype) for _ in range(config.layers)]
+
+        self.stores: Stores = mesh.compile(allocate, (), SPLIT)()
+        self._shape, self._dtype = (len(mesh.devices) * config.layers, *page), dtype
+        self._replacing = threading.Lock()
+        number, content = np.int32(0), np.zeros(self._shape, dtype)
+        self._read = mesh.compile(_read, (SPLIT, WHOLE), SPLIT, self.stores, number)
+        self._write = mesh.compile(
+            _write, (SPLIT, WHOLE, SPLIT), SPLIT, self.stores, number, content, in_place=True
+        )
+
+    def copy(self, source: int, target: int) -> None:
+        self.stores = self._write(
+            self.stores, np.int32(target), self._read(self.stores, np.int32(source))
+        )
+
+    def read(self, page: int) -> PageBytes:
+        return np.array(self._read(self.stores, np.int32(page))).ravel().view(np.uint8)
+
+    def write(self, page: int, content: PageBytes) -> None:
+        values = np.array(content).view(self._dtype).reshape(self._shape)
+        with self._replacing:
+            self.stores = self._write(self.stores, np.int32(page), values)
+
+
+def _read(stores: Stores, page: Array) -> Array:
+    return jnp.stack([store[page] for store in stores])
+
+
+def _write(stores: Stores, page: Array, content: Array) -> Stores:
+    return [store.at[page].set(layer) for store, layer in zip(stores, content, strict=True)]

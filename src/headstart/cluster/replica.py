@@ -1,0 +1,134 @@
+"""What runs in each actor: one engine, which takes orders and is asked for their news."""
+
+import logging
+import pickle
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+from headstart import machine
+from headstart.checkpoint.base import Source
+from headstart.deployment.opening import open_deployment
+from headstart.engine.dispatch import Delivery, Mailbox, is_last
+from headstart.engine.engine import Outcome
+from headstart.engine.request import Request
+from headstart.engine.runner import Runner, Sizes
+from headstart.errors import HeadstartError, RequestError
+from headstart.settings import Given, Settings
+
+_COPIED = "family", "reports_progress", "read_ahead", "pin_seconds"
+_LONGEST_SILENCE = 1.0  # seconds
+
+
+class Order(NamedTuple):
+    number: int
+    recipe: bytes
+    has_keep: bool
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, number: int, request: Request, recipe: bytes) -> "Order":
+        fields = {name: getattr(request, name) for name in _COPIED}
+        return cls(number, recipe, request.keep is not None, fields)
+
+
+class Kept(NamedTuple):
+    """The arguments of a request's `keep`."""
+
+    position: int
+    value: Any
+
+
+class Started(NamedTuple):
+    context: int
+    sizes: Sizes
+
+
+News = tuple[int, Outcome | Kept]
+
+
+class Replica:
+    """Ray calls these on several threads, in no certain order."""
+
+    def __init__(self) -> None:
+        self._requests: dict[int, Request] = {}
+        self._submitting = threading.Lock()
+        self._outbox: SimpleQueue[News] = SimpleQueue()
+
+    def start(
+        self, model: Source | str, settings: Settings, neighbours: int, taken: int
+    ) -> Started | HeadstartError:
+        """`model` is a checkpoint, or else a deployment that has to be unpacked.
+
+        So many replicas share this node, and other models hold `taken` for each of them.
+        """
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("headstart").setLevel(logging.INFO)
+        sys.setswitchinterval(0.0002)  # the engine needs the GIL between steps
+        memory, cores = machine.usable_memory(), max(1, machine.usable_cores() // neighbours)
+        taken += memory - memory // neighbours
+        if settings.backend != "xla":
+            settings = settings.over({"threads": Given(cores, "a replica's share of the cores")})
+        try:
+            if isinstance(model, Source):
+                self._runner = Runner.in_this_process(model, settings, taken)
+            else:
+                with open_deployment(model, djl_variables=True) as deployment:
+                    self._runner = Runner.in_this_process(deployment.source, settings, taken)
+        except HeadstartError as error:
+            return error
+        return Started(self._runner.prompts.context, self._runner.sizes)
+
+    def submit(self, orders: list[Order]) -> None:
+        numbers, requests = [], []
+        for order in orders:
+            try:
+                requests.append(self._cook(order))
+                numbers.append(order.number)
+            except Exception as error:  # whatever importing the caller's own code raises
+                problem = f"A replica cannot run this request ({type(error).__name__}: {error})."
+                refusal = RequestError(f"{problem} Install its logits processors on every node.")
+                self._outbox.put((order.number, refusal))
+        with self._submitting:
+            self._requests.update(zip(numbers, requests, strict=True))
+            self._runner.dispatcher.submit(requests, Mailbox(partial(self._post, numbers)))
+
+    def cancel(self, numbers: list[int]) -> None:
+        with self._submitting:
+            requests = (self._requests.pop(number, None) for number in numbers)
+            self._runner.dispatcher.cancel([request for request in requests if request])
+
+    def collect(self) -> list[News]:
+        """Raises once the engine has failed, and gives none of the errors that that caused."""
+        news = []
+        with suppress(Empty):
+            news.append(self._outbox.get(timeout=_LONGEST_SILENCE))
+            news += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
+        self._runner.dispatcher.check()
+        return news
+
+    def set_max_batch(self, requests: int) -> None:
+        self._runner.set_max_batch(requests)
+
+    def close(self) -> None:
+        """Sees to it that what was computed reaches the disk."""
+        self._runner.close()
+
+    def _cook(self, order: Order) -> Request:
+        def keep(position: int, value: Any) -> None:
+            self._outbox.put((order.number, Kept(position, value)))
+
+        recipe = pickle.loads(order.recipe)
+        request: Request = recipe(self._runner.intake, **{"keep": keep} if order.has_keep else {})
+        for name, value in order.fields.items():
+            setattr(request, name, value)
+        return request
+
+    def _post(self, numbers: list[int], delivery: Delivery) -> None:
+        index, outcome = delivery
+        if is_last(outcome):
+            self._requests.pop(numbers[index], None)
+        self._outbox.put((numbers[index], outcome))

@@ -1,0 +1,24 @@
+"""Starts a deployment's model: in this process, or as replicas."""
+
+from headstart.deployment.base import Deployment
+from headstart.engine.loading import make_intake, open_fitted, read_prompts
+from headstart.engine.runner import Runner
+from headstart.imports import require
+from headstart.settings import Settings
+
+
+def start_runner(deployment: Deployment, given: Settings, taken: int = 0) -> Runner:
+    """`taken` is the memory that other models hold."""
+    settings = deployment.settings(given)
+    if settings.replicas == 1 and not settings.ray_address:
+        return Runner.in_this_process(deployment.source, settings, taken)
+    require("ray", "Running replicas")
+    from headstart.cluster.actors import Actors
+    from headstart.cluster.fleet import Fleet
+
+    # Templates, tokens and every check stay here, so that a bad request never reaches a replica.
+    checkpoint, fitted = open_fitted(deployment.source, settings)
+    intake = make_intake(checkpoint, read_prompts(checkpoint, fitted), fitted)
+    fleet = Fleet(Actors(deployment, settings, taken), settings)
+    intake.prompts.context = fleet.context
+    return Runner(intake, fleet, settings, fleet.sizes)

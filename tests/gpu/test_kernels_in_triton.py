@@ -1,0 +1,135 @@
+"""The Triton kernels and replayed steps, against the cpu backend: on a GPU, or interpreted.
+
+These need no file, network or fixture, so that they run wherever torch and pytest are.
+"""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from random_weights import LLAMA_2_13B, random_bases, random_model
+from stepping import scripted_engine
+
+from headstart.backends.base import Job
+from headstart.cache.addresses import Tenant
+from headstart.checkpoint.base import Source
+from headstart.engine.assembly import make_backend
+from headstart.engine.readings import reading
+from headstart.settings import Settings
+
+ON_GPU = torch.cuda.is_available()
+on_gpu = pytest.mark.skipif(not ON_GPU, reason="too slow to interpret")
+
+SMALL = LLAMA_2_13B | {
+    "vocab_size": 100,
+    "hidden_size": 96,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2 if ON_GPU else 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+}
+WINDOWED = SMALL | {"model_type": "mistral", "sliding_window": 70}
+SPARSE = {"keep": 30, "keep_first": 2, "keep_last": 5, "dimensions": 10}
+
+
+def logprobs(config, lengths, decoded, chunks, folder=None, **settings):
+    """Of several sequences at once. Their last tokens are decoded, and their pages interleave."""
+    model, settings = random_model(config), Settings(kv_tokens=sum(lengths) + 256, **settings)
+    bases = random_bases(model) if settings.attention == "loki" else None
+    backend = make_backend(Source(str(folder)), model, Job(settings, max(lengths), bases=bases))
+    if settings.backend == "torch":
+        assert backend.kernels == "Triton"
+        nothing = np.full(backend.page_bytes, 255, np.uint8)  # NaN, in every dtype
+        for page in range(backend.pages):
+            backend.import_page(page, nothing)
+    rows, requests = {}, []
+    for seed, length in enumerate(lengths):
+        tokens = np.random.default_rng(seed).integers(0, 100, length).tolist()
+        request = reading(
+            tokens,
+            Tenant(),
+            range(length),
+            lambda at, row, seed=seed: rows.update({(seed, at): row.copy()}),
+        )
+        request.prompt_length = length - decoded
+        requests.append(request)
+    list(scripted_engine(backend, chunks, prefix_cache=False).run(requests))
+    return torch.tensor(np.array([rows[key] for key in sorted(rows)])).log_softmax(-1).numpy()
+
+
+def errors(config, dtype, lengths=(135, 20, 3), decoded=3, chunks=(70, 85, 3), **settings):
+    """The largest in each row."""
+    expected = logprobs(config, lengths, decoded, chunks, dtype="fp32", **settings)
+    got = logprobs(config, lengths, decoded, chunks, dtype=dtype, backend="torch", **settings)
+    return abs(got - expected).max(axis=1)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        SMALL,
+        WINDOWED,
+        {
+            "model_type": "gptj",
+            "vocab_size": 100,
+            "n_embd": 40,
+            "n_head": 1,
+            "n_layer": 1,
+            "n_positions": 256,
+            "rotary_dim": 16,
+        },
+        {
+            "model_type": "gpt2",
+            "vocab_size": 100,
+            "n_embd": 16,
+            "n_head": 1,
+            "n_layer": 1,
+            "n_positions": 256,
+        },
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_dense(config):
+    assert errors(config, "fp32").max() < 1e-3
+
+
+@pytest.mark.parametrize(("config", "method"), [(SMALL, "loki"), (WINDOWED, "topk")])
+def test_sparse(config, method):
+    assert errors(config, "fp32", attention=method, **SPARSE).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [("fp16", 0.02), pytest.param("bf16", 0.15, marks=on_gpu)]
+)
+def test_16_bits(dtype, bound):
+    assert errors(SMALL, dtype).max() < bound
+
+
+@on_gpu
+@pytest.mark.parametrize("size", [64, 80, 128, 256])
+@pytest.mark.parametrize(("dtype", "bound"), [("fp32", 1e-3), ("fp16", 0.03)])
+def test_every_size_of_head_and_many_streams(size, dtype, bound):
+    lengths = [1500, *range(5, 400, 20)]
+    assert errors(SMALL | {"head_dim": size}, dtype, lengths, 4, (1000, 7, 1, 1)).max() < bound
+
+
+@on_gpu
+@pytest.mark.parametrize("attention", ["dense", "loki"])
+def test_two_layers_of_llama_2_13b(attention):
+    config = LLAMA_2_13B | {"num_hidden_layers": 2, "vocab_size": 100}
+    found = errors(config, "fp32", (1100, 300), 40, (1060, 260, 1, 1, 5), attention=attention)
+    assert np.quantile(found, 0.99) < 1e-3  # a near tie may go the other way
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_split_over_nccl(tmp_path):
+    from safetensors.numpy import save_file
+
+    random_model(SMALL, tensors := {})
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(SMALL))
+    work = SMALL, (135, 20, 3), 3, (70, 85, 3)
+    split = logprobs(*work, tmp_path, dtype="fp32", backend="torch", tensor_parallel=2)
+    assert abs(split - logprobs(*work, dtype="fp32")).max() < 1e-3

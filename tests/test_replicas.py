@@ -1,0 +1,213 @@
+"""Replicas on a local Ray, through the real server; and the router on its own."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from uuid import uuid4
+
+import openai
+import pytest
+from checkpoints import random_tokens
+from replicas import SIMULATED, RoundRobin, simulate
+from serving import (
+    MESSAGES,
+    children,
+    complete,
+    fetch,
+    is_running,
+    post,
+    running_server,
+    wait_until,
+)
+
+from headstart.cache.addresses import Tenant
+from headstart.cluster.router import Router, page_keys
+
+PRELOADED = random_tokens(100, seed=1000)
+
+
+def descendants(pid):
+    return [each for child in children(pid) for each in (child, *descendants(child))]
+
+
+def replicas_of(server):
+    found = filter(is_running, descendants(server.process.pid))
+    return {
+        pid for pid in found if Path(f"/proc/{pid}/cmdline").read_text().startswith("ray::Replica")
+    }
+
+
+def listening_addresses(pids):
+    sockets = {
+        str(fd.readlink())
+        for pid in pids
+        for fd in Path(f"/proc/{pid}/fd").iterdir()
+        if fd.exists()
+    }
+    rows = [
+        line.split()
+        for name in ("tcp", "tcp6")
+        for line in Path("/proc/net", name).read_text().splitlines()[1:]
+    ]
+    return {
+        row[1].partition(":")[0]
+        for row in rows
+        if row[3] == "0A" and f"socket:[{row[9]}]" in sockets
+    }
+
+
+@pytest.fixture(scope="module")
+def fleet(tiny, tmp_path_factory):
+    folder, here = tmp_path_factory.mktemp("fleet"), Path(__file__).parent
+    (folder / "preload.json").write_text(json.dumps({"prompt": PRELOADED}))
+    variables = {
+        "PYTHONPATH": f"{here / 'loopback_only'}:{here}",
+        "REFUSED_HOSTS": folder / "refused",
+    }
+    flags = "--replicas=2", "--preload", folder / "preload.json", "--plugin=user_code:slowly"
+    with running_server(tiny, *flags, variables=variables, expect_traceback=None) as server:
+        yield server
+        started = descendants(server.process.pid)
+    assert server.process.returncode == 0
+    wait_until(lambda: not any(map(is_running, started)))
+    assert not (folder / "refused").exists(), (folder / "refused").read_text()
+
+
+def cached(server, prompt, **options):
+    return complete(
+        server, prompt, max_tokens=1, **options
+    ).usage.prompt_tokens_details.cached_tokens
+
+
+def test_ray_listens_on_loopback_alone(fleet):
+    addresses = listening_addresses([fleet.process.pid, *descendants(fleet.process.pid)])
+    assert addresses and all(each.endswith("0100007F") for each in addresses)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (
+            "/v1/completions",
+            {
+                "prompt": ["An", "The type"],
+                "n": 2,
+                "seed": 3,
+                "logprobs": 2,
+                "echo": True,
+                "max_tokens": 9,
+            },
+        ),
+        ("/v1/completions", {"prompt": "An", "seed": 3, "guided_regex": "[a-c]{5}"}),
+        ("/v1/chat/completions", {"messages": MESSAGES, "seed": 1, "max_tokens": 9}),
+        ("/v1/logits", {"prompt": "An object", "positions": "all", "top": 3}),
+        ("/v1/score", {"prompt": "An", "continuations": [" object is", " type"]}),
+    ],
+)
+def test_the_same_answers_as_one_engine(fleet, server, path, body):
+    def answer(of):
+        reply = post(of, path, model=of.model, **body)
+        return {
+            key: value
+            for key, value in reply.items()
+            if key not in ("id", "created", "usage", "timings")
+        }
+
+    assert answer(fleet) == answer(server)
+
+
+def test_a_prompt_goes_where_its_prefix_is(fleet):
+    documents = [random_tokens(200, seed) for seed in range(5)]
+    assert [cached(fleet, each) for each in documents[:4]] == [0] * 4
+    fleet.client.post("/prefill", body={"prompt": documents[4]}, cast_to=object)
+    assert [cached(fleet, [*documents[i], 7, 8]) for i in (3, 3, 1, 4, 0, 2)] == [
+        200,
+        201,
+        *[200] * 4,
+    ]
+
+
+def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(fleet):
+    slow = {
+        "max_tokens": 900,
+        "stream": True,
+        "extra_body": {"ignore_eos": True, "logits_processors": ["slowly"]},
+    }
+    before = replicas_of(fleet)
+    streams = [complete(fleet, random_tokens(9, seed), **slow) for seed in (1, 2)]  # one on each
+    for stream in streams:
+        next(stream)
+    victim = min(before)
+    os.kill(victim, signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        waiting = [pool.submit(cached, fleet, random_tokens(70, seed)) for seed in range(20, 26)]
+        wait_until(lambda: any(each.done() for each in waiting))
+        assert not all(each.done() for each in waiting)
+        os.kill(victim, signal.SIGKILL)
+        assert all(each.result() < 3 for each in waiting)
+
+    def survives(stream):
+        try:
+            with stream:
+                return len([chunk for _, chunk in zip(range(300), stream, strict=False)]) == 300
+        except openai.APIError as error:
+            assert "has died" in str(error)
+            return False
+
+    assert sorted(map(survives, streams)) == [False, True]
+    assert fetch(fleet, "/health")[0] == 200
+    wait_until(lambda: "is back" in fleet.log())
+    assert len(replicas_of(fleet) - before) == 1
+
+    def preloaded_for_a_new_tenant():
+        """Those go to the emptiest replica first, which is the new one."""
+        return (
+            cached(fleet, [*PRELOADED, 5], extra_headers={"Authorization": f"Bearer {uuid4()}"})
+            == 100
+        )
+
+    wait_until(lambda: all(preloaded_for_a_new_tenant() for _ in range(16)))
+
+
+def routed(router, tokens, tenant=()):
+    keys = page_keys(tokens, Tenant(*tenant))
+    return router.assign(router.choose(keys, len(tokens)), keys, len(tokens))
+
+
+@pytest.fixture
+def router():
+    made = Router(max_batch=256)
+    for replica in range(3):
+        made.add(replica, pages=40)
+    return made
+
+
+def test_the_holder_of_a_prefix_gets_it_until_it_is_overloaded(router):
+    places = [routed(router, random_tokens(1000)).replica for _ in range(9)]
+    assert places[:3] == [0, 0, 0] and len(set(places)) > 1
+
+
+def test_the_router_forgets_as_a_pool_does_and_keeps_tenants_apart(router):
+    def place(*arguments):
+        ticket = routed(router, *arguments)
+        ticket.ended()
+        return ticket.replica
+
+    first = random_tokens(1280)
+    assert [place(first), place(first), place(first, ["other"])] == [0, 0, 1]
+    for seed in range(1, 7):
+        place(random_tokens(1280, seed))
+    keys = page_keys(first, Tenant())
+    assert router.assign(0, keys, 1280)._unread == 1280
+    router.remove(0)
+    assert place(first) != 0
+
+
+def test_routing_beats_round_robin_in_simulation():
+    def hit_rate(kind):
+        turns = simulate(kind, SIMULATED._replace(replicas=10, chats=60, turns=4))
+        return sum(turn.cached_tokens for turn in turns) / sum(turn.prompt_tokens for turn in turns)
+
+    assert hit_rate(Router) > 0.7 > 0.4 > hit_rate(RoundRobin)

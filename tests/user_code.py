@@ -1,0 +1,14 @@
+"""A user's own functions, in a module that other processes can import quickly."""
+
+import time
+
+import numpy as np
+
+
+def by_head(queries, keys, layer, kv_head):
+    return np.sin(np.arange(len(keys)) * (1 + kv_head))
+
+
+def slowly(token_ids, logits):
+    time.sleep(0.01)
+    return logits
