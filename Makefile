@@ -9,13 +9,13 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test gpu bench lint format build kernel-tests
+.PHONY: serve test gpu dist bench lint format build module kernel-tests system-packages
 
 serve: build
 	$(BIN)/headstart serve $(MODEL) $(ARGS)
 
 test:
-	$(MAKE) --jobs 2 .venv/.test-tools kernel-tests
+	$(MAKE) --jobs 3 .venv/.test-tools kernel-tests
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # With any Python that has Headstart, a CUDA build of torch, and pytest. It needs no network.
@@ -23,6 +23,10 @@ gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
 	$(PYTHON) -m pytest --noconftest tests/gpu/*.py
 	$(PYTHON) benchmarks/gpu.py $(ARGS)
+
+# An sdist, and from that a wheel for this machine. cibuildwheel makes the portable ones.
+dist: | $(BIN)/uv
+	$(BIN)/uv build --system-certs --python $(BIN)/python
 
 bench: .venv/.test-tools build
 	$(BIN)/python benchmarks/compare.py $(MODEL) $(ARGS)
@@ -55,13 +59,21 @@ $(BIN)/uv: | $(BIN)/python
 .venv/.test-tools: pyproject.toml | $(BIN)/uv
 	$(PIP) --no-deps $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python --requirements pyproject.toml --extra test
+	# Compiles what most tests import, once, rather than in each test process at the same time.
+	$(BIN)/python -c 'import jax, openai, pytest, schemathesis, triton, transformers.models.llama.modeling_llama'
 	touch $@
 
 $(BIN)/cmake: | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python cmake ninja nanobind scikit-build-core
 
 # The module and the release build of the kernel tests share their objects.
-kernel-tests: | $(BIN)/cmake
-	tests/native/install-emulators.sh
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python tests/native/builds.py
+module: | $(BIN)/cmake
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --quiet --no-build-isolation --no-deps --editable . \
+	  -C build-dir=build/release -C cmake.define.HEADSTART_KERNEL_TESTS=ON
 	touch .venv/.built
+
+kernel-tests: module system-packages
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python tests/native/builds.py
+
+system-packages:
+	tests/install-system-packages.sh

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,9 +14,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import openai
+import pytest
 
 HEADSTART = [sys.executable, "-m", "headstart"]
 MESSAGES = [{"role": "user", "content": "héllo"}]
+
+
+def need(*tools):
+    for tool in tools:
+        if not shutil.which(tool) and not Path(tool).exists():
+            complain = pytest.fail if os.environ.get("CI") else pytest.skip
+            complain(f"{tool} is missing; tests/install-system-packages.sh names the packages")
 
 
 def run(*arguments, **options):
@@ -44,11 +53,11 @@ def launched(
         )
         read_log = Path(log.name).read_text
         try:
-            while not (found := re.search(r"Serving (.*) at (http://\S+:(\d+))/v1", read_log())):
+            while not (found := re.search(r"Serving (.*) at (https?://\S+:(\d+))/v1", read_log())):
                 assert process.poll() is None, read_log()
                 time.sleep(0.05)
             with openai.OpenAI(base_url=f"{found[2]}/v1", api_key="none", max_retries=0) as client:
-                yield SimpleNamespace(
+                server = SimpleNamespace(
                     client=client,
                     model=found[1],
                     url=found[2],
@@ -57,9 +66,11 @@ def launched(
                     process=process,
                     log=read_log,
                 )
+                yield server
         finally:
             process.terminate()
             process.wait(60)
+        server.last_log = read_log()
         assert expect_traceback in (None, "Traceback" in read_log()), read_log()
 
 

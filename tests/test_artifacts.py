@@ -137,7 +137,10 @@ def test_info_says_what_a_load_would_do_and_why(editable):
     layers, kv_heads, head_size = 2, 2, 64
     assert report["memory_bytes"]["kv_for_context"] == 256 * layers * 2 * kv_heads * head_size * 4
     with LLM(editable) as llm:
-        assert (llm.context, llm._runner.weight_bytes) == (256, report["memory_bytes"]["weights"])
+        assert (llm.context, llm._runner.sizes.weight_bytes) == (
+            256,
+            report["memory_bytes"]["weights"],
+        )
     assert b"option.dtype in serving.properties" in run("info", editable).stdout
 
 

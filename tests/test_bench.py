@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from functools import cache
 
 import pytest
 import torch
@@ -25,8 +26,10 @@ def bench(model, *flags):
     return subprocess.run([*HEADSTART, "bench", model, *flags], capture_output=True, text=True)
 
 
-def test_json_and_a_plot_with_the_usual_lengths_cut_to_the_context(tiny, tmp_path):
-    report = json.loads(bench(tiny, *QUICK, "--json", "--plot", tmp_path / "plot.svg").stdout)
+def test_json_and_a_plot_with_the_usual_lengths_cut_to_the_context(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(_Bench, "_ceilings", cache(_Bench._ceilings))  # once is enough here
+    flags = *QUICK, "--json", "--plot", str(tmp_path / "plot.svg")
+    report = json.loads(CliRunner().invoke(app, ["bench", str(tiny), *flags]).stdout)
     assert [row["prompt_tokens"] for row in report["first_token"]] == [500, 1023]
     assert [row["context"] for row in report["decode"]] == [9]
     assert [row["clients"] for row in report["concurrency"]] == [3]

@@ -101,7 +101,7 @@ def small(tiny):
         yield running
 
 
-READ_ONLY = ["/health", "/tokenizer_info", "/v1/models", "/v1/models/{name}"]
+READ_ONLY = ["/health", "/live", "/metrics", "/tokenizer_info", "/v1/models", "/v1/models/{name}"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import re
 
 import checkpoints
+import jax
 import numpy as np
 import pytest
 from checkpoints import gpt2, gptj, llama, log_softmax, mean_kl, opt, random_tokens
@@ -77,9 +78,12 @@ def families(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def few_shapes(monkeypatch):
-    """test_xla.py has the whole ladder."""
+    """And quickly compiled ones. test_xla.py has the whole ladder, as it is compiled for users."""
     monkeypatch.setattr(ladder, "_PROMPT_ROWS", (64,))
     monkeypatch.setattr(ladder, "_STREAM_ROWS", (4,))
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -17,6 +17,7 @@ from headstart.checkpoint.base import Source
 from headstart.deployment.base import Behaviour, Deployment
 from headstart.engine.thread import EngineThread
 from headstart.server.app import single_model_app
+from headstart.server.exposure import Exposure
 from headstart.server.listener import listen, url_of
 from headstart.server.plugins import Plugins
 from headstart.server.registry import Registry
@@ -30,11 +31,14 @@ def served(tiny):
     deployment = Deployment(name="tiny", source=Source(str(tiny)), behaviour=behaviour)
     registry = Registry()
     registry.add(Served(deployment, Settings(kv_tokens=1024), Plugins()))
-    runner, app = registry.find("tiny").runner, single_model_app(registry)
+    runner, app = (
+        registry.find("tiny").runner,
+        single_model_app(registry, Exposure(), on_loopback=True),
+    )
     with closing(runner), listen("127.0.0.1", 0) as listener:
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="off"))
         view = SimpleNamespace(
-            engine=runner._thread._engine, url=url_of(listener), address=listener.getsockname()
+            engine=runner.dispatcher._engine, url=url_of(listener), address=listener.getsockname()
         )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

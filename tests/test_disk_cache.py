@@ -111,7 +111,7 @@ def test_a_full_disk(tiny, tmp_path, cold, cached, caplog, monkeypatch):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # writes fail half-way
         try:
             assert [checked(llm, cold), checked(llm, cold)] == [0, 199]
-            llm._runner._thread._engine.pager.disk.flush()
+            llm._runner.dispatcher._engine.pager.disk.flush()
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert (pages(tmp_path), caplog.text.count("cached in memory only")) == ([], 1)
@@ -179,7 +179,7 @@ def test_two_servers_on_one_folder_and_kill_9(tiny, tmp_path, cold, cached):
         running_server(tiny, "--cache-dir", tmp_path) as server,
     ):
         post(server, "/v1/prefill", prompt=PROMPT)
-        known = other._runner._thread._engine.pager.disk._folder._entries
+        known = other._runner.dispatcher._engine.pager.disk._folder._entries
         wait_until(lambda: len(known) == 4)
         assert checked(other, cold) == 199
 

@@ -1,24 +1,14 @@
 """Builds tests/native and runs it on every instruction set: natively, in qemu, or emulated."""
 
-import os
-import shutil
-from pathlib import Path
-
 import pytest
 from native.builds import ARM_COMPILER, EMULATED, LACKING, ON_X86, SIMDE, build, run
+from serving import need
 
 from headstart import _native
 
 pytestmark = pytest.mark.builds
 
 on_x86 = pytest.mark.skipif(not ON_X86, reason="needs an x86-64 compiler")
-
-
-def need(*tools):
-    for tool in tools:
-        if not shutil.which(tool) and not Path(tool).exists():
-            complain = pytest.fail if os.environ.get("CI") else pytest.skip
-            complain(f"{tool} is missing; tests/native/install-emulators.sh names the packages")
 
 
 def isas_passed(*command):

@@ -218,7 +218,7 @@ def gate(monkeypatch):
 @pytest.mark.parametrize("close", [True, False])
 def test_closing_or_dropping_a_stream_frees_its_pages_within_a_step(tiny, gate, close):
     with LLM(tiny, speculation=False) as llm:
-        engine = llm._runner._thread._engine
+        engine = llm._runner.dispatcher._engine
         pieces = llm.stream("a", ignore_eos=True)
         gate.release()
         next(pieces)
@@ -239,7 +239,7 @@ def test_a_cancelled_task_frees_its_pages(tiny, gate):
         pieces = llm.stream("a", ignore_eos=True)
         gate.release()
         await anext(pieces)
-        (request,) = llm._runner._thread._engine.scheduler.running
+        (request,) = llm._runner.dispatcher._engine.scheduler.running
         waiting = asyncio.ensure_future(anext(pieces))
         await asyncio.sleep(0)
         waiting.cancel()

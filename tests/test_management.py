@@ -17,6 +17,8 @@ from serving import running_server, wait_until
 from starlette.testclient import TestClient
 
 from headstart.deployment.torchserve_server import read_server_config
+from headstart.server.exposure import Exposure
+from headstart.server.legacy.apis import Apis
 from headstart.server.legacy.keys import KeyFile
 from headstart.server.legacy.store import Store
 from headstart.server.loader import Loader
@@ -126,8 +128,11 @@ def test_old_archives_need_keys_beyond_loopback(tiny, tmp_path, monkeypatch):
         store = Store(config, Loader(Settings(), Plugins()), registry)
         store.load_at_start()
         for on_loopback, status in ((True, 200), (False, 400)):
-            with store.apis(on_loopback=on_loopback) as apis:
-                assert TestClient(apis["inference"]).get("/ping").status_code == status
+            places = {"inference": on_loopback}
+            with closing(Apis(config, store, registry, Exposure(), places)) as apis:
+                client = TestClient(apis.apps["inference"])
+                assert client.get("/ping").status_code == status
+                assert client.get("/v2/health/live").status_code == 200
 
 
 def test_a_folder_alone_has_one_listener_and_no_keys(tiny, tmp_path):

@@ -4,8 +4,9 @@ from statistics import fmean
 
 import layouts
 import pytest
+import torch
 import transformers
-from checkpoints import PROSE, log_softmax, mean_kl, reference_logits
+from checkpoints import PROSE, reference_logits
 from deployments import DJL, STREAMING, chunks, torchserve, write_archive
 from serving import post, running_server
 
@@ -25,19 +26,27 @@ def test_quality(model, length, monkeypatch):
     assert len(tokens) == length
     reference = reference_logits(model, tokens)
 
-    def by_blocks(measure, count, **settings):
-        """All the rows at once would be gigabytes in float64."""
+    def logits(count, **settings):
         with LLM(model, **settings) as llm:
-            logits = llm.logits(tokens[:count])
-        blocks = [slice(start, start + 20) for start in range(0, count, 20)]
-        return [measure(log_softmax(reference[rows]), log_softmax(logits[rows])) for rows in blocks]
+            return torch.from_numpy(llm.logits(tokens[:count]))
 
-    assert max(by_blocks(lambda a, b: abs(a - b).max(), length, dtype="fp32")) < 1e-3
-    assert fmean(by_blocks(mean_kl, length)) < 0.005
+    exact, rough = logits(length, dtype="fp32"), [logits(length)]
     # There are two int8 schemes. `portable` has the one that is used with VNNI, but is slow.
     isa, count = ("avx2", length) if "vnni" in _native.supported_isas()[0] else ("portable", 1000)
     monkeypatch.setenv("HEADSTART_ISA", isa)
-    assert fmean(by_blocks(mean_kl, count)) < 0.005
+    rough.append(logits(count))
+
+    divergences = [], []
+    for start in range(0, length, 4):  # so few rows, in float64, stay in the processor's cache
+        wanted, *got = (
+            x[start : start + 4].double().log_softmax(-1) for x in (reference, exact, *rough)
+        )
+        assert (got[0] - wanted).abs().max() < 1e-3
+        chances = wanted.exp()
+        for found, each in zip(divergences, got[1:], strict=True):
+            found += (chances * (wanted - each)).sum(-1).tolist() if len(each) else []
+    assert [len(found) for found in divergences] == [length, count]
+    assert max(map(fmean, divergences)) < 0.005
 
 
 def test_the_official_client_streams_the_answer_to_a_long_prompt():

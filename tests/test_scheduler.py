@@ -126,7 +126,7 @@ def test_a_shared_prefix_is_read_once(length, prefix_cache):
     engine = new_engine(40, prefix_cache=prefix_cache)
     add_siblings(engine, [1] * length, [[0], [1], [2, 0]], 1)
     finish(engine)
-    assert engine._backend.tokens_read == length + 4
+    assert engine.backend.tokens_read == length + 4
 
 
 @pytest.mark.parametrize("length", [1, 3, 8, 30])
@@ -136,7 +136,7 @@ def test_so_is_one_that_strangers_bring_together(length):
     step(engine)
     assert not engine.scheduler.waiting
     finish(engine)
-    assert engine._backend.tokens_read == length + 6
+    assert engine.backend.tokens_read == length + 6
     assert [request.cached_tokens for request in requests] == [0, length, length]
 
 
@@ -150,7 +150,7 @@ def test_the_others_take_over_from_a_cancelled_reader_and_hold_no_one_up(prefix_
     engine.scheduler.remove(first)
     finish(engine)
     assert [len(other.tokens) for other in others] == [32, 32]
-    assert engine._backend.tokens_read == 2 + 30 + 1 + 1
+    assert engine.backend.tokens_read == 2 + 30 + 1 + 1
 
 
 @pytest.mark.parametrize("common", range(14))
@@ -180,14 +180,14 @@ def test_read_ahead_gives_way_to_everything_and_keeps_what_it_has_read():
     step(engine)
     stream = add(engine, [1], 5)
     assert [step(engine) for _ in range(5)] == [[stream]] * 5
-    assert engine._backend.tokens_read == 8 + 5
+    assert engine.backend.tokens_read == 8 + 5
     step(engine)
     assert ahead.computed == 16
 
     question = add(engine, [0] * 40 + [1], 1)
     finish(engine)
     assert question.cached_tokens == 16
-    assert engine._backend.tokens_read == 41 + 5 + 1
+    assert engine.backend.tokens_read == 41 + 5 + 1
 
 
 def test_a_pin_outlasts_a_flood_but_not_its_lifetime():

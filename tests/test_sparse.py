@@ -182,7 +182,7 @@ def test_batched_cached_drafted_or_preempted_an_answer_is_the_same(tiny, method)
         expected = [alone.generate(prompt, **options).token_ids for prompt in prompts]
     with LLM(tiny, kv_tokens=512, **settings) as crowded:
         assert [answer.token_ids for answer in crowded.generate(prompts, **options)] == expected
-        pool = crowded._runner._thread._engine.pager.pool
+        pool = crowded._runner.dispatcher._engine.pager.pool
         assert pool.available == pool.pages
 
 

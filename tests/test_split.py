@@ -12,7 +12,7 @@ import openai
 import pytest
 from checkpoints import PROSE, edit_tensors
 from random_weights import LLAMA_2_13B, random_model
-from serving import children, complete, fetch, is_running, launched, running_server, wait_until
+from serving import children, complete, is_running, launched, running_server, wait_until
 from typer.testing import CliRunner
 
 from headstart import LLM, EngineError, ModelError, SettingsError
@@ -50,7 +50,7 @@ def test_a_rank_holds_only_its_share():
     )
 
 
-def test_when_a_rank_dies_requests_and_health_fail_and_no_process_is_left(tiny):
+def test_when_a_rank_dies_requests_fail_and_no_process_is_left(tiny):
     with running_server(tiny, "--tensor-parallel=3") as server:
         ranks = children(server.process.pid)
         assert len(ranks) == 2
@@ -59,7 +59,7 @@ def test_when_a_rank_dies_requests_and_health_fail_and_no_process_is_left(tiny):
         os.kill(ranks[0], signal.SIGKILL)
         with pytest.raises(openai.APIError, match=r"(?i)rank"):
             list(stream)
-        assert fetch(server, "/health")[0] == 503
+        assert server.process.wait(30) == 1
         wait_until(lambda: not any(map(is_running, ranks)))
 
 

@@ -237,7 +237,7 @@ def test_kserve(store, greedy):
             "InternalServerException",
             "Prediction failed: The body is not valid JSON",
         ),
-        ("/predictions/json", "[" * 9999, 503, "InternalServerException", "not valid JSON"),
+        ("/predictions/json", "[" * 9999, 503, "InternalServerException", "over 128 levels"),
         ("/predictions/json", "{}", 503, "InternalServerException", "prompt: Field required"),
         (
             "/predictions/json",

@@ -12,3 +12,7 @@ def by_head(queries, keys, layer, kv_head):
 def slowly(token_ids, logits):
     time.sleep(0.01)
     return logits
+
+
+def broken(queries, keys, layer, kv_head):
+    raise OSError(__file__)

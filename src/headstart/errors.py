@@ -28,6 +28,7 @@ class Fault(Enum):
     UNKNOWN_VERSION = auto()
     CONFLICT = auto()
     BUSY = auto()
+    UNAVAILABLE = auto()
 
 
 class RequestError(HeadstartError, ValueError):

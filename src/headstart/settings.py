@@ -33,7 +33,14 @@ Method = Literal["dense", "loki", "topk", "h2o", "sparq"]
 ALL_DEVICES = 1024  # the most for tensor_parallel. From a file, it means as many as there are
 
 _PREFIX = "HEADSTART_"
-_SERVER_VARIABLES = ("HEADSTART_HOST", "HEADSTART_PORT", "HEADSTART_MODEL", "HEADSTART_HANDLER")
+_SERVER_VARIABLES = [
+    _PREFIX + name
+    for name in (
+        *("HOST", "PORT", "MODEL", "HANDLER", "API_KEY", "API_KEY_FILE", "ALLOWED_HOST"),
+        *("ALLOWED_ORIGIN", "TLS_CERT", "TLS_KEY", "MAX_BODY", "MAX_QUEUE", "READ_TIMEOUT"),
+        *("GRACE", "LOG_FORMAT"),
+    )
+]
 
 
 class SettingsOptions(TypedDict, total=False):

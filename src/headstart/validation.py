@@ -3,9 +3,9 @@
 import reprlib
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from headstart.errors import RequestError
 
@@ -27,3 +27,8 @@ def checked(model: type[Model], options: Mapping[str, object]) -> Model:
         raise RequestError(f"{name} is no option here. The nearest is {nearest}.", name)
     part = f"At {'.'.join(inside)}: " if inside else ""
     raise RequestError(f"{name} is {reprlib.repr(given.get(name))}. {part}{problem['msg']}.", name)
+
+
+_Item = TypeVar("_Item")
+# A list that stops at its first bad item. Describing every one of 100,000 would take seconds.
+Items = Annotated[list[_Item], Field(fail_fast=True)]

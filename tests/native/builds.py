@@ -6,7 +6,6 @@
 import platform
 import shutil
 import subprocess
-import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -44,17 +43,10 @@ def run(*command):
     return done.stdout
 
 
-def install():
-    """The module, and from the same objects the release build."""
-    settings = "build-dir=build/release", "cmake.define.HEADSTART_KERNEL_TESTS=ON"
-    flags = "--no-build-isolation", "--no-deps", *(f"--config-settings={each}" for each in settings)
-    run(sys.executable, "-m", "pip", "install", *flags, "--editable", ROOT)
-
-
 @cache
 def build(name):
     folder = ROOT / "build" / name
-    if name != "release":
+    if name != "release":  # which `make test` configures along with the module
         run(
             "cmake",
             "-S",
@@ -70,7 +62,6 @@ def build(name):
 
 
 if __name__ == "__main__":
-    install()
     for name in BUILDS:
         if name != "arm" or shutil.which(ARM_COMPILER):
             with suppress(AssertionError):  # the tests will try again, and report it

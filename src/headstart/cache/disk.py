@@ -38,6 +38,10 @@ class DiskTier:
         self._writer = threading.Thread(target=self._run, name="headstart-disk-writer", daemon=True)
         self._writer.start()
 
+    @property
+    def stored_bytes(self) -> int:
+        return self._folder.bytes
+
     def read(self, pages: Sequence[tuple[Address, Callable[[PageBytes], None]]]) -> list[bool]:
         """Give each page to its function, unless it turns out to be gone or damaged.
 

@@ -29,6 +29,10 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 

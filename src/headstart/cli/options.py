@@ -57,6 +57,23 @@ _SAMPLING = {
     "seed": (int, "Makes sampling repeatable.", "random"),
     "stop": (list[str], "End before this text. Repeatable.", "none"),
 }
+_EXPOSURE = {  # each also has a variable
+    "api_key": (list[str], "A key that requests must carry. Repeatable.", "none"),
+    "api_key_file": (Path, "More keys, one on each line.", "none"),
+    "allowed_host": (
+        list[str],
+        "A name that clients call this server by. Repeatable.",
+        "see the docs",
+    ),
+    "allowed_origin": (list[str], "A site whose pages may call it, or *. Repeatable.", "its own"),
+    "tls_cert": (Path, "Serve HTTPS, with this PEM certificate.", "none"),
+    "tls_key": (Path, "Its private key.", "in the same file"),
+    "max_body": (str, "The largest body of a request.", "8MiB"),
+    "max_queue": (int, "The most requests that may wait for a place in the batch.", "1024"),
+    "read_timeout": (float, "Seconds for headers, for a body, or for a client to read on.", "60"),
+    "grace": (float, "Seconds that running requests get after SIGTERM.", "25"),
+    "log_format": (Literal["text", "json"], "How the log is written.", "text"),
+}
 _TORCHSERVE = {  # then its spellings
     "start": (bool, "Start in the background, and return once ready.", "", "--start"),
     "stop": (bool, "Stop the server that --start started.", "", "--stop"),
@@ -84,6 +101,11 @@ def with_sampling() -> Callable[[Command], Command]:
     return _group("sampling", _SAMPLING)
 
 
+def with_exposure() -> Callable[[Command], Command]:
+    """Likewise, as `exposure`."""
+    return _group("exposure", _EXPOSURE)
+
+
 def with_torchserve() -> Callable[[Command], Command]:
     """Likewise, as `torchserve`."""
     return _group("torchserve", _TORCHSERVE)
@@ -95,7 +117,11 @@ def _group(argument: str, flags: dict[str, Any]) -> Callable[[Command], Command]
     ) -> inspect.Parameter:
         panel = "TorchServe's flags" if argument == "torchserve" else argument.title()
         option = Option(
-            *spellings, help=summary, show_default=default or False, rich_help_panel=panel
+            *spellings,
+            help=summary,
+            show_default=default or False,
+            rich_help_panel=panel,
+            envvar=f"HEADSTART_{name.upper()}" if argument == "exposure" else None,
         )
         annotation = Annotated[kind | None, option]
         return inspect.Parameter(

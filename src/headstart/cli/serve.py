@@ -17,6 +17,7 @@ _Handler = Literal[
 
 
 @options.with_settings()
+@options.with_exposure()
 @options.with_torchserve()
 def serve(
     model: Annotated[
@@ -66,6 +67,7 @@ def serve(
     ] = None,
     *,
     settings: options.Values,
+    exposure: options.Values,
     torchserve: options.Values,
 ) -> None:
     """Serve a model over the OpenAI API and, for a deployment, over its old protocol too."""
@@ -82,13 +84,19 @@ def serve(
     gc.disable()  # starting up makes many objects and little garbage
 
     from headstart.server import logs
+    from headstart.server.exposure import Exposure
 
+    exposed = Exposure.from_flags(exposure)
     detaches = start and not foreground
     log = logs.server_log(also_to_stderr=not detaches) if detaches or chosen is None else None
+    if exposed.log_format == "json":
+        logs.as_json()
     with daemon.started(log if detaches else None) if start else nullcontext(lambda: None) as ready:
         from headstart.server.launch import Launch
 
-        launch = Launch(host, port, plugin or [], preload or [], handler, defaults, settings, ready)
+        launch = Launch(
+            host, port, plugin or [], preload or [], handler, defaults, settings, exposed, ready
+        )
         return launch.serve_store(torchserve) if chosen is None else launch.serve_model(chosen)
 
 

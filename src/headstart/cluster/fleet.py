@@ -4,10 +4,10 @@ import atexit
 import itertools
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from headstart.cluster.actors import ActorError, Actors
@@ -17,6 +17,7 @@ from headstart.engine.completion import Completion
 from headstart.engine.dispatch import Letter, Mailbox, is_last, post
 from headstart.engine.engine import Outcome
 from headstart.engine.request import Request
+from headstart.engine.tally import Tally
 from headstart.errors import EngineError, HeadstartError, RequestError
 from headstart.settings import Settings
 
@@ -44,6 +45,8 @@ class _Flight:
 
 
 class Fleet:
+    failure = None  # it goes on restarting its replicas
+
     def __init__(self, actors: Actors, settings: Settings) -> None:
         """Returns once every replica has started."""
         self._actors, self._router = actors, Router(settings.max_batch)
@@ -52,6 +55,7 @@ class Fleet:
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._handles: dict[int, Any] = {}  # of those that are starting, too
         self._serving: set[int] = set()
+        self._tallies: dict[int, Tally] = {}
         self._flights: dict[int, _Flight] = {}
         self._numbers: dict[Request, int] = {}
         self._serials = itertools.count()
@@ -102,6 +106,9 @@ class Fleet:
     @property
     def backlog(self) -> int:
         return len(self._flights)
+
+    def tallies(self) -> Mapping[int, Tally]:
+        return self._tallies.copy()
 
     def set_max_batch(self, requests: int) -> None:
         with self._lock:
@@ -189,7 +196,10 @@ class Fleet:
                 if replica not in self._serving:
                     self._start(replica)
                     logger.info("Replica %d is back", replica)
-                self._deliver(replica, self._actors.collect(self._handles[replica], _PATIENCE))
+                news, self._tallies[replica] = self._actors.collect(
+                    self._handles[replica], _PATIENCE
+                )
+                self._deliver(replica, news)
                 pause = 0
             except Exception as error:
                 if self._is_open:
@@ -237,8 +247,6 @@ class Fleet:
             assert flight.ticket
             flight.ticket.started()
             flight.has_answered, flight.request.cached_tokens = True, outcome.cached_tokens
-            if outcome.timings:
-                flight.request.stopwatch.seconds.update(asdict(outcome.timings))  # type: ignore[arg-type]
         if is_last(outcome):
             self._land(flight)
 
@@ -246,6 +254,7 @@ class Fleet:
         with self._lock:
             self._serving.discard(replica)
             self._router.remove(replica)
+            self._tallies.pop(replica, None)
             if handle := self._handles.pop(replica, None):
                 self._actors.kill(handle)
             lost = [

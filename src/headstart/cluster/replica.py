@@ -16,6 +16,7 @@ from headstart.engine.dispatch import Delivery, Mailbox, is_last
 from headstart.engine.engine import Outcome
 from headstart.engine.request import Request
 from headstart.engine.runner import Runner, Sizes
+from headstart.engine.tally import Tally
 from headstart.errors import HeadstartError, RequestError
 from headstart.settings import Given, Settings
 
@@ -101,14 +102,14 @@ class Replica:
             requests = (self._requests.pop(number, None) for number in numbers)
             self._runner.dispatcher.cancel([request for request in requests if request])
 
-    def collect(self) -> list[News]:
+    def collect(self) -> tuple[list[News], Tally]:
         """Raises once the engine has failed, and gives none of the errors that that caused."""
         news = []
         with suppress(Empty):
             news.append(self._outbox.get(timeout=_LONGEST_SILENCE))
             news += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
         self._runner.dispatcher.check()
-        return news
+        return news, self._runner.dispatcher.tallies()[0]
 
     def set_max_batch(self, requests: int) -> None:
         self._runner.set_max_batch(requests)

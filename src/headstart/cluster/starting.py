@@ -1,5 +1,7 @@
 """Starts a deployment's model: in this process, or as replicas."""
 
+import os
+
 from headstart.deployment.base import Deployment
 from headstart.engine.loading import make_intake, open_fitted, read_prompts
 from headstart.engine.runner import Runner
@@ -13,6 +15,8 @@ def start_runner(deployment: Deployment, given: Settings, taken: int = 0) -> Run
     if settings.replicas == 1 and not settings.ray_address:
         return Runner.in_this_process(deployment.source, settings, taken)
     require("ray", "Running replicas")
+    for name in ("RAY_DEDUP_LOGS", "RAY_COLOR_PREFIX"):  # which Ray reads as it is imported
+        os.environ.setdefault(name, "0")
     from headstart.cluster.actors import Actors
     from headstart.cluster.fleet import Fleet
 

@@ -11,7 +11,6 @@ Protocol = Literal["TorchServe", "DJL"]
 HandlerName = Literal[
     "text", "text-json", "opt", "neuron-batching", "llama", "vllm", "djl-neuron", "lmi", "lmi-async"
 ]
-MAX_REQUEST_SIZE = {"TorchServe": 6_553_500, "DJL": 64 << 20}  # their own defaults
 DJL_HANDLERS = ("djl-neuron", "lmi", "lmi-async")
 
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from headstart.deployment.base import MAX_REQUEST_SIZE, Capacity
+from headstart.deployment.base import Capacity
 from headstart.deployment.keys import Count, Keys, Positive, Text, from_json
 from headstart.deployment.syntax import read_properties, unquoted
 from headstart.errors import SettingsError
@@ -123,7 +123,7 @@ def read_server_config(file: Path | None, flags: Mapping[str, Given]) -> ServerC
         allowed_urls=keys.get(
             "allowed_urls", Annotated[list[re.Pattern[str]], BeforeValidator(_split)], []
         ),
-        max_request_size=keys.get("max_request_size", Positive, MAX_REQUEST_SIZE["TorchServe"]),
+        max_request_size=keys.get("max_request_size", Positive, 6_553_500),
         envelope=keys.get(
             "service_envelope", Literal["body", "json", "kserve", "kservev2"], "body"
         ),

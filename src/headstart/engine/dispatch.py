@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from headstart.engine.completion import Completion
 from headstart.engine.engine import Outcome
 from headstart.engine.request import Request
+from headstart.engine.tally import Tally
 
 Delivery = tuple[int, Outcome]  # a request's index among those submitted with it, and its news
 
@@ -35,6 +36,13 @@ class Dispatcher(Protocol):
 
     @property
     def healthy(self) -> bool: ...
+
+    @property
+    def failure(self) -> str | None:
+        """Why it will never be healthy again, unless it was simply closed."""
+
+    def tallies(self) -> Mapping[int, Tally]:
+        """For each engine that is running."""
 
     @property
     def backlog(self) -> int:

@@ -13,6 +13,7 @@ from headstart.engine.costs import work_of
 from headstart.engine.pager import Pager
 from headstart.engine.request import Chunk, Request
 from headstart.engine.scheduler import Scheduler
+from headstart.engine.tally import Tally
 from headstart.sampling.params import Logits
 
 Outcome = Completion | Progress | Exception
@@ -49,6 +50,19 @@ class Engine:
                 raise outcome
             if isinstance(outcome, Completion):
                 yield request, outcome
+
+    def tally(self) -> Tally:
+        """From any thread, at the price that its figures may be of different moments."""
+        pool, disk = self.pager.pool, self.pager.disk
+        return replace(
+            self.pager.tally,
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            pages=pool.pages,
+            held_pages=pool.pages - pool.available,
+            idle_pages=pool.idle,
+            disk_bytes=disk.stored_bytes if disk else 0,
+        )
 
     def close(self) -> None:
         """Sees to it that what was computed reaches the disk."""
@@ -97,6 +111,7 @@ class Engine:
             self.scheduler.remove(request)
         elif request.draft[:1] == piece.token_ids:  # so its K/V and the next row are right too
             del request.draft[0]
+            self.pager.tally.accepted_draft_tokens += 1
             self.pager.commit(request, len(request.tokens))
         else:
             request.draft.clear()

@@ -10,6 +10,7 @@ from headstart.cache.disk import DiskTier
 from headstart.cache.pins import Pins
 from headstart.cache.pool import PagePool
 from headstart.engine.request import Request
+from headstart.engine.tally import Tally
 
 
 class Pager:
@@ -24,7 +25,7 @@ class Pager:
         self._backend, self._size, self._policy = backend, backend.page_tokens, backend.policy
         self._prefix_cache, self.disk = prefix_cache, disk
         self.pool = PagePool(backend.pages, backend.page_tokens)
-        self.pins = Pins(self.pool, pin_tokens)
+        self.pins, self.tally = Pins(self.pool, pin_tokens), Tally()
 
     def open(self, request: Request) -> None:
         """Prepare a new request, and see how much of it is known."""
@@ -100,7 +101,7 @@ class Pager:
             for (_, end), intact in zip(stored, self.disk.read(pages), strict=True):
                 if not intact:
                     break
-                self._skip_to(request, end)
+                self.tally.restored_tokens += self._skip_to(request, end)
         request.known = request.computed
         return True
 
@@ -179,10 +180,13 @@ class Pager:
         if self.pool.filled(request.pages[index]) <= last:  # a shared page may have more already
             self._backend.import_page(request.pages[index], content)
 
-    def _skip_to(self, request: Request, end: int) -> None:
+    def _skip_to(self, request: Request, end: int) -> int:
         # Its own pages, found again after a preemption, are no saving.
-        request.cached_tokens += max(0, end - request.furthest)
+        saved = max(0, end - request.furthest)
+        request.cached_tokens += saved
+        self.tally.cached_tokens += saved
         self._advance(request, end)
+        return saved
 
     def _advance(self, request: Request, end: int) -> None:
         shared = min(end, request.shareable)

@@ -1,7 +1,7 @@
 """From each kind of prompt to token ids that fit the model, and back."""
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from headstart.checkpoint.files import Files
@@ -14,6 +14,9 @@ from headstart.text.template import ChatTemplate
 from headstart.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
+
+_LEAST_CHECKED, _USUAL_CHARACTERS = 2**16, 8  # the second is for a token, and generous
+_CUT_TOKENS = 64  # more than cutting a text in mid-word can add
 
 
 class Echo(NamedTuple):
@@ -34,19 +37,40 @@ class Prompts:
         self.template = ChatTemplate(files, self.tokenizer.named_tokens, fallback)
 
     def encode(
-        self, prompt: Prompt | Conversation, *, add_special_tokens: bool | None = None
+        self,
+        prompt: Prompt | Conversation,
+        *,
+        add_special_tokens: bool | None = None,
+        to_read: bool = False,
+        last: int | None = None,
     ) -> list[int]:
-        """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
+        """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are.
+
+        With `to_read`, a text that is far beyond the context is refused after a part of it. But
+        if only its `last` so many tokens count (-1: as many as fit), most of the rest is left out.
+        """
         if conversation := as_conversation(prompt):  # its template writes the start token itself
             prompt, add_special_tokens = (
                 self.template.render(conversation),
                 bool(add_special_tokens),
             )
-            if self.template.source is dialogs.LLAMA_2:
-                return self.tokenizer.encode_turns(prompt)
-        if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
-        return self.token_ids(prompt, "prompt", "a string or a list of token ids or of messages")
+        if not isinstance(prompt, str):
+            return self.token_ids(
+                prompt, "prompt", "a string or a list of token ids or of messages"
+            )
+        if last is not None:
+            prompt = self._ending(prompt, self.context if last < 0 else min(last, self.context))
+        elif to_read:
+            self.check_length(prompt)
+        if conversation and self.template.source is dialogs.LLAMA_2:
+            return self.tokenizer.encode_turns(prompt)
+        return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
+
+    def check_length(self, text: str, param: str = "prompt") -> None:
+        """Tokenizing megabytes takes seconds of a core, which the running streams would feel."""
+        for size in self._sizes_within(text):
+            if (count := len(self.tokenizer.encode(text[:size]))) > self.context + _CUT_TOKENS:
+                raise self._too_long(f"over {count - _CUT_TOKENS}", param)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(self.token_ids(tokens, "tokens"))
@@ -65,8 +89,10 @@ class Prompts:
 
     def fit(self, prompt: Prompt | Conversation, params: SamplingParams) -> list[int]:
         """The tokens to read, cut only if the request asks for that."""
-        tokens = self.encode(prompt, add_special_tokens=params.add_special_tokens)
         keep = params.truncate_prompt_tokens
+        tokens = self.encode(
+            prompt, add_special_tokens=params.add_special_tokens, to_read=True, last=keep
+        )
         if keep == -1:
             keep = max(1, self.context - (1 if params.max_tokens is None else params.max_tokens))
         if keep is not None:
@@ -78,12 +104,7 @@ class Prompts:
         if not tokens:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
         if len(tokens) + answer_tokens > self.context:
-            raise RequestError(
-                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}, "
-                "the answer included. Shorten the prompt, or load the model with a larger context.",
-                "prompt",
-                Fault.TOO_LONG,
-            )
+            raise self._too_long(len(tokens), "prompt")
         self.check_range(tokens, "prompt")  # a tokenizer can have more tokens than its model
 
     def echo(self, prompt: object, tokens: Sequence[int]) -> Echo:
@@ -104,6 +125,26 @@ class Prompts:
             parts.append(stream.push(spelling, last=count == len(tokens)))
             offsets.append(stream.offset)
         return Echo("".join(parts), spellings, offsets)
+
+    def _ending(self, text: str, tokens: int) -> str:
+        endings = (text[-size:] for size in self._sizes_within(text))
+        return next(
+            (x for x in endings if len(self.tokenizer.encode(x)) > tokens + _CUT_TOKENS), text
+        )
+
+    def _sizes_within(self, text: str) -> Iterator[int]:
+        size = max(_LEAST_CHECKED, _USUAL_CHARACTERS * self.context)
+        while size < len(text):
+            yield size
+            size *= 2
+
+    def _too_long(self, count: object, param: str) -> RequestError:
+        return RequestError(
+            f"The prompt has {count} tokens, but the context holds {self.context}, "
+            "the answer included. Shorten the prompt, or load the model with a larger context.",
+            param,
+            Fault.TOO_LONG,
+        )
 
 
 def as_conversation(prompt: object) -> Conversation | None:

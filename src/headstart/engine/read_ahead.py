@@ -26,7 +26,9 @@ def read_ahead(
     if not runner.prefix_cache:
         raise RequestError("Reading ahead needs the prefix cache. Turn that on, and h2o off.")
     conversation = as_conversation(prompt)
-    tokens = runner.prompts.encode(_left_open(conversation) if conversation else prompt)
+    tokens = runner.prompts.encode(
+        _left_open(conversation) if conversation else prompt, to_read=True
+    )
     runner.prompts.check_fit(tokens)
     request = digesting(runner.intake, tokens, tenant, [len(tokens) - 1], _ignore, _ignore)
     request.read_ahead, request.pin_seconds = True, pin_seconds

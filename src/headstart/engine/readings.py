@@ -37,7 +37,7 @@ class LogitsReading:
         top: int | None = None,
     ) -> None:
         self._intake, self._tenant, prompts = intake, tenant, intake.prompts
-        self.tokens = tokens = prompts.encode(prompt)
+        self.tokens = tokens = prompts.encode(prompt, to_read=True)
         prompts.check_fit(tokens)
         self.positions = _counted_from_start(positions, len(tokens))
         self._columns: slice | NDArray[np.intp] = slice(None)
@@ -99,7 +99,7 @@ def scoring(
     if isinstance(continuations, str) or not isinstance(continuations, Sequence):
         raise RequestError("continuations must be a list of texts or token ids.", "continuations")
     prompts = intake.prompts
-    before_ids = before_text = prompts.encode(prompt)
+    before_ids = before_text = prompts.encode(prompt, to_read=True)
     prompts.check_fit(before_ids)
     gap = ""
     if as_conversation(prompt):
@@ -113,6 +113,7 @@ def scoring(
     for given in continuations:
         if isinstance(given, str):
             tokens = before_text
+            prompts.check_length(given, "continuations")
             more = prompts.tokenizer.encode_exactly(gap + given) if given else []
         else:
             tokens = before_ids

@@ -3,7 +3,8 @@
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from contextlib import aclosing, closing
+from contextlib import AbstractContextManager, aclosing, closing, nullcontext
+from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import NamedTuple, Self, TypeVar
 
@@ -21,6 +22,12 @@ Piece = tuple[int, Completion]  # with its request's index
 Update = tuple[int, Completion | Progress]
 OnProgress = Callable[[Progress], object] | None
 Prepared = TypeVar("Prepared")
+
+# Set by the server for each visit. It gets some requests and their mailbox's `put`, and gives the
+# one to use while they run. So it sees each delivery when that arrives, however slow the reader.
+Put = Callable[[Delivery], None]
+Watcher = Callable[[Sequence[Request], Put], AbstractContextManager[Put]]
+watcher = ContextVar[Watcher | None]("watcher", default=None)
 
 
 class Sizes(NamedTuple):
@@ -78,8 +85,13 @@ class Runner:
         self, requests: Sequence[Request], *, with_progress: bool
     ) -> AsyncGenerator[Update]:
         inbox: asyncio.Queue[Delivery] = asyncio.Queue()
-        mailbox = Mailbox(inbox.put_nowait, asyncio.get_running_loop())
-        with _Submission(self.dispatcher, requests, mailbox, with_progress) as submission:
+        watch = watcher.get()
+        with (
+            watch(requests, inbox.put_nowait) if watch else nullcontext(inbox.put_nowait) as put,
+            _Submission(
+                self.dispatcher, requests, Mailbox(put, asyncio.get_running_loop()), with_progress
+            ) as submission,
+        ):
             while submission.unfinished:
                 yield submission.open(await inbox.get())
 

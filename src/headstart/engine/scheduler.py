@@ -73,6 +73,8 @@ class Scheduler:
             if self.waiting or not self._pager.grow(request, wanted):
                 room = len(request.pages) * self._pager.pool.page_tokens - len(request.tokens)
                 del request.draft[room:]
+            self._pager.tally.drafts += bool(request.draft)
+            self._pager.tally.draft_tokens += len(request.draft)
         return Chunk(request, request.computed, request.computed + 1 + len(request.draft))
 
     def _prompt_chunks(self, prompts: list[Request], allowance: Allowance) -> list[Chunk]:
@@ -105,6 +107,7 @@ class Scheduler:
                 index += 1
             elif len(self.running) > 1 or not self._pager.pins.give_way():
                 self._suspend_youngest().preempted_at = self._ended
+                self._pager.tally.preemptions += 1
 
     def _admit_what_fits(self) -> None:
         """No request is passed over for not fitting, or a long one might never get its turn."""

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from headstart.engine.dispatch import Mailbox, is_last, post
 from headstart.engine.engine import Engine, Outcome
 from headstart.engine.request import Request
+from headstart.engine.tally import Tally
 from headstart.errors import EngineError, RequestError
 
 logger = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ class EngineThread:
         self._addresses: dict[Request, tuple[Mailbox, int]] = {}
         self._accepting = threading.Lock()  # no command slips in behind the last one
         self.end_reason: str | None = None
-        self._stop_reason = "The engine is closed. Load the model again."
+        self.failure: str | None = None
         engine.backend.watch(self._fail)
         self._thread = threading.Thread(target=self._run, name="headstart-engine", daemon=True)
         self._thread.start()
@@ -46,6 +47,10 @@ class EngineThread:
     def backlog(self) -> int:
         return len(self._addresses) + self._commands.qsize()
 
+    def tallies(self) -> Mapping[int, Tally]:
+        engine = getattr(self, "_engine", None)
+        return {0: engine.tally()} if engine else {}
+
     def set_max_batch(self, requests: int) -> None:
         self._commands.put(lambda: setattr(self._engine.scheduler, "max_batch", requests))
 
@@ -61,19 +66,20 @@ class EngineThread:
 
     def _fail(self, reason: str) -> None:
         logger.error("%s", reason)
-        self._stop_reason = self.end_reason = f"{reason} Load the model again."
+        self.failure, self.end_reason = reason, f"{reason} Load the model again."
         self._commands.put(None)
 
     def _run(self) -> None:
         try:
             while self._obey_commands():
                 self._deliver(self._engine.step())
-        except Exception:
+        except BaseException:  # as a panic in a Rust library is
             if not self.end_reason:
                 logger.exception("The engine failed")
-                self._stop_reason = "The engine failed, and the log says why. Load the model again."
+                self.failure = "The engine failed, and the log says why."
         with self._accepting:
-            self.end_reason = reason = self._stop_reason
+            reason = f"{self.failure or 'The engine is closed.'} Load the model again."
+            self.end_reason = reason
         while not self._commands.empty():
             if command := self._commands.get():
                 with suppress(Exception):  # a cancellation may export pages from a broken backend

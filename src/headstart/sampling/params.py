@@ -73,7 +73,7 @@ class SamplingParams(BaseModel):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     logit_bias: Mapping[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     allowed_token_ids: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
-    logits_processors: tuple[Callable[..., Any], ...] = ()
+    logits_processors: Annotated[tuple[Callable[..., Any], ...], Field(max_length=64)] = ()
 
     json_schema: object = None  # checked as it is compiled
     regex: _Text | None = None
@@ -82,7 +82,7 @@ class SamplingParams(BaseModel):
 
     max_tokens: NonNegativeInt | None = None  # None: until an end token or the end of the context
     min_tokens: NonNegativeInt = 0
-    stop: tuple[_Text, ...] = ()
+    stop: Annotated[tuple[Annotated[_Text, Field(max_length=1024)], ...], Field(max_length=64)] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
 

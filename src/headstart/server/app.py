@@ -1,34 +1,44 @@
-"""Serves each listener its own API, from one event loop."""
+"""Serves each listener its own API, from one event loop, until a signal or a failed engine."""
 
+import asyncio
 import gc
 import socket
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headstart.deployment.base import MAX_REQUEST_SIZE
+from headstart.errors import EngineError
+from headstart.server.exposure import Exposure
+from headstart.server.front import Front
+from headstart.server.guards.connections import patient_for
 from headstart.server.openai.app import create_app
 from headstart.server.registry import Registry
 
-_GRACE_SECONDS = 25  # container runtimes send SIGKILL 30 s after SIGTERM
+_LAST_WORDS_SECONDS = 3  # for the errors of unfinished requests to reach their clients
 
 
-def single_model_app(registry: Registry) -> ASGIApp:
-    (served,) = registry
+def single_model_app(registry: Registry, exposure: Exposure, *, on_loopback: bool) -> ASGIApp:
+    (served,), front = registry, Front(exposure, registry)
+    openai = create_app(registry, front.metrics)
     if (behaviour := served.deployment.behaviour) is None:
-        return create_app(registry)
+        return front.before(openai, on_loopback=on_loopback, only_openai=True)
     from headstart.server.handlers.table import check_defaults
     from headstart.server.legacy import gates
     from headstart.server.legacy.inference import Inference
 
     check_defaults(served)
-    both = gates.beside_openai(Inference(registry, behaviour.protocol).app, create_app(registry))
-    return gates.observed(gates.limited(both, MAX_REQUEST_SIZE[behaviour.protocol]), None)
+    both = gates.beside_openai(Inference(registry, behaviour.protocol).app, openai)
+    return front.before(both, on_loopback=on_loopback)
 
 
-def serve(apps: Mapping[socket.socket, ASGIApp], on_ready: Callable[[], None]) -> None:
-    """Serve until SIGINT or SIGTERM, and then finish the running requests."""
+def serve(
+    apps: Mapping[socket.socket, ASGIApp],
+    registry: Registry,
+    exposure: Exposure,
+    on_ready: Callable[[], None],
+) -> None:
     by_port = {listener.getsockname()[1]: app for listener, app in apps.items()}
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,13 +46,43 @@ def serve(apps: Mapping[socket.socket, ASGIApp], on_ready: Callable[[], None]) -
 
     config = uvicorn.Config(
         dispatch,
+        http=patient_for(exposure.read_timeout),
         lifespan="off",
         ws="none",
         log_config=None,
         access_log=False,
-        timeout_graceful_shutdown=_GRACE_SECONDS,
+        server_header=False,
     )
+    config.load()
+    config.ssl = exposure.tls()
     gc.freeze()  # or a full collection would walk every imported module in mid-stream
     gc.enable()
     on_ready()
-    uvicorn.Server(config).run(sockets=list(apps))
+    try:
+        _Server(config, registry, exposure.grace).run(sockets=list(apps))
+    finally:  # a signal leaves by SystemExit, with 0
+        if registry.failure:
+            raise EngineError(registry.failure)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, registry: Registry, grace: float) -> None:
+        super().__init__(config)
+        self._registry, self._grace = registry, grace
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._registry.failure is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """What still runs after the grace gets an error, rather than a cut connection."""
+        finishing = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([finishing], timeout=self._grace)
+        if not finishing.done():
+            with ThreadPoolExecutor(1) as thread:  # the loop's own may have a backlog
+                await asyncio.wrap_future(thread.submit(self._registry.close))
+            await asyncio.wait([finishing], timeout=_LAST_WORDS_SECONDS)
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+            for task in self.server_state.tasks:
+                task.cancel()
+        await finishing

@@ -1,12 +1,17 @@
 """What a client may be told of a failure, in any protocol."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from headstart.errors import EngineError, HeadstartError, RequestError
+from headstart.errors import EngineError, HeadstartError, ModelError, RequestError, SettingsError
 
 logger = logging.getLogger(__name__)
+
+TRY_AGAIN = {"Retry-After": "1"}
+
+_FOLDERS = re.compile(r"(?<![\w:/.])/(?:[^\s/'\"]+/)+")
 
 
 def public_message(error: Exception) -> str:
@@ -17,6 +22,9 @@ def public_message(error: Exception) -> str:
     if isinstance(error, EngineError) and error.__cause__:
         logger.error("%s", error, exc_info=error.__cause__)
         return f"{error} The server's log has the details."
+    if isinstance(error, ModelError | SettingsError):
+        logger.error("%s", error)
+        return _FOLDERS.sub("", str(error))
     return str(error)
 
 

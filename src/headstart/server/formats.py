@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from headstart.errors import RequestError
+from headstart.validation import Items
 
 _Schema = dict[str, Any] | bool | str
 _ANY_OBJECT = {"type": "object"}
@@ -32,7 +33,7 @@ class StructuredOutputs(BaseModel):
     content: _Schema | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
     grammar: str | None = None
 
 
@@ -41,7 +42,7 @@ class Constrained(BaseModel):
     structured_outputs: StructuredOutputs | None = None
     guided_json: _Schema | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
 
     def constraint(self) -> dict[str, object]:

@@ -11,14 +11,17 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from importlib import import_module
-from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from headstart.errors import SettingsError
-from headstart.server.listener import listen, url_of
+from headstart.server import doorman
+from headstart.server.exposure import Exposure
+from headstart.server.listener import is_loopback, listen, url_of
 
 if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
     from headstart.deployment.base import HandlerName
     from headstart.deployment.torchserve_server import ServerConfig
     from headstart.server.loader import Loader
@@ -40,15 +43,19 @@ class Launch:
     handler: "HandlerName | None"
     defaults: str | None
     settings: Mapping[str, object]
+    exposure: Exposure
     on_ready: Callable[[], None]
 
     def serve_model(self, model: str) -> None:
-        with listen(self.host or _LOOPBACK, 8080 if self.port is None else self.port) as listener:
-            from headstart.deployment.opening import open_deployment
-            from headstart.server.registry import Registry
+        with ExitStack() as stack:
+            port = 8080 if self.port is None else self.port
+            listener = stack.enter_context(listen(self.host or _LOOPBACK, port))
+            with doorman.minding([listener], self.exposure.tls()):
+                from headstart.deployment.opening import open_deployment
+                from headstart.server.registry import Registry
 
-            loader, preloads = self._loader(), self._preloads()
-            with closing(Registry()) as registry:
+                loader, preloads = self._loader(), self._preloads()
+                registry = stack.enter_context(closing(Registry()))
                 with open_deployment(model, djl_variables=True) as deployment:
                     # Packing releases the GIL, so the web framework can be imported meanwhile.
                     importer = threading.Thread(target=import_module, args=["headstart.server.app"])
@@ -57,11 +64,13 @@ class Launch:
                 importer.join()
                 from headstart.server import app
 
-                apps = {listener: app.single_model_app(registry)}
+                routes = app.single_model_app(
+                    registry, self.exposure, on_loopback=is_loopback(listener)
+                )
                 for preload in preloads:
                     preload.run(registry)
-                _announce(registry, listener)
-                app.serve(apps, self.on_ready)
+            self._warn_if_open(listener, has_keys=False)
+            self._serve(registry, {listener: routes})
 
     def serve_store(self, flags: dict[str, Any]) -> None:
         from headstart.deployment.torchserve_server import read_server_config
@@ -77,22 +86,43 @@ class Launch:
         config = read_server_config(file, given)
         with ExitStack() as stack:
             listeners = self._listeners(config, stack)
-            from headstart.server import app
-            from headstart.server.legacy.store import Store
-            from headstart.server.registry import Registry
+            with doorman.minding(list(listeners.values()), self.exposure.tls()):
+                from headstart.server.legacy.apis import Apis
+                from headstart.server.legacy.store import Store
+                from headstart.server.registry import Registry
 
-            registry = stack.enter_context(closing(Registry()))
-            store, preloads = Store(config, self._loader(), registry), self._preloads()
-            store.load_at_start()
-            for preload in preloads:
-                preload.run(registry)
-            guarded = [each for name, each in listeners.items() if name != "metrics"]
-            on_loopback = all(ip_address(each.getsockname()[0]).is_loopback for each in guarded)
-            apis = stack.enter_context(store.apis(on_loopback=on_loopback))
+                registry = stack.enter_context(closing(Registry()))
+                store, preloads = Store(config, self._loader(), registry), self._preloads()
+                store.load_at_start()
+                for preload in preloads:
+                    preload.run(registry)
+                on_loopback = {name: is_loopback(each) for name, each in listeners.items()}
+                apis = stack.enter_context(
+                    closing(Apis(config, store, registry, self.exposure, on_loopback))
+                )
             for name, listener in listeners.items():
-                logger.info("%s API at %s", name.title(), url_of(listener))
-            _announce(registry, listeners["inference"])
-            app.serve({each: apis[name] for name, each in listeners.items()}, self.on_ready)
+                logger.info("%s API at %s", name.title(), self._url_of(listener))
+                self._warn_if_open(listener, has_keys=name in apis.keyed)
+            self._serve(registry, {each: apis.apps[name] for name, each in listeners.items()})
+
+    def _serve(self, registry: "Registry", apps: Mapping[socket.socket, "ASGIApp"]) -> None:
+        """The first listener is that of inference."""
+        from headstart.server import app
+
+        names = ", ".join(served.name for served in registry.defaults) or "no model yet"
+        url = self._url_of(next(iter(apps)))
+        logger.info("Serving %s at %s/v1, and a playground at %s", names, url, url)
+        app.serve(apps, registry, self.exposure, self.on_ready)
+
+    def _url_of(self, listener: socket.socket) -> str:
+        return url_of(listener, tls=bool(self.exposure.tls_cert))
+
+    def _warn_if_open(self, listener: socket.socket, *, has_keys: bool) -> None:
+        if not (has_keys or self.exposure.api_key or is_loopback(listener)):
+            logger.warning(
+                "Anyone who can reach %s may use it, since it asks for no key. Set --api-key-file.",
+                self._url_of(listener),
+            )
 
     def _listeners(self, config: "ServerConfig", stack: ExitStack) -> dict[str, socket.socket]:
         port = config.inference.port if self.port is None else self.port
@@ -132,10 +162,9 @@ class Launch:
                 '--defaults is not a JSON object. Write it as {"guided_choice": ["yes", "no"]}.'
             ) from None
         return Loader(
-            Settings.resolve(**self.settings), Plugins(self.plugins), self.handler, defaults
+            Settings.resolve(**self.settings),
+            Plugins(self.plugins),
+            self.handler,
+            defaults,
+            self.exposure.max_queue,
         )
-
-
-def _announce(registry: "Registry", listener: socket.socket) -> None:
-    names = ", ".join(served.name for served in registry.defaults) or "no model yet"
-    logger.info("Serving %s at %s/v1", names, url_of(listener))

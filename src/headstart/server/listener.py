@@ -2,12 +2,12 @@
 
 import errno
 import socket
+from ipaddress import ip_address
 
 from headstart.errors import SettingsError
 
 
 def listen(host: str, port: int, setting: str = "--port") -> socket.socket:
-    """Connections made from now on wait until the server is ready for them."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -26,6 +26,10 @@ def listen(host: str, port: int, setting: str = "--port") -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def is_loopback(listener: socket.socket) -> bool:
+    return ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket, *, tls: bool = False) -> str:
+    (host, port), scheme = listener.getsockname()[:2], "https" if tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from headstart.deployment.base import Behaviour, Deployment, HandlerName
+from headstart.deployment.base import Behaviour, Capacity, Deployment, HandlerName
 from headstart.errors import SettingsError
 from headstart.server.plugins import Plugins
 from headstart.server.served import Served
 from headstart.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+_USUAL_QUEUE = 1024
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,11 @@ class Loader:
     plugins: Plugins
     handler: HandlerName | None = None
     defaults: dict[str, Any] | None = None
+    max_queue: int | None = None
 
     def load(self, deployment: Deployment, url: str = "", taken: int = 0) -> Served:
+        capacity = Capacity(queue_size=self.max_queue).over(deployment.capacity)
+        deployment = replace(deployment, capacity=capacity.over(Capacity(queue_size=_USUAL_QUEUE)))
         behaviour = deployment.behaviour
         if self.handler:
             if behaviour is None:  # its name has to fit in a path

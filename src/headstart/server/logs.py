@@ -1,7 +1,9 @@
-"""The files under logs/, with lines as TorchServe writes them."""
+"""The log as JSON, and the files under logs/, with lines as TorchServe writes them."""
 
+import json
 import logging
 import os
+from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
@@ -9,6 +11,21 @@ from headstart.errors import SettingsError
 
 _FORMAT = logging.Formatter("%(asctime)s,%(msecs)03d - %(message)s", "%Y-%m-%dT%H:%M:%S")
 _ROLL_OVER_BYTES, _KEPT_FILES = 100 << 20, 5
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields = record.args if isinstance(record.args, dict) else {"message": record.getMessage()}
+        trace = {"exception": self.formatException(record.exc_info)} if record.exc_info else {}
+        line = {"time": moment, "level": record.levelname, "logger": record.name, **fields, **trace}
+        return json.dumps(line, default=str)
+
+
+def as_json() -> None:
+    logging.captureWarnings(True)
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_JsonLines())
 
 
 def server_log(*, also_to_stderr: bool) -> Path:

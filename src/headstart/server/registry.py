@@ -26,6 +26,15 @@ class Registry:
     def healthy(self) -> bool:
         return all(served.runner.healthy for served in self)
 
+    @property
+    def ready(self) -> bool:
+        """Whether any request could be served. TorchServe's /ping does not ask for that much."""
+        return self.healthy and any(served.capacity.workers for served in self)
+
+    @property
+    def failure(self) -> str | None:
+        return next(filter(None, (served.runner.dispatcher.failure for served in self)), None)
+
     def find(self, name: str | None, version: str | None = None) -> Served:
         """Without a name, the only model. Without a version, the default one."""
         models = self.defaults

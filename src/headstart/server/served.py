@@ -3,26 +3,12 @@
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from headstart.cluster.starting import start_runner
 from headstart.deployment.base import Capacity, Deployment
-from headstart.engine.request import Request
 from headstart.errors import Fault, RequestError
 from headstart.server.plugins import Plugins
 from headstart.settings import Settings
-
-
-@dataclass
-class Visit:
-    """What an HTTP request asked of a model. It is left in the request's scope, for the metrics."""
-
-    model: str
-    requests: list[Request] = field(default_factory=list)
-
-    @property
-    def seconds_queued(self) -> float:
-        return min((each.stopwatch.seconds["queue"] for each in self.requests), default=0)
 
 
 class Served:
@@ -57,12 +43,17 @@ class Served:
             raise RequestError(
                 f'Model "{self.name}" has no worker to serve inference request. '
                 "Please use scale workers API to add workers.",
-                fault=Fault.BUSY,
+                fault=Fault.UNAVAILABLE,
+            )
+        if not self.runner.healthy and not self.runner.dispatcher.failure:
+            raise RequestError(
+                f'Model "{self.name}" has no engine running. Try again shortly.',
+                fault=Fault.UNAVAILABLE,
             )
         if limit and self.runner.queued >= limit:
             raise RequestError(
                 f'Model "{self.name}" already has {limit} requests in its queue. '
-                "Try again later, or raise job_queue_size.",
+                "Try again later, or raise --max-queue or job_queue_size.",
                 fault=Fault.BUSY,
             )
 

@@ -7,7 +7,7 @@ _SHARED = "one tenant"
 
 
 def api_key(scope: Scope) -> str:
-    """Valid or not: a proxy in front may have checked it, and no one can guess another's."""
+    """Without --api-key, any will do: a proxy may have checked it, and none can be guessed."""
     scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
     return key.strip() if scheme.lower() == "bearer" and _SHARED not in scope else ""
 

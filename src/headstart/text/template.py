@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, NoReturn
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
 from headstart.errors import RequestError
 from headstart.text.conversation import Conversation
+from headstart.text.sandbox import Sandbox, render
 from headstart.text.tools import HERMES, LLAMA_3, OPENING_TAG, CallFormat, as_plain_messages
 
 # Put at the end of a message that is to be continued, to find that place in the rendered text.
@@ -74,7 +74,8 @@ class ChatTemplate:
             template, knows_tools = _compile(source)
             if not knows_tools and (tools or any("tool_calls" in each for each in messages)):
                 messages = as_plain_messages(messages, tools)
-            return template.render(
+            return render(
+                template,
                 {"documents": None, **self._named_tokens, **conversation.chat_template_kwargs},
                 messages=messages,
                 tools=tools or None,
@@ -109,15 +110,18 @@ class ChatTemplate:
 
 @lru_cache(maxsize=8)
 def _compile(source: str) -> _Compiled:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    environment = Sandbox(
+        optimized=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[loopcontrols, _GenerationTag],
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     tree = environment.parse(source)
     knows_tools = any(variable.name == "tools" for variable in tree.find_all(nodes.Name))
-    return _Compiled(environment.from_string(tree), knows_tools)
+    return _Compiled(environment.load(tree), knows_tools)
 
 
 class _GenerationTag(Extension):

@@ -2,7 +2,9 @@
 
 import json
 import re
+import threading
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import cached_property
 
 from headstart.checkpoint import files
@@ -13,6 +15,9 @@ from headstart.text.vocabularies import BYTE_OF_LETTER, read_vocabulary
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONGEST_MATCH = 32  # bytes; a longer token is spelt by several instead
+
+# Tokenizing takes a core, and about a hundred times the text in memory.
+_HUGE_TEXT, _one_at_a_time = 2**20, threading.Lock()
 
 
 class Tokenizer:
@@ -38,7 +43,8 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         _check_unicode(text)
         # Unlike encode, the batch form releases the GIL and skips the offsets.
-        batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        with _one_at_a_time if len(text) > _HUGE_TEXT else nullcontext():
+            batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
 
     def encode_turns(self, text: str) -> list[int]:

@@ -98,6 +98,16 @@ class XlaBackend(FloatBackend):
     def import_page(self, page: int, content: PageBytes) -> None:
         self._pages.write(page, content)
 
+    def warm_up(self) -> None:
+        """A program's first run took a second longer than the next, though nothing was compiled."""
+        pages = self._pages
+        for shape, step in self._steps.items():
+            pages.stores, hidden = step(pages.stores, self._weights, self._ladder.blank(shape))
+        for size, head in self._heads.items():
+            head(self._weights, np.zeros((size, hidden.shape[1]), self._type)).block_until_ready()
+        hidden.block_until_ready()
+        pages.copy(self.pages, self.pages)
+
     def measure_ceilings(self) -> Ceilings:
         side, length = (1024, 2**26) if self._mesh.devices[0].platform == "cpu" else (8192, 2**28)
         square = self._mesh.stacked([np.ones((side, side), self._type)] * self.ranks)

@@ -15,7 +15,9 @@ from headstart.sampling.logprobs import TokenLogprob, finite_logprob
 from headstart.sampling.params import Alternatives
 from headstart.server.failures import first_problem
 from headstart.server.formats import Constrained
+from headstart.server.guards.limits import check_choices, check_json
 from headstart.server.served import Served
+from headstart.validation import Items
 
 Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
@@ -64,7 +66,7 @@ class Extras(Constrained):
     """The optional fields that every handler takes."""
 
     logprobs: bool | Alternatives | None = None
-    logits_processors: list[str] | None = None
+    logits_processors: Items[str] | None = None
     grammar: _TgiGrammar | None = None
     cache_salt: str | None = None
 
@@ -115,11 +117,12 @@ class Call:
             options["logits_processors"] = own["logits_processors"]
         return options
 
-    def tokens(self, prompt: Any) -> list[int]:
-        return self.served.runner.prompts.encode(prompt)
+    def tokens(self, prompt: Any, last: int | None = None) -> list[int]:
+        return self.served.runner.prompts.encode(prompt, to_read=True, last=last)
 
     def add(self, tokens: list[int], extras: Extras, **options: object) -> None:
         """Checks a prompt, and has it wait for `pieces`."""
+        check_choices(len(self.requests) + 1)
         seed = None if self.seed is None else self.seed + len(self.requests)
         # Beside `inputs` too, since a salt that went unseen would share what is private.
         beside = self.content.get("cache_salt") if isinstance(self.content, dict) else None
@@ -146,7 +149,10 @@ Handler = Callable[[Call], Answer]
 
 def parse_json(text: str | bytes) -> Any:
     try:
+        check_json(text.encode(errors="replace") if isinstance(text, str) else text)
         return json.loads(text)
+    except RequestError as error:
+        raise PayloadError(str(error)) from None
     except (ValueError, RecursionError) as error:
         raise PayloadError(f"The body is not valid JSON: {error}.") from None
 

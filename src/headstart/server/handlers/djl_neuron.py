@@ -7,6 +7,7 @@ from contextlib import aclosing
 from pydantic import BaseModel, PositiveInt
 
 from headstart.engine.completion import Completion
+from headstart.server.guards.limits import check_choices
 from headstart.server.handlers.base import (
     JSON,
     JSON_LINES,
@@ -18,6 +19,7 @@ from headstart.server.handlers.base import (
     parsed,
     room_within,
 )
+from headstart.validation import Items
 
 
 class _Parameters(Extras):
@@ -25,17 +27,16 @@ class _Parameters(Extras):
 
 
 class _Body(BaseModel):
-    inputs: str | list[str]
+    inputs: str | Items[str]
     parameters: _Parameters | None = None
 
 
 def djl_neuron(call: Call) -> Answer:
     body = parsed(_Body, call.json())
     parameters = body.parameters or _Parameters()
-    prompts = [
-        call.tokens(each)
-        for each in ([body.inputs] if isinstance(body.inputs, str) else body.inputs)
-    ]
+    inputs = [body.inputs] if isinstance(body.inputs, str) else body.inputs
+    check_choices(len(inputs))
+    prompts = [call.tokens(each) for each in inputs]
     # The old handler padded every prompt to the longest, and the padding counted.
     longest = max(prompts, key=len, default=[])
     count = room_within(parameters.max_length, longest, least=0)

@@ -20,6 +20,7 @@ from headstart.server.handlers.base import (
     parsed,
 )
 from headstart.server.handlers.openai import openai
+from headstart.validation import Items
 
 _FRAMINGS = {"json": JSON, "jsonlines": JSON_LINES, "sse": EVENTS}
 _SAMPLING = {"temperature", "top_k", "top_p"}
@@ -48,7 +49,7 @@ class _Parameters(Extras):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    stop: str | list[str] | None = Field(
+    stop: str | Items[str] | None = Field(
         default=None, validation_alias=AliasChoices("stop_sequences", "stop")
     )
     ignore_eos: bool | None = Field(
@@ -70,7 +71,7 @@ _PASSED_ON = {
 
 
 class _Body(BaseModel):
-    inputs: str | list[str]
+    inputs: str | Items[str]
     parameters: _Parameters | None = None
     stream: bool | None = None
 
@@ -113,7 +114,7 @@ class _Exchange:
         options["prompt_logprobs"] = 0 if parameters.decoder_input_details else None
         for prompt in self._inputs:
             call.add(
-                call.tokens(prompt),
+                call.tokens(prompt, last=options.get("truncate_prompt_tokens")),
                 parameters,
                 max_tokens=parameters.max_new_tokens or 30,
                 logprobs=self._alternatives or 0,

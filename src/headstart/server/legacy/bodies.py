@@ -1,31 +1,28 @@
 """Finds what a client sent, in any of the ways that the old servers took it."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Any
 from urllib.parse import parse_qsl
 
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from headstart.errors import RequestError
 from headstart.server.handlers.base import PayloadError, parse_json
 
-_FIELDS = "data", "body"
-
-
-async def read_body(request: Request) -> bytes:
-    try:
-        return await request.body()
-    except ClientDisconnect:
-        raise RequestError("The body ended early. Send it again.") from None
+_FIELDS, _MOST_FIELDS = ("data", "body"), 1000
 
 
 async def without_form(request: Request, body: bytes) -> bytes:
     """A form's field `data` or `body`. curl labels any text a form, so one without them is not."""
     match _media_type(request):
         case "application/x-www-form-urlencoded":
-            fields = dict(parse_qsl(body.decode("latin-1"), encoding="latin-1"))
+            if body.count(b"&") > _MOST_FIELDS:
+                return body
+            pairs = await asyncio.to_thread(parse_qsl, body.decode("latin-1"), encoding="latin-1")
+            fields = dict(pairs)
             return next(
                 (fields[name].encode("latin-1") for name in _FIELDS if name in fields), body
             )

@@ -8,16 +8,18 @@ from starlette.responses import Response
 
 from headstart.deployment.base import Protocol
 from headstart.errors import Fault, HeadstartError, ModelError, RequestError, SettingsError
-from headstart.server.failures import public_message
+from headstart.server.failures import TRY_AGAIN, public_message
 from headstart.server.handlers.base import Json, PayloadError
 
+_UNAVAILABLE = "ServiceUnavailableException"
 _FAULTS = {
     Fault.INVALID: (400, "BadRequestException"),
     Fault.TOO_LONG: (400, "BadRequestException"),
     Fault.UNKNOWN_MODEL: (404, "ModelNotFoundException"),
     Fault.UNKNOWN_VERSION: (404, "ModelVersionNotFoundException"),
     Fault.CONFLICT: (409, "ConflictStatusException"),
-    Fault.BUSY: (503, "ServiceUnavailableException"),
+    Fault.BUSY: (503, _UNAVAILABLE),
+    Fault.UNAVAILABLE: (503, _UNAVAILABLE),
 }
 _STATUSES = {
     404: (
@@ -28,7 +30,6 @@ _STATUSES = {
         "MethodNotAllowedException",
         "Requested method is not allowed, please refer to API document.",
     ),
-    413: ("RequestTooLargeException", ""),
 }
 
 
@@ -44,7 +45,7 @@ def of_server(error: Exception) -> Json:
     if isinstance(error, RequestError):
         return problem(*_FAULTS[error.fault], str(error))
     if isinstance(error, ModelError | SettingsError):
-        return problem(400, "InvalidModelException", str(error))
+        return problem(400, "InvalidModelException", public_message(error))
     return problem(500, "InternalServerException", public_message(error))
 
 
@@ -65,7 +66,10 @@ def respond(body: object, status: int = 200) -> Response:
 
 
 def refuse(body: Json) -> Response:
-    return respond(body, body["code"])
+    response = respond(body, body["code"])
+    if body.get("type") == _UNAVAILABLE:
+        response.headers.update(TRY_AGAIN)
+    return response
 
 
 async def _handle(_: Request, error: Exception) -> Response:

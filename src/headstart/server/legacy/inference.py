@@ -11,12 +11,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from headstart.deployment.base import Behaviour, Protocol
+from headstart.server.guards.limits import check_choices
 from headstart.server.legacy import bodies, errors, kserve
 from headstart.server.legacy.errors import respond
 from headstart.server.legacy.predictions import Prediction
 from headstart.server.registry import Registry
 from headstart.server.responses import Deferred
-from headstart.server.served import Served, Visit
+from headstart.server.served import Served
 from headstart.server.tenants import api_key
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]  # `curl -T` sends PUT
@@ -61,7 +62,7 @@ class Inference:
         served, path = self._find(request), request.url.path
         behaviour = served.deployment.behaviour
         assert behaviour, "these routes are only served for models that have a handler"
-        body = await bodies.read_body(request)
+        body = await request.body()
         served.check_room()
         envelope = {"/v1/": "kserve", "/v2/": "kservev2"}.get(path[:4], self._envelope)
         if envelope != "body":
@@ -87,26 +88,30 @@ class Inference:
         if len(envelope.instances) > _MOST_INSTANCES:
             raise HTTPException(400, f"Send at most {_MOST_INSTANCES} instances in a request.")
 
-        async def predict(prediction: Prediction, instance: object) -> object:
-            body = (instance if isinstance(instance, str) else json.dumps(instance)).encode(
-                errors="replace"
-            )
+        async def prepared(instance: object) -> Prediction:
+            text = instance if isinstance(instance, str) else json.dumps(instance)
+            prediction, body = _begin(request, served, behaviour), text.encode(errors="replace")
             await prediction.prepare(
                 body,
                 request.headers,
                 lambda given: instance if given is body else bodies.content_of(request, given),
             )
+            return prediction
+
+        async def predict(prediction: Prediction) -> object:
             return kserve.joined([part async for part in prediction.parts()])
 
         async def reply() -> Response:
+            predictions: list[Prediction] = []
             try:
+                for instance in envelope.instances:
+                    predictions.append(await prepared(instance))
+                    check_choices(sum(len(each.requests) for each in predictions))
                 async with asyncio.TaskGroup() as group:
-                    tasks = [
-                        group.create_task(predict(_begin(request, served, behaviour), instance))
-                        for instance in envelope.instances
-                    ]
-            except ExceptionGroup as failures:
-                return errors.refuse(errors.of_handler(failures.exceptions[0], behaviour.protocol))
+                    tasks = [group.create_task(predict(each)) for each in predictions]
+            except Exception as error:
+                first = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+                return errors.refuse(errors.of_handler(first, behaviour.protocol))
             return respond(envelope.reply(served, [task.result() for task in tasks]))
 
         return Deferred(reply)
@@ -115,10 +120,9 @@ class Inference:
         return respond({"name": "Headstart", "version": version("headstart"), "extensions": []})
 
     async def _v2_health(self, request: Request) -> Response:
-        return respond(
-            {request.url.path.rpartition("/")[2]: self._registry.healthy},
-            200 if self._registry.healthy else 503,
-        )
+        kind = request.url.path.rpartition("/")[2]
+        is_well = not self._registry.failure if kind == "live" else self._registry.ready
+        return respond({kind: is_well}, 200 if is_well else 503)
 
     async def _v2_model(self, request: Request) -> Response:
         served = self._find(request)
@@ -143,6 +147,5 @@ class Inference:
 
 
 def _begin(request: Request, served: Served, behaviour: Behaviour) -> Prediction:
-    prediction = Prediction(served, behaviour, api_key(request.scope))
-    request.scope["visit"] = Visit(served.name, requests=prediction.requests)
-    return prediction
+    request.scope["visit"].model = served.name
+    return Prediction(served, behaviour, api_key(request.scope))

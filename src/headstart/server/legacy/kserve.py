@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from headstart.errors import RequestError
 from headstart.server.handlers.base import Json, PayloadError, parse_json, parsed
 from headstart.server.served import Served
+from headstart.validation import Items
 
 
 class Envelope(Protocol):
@@ -28,12 +29,12 @@ class _V1(BaseModel):
 class _Input(BaseModel):
     name: str = "input-0"
     datatype: Literal["BYTES"] = "BYTES"
-    data: list[str] | str
+    data: Items[str] | str
 
 
 class _V2(BaseModel):
     id: str = Field(default_factory=lambda: str(uuid.uuid4()))
-    inputs: list[_Input] = Field(min_length=1)
+    inputs: Items[_Input] = Field(min_length=1)
     instances: list[Any] = []
 
     def reply(self, served: Served, predictions: list[Any]) -> Json:

@@ -20,7 +20,6 @@ from headstart.deployment.torchserve_model import NAME
 from headstart.errors import RequestError
 from headstart.server.handlers.base import Json, parse_json, parsed
 from headstart.server.legacy import errors
-from headstart.server.legacy.bodies import read_body
 from headstart.server.legacy.errors import respond
 from headstart.server.legacy.keys import KeyFile
 from headstart.server.registry import Registry
@@ -102,7 +101,7 @@ class Management:
         return respond([_description(served) for served in found])
 
     async def _register(self, request: Request) -> Response:
-        load, body = self._check_may_change(), await read_body(request)
+        load, body = self._check_may_change(), await request.body()
         is_json = body and "json" in request.headers.get("content-type", "")
         asked = parsed(Registration, parse_json(body) if is_json else _query(request))
         async with self._loading:  # one at a time, while the others go on serving

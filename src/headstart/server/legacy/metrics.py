@@ -13,7 +13,7 @@ from starlette.types import Scope
 
 from headstart.server.legacy import errors
 from headstart.server.logs import line_log
-from headstart.server.served import Visit
+from headstart.server.visits import Visit
 
 _BY_HOST, _BY_MODEL = ("Level", "Hostname"), ("ModelName", "Level", "Hostname")
 _COUNTERS = {
@@ -48,7 +48,8 @@ class Metrics:
             routes=[Route("/metrics", self._expose)], exception_handlers=errors.HANDLERS
         )
 
-    def record(self, scope: Scope, status: int, seconds: float) -> None:
+    def record(self, scope: Scope, visit: Visit) -> None:
+        status, seconds = visit.status, visit.seconds
         client = ":".join(map(str, scope.get("client") or ()))
         query = b"?" + scope["query_string"] if scope["query_string"] else b""
         target = (scope["raw_path"] + query).decode("latin-1")
@@ -57,12 +58,12 @@ class Metrics:
         name = f"Requests{2 if status < 400 else status // 100}XX"
         self._counters[name].labels("Host", self._host).inc()
         self._server_lines.info(self._line(f"{name}.Count", 1, "Level:Host"))
-        if visit := scope.get("visit"):
+        if visit.model:
             version = scope["model"][1] if "model" in scope else scope["path_params"].get("version")
             self._record_visit(visit, version or "default", seconds)
 
     def _record_visit(self, visit: Visit, version: str, seconds: float) -> None:
-        model, queued = visit.model, visit.seconds_queued
+        model, queued = visit.model, visit.timings.queue if visit.timings else 0
         for (name, unit), value in zip(
             _COUNTERS.items(), (1, seconds * 1e6, queued * 1e6), strict=True
         ):

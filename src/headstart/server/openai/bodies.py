@@ -10,6 +10,7 @@ from headstart.errors import RequestError
 from headstart.sampling.params import Alternatives, SamplingParams
 from headstart.server.formats import Constrained
 from headstart.text.conversation import Conversation, Tool
+from headstart.validation import Items
 
 # Fields that would change the answer but are not implemented, each with the values that ask for
 # nothing. Ignoring one would silently answer a different question. Other unknown fields pass.
@@ -76,13 +77,13 @@ class GenerationBody(Constrained, Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    logits_processors: list[str] | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=2**14)] | None = None
+    allowed_token_ids: Items[int] | None = None
+    logits_processors: Items[str] | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -98,7 +99,7 @@ class GenerationBody(Constrained, Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     logprobs: Annotated[Alternatives | None, BeforeValidator(_false_as_none)] = None
     echo: bool | None = None
 
@@ -118,11 +119,11 @@ class ChatMessage(BaseModel):
     model_config = ConfigDict(extra="allow")  # a template may read any field
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
+    content: str | Items[dict[str, Any]] | None = None
 
 
 class _Templating(BaseModel):
-    tools: list[Tool] | None = None
+    tools: Items[Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -134,7 +135,7 @@ class _Templating(BaseModel):
 
 
 class ChatBody(GenerationBody, _Templating):
-    messages: list[ChatMessage]
+    messages: Items[ChatMessage]
     max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
@@ -154,8 +155,8 @@ class ChatBody(GenerationBody, _Templating):
 class PromptBody(Body, _Templating):
     """For the routes that take one prompt of any kind."""
 
-    prompt: str | list[StrictInt] | None = None
-    messages: list[ChatMessage] | None = None
+    prompt: str | Items[StrictInt] | None = None
+    messages: Items[ChatMessage] | None = None
 
     def source(self) -> Prompt | Conversation:
         self.refuse_unsupported()

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from headstart.errors import Fault, HeadstartError, RequestError
-from headstart.server.failures import first_problem, public_message
+from headstart.server.failures import TRY_AGAIN, first_problem, public_message
 from headstart.server.openai.choices import Json
 
 _FAULTS: dict[Fault, tuple[int, str | None]] = {
@@ -17,7 +17,8 @@ _FAULTS: dict[Fault, tuple[int, str | None]] = {
     Fault.UNKNOWN_MODEL: (404, "model_not_found"),
     Fault.UNKNOWN_VERSION: (404, "model_not_found"),
     Fault.CONFLICT: (409, None),
-    Fault.BUSY: (503, None),
+    Fault.BUSY: (429, "rate_limit_exceeded"),
+    Fault.UNAVAILABLE: (503, None),
 }
 
 
@@ -38,6 +39,8 @@ def install_handlers(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> Response:
         status, body = describe(error)
         headers = error.headers if isinstance(error, HTTPException) else None
+        if status in (429, 503):
+            headers = TRY_AGAIN
         # Escaped to ASCII, since a message may quote input that is not valid Unicode.
         return Response(json.dumps(body), status, headers, "application/json")
 

@@ -18,5 +18,6 @@ def chosen(request: Request, name: str | None) -> Served:
 
 def with_room(request: Request, name: str | None) -> Served:
     served = chosen(request, name)
+    request.scope["visit"].model = served.name
     served.check_room()
     return served

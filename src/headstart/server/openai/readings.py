@@ -23,6 +23,7 @@ from headstart.server.openai.replies import json_response
 from headstart.server.responses import Deferred
 from headstart.server.served import Served
 from headstart.server.tenants import api_key
+from headstart.validation import Items
 
 router = APIRouter(prefix="/v1")
 
@@ -33,8 +34,8 @@ _MOST_NUMBERS: dict[Encoding, int] = {"float": 2**21, "base64": 2**26, "npy": 2*
 
 
 class LogitsBody(ReadingBody):
-    positions: Literal["last", "all"] | list[StrictInt] | None = None
-    token_ids: Annotated[list[StrictInt], Field(min_length=1)] | None = None
+    positions: Literal["last", "all"] | Items[StrictInt] | None = None
+    token_ids: Annotated[Items[StrictInt], Field(min_length=1)] | None = None
     top: Annotated[int, Field(ge=1)] | None = None
     encoding_format: Encoding | None = None
 
@@ -44,7 +45,7 @@ class LogitsBody(ReadingBody):
 
 
 class ScoreBody(ReadingBody):
-    continuations: Annotated[list[str | list[StrictInt]], Field(min_length=1, max_length=1024)]
+    continuations: Annotated[Items[str | Items[StrictInt]], Field(min_length=1, max_length=1024)]
 
 
 @router.post("/logits")

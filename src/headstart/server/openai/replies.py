@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from headstart.engine.completion import Completion, Progress, join
 from headstart.engine.request import Request
 from headstart.errors import RequestError
+from headstart.server.guards.limits import check_choices
 from headstart.server.openai import accounts
 from headstart.server.openai.bodies import ChatBody, CompletionBody
 from headstart.server.openai.choices import ChatWording, Json, TextWording, Wording
@@ -95,12 +96,11 @@ class Reply:
 
 
 def _requests_for(served: Served, body: CompletionBody | ChatBody, api_key: str) -> list[Request]:
-    options = body.options()
+    options, prompts = body.options(), body.prompts()
+    check_choices(len(prompts) * (body.n or 1))
     options["logits_processors"] = served.processors(body.logits_processors or ())
     try:
-        samples = [
-            served.runner.intake.samples(p, options, body.n or 1, api_key) for p in body.prompts()
-        ]
+        samples = [served.runner.intake.samples(p, options, body.n or 1, api_key) for p in prompts]
     except RequestError as error:
         error.param = body.field_for(error.param)
         raise

@@ -7,7 +7,7 @@ from headstart.server.openai.choices import Json
 from headstart.server.openai.models import chosen, with_room
 from headstart.server.openai.replies import Reply, json_response
 from headstart.server.responses import Deferred, EventStream
-from headstart.server.served import Served, Visit
+from headstart.server.served import Served
 from headstart.server.tenants import api_key
 
 router = APIRouter(prefix="/v1")
@@ -38,9 +38,7 @@ async def chat(request: Request, body: ChatBody) -> Response:
 
 async def _respond(request: Request, body: CompletionBody | ChatBody) -> Response:
     served = with_room(request, body.model)
-    visit = request.scope["visit"] = Visit(served.name)
     reply = await served.runner.prepare(lambda: Reply(served, body, api_key(request.scope)))
-    visit.requests += reply.requests
 
     async def whole() -> Response:
         return json_response(await reply.whole())

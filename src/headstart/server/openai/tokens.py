@@ -6,6 +6,7 @@ from pydantic import StrictInt
 from headstart.server.openai.bodies import Body, PromptBody
 from headstart.server.openai.choices import Json
 from headstart.server.openai.models import chosen
+from headstart.validation import Items
 
 router = APIRouter()
 
@@ -15,7 +16,7 @@ class TokenizeBody(PromptBody):
 
 
 class DetokenizeBody(Body):
-    tokens: list[StrictInt]
+    tokens: Items[StrictInt]
 
 
 # These two are not coroutines, so that they run off the event loop.

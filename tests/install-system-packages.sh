@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Installs what the kernel tests need to run instruction sets that this processor lacks.
+# Installs a browser, and what runs the instruction sets that this processor lacks.
 # Where it cannot, those tests are skipped; in CI they fail instead.
 set -euo pipefail
 
-packages=(qemu-user)
+packages=(chromium qemu-user)
 if [ "$(uname -m)" = x86_64 ]; then
   packages+=(g++-aarch64-linux-gnu libsimde-dev)
 fi
@@ -12,7 +12,7 @@ if command -v dpkg >/dev/null && dpkg --status "${packages[@]}" >/dev/null 2>&1;
   exit 0
 fi
 if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
-  echo "To test every instruction set, install: ${packages[*]}" >&2
+  echo "To run every test, install: ${packages[*]}" >&2
   exit 0
 fi
 apt-get update -qq

@@ -1,0 +1,254 @@
+"""Many clients on every protocol for a long time, some of them rude. Exits with 1 on any fault."""
+
+import asyncio
+import json
+import random
+import re
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import common
+import httpx
+from servers import headstart_command, running
+
+from headstart import LLM
+from headstart.checkpoint.base import Source
+from headstart.checkpoint.locate import locate
+from headstart.model.config import read_config
+
+KEYS, NEW_TOKENS = ("one", "two"), 12
+DOCUMENTS, QUESTIONS = 12, 4
+# Small, so that pages are evicted and requests are preempted and turned away all the time.
+FLAGS = "--kv-tokens=1536 --max-batch=16 --max-queue=12 --cache-size=100MB --read-timeout=10 --dt"
+HANDLERS = {"ts": "text", "djl": "lmi"}
+
+
+class Case(NamedTuple):
+    prompt: str
+    text: str
+    reply: str  # to it as a chat's message
+    score: float
+
+
+def cases_for(model: str, corpus: common.Corpus) -> list[Case]:
+    """What each prompt gets when it is alone."""
+    documents = [corpus.spell(corpus.prompt(random.randint(20, 300))) for _ in range(DOCUMENTS)]
+    prompts = [(each + corpus.spell(corpus.prompt(8))).strip() for each in documents * QUESTIONS]
+    greedy = {"max_tokens": NEW_TOKENS, "temperature": 0}
+    with LLM(model, speculation=False) as llm:
+        return [
+            Case(
+                each,
+                llm.generate(each, **greedy).text,
+                llm.chat(as_chat(each), **greedy).text,
+                llm.score(each, [" the"])[0],
+            )
+            for each in prompts
+        ]
+
+
+def as_chat(prompt: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": prompt}]
+
+
+def streamed(body: str) -> list[dict[str, Any]]:
+    return [
+        json.loads(line[6:])["choices"][0]
+        for line in body.split("\n\n")
+        if line.startswith("data: {")
+    ]
+
+
+def exchanges(case: Case) -> dict[str, tuple[str, object, Any, object]]:
+    """For each protocol: the path, the body, what reads the reply, and what that should give."""
+    prompt, loads = case.prompt, json.loads
+    usual = {"model": "ts", "max_tokens": NEW_TOKENS, "temperature": 0}
+    text, chat = usual | {"prompt": prompt}, usual | {"messages": as_chat(prompt)}
+    lmi = {"inputs": prompt, "parameters": {"max_new_tokens": NEW_TOKENS}}
+    score = {"model": "ts", "prompt": prompt, "continuations": [" the"]}
+    return {
+        "completions": (
+            "/v1/completions",
+            text,
+            lambda b: loads(b)["choices"][0]["text"],
+            case.text,
+        ),
+        "completions, streamed": (
+            "/v1/completions",
+            text | {"stream": True},
+            lambda b: "".join(c["text"] for c in streamed(b)),
+            case.text,
+        ),
+        "chat, streamed": (
+            "/v1/chat/completions",
+            chat | {"stream": True},
+            lambda b: "".join(c["delta"]["content"] for c in streamed(b)),
+            case.reply,
+        ),
+        "score": ("/v1/score", score, lambda b: loads(b)["data"][0]["logprob"], case.score),
+        "TorchServe": ("/predictions/ts", prompt, str, prompt + case.text),
+        "KServe": (
+            "/v1/models/ts:predict",
+            {"instances": [prompt]},
+            lambda b: loads(b)["predictions"][0],
+            prompt + case.text,
+        ),
+        "DJL": ("/predictions/djl", lmi, lambda b: loads(b)["generated_text"], case.text),
+        "DJL, streamed": (
+            "/predictions/djl",
+            lmi | {"stream": True},
+            lambda b: loads(b.splitlines()[-1])["generated_text"],
+            case.text,
+        ),
+    }
+
+
+BAD = [
+    ("/v1/completions", b'{"prompt": '),
+    ("/v1/completions", b"[" * 5000),
+    ("/v1/completions", json.dumps({"model": "ts", "prompt": "word " * 10**6}).encode()),
+    ("/v1/chat/completions", b'{"model": "ts", "messages": [], "guided_regex": "("}'),
+    ("/v1/completions", b'{"model": "absent", "prompt": "a"}'),
+    ("/predictions/djl", b'{"inputs": 7}'),
+    ("/predictions/ts", b"word " * 10**5),
+    ("/predictions/ts", b" " * 7 * 10**6),
+]
+
+
+class Soak:
+    def __init__(self, url: str, cases: list[Case]) -> None:
+        self._url, self._cases = url, cases
+        self.counts, self.faults = Counter[str](), list[str]()
+
+    async def client(self, until: float) -> None:
+        headers = {"Authorization": f"Bearer {random.choice(KEYS)}"}
+        async with httpx.AsyncClient(
+            base_url=self._url,
+            headers=headers,
+            timeout=300,
+            verify=False,
+            limits=httpx.Limits(keepalive_expiry=2),
+        ) as http:
+            while time.monotonic() < until:
+                (manner,) = random.choices(["polite", "slow", "leaving", "bad"], [70, 8, 15, 7])
+                try:
+                    async with asyncio.timeout(
+                        random.uniform(0, 3) if manner == "leaving" else None
+                    ):
+                        await (self._bad(http) if manner == "bad" else self._ask(http, manner))
+                except TimeoutError:
+                    self.counts["Left early"] += 1
+                except httpx.HTTPError as error:
+                    self.faults.append(repr(error))
+
+    async def _ask(self, http: httpx.AsyncClient, manner: str) -> None:
+        name, (path, body, read, expected) = random.choice(
+            list(exchanges(random.choice(self._cases)).items())
+        )
+        content, parts = {"content" if isinstance(body, str) else "json": body}, []
+        async with http.stream("POST", path, **content) as response:
+            async for part in response.aiter_bytes():
+                parts.append(part)
+                await asyncio.sleep(1 if manner == "slow" else 0)
+        if await self._is_overload(response):
+            return
+        reply = b"".join(parts).decode()
+        with suppress(ValueError, LookupError):
+            if response.status_code == 200 and read(reply) == expected:
+                self.counts["Right answers"] += 1
+                self.counts["Of those, read slowly"] += manner == "slow"
+                return
+        self.faults.append(f"{name}: {response.status_code} {reply[-300:]!r}, not {expected!r}")
+
+    async def _bad(self, http: httpx.AsyncClient) -> None:
+        path, body = random.choice(BAD)
+        response = await http.post(
+            path,
+            content=body,
+            headers={"Content-Type": "application/json"} if body[0] in b"{[" else {},
+        )
+        if 400 <= response.status_code < 500 and response.status_code != 429:
+            self.counts["Bad requests refused"] += 1
+        elif not await self._is_overload(response):
+            self.faults.append(f"{body[:40]!r}: {response.status_code} {response.text}")
+
+    async def _is_overload(self, response: httpx.Response) -> bool:
+        if response.status_code not in (429, 503) or "Retry-After" not in response.headers:
+            return False
+        self.counts["Turned away by a full queue"] += 1
+        await asyncio.sleep(float(response.headers["Retry-After"]))
+        return True
+
+    async def metric(self, name: str) -> float:
+        async with httpx.AsyncClient(timeout=60, verify=False) as http:
+            reply = await http.get(
+                f"{self._url}/metrics", headers={"Authorization": f"Bearer {KEYS[0]}"}
+            )
+        return sum(map(float, re.findall(rf"^{name}(?:{{.*}})? (\S+)$", reply.text, re.M)))
+
+    async def run(self, clients: int, seconds: float) -> dict[str, object]:
+        until, memory = time.monotonic() + seconds, []
+        working = asyncio.gather(*(self.client(until) for _ in range(clients)))
+        while time.monotonic() < until:
+            await asyncio.sleep(seconds / 100)
+            memory.append(await self.metric("process_resident_memory_bytes") / 1e6)
+        await working
+        await asyncio.sleep(2)
+        if held := await self.metric("headstart:kv_pages_held"):
+            self.faults.append(f"{held} pages are still held")
+        quarters = (
+            sorted(memory[len(memory) * i // 4 : len(memory) * (i + 1) // 4]) for i in range(4)
+        )
+        return dict(self.counts) | {
+            "Preemptions": int(await self.metric("vllm:num_preemptions_total")),
+            "Wrong answers, other 5xx and broken connections": len(self.faults) - bool(held),
+            "Pages still held at the end": int(held),
+            "Median memory in each quarter, MB": ", ".join(
+                f"{each[len(each) // 2]:.0f}" for each in quarters
+            ),
+        }
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.set_defaults(rounds=1)
+    arguments = parser.parse_args()
+    cases = cases_for(arguments.model, common.Corpus(arguments.model, arguments.text))
+    checkpoint = locate(Source(arguments.model), read_config).resolve()
+    with tempfile.TemporaryDirectory() as store:
+        for name, handler in HANDLERS.items():
+            Path(store, name).mkdir()
+            config = {
+                "handler": {"model_path": str(checkpoint), "max_length": NEW_TOKENS},
+                "headstart": {"handler": handler},
+            }
+            Path(store, name, "model-config.yaml").write_text(json.dumps(config))
+        flags = (
+            *FLAGS.split(),
+            f"--api-key={','.join(KEYS)}",
+            "--cache-dir=pages",
+            "--model-store=.",
+        )
+        with running(
+            headstart_command(f"--models={','.join(HANDLERS)}", arguments.threads, *flags),
+            cwd=store,
+        ) as server:
+            soak = Soak(server.url, cases)
+            figures = asyncio.run(soak.run(arguments.clients, 60 * arguments.minutes))
+    title = f"{arguments.clients} clients for {arguments.minutes:g} minutes"
+    rows = (
+        [name, f"{value:,}" if isinstance(value, int) else value] for name, value in figures.items()
+    )
+    common.publish("soak", arguments, [title, ""], *rows)
+    sys.exit("\n".join(soak.faults[:20]) or None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What every request passes before it reaches a route, whatever its protocol."""

@@ -1,0 +1,28 @@
+"""A guard's refusal, in the shape that the client's protocol gives its errors."""
+
+import json
+
+from starlette.responses import Response
+
+_NAMES = {  # OpenAI's code, and TorchServe's type
+    400: (None, "BadRequestException"),
+    401: ("invalid_api_key", "InvalidKeyException"),
+    403: ("forbidden", "ForbiddenException"),
+    408: ("request_timeout", "RequestTimeoutException"),
+    413: ("request_too_large", "RequestTooLargeException"),
+}
+
+
+class RefusedError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    def response(self, *, as_openai: bool) -> Response:
+        code, kind = _NAMES[self.status]
+        body: object = {"code": self.status, "type": kind, "message": str(self)}
+        if as_openai:
+            fields = {"type": "invalid_request_error", "param": None, "code": code}
+            body = {"error": {"message": str(self), **fields}}
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}}
+        return Response(json.dumps(body), self.status, headers.get(self.status), "application/json")

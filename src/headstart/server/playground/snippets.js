@@ -1,0 +1,51 @@
+// A request as code to paste. The key itself stays out of the clipboard.
+
+const VARIABLE = "HEADSTART_API_KEY";
+
+const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
+function literal(value, indent = "") {
+  if (value === null) return "None";
+  if (typeof value === "boolean") return value ? "True" : "False";
+  if (typeof value !== "object") return JSON.stringify(value);
+  const isList = Array.isArray(value);
+  const inner = `${indent}    `;
+  const lines = Object.entries(value).map(
+    ([name, each]) => `${inner}${isList ? "" : `${JSON.stringify(name)}: `}${literal(each, inner)},\n`,
+  );
+  return `${isList ? "[" : "{"}\n${lines.join("")}${indent}${isList ? "]" : "}"}`;
+}
+
+export function curl({ path, body, hasKey }) {
+  return [
+    `curl ${quoted(new URL(path, location).href)}`,
+    ...(hasKey ? [`-H "Authorization: Bearer $${VARIABLE}"`] : []),
+    "-H 'Content-Type: application/json'",
+    `-d ${quoted(JSON.stringify(body))}`,
+  ].join(" \\\n  ");
+}
+
+export function python({ body, hasKey }) {
+  const { structured_outputs, ...usual } = body;
+  const options = { ...usual, ...(structured_outputs && { extra_body: { structured_outputs } }) };
+  const lines = Object.entries(options).map(([name, each]) => `    ${name}=${literal(each, "    ")},\n`);
+  const key = hasKey ? `os.environ["${VARIABLE}"]` : '"unused"';
+  return `${hasKey ? "import os\n\n" : ""}from openai import OpenAI
+
+client = OpenAI(base_url=${literal(new URL("v1", location).href)}, api_key=${key})
+reply = client.${body.messages ? "chat." : ""}completions.create(
+${lines.join("")})
+print(reply.choices[0].${body.messages ? "message.content" : "text"})
+`;
+}
+
+export async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // A page that came by plain HTTP from another machine has only the old way.
+  const fill = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", fill, { once: true });
+  document.execCommand("copy");
+}

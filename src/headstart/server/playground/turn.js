@@ -1,0 +1,126 @@
+// One question and its answer. Whatever a model wrote only ever becomes text nodes.
+
+import * as snippets from "./snippets.js";
+
+const PHASES = { queue: "queue", cache: "cached", prefill: "read", decode: "decode" };
+const ARROWS = { ArrowRight: "nextElementSibling", ArrowLeft: "previousElementSibling" };
+
+const tooltip = document.getElementById("alternatives");
+
+const count = (number) => number.toLocaleString("en");
+const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`);
+
+function element(tag, text = "", className = "") {
+  return Object.assign(document.createElement(tag), { textContent: text, className });
+}
+
+function showAlternatives(span, { name, logprob, top }) {
+  const rows = [...new Map([...top, [name, logprob]])].sort((a, b) => b[1] - a[1]);
+  tooltip.replaceChildren(
+    ...rows.flatMap(([other, each]) =>
+      [JSON.stringify(other), `${(100 * Math.exp(each)).toFixed(1)}%`].map((text) =>
+        element("span", text, other === name ? "chosen" : ""),
+      ),
+    ),
+  );
+  tooltip.hidden = false;
+  const { left, top: above, bottom } = span.getBoundingClientRect();
+  const fitsBelow = bottom + tooltip.offsetHeight + 8 < innerHeight;
+  tooltip.style.left = `${Math.max(8, Math.min(left, innerWidth - tooltip.offsetWidth - 8))}px`;
+  tooltip.style.top = `${fitsBelow ? bottom + 4 : above - tooltip.offsetHeight - 4}px`;
+}
+
+export class Turn {
+  #start = performance.now();
+  #first;
+  #latest;
+  #tokens = 0;
+  #leastLikely; // of the tokens that have added no text yet, as parts of one character do
+
+  constructor(question, request) {
+    this.root = document.getElementById("turn").content.firstElementChild.cloneNode(true);
+    this.#part("question").textContent = question;
+    this.root.ariaBusy = "true";
+    for (const button of this.root.querySelectorAll("[data-copy]")) {
+      const label = button.textContent;
+      button.onclick = async () => {
+        await snippets.copy(snippets[button.dataset.copy](request));
+        button.textContent = "Copied";
+        setTimeout(() => (button.textContent = label), 1200);
+      };
+    }
+    // An answer is one stop for Tab, and the arrows go from token to token.
+    this.#part("answer").onkeydown = (event) => {
+      const next = event.target[ARROWS[event.key]];
+      if (!next) return;
+      event.preventDefault();
+      [event.target.tabIndex, next.tabIndex] = [-1, 0];
+      next.focus();
+    };
+  }
+
+  get text() {
+    return this.#part("answer").textContent;
+  }
+
+  showProgress({ processed, total }) {
+    this.#part("figures").textContent = `Reading: ${count(processed)} of ${count(total)} tokens`;
+  }
+
+  add({ text, token }) {
+    this.#latest = performance.now();
+    this.#first ??= this.#latest;
+    if (token) this.#tokens += 1;
+    if (token && !(this.#leastLikely?.logprob < token.logprob)) this.#leastLikely = token;
+    if (text) {
+      this.#part("answer").append(this.#span(text, this.#leastLikely));
+      this.#leastLikely = undefined;
+    }
+    this.#showFigures(this.#latest - this.#first);
+  }
+
+  showTimings(timings, usage) {
+    const cached = usage.prompt_tokens_details.cached_tokens;
+    const tokens = { cache: cached, prefill: usage.prompt_tokens - cached, decode: usage.completion_tokens };
+    for (const [phase, label] of Object.entries(PHASES)) {
+      const ms = timings[`${phase}_ms`];
+      const amount = phase in tokens ? `${count(tokens[phase])} tokens, ` : "";
+      const [segment, item] = [element("span"), element("li", `${label} ${amount}${duration(ms)}`)];
+      for (const each of [segment, item]) each.style.setProperty("--colour", `var(--${phase})`);
+      segment.style.flexGrow = 1000 * ms;
+      this.#part("bar").append(segment);
+      this.#part("phases").append(item);
+    }
+    this.#showFigures(timings.decode_ms);
+  }
+
+  end(note) {
+    this.root.ariaBusy = "false";
+    if (!this.#first) this.#part("figures").textContent = "";
+    if (note) this.#part("figures").append(`${this.#first ? " · " : ""}${note}`);
+  }
+
+  #span(text, token) {
+    const span = element("span", text);
+    span.tabIndex = this.#part("answer").childElementCount ? -1 : 0;
+    span.style.setProperty("--surprise", token ? 1 - Math.exp(token.logprob) : 0);
+    if (token) {
+      span.setAttribute("aria-describedby", tooltip.id);
+      span.onmouseenter = span.onfocus = () => showAlternatives(span, token);
+      span.onmouseleave = span.onblur = () => (tooltip.hidden = true);
+    }
+    return span;
+  }
+
+  #showFigures(decodingMs) {
+    const figures = [`First token in ${duration(this.#first - this.#start)}`];
+    if (this.#tokens > 1 && decodingMs > 0) {
+      figures.push(`${((1000 * (this.#tokens - 1)) / decodingMs).toFixed(0)} tokens/s`);
+    }
+    this.#part("figures").textContent = figures.join(" · ");
+  }
+
+  #part(name) {
+    return this.root.querySelector(`.${name}`);
+  }
+}

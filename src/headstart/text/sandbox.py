@@ -1,0 +1,129 @@
+"""Jinja's sandbox, which keeps a template from the interpreter, with bounds on its time and size.
+
+Every loop, call, filter and growing operator checks the clock, and whatever can multiply a size is
+refused before it does.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+MOST_SECONDS, MOST_SIZE = 2.0, 2**24  # of the thread's own time; characters or items
+
+_WIDE_FIELD = re.compile(r"[%{][^%{}\s]*(\d{7}|\*|:[^{}]*\{)")
+_deadline = ContextVar[float]("deadline")
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["+", "*", "**", "%"])
+
+    def load(self, tree: nodes.Template) -> Template:
+        """Once all the filters have been added."""
+        self.filters = {name: _bounded(name, each) for name, each in self.filters.items()}
+        self.filters["checked"] = _checked
+        del self.globals["lipsum"]
+        return self.from_string(_Checkpoints().visit(tree).set_environment(self))
+
+    def concat(self, parts: Iterable[str]) -> str:
+        kept, size = [], 0
+        for part in parts:
+            _check(size := size + len(part))
+            kept.append(part)
+        return "".join(kept)
+
+    def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
+        owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
+        if isinstance(owner, str):
+            _foresee(function.__name__, [owner, *given, *named.values()])
+        return _checked(super().call(context, function, *given, **named))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        are_numbers = isinstance(left, int) and isinstance(right, int)
+        if are_numbers and operator in ("*", "**"):
+            bits = (
+                left.bit_length() * abs(right) if operator == "**" else (left * right).bit_length()
+            )
+            _check(bits * 4096)  # long arithmetic takes more than linear time
+        elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
+            _check(left * _size(right) if isinstance(left, int) else right * _size(left))
+        elif operator == "%" and isinstance(left, str):
+            _foresee("format", [left, right])
+        return _checked(super().call_binop(context, operator, left, right))
+
+
+def render(template: Template, *variables: Mapping[str, Any], **more: Any) -> str:
+    _deadline.set(time.thread_time() + MOST_SECONDS)
+    return template.render(*variables, **more)
+
+
+class _Checkpoints(NodeTransformer):
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.body.insert(0, nodes.ExprStmt(_through_check(nodes.Name("none", "load"))))
+        return node
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        self.generic_visit(node)
+        return _through_check(node)
+
+
+def _through_check(value: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(value, "checked", [], [], None, None, lineno=value.lineno or 1)
+
+
+def _bounded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    skipped = int(hasattr(function, "jinja_pass_arg"))  # its environment or context
+
+    @wraps(function)
+    def run(*given: Any, **named: Any) -> Any:
+        arguments = [*given[skipped:], *named.values()]
+        if name == "join":  # as the method has them, and with its items read
+            given = (*given[:skipped], items := list(given[skipped]), *given[skipped + 1 :])
+            arguments = [arguments[1] if arguments[1:] else "", items]
+        _foresee(name, arguments)
+        return _checked(function(*given, **named))
+
+    return run
+
+
+def _foresee(name: str, arguments: list[Any]) -> None:
+    """Of a filter or a method of strings, with its subject first."""
+    match name, arguments:
+        case "replace", [str(text), str(old), str(new), *_]:
+            _check(text.count(old) * len(new))
+        case "join", [str(separator), list() | tuple() | str() as items]:
+            _check(len(items) * len(separator) + _size(items))
+        case "format" | "format_map", [str(form), *values]:
+            fields = form.count("%") + form.count("{")
+            _check(MOST_SIZE + 1 if _WIDE_FIELD.search(form) else fields * _size(values))
+        case "indent" | "expandtabs" | "wordwrap", [str(text), *rest]:
+            breaks = len(text) if name == "wordwrap" else text.count("\n") + text.count("\t") + 1
+            _check(breaks * max((x if isinstance(x, int) else _size(x) for x in rest), default=0))
+        case "center" | "ljust" | "rjust" | "zfill" | "batch" | "slice" | "tojson", [_, *rest]:
+            _check(max((x for x in rest if isinstance(x, int)), default=0))
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(len(item) if isinstance(item, str | list | tuple) else 1 for item in value) or 1
+    return len(value) if isinstance(value, str) else 1
+
+
+def _checked(value: Any) -> Any:
+    _check(len(value) if isinstance(value, str | list | tuple) else 0)
+    return value
+
+
+def _check(size: float) -> None:
+    if size > MOST_SIZE:
+        raise TemplateError(f"it would make more than {MOST_SIZE} characters or items")
+    if time.thread_time() > _deadline.get(float("inf")):
+        raise TemplateError(f"it ran for more than {MOST_SECONDS:g} seconds")

@@ -1,0 +1,354 @@
+"""Keys, hosts, origins, TLS and limits, through the real server and in both kinds of protocol."""
+
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+import trustme
+from checkpoints import PROSE
+from deployments import torchserve, write_archive
+from hypothesis import given
+from hypothesis import strategies as st
+from serving import assert_fails, run, running_server
+
+from headstart import LLM, RequestError
+from headstart.errors import SettingsError
+from headstart.server.exposure import Exposure
+from headstart.server.guards import limits
+from headstart.server.guards.access import Access
+from headstart.server.guards.refusals import RefusedError
+from headstart.text.tokenizer import Tokenizer
+
+KEYS = "first-secret", "second-secret", "filed-secret"
+SITE = "https://app.example"
+ROUTES = {"/v1/completions": {"prompt": "An", "max_tokens": 1}, "/invocations": {"inputs": "An"}}
+on_both = pytest.mark.parametrize("path", ROUTES)
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny, tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "keys"
+    keys.write_text(f"# for the tests\n\n{KEYS[2]}\r\n")
+    flags = "--handler=lmi --allowed-host=llm.example --max-body=2MB --read-timeout=1"
+    flags += f" --allowed-origin={SITE} --max-batch=1 --max-queue=2 --plugin=user_code:slowly"
+    variables = {"HEADSTART_API_KEY": ",".join(KEYS[:2]), "PYTHONPATH": __file__.rpartition("/")[0]}
+    with running_server(
+        tiny, *flags.split(), "--api-key-file", keys, variables=variables
+    ) as server:
+        yield server
+    assert "secret" not in server.last_log and "confidential" not in server.last_log
+
+
+def send(server, path, body=None, key=KEYS[0], method="POST", stream=False, **headers):
+    data = json.dumps(body or ROUTES.get(path)) if not isinstance(body, bytes) else body
+    headers |= {"Content-Type": "application/json"} | (
+        {"Authorization": f"Bearer {key}"} if key else {}
+    )
+    return requests.request(method, server.url + path, data=data, headers=headers, stream=stream)
+
+
+def message_of(response):
+    """In the shape of the path's own protocol."""
+    body = response.json()
+    if "/v1/" in response.url or "tokenize" in response.url:
+        return body["error"]["message"]
+    assert body["code"] == response.status_code
+    return body.get("error") or body["message"]
+
+
+def test_every_route_but_health_and_the_playground_needs_a_key(guarded):
+    listed = send(guarded, "/openapi.json", method="GET").json()["paths"]
+    older = (
+        "/invocations",
+        "/predictions/x",
+        "/predictions/x/1/v1/models",
+        "/v2",
+        "/v1/models/x:predict",
+    )
+    for path in {*listed, *older, "/openapi.json", "/absent", "/playground/..%2fmetrics"} - {
+        "/health",
+        "/live",
+    }:
+        for method, key in (("GET", None), ("POST", "wrong-secret"), ("POST", KEYS[0][:-1])):
+            response = send(guarded, path, key=key, method=method)
+            assert (response.status_code, response.headers["WWW-Authenticate"]) == (
+                401,
+                "Bearer",
+            ), path
+    for path in ("/health", "/live", "/ping", "/v2/health/ready", "/", "/playground/main.js"):
+        assert send(guarded, path, key=None, method="GET").status_code == 200
+
+
+@on_both
+def test_each_key_is_accepted_and_has_a_cache_of_its_own(guarded, path):
+    assert [send(guarded, path, key=key).status_code for key in KEYS] == [200] * 3
+    body = {"prompt": f"confidential {path} " * 9, "max_tokens": 1}
+    replies = [send(guarded, "/v1/completions?key=secret", body, KEYS[i]).json() for i in (0, 1, 0)]
+    first, other, again = (
+        each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in replies
+    )
+    assert first == other < again
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("headers", "remedy"),
+    [
+        ({"Host": "evil.example"}, "--allowed-host"),
+        ({"Host": "127.0.0.1.evil.example:80"}, "--allowed-host"),
+        ({"Host": "[::1"}, "--allowed-host"),
+        ({"Origin": "https://evil.example"}, "--allowed-origin"),
+        ({"Origin": "null"}, "--allowed-origin"),
+        ({"Origin": "http://127.0.0.1:1"}, "--allowed-origin"),
+        ({"Host": "LLM.example:443", "Origin": "https://llm.example:443"}, None),
+        ({"Host": "localhost:9", "Origin": SITE}, None),
+        ({"Host": "[::1]:9"}, None),
+    ],
+)
+def test_host_and_origin(guarded, path, headers, remedy):
+    response = send(guarded, path, **headers)
+    assert response.status_code == (403 if remedy else 200)
+    assert not remedy or remedy in message_of(response)
+
+
+def test_a_server_that_is_not_on_loopback_answers_to_any_name_unless_told_its_own():
+    scope = {"type": "http", "path": "/v1/models", "headers": [(b"host", b"some.name")]}
+    assert Access([], [], [], on_loopback=False).check(scope) is None
+    with pytest.raises(RefusedError):
+        Access([], ["other.name"], [], on_loopback=False).check(scope)
+
+
+def test_cors_only_for_the_sites_that_are_named(guarded, server):
+    def allowed(to, origin, method="OPTIONS"):
+        asking = {
+            "Access-Control-Request-Method": "POST",
+            "Access-Control-Request-Headers": "authorization",
+        }
+        response = send(to, "/v1/completions", key=None, method=method, Origin=origin, **asking)
+        return response.status_code, response.headers.get("Access-Control-Allow-Origin")
+
+    assert allowed(guarded, SITE) == (200, SITE)
+    assert allowed(guarded, SITE, "POST") == (401, SITE)  # so that the page can read why
+    assert allowed(guarded, "https://evil.example")[1] is None
+    assert allowed(server, SITE) == (403, None)
+
+
+def with_field(path, **fields):
+    return ROUTES[path] | (fields if path != "/invocations" else {"parameters": fields})
+
+
+def with_prompt(path, prompt):
+    return {next(iter(ROUTES[path])): prompt}
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda path: b" " * 2_000_001, "over 2000000 bytes"),
+        (lambda path: b'{"a": ' + b"[" * 128 + b"]" * 128 + b"}", "over 128 levels"),
+        (lambda path: with_prompt(path, [1] * 270_000), "over 262144 values"),
+        (lambda path: with_prompt(path, ["a"] * 1025), "over 1024 answers"),
+        (lambda path: with_prompt(path, PROSE * 20), "tokens, but the context holds 1024"),
+        (lambda path: with_field(path, stop=["a"] * 65), "at most 64"),
+        (lambda path: with_field(path, stop=["a" * 1025]), "at most 1024"),
+        (lambda path: with_field(path, guided_json={"const": "a" * 270_000}), "limit is 262144"),
+    ],
+)
+def test_each_limit_is_named(guarded, path, make, words):
+    response = send(guarded, path, make(path))
+    assert 400 <= response.status_code < 500
+    assert words in message_of(response)
+
+
+def test_a_body_of_unannounced_length_is_cut_off_too(guarded):
+    headers = {"Authorization": f"Bearer {KEYS[0]}"}
+    response = requests.post(
+        guarded.url + "/tokenize", data=iter([b" " * 10**6] * 3), headers=headers
+    )
+    assert response.status_code == 413
+
+
+@given(
+    st.recursive(
+        st.text('"\\[]{},a', max_size=5) | st.none(),
+        lambda inner: (
+            st.lists(inner, max_size=3)
+            | st.dictionaries(st.text('"\\[', max_size=3), inner, max_size=3)
+        ),
+    )
+)
+def test_the_depth_of_json_is_found_without_parsing_it(value):
+    def depth(each):
+        items = each.values() if isinstance(each, dict) else each
+        return 1 + max(map(depth, items), default=0) if isinstance(each, dict | list) else 0
+
+    spare = limits.MOST_DEPTH - depth(value)
+    fitting = b"[" * spare + json.dumps(value).encode() + b"]" * spare
+    limits.check_json(fitting)
+    with pytest.raises(RequestError, match="nested"):
+        limits.check_json(b"[" + fitting + b"]")
+
+
+def test_only_the_start_of_a_huge_prompt_is_tokenized(llm, monkeypatch):
+    lengths, encode = [], Tokenizer.encode
+    monkeypatch.setattr(
+        Tokenizer,
+        "encode",
+        lambda self, text, **k: lengths.append(len(text)) or encode(self, text, **k),
+    )
+    huge = PROSE * 200
+    for read in (
+        llm.generate,
+        llm.logits,
+        llm.prefill,
+        lambda text: llm.score("An", [text]),
+        lambda text: llm.chat([{"role": "user", "content": text}]),
+    ):
+        with pytest.raises(RequestError, match=r"has over \d+ tokens, but the context holds 1024"):
+            read(huge)
+    assert max(lengths) < len(huge) / 20
+
+
+def test_only_the_end_of_one_that_is_truncated(llm, guarded):
+    huge, options = PROSE * 20, {"max_tokens": 3, "temperature": 0}
+    expected = llm.generate(llm.tokenize(huge)[-900:], **options)
+    assert llm.generate(huge, truncate_prompt_tokens=900, **options) == expected
+    body = {"inputs": huge, "parameters": {"truncate": 900, "max_new_tokens": 3}}
+    assert send(guarded, "/invocations", body).json()["generated_text"] == expected.text
+
+
+def test_kserves_instances_count_together(guarded):
+    body = {"instances": [{"inputs": ["a"] * 600}] * 2}
+    response = send(guarded, f"/v1/models/{guarded.model}:predict", body)
+    assert "over 1024 answers" in response.text
+
+
+def test_overload_gets_each_protocols_status_and_when_to_try_again(guarded):
+    slow = {
+        "prompt": "An",
+        "max_tokens": 900,
+        "ignore_eos": True,
+        "logits_processors": ["slowly"],
+        "stream": True,
+    }
+    streams = [send(guarded, "/v1/completions", slow, stream=True) for _ in range(3)]
+    refused = [send(guarded, path) for path in ROUTES]
+    for stream in streams:
+        stream.close()
+    assert [(each.status_code, each.headers["Retry-After"]) for each in refused] == [
+        (429, "1"),
+        (503, "1"),
+    ]
+    assert all("2 requests in its queue" in message_of(each) for each in refused)
+
+
+def test_clients_that_send_too_slowly_or_too_much_are_let_go(guarded):
+    start = f"POST /v1/completions HTTP/1.1\r\nAuthorization: Bearer {KEYS[0]}\r\n".encode()
+
+    def answer_to(*parts):
+        with socket.create_connection(("127.0.0.1", guarded.port), timeout=30) as connection:
+            for part in parts:
+                connection.sendall(part)
+                time.sleep(0.05)
+            return connection.makefile("rb").read()
+
+    cases = [], [start], [start + b"Content-Length: 9\r\n\r\n{"], [start + b"A: ", b"a" * 70_000]
+    cases += ([start + b"Transfer-Encoding: chunked\r\n\r\n1\r\n{\r\n0\r\nA: ", b"a" * 70_000],)
+    with ThreadPoolExecutor(5) as pool:
+        silent, unfinished, slow_body, long_header, trailer = pool.map(
+            lambda each: answer_to(*each), cases
+        )
+    assert silent == unfinished == b""
+    assert slow_body.startswith(b"HTTP/1.1 408") and b"--read-timeout" in slow_body
+    assert b"headers are over 65536 bytes" in long_header and b"headers are over" in trailer
+
+
+def test_tls_and_keys_on_torchserves_three_listeners(tiny, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        tmp_path / "tls.pem"
+    )
+    write_archive(tmp_path / "model_store" / "m", f"handler: {{model_path: {tiny}, max_length: 3}}")
+    flags = "--models=m", "--tls-cert=tls.pem", f"--api-key={KEYS[0]}", "--enable-model-api"
+    with torchserve(tmp_path, *flags) as server:
+        management = json.loads((tmp_path / "key_file.json").read_text())["management"]["key"]
+
+        def status(api, path, key):
+            headers = {"Authorization": f"Bearer {key}"}
+            return requests.get(
+                server.apis[api] + path, data="An", headers=headers, verify=tmp_path / "ca.pem"
+            ).status_code
+
+        assert server.url.startswith("https://")
+        assert [status("Inference", "/predictions/m", key) for key in (KEYS[0], management)] == [
+            200,
+            401,
+        ]
+        assert [status("Metrics", "/metrics", key) for key in (KEYS[0], management)] == [200, 401]
+        assert [status("Management", "/models", key) for key in (KEYS[0], management)] == [400, 200]
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "message"),
+    [
+        ({}, " ", "HEADSTART_API_KEY is set, but empty"),
+        ({"api_key": ["a-secret,"]}, None, "API key 2 is empty"),
+        ({"api_key": ["my secret"]}, None, "API key 1 .* has a space"),
+        ({"api_key_file": "# nothing"}, None, "holds no key"),
+        ({"allowed_origin": ["app.example/"]}, None, "Write it as https://example.com"),
+        ({"max_body": "much"}, None, "--max-body is 'much'"),
+    ],
+)
+def test_a_mistake_never_leaves_the_server_open(flags, variable, message, tmp_path, monkeypatch):
+    if variable:
+        monkeypatch.setenv("HEADSTART_API_KEY", variable)
+    if "api_key_file" in flags:
+        (tmp_path / "keys").write_text(flags["api_key_file"])
+        flags = {"api_key_file": tmp_path / "keys"}
+    with pytest.raises(SettingsError, match=message) as caught:
+        Exposure.from_flags(flags)
+    assert "secret" not in str(caught.value)
+
+
+def test_a_bad_certificate_is_reported_before_the_model_loads():
+    assert_fails(
+        run("serve", "absent", "--port=0", "--tls-cert", __file__), "Cannot use --tls-cert"
+    )
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}"
+        "{% endmacro %}{{ f(60) }}",
+        "{% set s = namespace(x='ab') %}{% for a in range(60) %}"
+        "{% set s.x = s.x ~ s.x %}{% endfor %}",
+        "{% set s = namespace(x=[1]) %}{% for a in range(60) %}"
+        "{% set s.x = s.x + s.x %}{% endfor %}",
+        "{% set x = 'a' * 9999999 %}{% for a in range(99999) %}{{ x }}{% endfor %}",
+        "{{ 'a' * 10**12 }}",
+        "{{ ['a' * 9999999] * 99999 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'a' | center(10**12) }}",
+        "{{ 'a'.ljust(10**12) }}",
+        "{{ '%999999999999s' % 'a' }}",
+        "{{ '{:{}}'.format('a', 10**12) }}",
+        "{{ ('a' * 9999999) | replace('a', 'b' * 9999999) }}",
+        "{{ range(99999) | join('a' * 9999999) }}",
+        "{{ ('\\n' * 9999999) | indent(99999, blank=true) }}",
+    ],
+)
+def test_a_chat_template_is_bounded_in_time_and_size(editable, template, monkeypatch):
+    monkeypatch.setattr("headstart.text.sandbox.MOST_SECONDS", 0.3)
+    (editable / "chat_template.jinja").write_text(template)
+    with (
+        LLM(editable) as llm,
+        pytest.raises(RequestError, match=r"it (ran for|would make) more than"),
+    ):
+        llm.chat([{"role": "user", "content": "a"}])

@@ -1,0 +1,197 @@
+"""Probes, stopping, metrics and the log, through the real server."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import openai
+import pytest
+import requests
+from checkpoints import random_tokens
+from prometheus_client.parser import text_string_to_metric_families
+from serving import HEADSTART, complete, running_server, wait_until
+
+from headstart.errors import ModelError
+from headstart.server.exposure import Exposure
+from headstart.server.failures import public_message
+from headstart.server.launch import Launch
+
+PLUGINS = {"PYTHONPATH": Path(__file__).parent}
+SLOW = {"ignore_eos": True, "logits_processors": ["slowly"]}
+# Those that the panels of vLLM's Grafana dashboard query.
+DASHBOARD = """
+    e2e_request_latency_seconds_bucket prompt_tokens_total generation_tokens_total
+    inter_token_latency_seconds_bucket request_time_per_output_token_seconds_bucket
+    time_to_first_token_seconds_bucket num_requests_running num_requests_waiting
+    kv_cache_usage_perc request_prompt_tokens_bucket request_generation_tokens_bucket
+    request_success_total request_queue_time_seconds_sum request_prefill_time_seconds_sum
+    request_decode_time_seconds_sum request_max_num_generation_tokens_sum
+"""
+
+
+def test_alive_but_not_ready_while_it_loads(tiny, tmp_path):
+    waiting = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\nplugin = print"
+    (tmp_path / "waiting.py").write_text(waiting)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def get(path):
+        try:
+            return requests.get(f"http://127.0.0.1:{port}{path}", data=b"x" * 200_000, timeout=20)
+        except requests.ConnectionError:
+            return None
+
+    command = [*HEADSTART, "serve", tiny, f"--port={port}", "--plugin=waiting:plugin"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until(lambda: get("/live"))
+            for path in ("/health", "/ping", "/v1/models"):
+                assert (get(path).status_code, get(path).headers["Retry-After"]) == (503, "1")
+            assert "still loading" in get("/v1/models").json()["error"]["message"]
+            (tmp_path / "go").touch()
+            wait_until(lambda: get("/health"))
+            assert get("/live") and get("/v1/models")
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+def test_sigterm_lets_requests_finish_within_the_grace_and_tells_the_rest(tiny):
+    with running_server(
+        tiny, "--plugin=user_code:slowly", "--grace=3", variables=PLUGINS
+    ) as server:
+        short, long = (
+            complete(server, max_tokens=n, stream=True, extra_body=SLOW) for n in (20, 1000)
+        )
+        server.process.send_signal(signal.SIGTERM)
+        assert list(short)[-1].choices[0].finish_reason == "length"
+        with pytest.raises(openai.APIError, match="closed"):
+            list(long)
+        assert server.process.wait(30) == 0
+
+
+def test_when_the_engine_fails_requests_get_errors_and_the_process_exits(tiny):
+    flags = "--attention=user_code:broken", "--keep=40"
+    with running_server(tiny, *flags, variables=PLUGINS, expect_traceback=True) as server:
+        with pytest.raises(openai.InternalServerError, match="engine failed") as caught:
+            complete(server, random_tokens(60))
+        assert "/" not in caught.value.body["message"]
+        assert server.process.wait(30) == 1
+
+
+@pytest.fixture(scope="module")
+def watched(tiny, tmp_path_factory):
+    flags = (
+        "--log-format=json",
+        "--kv-tokens=1024",
+        "--plugin=user_code:slowly",
+        "--cache-dir",
+        tmp_path_factory.mktemp("disk"),
+    )
+    with running_server(tiny, *flags, variables=PLUGINS) as server:
+        yield server
+
+
+def scrape(server):
+    """By name, with the finish reason if there is one."""
+    families = text_string_to_metric_families(requests.get(f"{server.url}/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
+    assert all(
+        each.labels["model_name"] == server.model
+        for each in samples
+        if each.name.startswith("vllm:")
+    )
+    return {
+        f"{each.name} {each.labels.get('finished_reason', '')}".strip(): each.value
+        for each in samples
+    }
+
+
+def test_the_metrics_agree_with_the_replies(watched):
+    # The third pushes the first out of memory, and the last repeats itself, which makes drafts.
+    prompts = [random_tokens(600, seed) for seed in (1, 1, 2, 1)] + [[5, 6, 7] * 9]
+    usages = []
+    for prompt in prompts:
+        options = {"ignore_eos": True, "allowed_token_ids": [5]}
+        usages.append(complete(watched, prompt, max_tokens=20, extra_body=options).usage)
+        wait_until(lambda: scrape(watched)["headstart:disk_cache_bytes"] > 300_000)
+    found = scrape(watched)
+    assert {f"vllm:{name}" for name in DASHBOARD.split()} <= {name.split()[0] for name in found}
+    cached = sum(each.prompt_tokens_details.cached_tokens for each in usages)
+    in_memory, on_disk = (
+        found[f"headstart:{tier}_cache_hit_tokens_total"] for tier in ("memory", "disk")
+    )
+    assert found["vllm:prefix_cache_hits_total"] == in_memory + on_disk == cached
+    assert in_memory >= 599 and on_disk > 0
+    assert found["vllm:prompt_tokens_total"] == sum(map(len, prompts))
+    assert found["vllm:generation_tokens_total"] == 100
+    assert found["vllm:inter_token_latency_seconds_count"] == 95
+    assert (
+        found["vllm:request_success_total length"]
+        == found["vllm:time_to_first_token_seconds_count"]
+        == 5
+    )
+    assert (
+        found["headstart:draft_tokens_total"] >= found["headstart:accepted_draft_tokens_total"] > 0
+    )
+
+    with complete(watched, max_tokens=900, stream=True, extra_body=SLOW) as stream:
+        next(stream)
+        found = scrape(watched)
+        assert (found["vllm:num_requests_running"], found["vllm:kv_cache_usage_perc"]) == (
+            1,
+            1 / 16,
+        )
+    wait_until(lambda: scrape(watched).get("vllm:request_success_total abort") == 1)
+    wait_until(lambda: scrape(watched)["headstart:kv_pages_held"] == 0)
+
+
+def test_one_line_of_json_for_each_request(watched):
+    body, headers = (
+        {"prompt": "confidential", "max_tokens": 3, "ignore_eos": True},
+        {"X-Request-Id": "mine-1"},
+    )
+    reply = requests.post(f"{watched.url}/v1/completions", json=body, headers=headers)
+    refused = requests.get(f"{watched.url}/a%0Ab", headers={"X-Request-Id": 'a"b'})
+    assert reply.headers["X-Request-Id"] == "mine-1"
+    wait_until(lambda: refused.headers["X-Request-Id"] in watched.log())
+    lines = [json.loads(line) for line in watched.log().splitlines()]
+    (line,) = (each for each in lines if each.get("id") == "mine-1")
+    assert (line["status"], line["outcome"], line["completion_tokens"]) == (200, "length", 3)
+    assert line["prompt_tokens"] == reply.json()["usage"]["prompt_tokens"]
+    assert 0 < line["prefill_ms"] <= line["first_token_ms"] <= line["total_ms"]
+    assert (lines[-1]["path"], lines[-1]["status"]) == ("/a%0Ab", 404)
+    assert "confidential" not in watched.log()
+
+
+def test_or_of_text(server):
+    number = requests.post(f"{server.url}/v1/logits", json={"prompt": "a"}).headers["X-Request-Id"]
+    wait_until(
+        lambda: re.search(
+            rf"^id={number} .* path=/v1/logits status=200 .* queue_ms=", server.log(), re.M
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("host", "keys", "warns"),
+    [("0.0.0.0", [], True), ("0.0.0.0", ["k"], False), ("127.0.0.1", [], False)],
+)
+def test_a_warning_when_open_without_a_key(host, keys, warns, caplog):
+    class Listener:
+        def getsockname(self):
+            return host, 8080
+
+    launch = Launch(host, None, [], [], None, None, {}, Exposure(api_key=keys), print)
+    launch._warn_if_open(Listener(), has_keys=False)
+    assert ("Anyone who can reach" in caplog.text) == warns
+
+
+def test_folders_stay_out_of_replies():
+    error = ModelError(
+        "Cannot read /srv/models/c.json or '/tmp/x/y.mar' from https://a.example/b/c."
+    )
+    assert public_message(error) == "Cannot read c.json or 'y.mar' from https://a.example/b/c."
