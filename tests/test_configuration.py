@@ -181,7 +181,7 @@ def test_djls_variables_stand_in_for_its_file(tmp_path, monkeypatch):
 
 def test_tls_is_refused_rather_than_dropped(tmp_path):
     (path := tmp_path / "config.properties").write_text(SERVER.replace("http", "https"))
-    with pytest.raises(SettingsError, match=r"inference_address .* proxy"):
+    with pytest.raises(SettingsError, match=r"inference_address .* --tls-cert"):
         read_server_config(path, {})
 
 

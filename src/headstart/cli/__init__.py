@@ -34,7 +34,7 @@ app.command()(calibrate)
 
 
 def main() -> None:
-    # Nothing here calls BLAS, whose idle threads would spin on the kernels' cores.
+    # BLAS is hardly used here, and its idle threads would spin on the kernels' cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("headstart").setLevel(logging.INFO)

@@ -1,7 +1,5 @@
 import json
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from headstart.cli import options
 
@@ -18,7 +16,7 @@ _MEMORY = {
 @options.with_settings(only=[name for name in options.ONE_ENGINE if name not in options.HARDWARE])
 def info(
     model: options.Model,
-    as_json: Annotated[bool, Option("--json", help="Print JSON rather than tables.")] = False,
+    as_json: options.AsJson = False,
     *,
     settings: options.Values,
 ) -> None:

@@ -17,9 +17,7 @@ def download(url: str, folder: Path) -> Path:
         import boto3
         from botocore.exceptions import BotoCoreError, ClientError
     except ImportError:
-        raise ModelError(
-            f"Reading {url} needs the s3 extra: pip install 'headstart[s3]'."
-        ) from None
+        raise ModelError(f"Reading {url} needs the s3 extra: pip install '.[s3]'.") from None
 
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     prefix = prefix.removesuffix("*").rstrip("/")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from headstart.checkpoint.files import encoding_of
 from headstart.errors import SettingsError
 from headstart.settings import Given
 
@@ -57,7 +58,7 @@ def _read(path: Path) -> str:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > _MOST_BYTES:
         raise SettingsError(f"{path} is too large for a configuration file. Check the path.")
-    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:

@@ -53,7 +53,7 @@ def is_archive_folder(folder: Path) -> bool:
     return os.path.exists(folder / MANIFEST) or os.path.exists(folder / CONFIG)
 
 
-def read_archive(folder: Path, name: str, keep_packed: Path | None) -> Deployment:
+def read_archive(folder: Path, name: str, keep_packed: Path) -> Deployment:
     """`name` serves if the manifest has none."""
     manifest = _read_manifest(folder / MANIFEST)
     entry = manifest.model
@@ -140,7 +140,7 @@ def _behaviour(keys: Keys, handler_file: str) -> Behaviour:
     )
 
 
-def _source(folder: Path, keys: Keys, keep_packed: Path | None) -> Source:
+def _source(folder: Path, keys: Keys, keep_packed: Path) -> Source:
     def existing(name: str | None) -> Path | None:
         return folder / name if name and os.path.exists(folder / name) else None
 

@@ -155,7 +155,7 @@ def _split(value: Any) -> list[str]:
 def _address(url: str) -> Address:
     parts = urlsplit(url)
     if parts.scheme != "http" or not parts.hostname:
-        raise ValueError("only http://host:port is served, so put a proxy in front for TLS")
+        raise ValueError("write it as http://host:port, and give --tls-cert for HTTPS")
     return Address(parts.hostname, 80 if parts.port is None else parts.port)
 
 

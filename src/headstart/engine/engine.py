@@ -104,6 +104,7 @@ class Engine:
         request.next_output = position + 1
         if piece is None:
             return None
+        request.is_answering = True
         request.stopwatch.enter("decode")
         request.tokens += piece.token_ids
         if piece.finish_reason:

@@ -47,6 +47,7 @@ class Request:
     computed: int = 0  # tokens[:computed] have their K/V in `pages`
     furthest: int = 0  # the most that `computed` has been, before any preemption
     cached_tokens: int = 0  # of the prompt: those that it did not have to compute
+    is_answering: bool = False  # it has given its first piece
     draft: list[int] = field(default_factory=list)  # guesses that this step verifies
 
     arrival: int = 0  # how many requests came before
@@ -76,10 +77,6 @@ class Request:
         spent = (end - self.computed) * TOKENS_OVERTAKEN_PER_TOKEN_AGED
         self.overtaken = max(0, self.overtaken - spent)
         self.computed, self.furthest = end, max(end, self.furthest)
-
-    @property
-    def is_answering(self) -> bool:
-        return self.stopwatch.phase == "decode"
 
 
 class Chunk(NamedTuple):

@@ -10,15 +10,15 @@ Phase = Literal["queue", "cache", "prefill", "decode"]
 
 class Stopwatch:
     def __init__(self) -> None:
-        self.phase: Phase = "queue"
+        self._phase: Phase = "queue"
         self.seconds: dict[Phase, float] = dict.fromkeys(get_args(Phase), 0.0)
         self._since = time.perf_counter()
 
     def enter(self, phase: Phase) -> None:
         """After the first token all time is decoding, even if the request is preempted."""
-        if self.phase != "decode":
+        if self._phase != "decode":
             self._lap()
-            self.phase = phase
+            self._phase = phase
 
     def read(self) -> Timings:
         self._lap()
@@ -26,5 +26,5 @@ class Stopwatch:
 
     def _lap(self) -> None:
         now = time.perf_counter()
-        self.seconds[self.phase] += now - self._since
+        self.seconds[self._phase] += now - self._since
         self._since = now

@@ -6,8 +6,10 @@ logits in the usual way, so drafts change speed and nothing else.
 
 from collections.abc import Sequence
 
+from headstart.backends.base import MOST_DRAFT_ROWS
+
 _MATCH_LENGTHS = (8, 3)  # how many of the latest tokens must have occurred before; tried in turn
-_MOST_TOKENS = 11  # with the token itself, two full tiles of rows
+_MOST_TOKENS = MOST_DRAFT_ROWS - 1  # with the token itself, two full tiles of rows
 
 # Decoding waits on memory, so one more row costs only about this share of a one-row step.
 _ROW_COST = 0.18

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from headstart.checkpoint.files import encoding_of
 from headstart.errors import SettingsError
 
 
@@ -9,7 +10,7 @@ def read_text(path: Path, flag: str) -> str:
     """Exactly as it stands, line endings included, but for a byte order mark."""
     try:
         data = path.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(encoding_of(data))
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check {flag}.") from None
     except UnicodeDecodeError as error:
