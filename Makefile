@@ -31,7 +31,7 @@ dist: | $(BIN)/uv
 bench: .venv/.test-tools build
 	$(BIN)/python benchmarks/compare.py $(MODEL) $(ARGS)
 
-lint: .venv/.test-tools
+lint: .venv/.test-tools build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LENGTH = struct.Struct("<I")
-# A host that vanishes closes nothing. With these, its silence is an error within six seconds.
+# A host that vanishes closes nothing. With these, its silence is an error within seconds.
 _KEEPALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 6000}
 
 
