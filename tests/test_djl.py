@@ -335,5 +335,5 @@ def test_s3_is_fetched_once_into_the_download_folder(bucket, tmp_path, llm, capl
     with pytest.raises(ModelError, match="holds no files"):
         LLM(tmp_path)
     monkeypatch.setitem(sys.modules, "boto3", None)
-    with pytest.raises(ModelError, match=r"headstart\[s3\]"):
+    with pytest.raises(ModelError, match=r"pip install .\.\[s3\]"):
         LLM(tmp_path)
