@@ -20,6 +20,7 @@ PageBytes = NDArray[np.uint8]
 
 PAGE_TOKENS = 64
 MOST_DRAFT_ROWS = 12  # of a stream and its guesses. A longer chunk is computed as a prompt is
+NO_WINDOW = 2**30  # more than any context, and safe to add to a position in 32 bits
 
 
 class Job(NamedTuple):
@@ -144,3 +145,8 @@ def not_finite(tensor: str, dtype: str | None = None) -> ModelError:
         f"The tensor {tensor} holds NaN or infinity{narrowed}. "
         "Download or export the checkpoint again."
     )
+
+
+def window_size(window: int | None) -> int:
+    """For kernels, which always take one."""
+    return min(window or NO_WINDOW, NO_WINDOW)

@@ -8,6 +8,7 @@ from headstart.errors import SettingsError
 
 _DEVICE_SHARE, _HOST_SHARE = 0.8, 0.5
 _DEVICE_RESERVE = 1500 * 10**6  # for a step's activations, for graphs and for libraries
+_USUAL_POOL_TOKENS = 65_536
 
 
 class Memory(NamedTuple):
@@ -25,12 +26,12 @@ class Memory(NamedTuple):
     def of_device(cls, free: int) -> Self:
         return cls(free - _DEVICE_RESERVE, _DEVICE_SHARE, "the device has {} MB to spare")
 
-    def pool_pages(self, job: Job, weight_bytes: int, page_bytes: int, usual: int = 65_536) -> int:
-        """By default eight full contexts, or `usual` tokens for many short ones, if they fit."""
+    def pool_pages(self, job: Job, weight_bytes: int, page_bytes: int) -> int:
+        """By default eight full contexts, or room for many short ones, if they fit."""
         if job.settings.kv_tokens:
             return pages_for(job.settings.kv_tokens)
         spare = int((self.usable - weight_bytes) * self.pool_share)
-        return max(1, min(pages_for(max(8 * job.context, usual)), spare // page_bytes))
+        return max(1, min(pages_for(max(8 * job.context, _USUAL_POOL_TOKENS)), spare // page_bytes))
 
     def check_fit(self, weight_bytes: int, pool_bytes: int) -> None:
         if weight_bytes + pool_bytes > self.usable:

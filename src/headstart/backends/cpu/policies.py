@@ -6,12 +6,11 @@ from functools import partial
 import numpy as np
 
 from headstart import _native
-from headstart.backends.base import Batch, Ints
+from headstart.backends.base import Batch, Ints, window_size
 from headstart.errors import EngineError
 from headstart.model.attention import Policy
 from headstart.model.rankers import Floats, Ranker
 
-_NO_WINDOW = 2**30
 _ALL_DENSE = np.empty(0, np.int32)
 
 
@@ -30,7 +29,7 @@ def native_policy(policy: Policy) -> _native.Policy:
 def native_scoring(policy: Policy, layer: int, scale: float, window: int | None) -> _native.Scoring:
     basis = [] if policy.bases is None else policy.bases[layer].ravel().tolist()
     rank = partial(_rank, policy.rank, layer) if policy.rank else None
-    return _native.Scoring(scale, min(window or _NO_WINDOW, _NO_WINDOW), basis, rank)
+    return _native.Scoring(scale, window_size(window), basis, rank)
 
 
 def keep_counts(policy: Policy, batch: Batch) -> Ints:

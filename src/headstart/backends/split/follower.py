@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -46,7 +47,7 @@ def _follow(place: Place, store: Any, channel: Channel) -> NoReturn:
             channel.send(rank.obey(commands.get()))
     except Exception:
         # If the fault is another rank's, the channel is about to close, and end this quietly.
-        threading.Event().wait(0.5)
+        time.sleep(0.5)
         sys.excepthook(*sys.exc_info())
         os._exit(1)
 

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from headstart.backends.base import PAGE_TOKENS
+from headstart.backends.base import NO_WINDOW, PAGE_TOKENS, window_size
 from headstart.backends.memory import pages_for
 from headstart.backends.torch.clock import Clock
 from headstart.backends.torch.steps import Step
 from headstart.model.attention import Policy
 from headstart.model.config import Config
-
-_NO_WINDOW = 2**30
 
 
 class LayerPages(NamedTuple):
@@ -30,7 +28,7 @@ class LayerPages(NamedTuple):
 
 class Attention:
     kernels = "torch"
-    tile_rows = _NO_WINDOW
+    tile_rows = NO_WINDOW
 
     def __init__(self, config: Config, policy: Policy, store: Tensor, clock: Clock) -> None:
         """`store` is [page, all that a page holds]."""
@@ -63,7 +61,7 @@ class Attention:
         heads, size, part = self._config.kv_heads, self._config.head_size, self._layers[:, layer]
         end = 2 * heads * PAGE_TOKENS * size
         kv = part[:, :end].unflatten(1, (2 * heads, PAGE_TOKENS, size))
-        window = min(window or _NO_WINDOW, _NO_WINDOW)
+        window = window_size(window)
         if self._bases is None:
             return LayerPages(kv, kv[:, :heads], None, scale, window)
         sketches = part[:, end:].unflatten(1, (heads, PAGE_TOKENS, -1))

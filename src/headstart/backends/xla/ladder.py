@@ -36,13 +36,10 @@ class Call(NamedTuple):
 
 class Ladder:
     def __init__(self, context: int, spare_page: int) -> None:
-        self._prompt_rows, self._stream_rows = (
-            _up_to(_PROMPT_ROWS, context),
-            _STREAM_ROWS,
-        )
+        self._prompt_rows = _up_to(_PROMPT_ROWS, context)
         self._table_size = -(-pages_for(context) // BLOCK_PAGES) * BLOCK_PAGES
         self._spare_page = spare_page
-        self.shapes = [Shape(count, 1) for count in self._stream_rows]
+        self.shapes = [Shape(count, 1) for count in _STREAM_ROWS]
         self.shapes += [Shape(1, count) for count in self._prompt_rows]
 
     def blank(self, shape: Shape) -> Inputs:
@@ -58,7 +55,7 @@ class Ladder:
                 continue
             for size, rows in _cut(range(start, stop), self._prompt_rows):
                 yield self._call(batch, Shape(1, size), rows)
-        for size, rows in _cut(streams, self._stream_rows):
+        for size, rows in _cut(streams, _STREAM_ROWS):
             yield self._call(batch, Shape(size, 1), rows)
 
     def _call(self, batch: Batch, shape: Shape, rows: Ints) -> Call:
