@@ -253,5 +253,8 @@ def test_the_client_raises_its_own_error_classes(server):
 @pytest.mark.parametrize("fault", Fault)
 def test_every_fault_has_a_status(fault):
     error = RequestError("", fault=fault)
-    statuses = describe(error)[0], of_server(error)["code"]
-    assert statuses in [(429, 503)] if fault is Fault.BUSY else statuses[0] == statuses[1] != 500
+    ours, old = describe(error)[0], of_server(error)["code"]
+    if fault is Fault.BUSY:
+        assert (ours, old) == (429, 503)
+    else:
+        assert ours == old in (400, 404, 409, 503)
