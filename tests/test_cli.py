@@ -35,16 +35,20 @@ def test_chat_keeps_its_history_and_obeys_commands(tiny, llm):
     def said(*texts):
         roles = ["system", *["user", "assistant"] * 2]
         messages = [{"role": r, "content": text} for r, text in zip(roles, texts, strict=False)]
-        return llm.chat(messages, max_tokens=9, seed=1).text
+        return llm.chat(messages, max_tokens=9, seed=1)
 
     first = said("Be brief.", "Hi")
-    second = said("Be brief.", "Hi", first, "a\nb")
+    second = said("Be brief.", "Hi", first.text, "a\nb")
     lines = ["Hi", "", "Oops", "/undo", '"""', "a", "b", '"""', "/retry", "/what", "/reset", "Hi"]
     flags = "--system", "Be brief.", "--max-tokens", 9, "--seed", 1
     done = run("chat", tiny, *flags, input="\n".join([*lines, "/exit", "unread"]).encode())
-    replies = [first, said("Be brief.", "Hi", first, "Oops"), second, second, first]
-    assert done.stdout.decode() == re.sub("[\0-\b\v-\x1f\x7f-\x9f]", "", "\n".join([*replies, ""]))
-    assert len(re.findall(rb"First token in [\d.]+ s .* 9 tokens at \d+", done.stderr)) == 5
+    replies = [first, said("Be brief.", "Hi", first.text, "Oops"), second, second, first]
+    printed = "".join(f"{reply.text}\n" for reply in replies)
+    assert done.stdout.decode() == re.sub("[\0-\b\v-\x1f\x7f-\x9f]", "", printed)
+    counts = re.findall(rb"First token in [\d.]+ s \((\d+) read.* (\d+) tokens", done.stderr)
+    assert [(int(read), int(written)) for read, written in counts] == [
+        (reply.prompt_tokens, len(reply.token_ids)) for reply in replies
+    ]
     assert (done.returncode, b"/reset  forget" in done.stderr) == (0, True)
 
 
