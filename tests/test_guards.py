@@ -267,6 +267,26 @@ def test_clients_that_send_too_slowly_or_too_much_are_let_go(guarded):
     assert b"headers are over 65536 bytes" in long_header and b"headers are over" in trailer
 
 
+@on_both
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_an_offer_of_http_2_is_passed_over_and_the_body_is_read(guarded, path, is_chunked):
+    """Java's HttpClient makes one with every request."""
+    body = json.dumps(ROUTES[path]).encode()
+    framing = f"Content-Length: {len(body)}"
+    if is_chunked:
+        framing, body = "Transfer-Encoding: chunked", b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+    head = (
+        f"POST {path} HTTP/1.1\r\nAuthorization: Bearer {KEYS[0]}\r\n{framing}\r\n"
+        "Content-Type: application/json\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"
+        "Connection: Upgrade, HTTP2-Settings"
+    ).encode()
+    with socket.create_connection(("127.0.0.1", guarded.port), timeout=30) as connection:
+        connection.sendall(head + b"\r\n\r\n" + body + head + b", close\r\n\r\n")
+        first = connection.recv(2**16)
+        connection.sendall(body)
+        assert (first + connection.makefile("rb").read()).count(b"HTTP/1.1 200 OK") == 2
+
+
 def test_tls_and_keys_on_torchserves_three_listeners(tiny, tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from headstart.server.guards.upgrades import NeverUpgrading
 
 MOST_HEADER_BYTES = 2**16
 
@@ -11,7 +11,7 @@ MOST_HEADER_BYTES = 2**16
 def patient_for(seconds: float) -> type[asyncio.Protocol]:
     """uvicorn itself would wait for ever for a request's headers, or for a client to read."""
 
-    class Connection(HttpToolsProtocol):
+    class Connection(NeverUpgrading):
         _timer: asyncio.TimerHandle | None = None
         _stall: asyncio.TimerHandle | None = None
         _unused = 0  # bytes since the last that were part of a body, or that ended a request
