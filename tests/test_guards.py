@@ -164,6 +164,13 @@ def test_each_limit_is_named(guarded, path, make, words):
     assert words in message_of(response)
 
 
+@pytest.mark.parametrize("path", ["/health", "/ping", "/v2/health/live", "/", "/playground/a.js"])
+def test_no_body_is_awaited_where_no_key_is_asked_for(guarded, path):
+    with socket.create_connection(("127.0.0.1", guarded.port), timeout=30) as connection:
+        connection.sendall(f"POST {path} HTTP/1.1\r\nContent-Length: 999999\r\n\r\n".encode())
+        assert int(connection.recv(4096).split()[1]) in (200, 404, 405)
+
+
 def test_a_body_of_unannounced_length_is_cut_off_too(guarded):
     headers = {"Authorization": f"Bearer {KEYS[0]}"}
     response = requests.post(

@@ -28,9 +28,12 @@ def admitting(app: ASGIApp, access: Access, *, only_openai: bool) -> ASGIApp:
 def limiting(app: ASGIApp, most_bytes: int, seconds: float, *, only_openai: bool) -> ASGIApp:
     async def limit(scope: Scope, receive: Receive, send: Send) -> None:
         is_openai = only_openai or paths.is_openai(scope["path"])
+        # Anyone may call these, and none of them has a use for a body.
+        is_open = paths.is_probe(scope["path"]) or paths.is_playground(scope["path"])
         limits.body_limit.set(most_bytes)
         try:
-            if (body := await limits.read_body(scope, receive, seconds)) is None:
+            body = b"" if is_open else await limits.read_body(scope, receive, seconds)
+            if body is None:
                 return None
             if is_openai:  # an old protocol's handler checks whatever it takes for JSON
                 await _check_json(body)
