@@ -164,6 +164,18 @@ def test_each_limit_is_named(guarded, path, make, words):
     assert words in message_of(response)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32-le"])
+def test_json_is_limited_in_every_encoding_that_is_parsed(guarded, encoding):
+    def answer(path, levels):
+        # As bytes, an escaped quote seems to end its string, and the rest to lie in another.
+        body = f'{{"prompt": "\\"", "instances": [], "a": {"[" * levels}{"]" * levels}}}'
+        return send(guarded, path, body.encode(encoding))
+
+    for path in ("/tokenize", f"/v1/models/{guarded.model}:predict"):
+        assert answer(path, 127).ok
+        assert "over 128 levels" in answer(path, 128).text
+
+
 @pytest.mark.parametrize("path", ["/health", "/ping", "/v2/health/live", "/", "/playground/a.js"])
 def test_no_body_is_awaited_where_no_key_is_asked_for(guarded, path):
     with socket.create_connection(("127.0.0.1", guarded.port), timeout=30) as connection:

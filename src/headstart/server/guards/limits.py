@@ -1,6 +1,7 @@
 """Bounds on a request's body. docs/operating.md lists them all."""
 
 import asyncio
+import json
 from contextvars import ContextVar
 
 import numpy as np
@@ -50,6 +51,8 @@ def check_json(body: bytes) -> None:
     most_values = max(body_limit.get(), USUAL_BODY_BYTES) // _BYTES_FOR_A_VALUE
     if len(body) <= MOST_DEPTH:
         return
+    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):  # as json.loads does
+        body = body.decode(encoding, errors="replace").encode()
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _ALL_ELSE), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
