@@ -246,6 +246,22 @@ def test_kserves_instances_count_together(guarded):
     assert "over 1024 answers" in response.text
 
 
+def test_log_probabilities_are_counted_over_the_whole_request(guarded, server):
+    """Each token has its own, and those of its alternatives."""
+    body = {"prompt": [[5] * 900] * 2, "n": 128, "echo": True, "logprobs": 20, "stream": True}
+    with send(guarded, "/v1/completions", body, stream=True) as response:
+        assert response.status_code == 400 and "over 4194304 log-prob" in message_of(response)
+    with send(server, "/v1/completions", body | {"logprobs": 10}, stream=True) as response:
+        assert response.status_code == 200
+
+    half = {"inputs": ["a"] * 128, "parameters": {"max_new_tokens": 900, "top_n_tokens": 20}}
+    for path, body in (
+        ("/invocations", half | {"inputs": ["a"] * 256}),
+        (f"/v1/models/{guarded.model}:predict", {"instances": [half] * 2}),
+    ):
+        assert "over 4194304 log-prob" in send(guarded, path, body).text
+
+
 def test_overload_gets_each_protocols_status_and_when_to_try_again(guarded):
     slow = {
         "prompt": "An",

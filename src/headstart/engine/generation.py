@@ -38,6 +38,14 @@ class Generation:
     drafter: Drafter | None
     _prompt_logprobs: list[TokenLogprob | None] = field(default_factory=lambda: [None])
 
+    @property
+    def most_logprobs(self) -> int:
+        parts = (
+            (self.prompt_tokens, self.params.prompt_logprobs),
+            (self.final_length - self.prompt_tokens, self.params.logprobs),
+        )
+        return sum(tokens * (1 + others) for tokens, others in parts if others is not None)
+
     def guess(self, tokens: list[int], streams: int) -> list[int]:
         """What a grammar forces is a draft that cannot fail, and needs no path of its own."""
         if self.constraint and (forced := self.constraint.forced_tokens()):

@@ -88,7 +88,12 @@ class Intake:
         first_output = len(tokens) - 1 if params.prompt_logprobs is None else 0
         tenant = Tenant(api_key, params.cache_salt)
         return Request(
-            tokens.copy(), generation.consume, first_output, guess=generation.guess, tenant=tenant
+            tokens.copy(),
+            generation.consume,
+            first_output,
+            guess=generation.guess,
+            tenant=tenant,
+            most_logprobs=generation.most_logprobs,
         )
 
     def _generation(

@@ -32,6 +32,7 @@ class Request:
     family: int = field(default_factory=_serials.__next__)
     read_ahead: bool = False  # runs only while nothing else does
     pin_seconds: float | None = None
+    most_logprobs: int = 0  # that its answer can hold, alternatives included
     # For a replica: what makes this request anew from its Intake, and can be pickled. If there is a
     # `keep`, the recipe takes one too, and whatever that is given is brought back to this one.
     recipe: Callable[..., "Request"] | None = None

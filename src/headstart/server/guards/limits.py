@@ -2,17 +2,20 @@
 
 import asyncio
 import json
+from collections.abc import Sequence
 from contextvars import ContextVar
 
 import numpy as np
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope
 
+from headstart.engine.request import Request
 from headstart.errors import RequestError
 from headstart.server.guards.refusals import RefusedError
 
 USUAL_BODY_BYTES = 8 * 2**20
 MOST_CHOICES, MOST_DEPTH = 1024, 128
+_MOST_LOGPROBS = 2**22  # a reply is built in memory, where each takes hundreds of bytes
 
 # Parsing holds the GIL for a time that goes by the number of values, and so stalls every stream.
 _BYTES_FOR_A_VALUE = 32
@@ -74,4 +77,15 @@ def check_choices(count: int) -> None:
             f"This request asks for over {MOST_CHOICES} answers, counting n for each prompt. "
             "Split it into several.",
             "prompt",
+        )
+
+
+def check_logprobs(requests: Sequence[Request]) -> None:
+    """The context bounds a lone answer, which without max_tokens could always fill that."""
+    if len(requests) > 1 and sum(each.most_logprobs for each in requests) > _MOST_LOGPROBS:
+        raise RequestError(
+            f"This request could give over {_MOST_LOGPROBS} log-probabilities, counting every "
+            "answer's tokens and their alternatives. Split it, ask for fewer alternatives, or set "
+            "a lower limit on new tokens.",
+            "logprobs",
         )

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from headstart.deployment.base import Behaviour, Protocol
-from headstart.server.guards.limits import check_choices
+from headstart.server.guards.limits import check_choices, check_logprobs
 from headstart.server.legacy import bodies, errors, kserve
 from headstart.server.legacy.errors import respond
 from headstart.server.legacy.predictions import Prediction
@@ -107,6 +107,7 @@ class Inference:
                 for instance in envelope.instances:
                     predictions.append(await prepared(instance))
                     check_choices(sum(len(each.requests) for each in predictions))
+                check_logprobs([one for each in predictions for one in each.requests])
                 async with asyncio.TaskGroup() as group:
                     tasks = [group.create_task(predict(each)) for each in predictions]
             except Exception as error:

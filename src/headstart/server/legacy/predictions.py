@@ -7,6 +7,7 @@ from typing import Any
 from starlette.responses import Response
 
 from headstart.deployment.base import Behaviour
+from headstart.server.guards.limits import check_logprobs
 from headstart.server.handlers.base import Answer, Call
 from headstart.server.handlers.table import HANDLERS
 from headstart.server.legacy import errors
@@ -31,7 +32,9 @@ class Prediction:
         def translate() -> Answer:
             hooked = self._hooks.parse_request(body, headers, self.served.name)
             self._call.content = read(body if hooked is None else hooked)
-            return HANDLERS[self.behaviour.handler](self._call)
+            answer = HANDLERS[self.behaviour.handler](self._call)
+            check_logprobs(self.requests)
+            return answer
 
         self._answer = await self.served.runner.prepare(translate)
 

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from headstart.engine.completion import Completion, Progress, join
 from headstart.engine.request import Request
 from headstart.errors import RequestError
-from headstart.server.guards.limits import check_choices
+from headstart.server.guards.limits import check_choices, check_logprobs
 from headstart.server.openai import accounts
 from headstart.server.openai.bodies import ChatBody, CompletionBody
 from headstart.server.openai.choices import ChatWording, Json, TextWording, Wording
@@ -104,7 +104,9 @@ def _requests_for(served: Served, body: CompletionBody | ChatBody, api_key: str)
     except RequestError as error:
         error.param = body.field_for(error.param)
         raise
-    return [request for each in samples for request in each]
+    requests = [request for each in samples for request in each]
+    check_logprobs(requests)
+    return requests
 
 
 def json_response(body: Json) -> Response:
