@@ -2,8 +2,11 @@
 
 import json
 import socket
+import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPSConnection
 
 import pytest
 import requests
@@ -330,7 +333,7 @@ def test_tls_and_keys_on_torchserves_three_listeners(tiny, tmp_path):
     )
     write_archive(tmp_path / "model_store" / "m", f"handler: {{model_path: {tiny}, max_length: 3}}")
     flags = "--models=m", "--tls-cert=tls.pem", f"--api-key={KEYS[0]}", "--enable-model-api"
-    with torchserve(tmp_path, *flags) as server:
+    with torchserve(tmp_path, *flags, "--grace=600", "--read-timeout=1") as server:
         management = json.loads((tmp_path / "key_file.json").read_text())["management"]["key"]
 
         def status(api, path, key):
@@ -346,6 +349,17 @@ def test_tls_and_keys_on_torchserves_three_listeners(tiny, tmp_path):
         ]
         assert [status("Metrics", "/metrics", key) for key in (KEYS[0], management)] == [200, 401]
         assert [status("Management", "/models", key) for key in (KEYS[0], management)] == [400, 200]
+
+        # Pooled connections never answer TLS's goodbye, whether that came earlier or comes now.
+        context = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+        expired, idle = (HTTPSConnection("127.0.0.1", server.port, context=context) for _ in "ab")
+        with closing(expired), closing(idle):
+            expired.connect()
+            assert expired.sock.recv(1) == b""
+            idle.request("GET", "/live")
+            idle.getresponse().read()
+            server.process.terminate()
+            assert server.process.wait(20) == 0  # asyncio would give up on them after 30 s
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,8 @@
 """Serves each listener its own API, from one event loop, until a signal or a failed engine."""
 
-import asyncio
 import gc
 import socket
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -15,8 +13,7 @@ from headstart.server.front import Front
 from headstart.server.guards.connections import patient_for
 from headstart.server.openai.app import create_app
 from headstart.server.registry import Registry
-
-_LAST_WORDS_SECONDS = 3  # for the errors of unfinished requests to reach their clients
+from headstart.server.stopping import GracefulServer
 
 
 def single_model_app(registry: Registry, exposure: Exposure, *, on_loopback: bool) -> ASGIApp:
@@ -59,30 +56,7 @@ def serve(
     gc.enable()
     on_ready()
     try:
-        _Server(config, registry, exposure.grace).run(sockets=list(apps))
+        GracefulServer(config, registry, exposure.grace).run(sockets=list(apps))
     finally:  # a signal leaves by SystemExit, with 0
         if registry.failure:
             raise EngineError(registry.failure)
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, registry: Registry, grace: float) -> None:
-        super().__init__(config)
-        self._registry, self._grace = registry, grace
-
-    async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._registry.failure is not None
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """What still runs after the grace gets an error, rather than a cut connection."""
-        finishing = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([finishing], timeout=self._grace)
-        if not finishing.done():
-            with ThreadPoolExecutor(1) as thread:  # the loop's own may have a backlog
-                await asyncio.wrap_future(thread.submit(self._registry.close))
-            await asyncio.wait([finishing], timeout=_LAST_WORDS_SECONDS)
-            for connection in list(self.server_state.connections):
-                connection.transport.abort()
-            for task in self.server_state.tasks:
-                task.cancel()
-        await finishing

@@ -1,6 +1,8 @@
 """Bounds on a connection, for what happens before a request exists or after it is answered."""
 
 import asyncio
+import socket
+from contextlib import suppress
 from typing import Any
 
 from headstart.server.guards.upgrades import NeverUpgrading
@@ -18,6 +20,7 @@ def patient_for(seconds: float) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
+            self._socket = transport.get_extra_info("socket")
             self._await_headers()
 
         def connection_lost(self, exc: Exception | None) -> None:
@@ -48,6 +51,16 @@ def patient_for(seconds: float) -> type[asyncio.Protocol]:
             if not self.pipeline:
                 self._await_headers()
             super().on_response_complete()
+
+        def shutdown(self) -> None:
+            """Closes as soon as the last reply has been written. It may be called again."""
+            if not self.transport.is_closing():  # to close TLS twice breaks its transport
+                super().shutdown()
+            if self.transport.is_closing():
+                # TLS waits for the client's goodbye, which an idle one never sends. This ends the
+                # wait and, unlike abort(), keeps what a slow client has yet to be sent.
+                with suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RD)
 
         def pause_writing(self) -> None:
             self._await_reading(None)
