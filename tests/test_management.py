@@ -1,6 +1,7 @@
 """TorchServe's management API, and the listeners and keys of each way of launching."""
 
 import json
+import socket
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -234,6 +235,31 @@ def test_a_models_life(tiny, tmp_path):
                 "status": 'Model "one" unregistered'
             }
             assert_refused(requests.post(predict, data="a"), 404, "ModelNotFoundException")
+
+
+def test_a_model_that_is_still_loading_does_not_hold_up_the_exit(tmp_path):
+    for name in ("model_store", "scratch"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "config.properties").write_text("allowed_urls=http://127.0.0.1:.*")
+    flags, variables = ("--enable-model-api", "--grace=0.1"), {"TMPDIR": tmp_path / "scratch"}
+    with (
+        ThreadPoolExecutor() as pool,
+        torchserve(tmp_path, *flags, variables=variables) as server,
+        socket.create_server(("127.0.0.1", 0)) as silent,
+    ):
+        silent.settimeout(30)
+        archive = f"http://127.0.0.1:{silent.getsockname()[1]}/m.mar"
+        url, key = (
+            f"{server.apis['Management']}/models?url={archive}",
+            bearer(tmp_path, "management"),
+        )
+        registering = pool.submit(requests.post, url, headers=key)
+        with silent.accept()[0]:
+            server.process.terminate()
+            assert server.process.wait(20) == 0  # the download would wait for 60 s
+        assert_refused(registering.result(), 503, "ServiceUnavailableException", "is stopping")
+    assert not (tmp_path / "key_file.json").exists()
+    assert not any((tmp_path / "scratch").iterdir())
 
 
 def test_a_version_is_swapped_without_dropping_a_request(tiny, tmp_path):

@@ -35,6 +35,7 @@ def serve(
     registry: Registry,
     exposure: Exposure,
     on_ready: Callable[[], None],
+    tidy: Callable[[], None],
 ) -> None:
     by_port = {listener.getsockname()[1]: app for listener, app in apps.items()}
 
@@ -56,7 +57,7 @@ def serve(
     gc.enable()
     on_ready()
     try:
-        GracefulServer(config, registry, exposure.grace).run(sockets=list(apps))
+        GracefulServer(config, registry, exposure.grace, tidy).run(sockets=list(apps))
     finally:  # a signal leaves by SystemExit, with 0
         if registry.failure:
             raise EngineError(registry.failure)

@@ -44,6 +44,7 @@ class Front:
 
         most = exposure.max_body or body_bytes
         app = gate.limiting(app, most, exposure.read_timeout, only_openai=only_openai)
+        app = gate.excusing(app, only_openai=only_openai)
         app = gate.admitting(own_keys(app) if own_keys else app, access, only_openai=only_openai)
         if cors["allow_origins"]:  # outside the keys, since a browser's preflight has none
             app = CORSMiddleware(app, **cors)

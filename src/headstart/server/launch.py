@@ -70,7 +70,7 @@ class Launch:
                 for preload in preloads:
                     preload.run(registry)
             self._warn_if_open(listener, has_keys=False)
-            self._serve(registry, {listener: routes})
+            self._serve(registry, {listener: routes}, stack)
 
     def serve_store(self, flags: dict[str, Any]) -> None:
         from headstart.deployment.torchserve_server import read_server_config
@@ -103,16 +103,19 @@ class Launch:
             for name, listener in listeners.items():
                 logger.info("%s API at %s", name.title(), self._url_of(listener))
                 self._warn_if_open(listener, has_keys=name in apis.keyed)
-            self._serve(registry, {each: apis.apps[name] for name, each in listeners.items()})
+            apps = {each: apis.apps[name] for name, each in listeners.items()}
+            self._serve(registry, apps, stack)
 
-    def _serve(self, registry: "Registry", apps: Mapping[socket.socket, "ASGIApp"]) -> None:
+    def _serve(
+        self, registry: "Registry", apps: Mapping[socket.socket, "ASGIApp"], stack: ExitStack
+    ) -> None:
         """The first listener is that of inference."""
         from headstart.server import app
 
         names = ", ".join(served.name for served in registry.defaults) or "no model yet"
         url = self._url_of(next(iter(apps)))
         logger.info("Serving %s at %s/v1, and a playground at %s", names, url, url)
-        app.serve(apps, registry, self.exposure, self.on_ready)
+        app.serve(apps, registry, self.exposure, self.on_ready, stack.close)
 
     def _url_of(self, listener: socket.socket) -> str:
         return url_of(listener, tls=bool(self.exposure.tls_cert))

@@ -39,6 +39,10 @@ class Visit:
     def seconds(self) -> float:
         return time.perf_counter() - self._start
 
+    @property
+    def has_replied(self) -> bool:
+        return self.status != _LEFT
+
     @contextmanager
     def watch(self, requests: Sequence[Request], put: Put) -> Iterator[Put]:
         if all(request.read_ahead for request in requests):  # its wait is no one's first token

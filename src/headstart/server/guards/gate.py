@@ -49,6 +49,21 @@ def limiting(app: ASGIApp, most_bytes: int, seconds: float, *, only_openai: bool
     return limit
 
 
+def excusing(app: ASGIApp, *, only_openai: bool) -> ASGIApp:
+    """For a request that is cancelled, as those are that outlast the server's grace."""
+
+    async def excuse(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except asyncio.CancelledError:
+            if not scope["visit"].has_replied:
+                refusal = RefusedError(503, "The server is stopping. Send the request again.")
+                as_openai = only_openai or paths.is_openai(scope["path"])
+                await refusal.response(as_openai=as_openai)(scope, receive, send)
+
+    return excuse
+
+
 async def _check_json(body: bytes) -> None:
     try:
         if len(body) > _SMALL_BODY:

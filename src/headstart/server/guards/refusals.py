@@ -10,6 +10,7 @@ _NAMES = {  # OpenAI's code, and TorchServe's type
     403: ("forbidden", "ForbiddenException"),
     408: ("request_timeout", "RequestTimeoutException"),
     413: ("request_too_large", "RequestTooLargeException"),
+    503: (None, "ServiceUnavailableException"),
 }
 
 
@@ -22,7 +23,8 @@ class RefusedError(Exception):
         code, kind = _NAMES[self.status]
         body: object = {"code": self.status, "type": kind, "message": str(self)}
         if as_openai:
-            fields = {"type": "invalid_request_error", "param": None, "code": code}
+            blame = "invalid_request_error" if self.status < 500 else "server_error"
+            fields = {"type": blame, "param": None, "code": code}
             body = {"error": {"message": str(self), **fields}}
         headers = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}}
         return Response(json.dumps(body), self.status, headers.get(self.status), "application/json")
