@@ -38,6 +38,16 @@ def assert_fails(done, message):
     assert b"Traceback" not in done.stderr
 
 
+def serving_with(constant, value):
+    """A `command` for `launched`, with a module's constant changed so that a test need not wait."""
+    script = (
+        "import headstart.cli, unittest.mock\n"
+        f"unittest.mock.patch({constant!r}, {value!r}).start()\n"
+        "headstart.cli.main()"
+    )
+    return sys.executable, "-c", script, "serve"
+
+
 def running_server(model, *flags, **options):
     return launched(model, "--port", "0", *flags, **options)
 

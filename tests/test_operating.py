@@ -12,7 +12,7 @@ import pytest
 import requests
 from checkpoints import random_tokens
 from prometheus_client.parser import text_string_to_metric_families
-from serving import HEADSTART, complete, running_server, wait_until
+from serving import HEADSTART, complete, running_server, serving_with, wait_until
 
 from headstart.errors import ModelError
 from headstart.server.exposure import Exposure
@@ -80,6 +80,30 @@ def test_when_the_engine_fails_requests_get_errors_and_the_process_exits(tiny):
             complete(server, random_tokens(60))
         assert "/" not in caught.value.body["message"]
         assert server.process.wait(30) == 1
+
+
+def test_a_step_that_hangs_does_not_hold_up_the_exit(tiny):
+    flags, body = ("--plugin=user_code:hanging", "--grace=0.1"), {"logits_processors": ["hanging"]}
+    command = serving_with("headstart.server.stopping._CLOSING_SECONDS", 0.1)
+    with running_server(tiny, *flags, variables=PLUGINS, command=command) as server:
+        in_the_step = complete(server, stream=True, extra_body=body)
+        wait_until(lambda: "hanging\n" in server.log())
+        behind_it = complete(server, stream=True)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        for stream in (in_the_step, behind_it):
+            with pytest.raises(openai.APIError, match="closed"):
+                list(stream)
+
+
+def test_a_step_that_hangs_fails_the_engine(tiny):
+    flag = "--plugin=user_code:hanging"
+    command = serving_with("headstart.engine.thread._LONGEST_STEP", 1)
+    with running_server(tiny, flag, variables=PLUGINS, command=command) as server:
+        with pytest.raises(openai.InternalServerError, match="stuck in one step"):
+            complete(server, extra_body={"logits_processors": ["hanging"]}, timeout=30)
+        assert server.process.wait(30) == 1
+    assert "in hanging" in server.last_log
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """A user's own functions, in a module that other processes can import quickly."""
 
+import sys
 import time
 
 import numpy as np
@@ -12,6 +13,11 @@ def by_head(queries, keys, layer, kv_head):
 def slowly(token_ids, logits):
     time.sleep(0.01)
     return logits
+
+
+def hanging(token_ids, logits):
+    print("hanging", file=sys.stderr, flush=True)
+    time.sleep(3600)
 
 
 def broken(queries, keys, layer, kv_head):

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headstart.errors import EngineError
 from headstart.server.exposure import Exposure
 from headstart.server.front import Front
 from headstart.server.guards.connections import patient_for
@@ -56,8 +55,4 @@ def serve(
     gc.freeze()  # or a full collection would walk every imported module in mid-stream
     gc.enable()
     on_ready()
-    try:
-        GracefulServer(config, registry, exposure.grace, tidy).run(sockets=list(apps))
-    finally:  # a signal leaves by SystemExit, with 0
-        if registry.failure:
-            raise EngineError(registry.failure)
+    GracefulServer(config, registry, exposure.grace, tidy).run(sockets=list(apps))

@@ -52,9 +52,11 @@ class GracefulServer(uvicorn.Server):
             closing_ports.cancel()  # it would wait without end for any connection that is left
 
             ending.append(asyncio.create_task(loop.shutdown_default_executor()))
-            _, unfinished = await asyncio.wait(ending, timeout=deadline - time.monotonic())
+            patience = _CLOSING_SECONDS if self.force_exit else deadline - time.monotonic()
+            _, unfinished = await asyncio.wait(ending, timeout=patience)
             if unfinished:
                 logger.warning("Exiting without waiting for a step or a load that is still running")
+            if unfinished or self._registry.failure:  # a failed engine's thread may be stuck
                 self._abandon_threads()
 
     async def _drain(self, seconds: float) -> None:
