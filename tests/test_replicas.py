@@ -67,6 +67,7 @@ def fleet(tiny, tmp_path_factory):
         "REFUSED_HOSTS": folder / "refused",
     }
     flags = "--replicas=2", "--preload", folder / "preload.json", "--plugin=user_code:slowly"
+    flags += ("--plugin=user_code:failing",)
     with running_server(tiny, *flags, variables=variables, expect_traceback=None) as server:
         yield server
         started = descendants(server.process.pid)
@@ -127,6 +128,13 @@ def test_a_prompt_goes_where_its_prefix_is(fleet):
         201,
         *[200] * 4,
     ]
+
+
+def test_a_processors_failure_reaches_the_log(fleet):
+    with pytest.raises(openai.InternalServerError, match="log has the details") as caught:
+        complete(fleet, extra_body={"logits_processors": ["failing"]})
+    assert "only for the log" not in str(caught.value)
+    assert "in failing" in fleet.log() and "LookupError: only for the log" in fleet.log()
 
 
 def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(fleet):

@@ -15,6 +15,10 @@ def slowly(token_ids, logits):
     return logits
 
 
+def failing(token_ids, logits):
+    raise LookupError("only for the log")
+
+
 def hanging(token_ids, logits):
     print("hanging", file=sys.stderr, flush=True)
     time.sleep(3600)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headstart.cluster.actors import ActorError, Actors
-from headstart.cluster.replica import Kept, News, Order, Started
+from headstart.cluster.replica import Failed, Kept, News, Order, Started
 from headstart.cluster.router import Router, Ticket, page_keys
 from headstart.engine.completion import Completion
 from headstart.engine.dispatch import Letter, Mailbox, is_last, post
@@ -235,8 +235,9 @@ class Fleet:
                     assert flight.request.keep
                     flight.request.keep(*item)
                 else:
-                    letters.append(flight.letter(item))
-                    self._note(flight, item)
+                    outcome = item.restored() if isinstance(item, Failed) else item
+                    letters.append(flight.letter(outcome))
+                    self._note(flight, outcome)
             post(letters)
             # Their cancellation may have overtaken them. Preloads, below zero, are meant to run.
             if cancelled := [number for number in strays if number >= 0]:

@@ -4,6 +4,7 @@ import logging
 import pickle
 import sys
 import threading
+import traceback
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -17,7 +18,7 @@ from headstart.engine.engine import Outcome
 from headstart.engine.request import Request
 from headstart.engine.runner import Runner, Sizes
 from headstart.engine.tally import Tally
-from headstart.errors import HeadstartError, RequestError
+from headstart.errors import EngineError, HeadstartError, RequestError
 from headstart.settings import Given, Settings
 
 _COPIED = "family", "reports_progress", "read_ahead", "pin_seconds"
@@ -43,12 +44,29 @@ class Kept(NamedTuple):
     value: Any
 
 
+class Failed(NamedTuple):
+    """An error, with what pickling would drop: its cause and its traceback, as text."""
+
+    error: Exception
+    details: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failed":
+        behind = error.__cause__ if isinstance(error, HeadstartError) else error
+        return cls(error, "".join(traceback.format_exception(behind)) if behind else "")
+
+    def restored(self) -> Exception:
+        if self.details:
+            self.error.__cause__ = EngineError(f"On a replica:\n{self.details.rstrip()}")
+        return self.error
+
+
 class Started(NamedTuple):
     context: int
     sizes: Sizes
 
 
-News = tuple[int, Outcome | Kept]
+News = tuple[int, Outcome | Kept | Failed]
 
 
 class Replica:
@@ -132,4 +150,5 @@ class Replica:
         index, outcome = delivery
         if is_last(outcome):
             self._requests.pop(numbers[index], None)
-        self._outbox.put((numbers[index], outcome))
+        news = Failed.of(outcome) if isinstance(outcome, Exception) else outcome
+        self._outbox.put((numbers[index], news))
