@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -82,6 +83,11 @@ def cached(server, prompt, **options):
     ).usage.prompt_tokens_details.cached_tokens
 
 
+def first_tokens(server):
+    metrics = fetch(server, "/metrics")[1].decode()
+    return float(re.search(r"time_to_first_token_seconds_count\S* (\S+)", metrics)[1])
+
+
 def test_ray_listens_on_loopback_alone(fleet):
     addresses = listening_addresses([fleet.process.pid, *descendants(fleet.process.pid)])
     assert addresses and all(each.endswith("0100007F") for each in addresses)
@@ -137,7 +143,7 @@ def test_a_processors_failure_reaches_the_log(fleet):
     assert "in failing" in fleet.log() and "LookupError: only for the log" in fleet.log()
 
 
-def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(fleet):
+def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(fleet, server):
     slow = {
         "max_tokens": 900,
         "stream": True,
@@ -148,13 +154,20 @@ def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(fleet):
     for stream in streams:
         next(stream)
     victim = min(before)
-    os.kill(victim, signal.SIGSTOP)
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(7) as pool:
+        # Again one on each. They have their first tokens, but their client has seen none.
+        pair = {"prompt": [random_tokens(9, seed) for seed in (3, 4)], "max_tokens": 40, "seed": 1}
+        begun = first_tokens(fleet)
+        unstreamed = pool.submit(complete, fleet, **pair, extra_body=slow["extra_body"])
+        wait_until(lambda: first_tokens(fleet) == begun + 2)
+        os.kill(victim, signal.SIGSTOP)
         waiting = [pool.submit(cached, fleet, random_tokens(70, seed)) for seed in range(20, 26)]
         wait_until(lambda: any(each.done() for each in waiting))
         assert not all(each.done() for each in waiting)
         os.kill(victim, signal.SIGKILL)
         assert all(each.result() < 3 for each in waiting)
+        expected = complete(server, **pair, extra_body={"ignore_eos": True})
+        assert unstreamed.result().choices == expected.choices
 
     def survives(stream):
         try:

@@ -14,7 +14,7 @@ from headstart.cluster.actors import ActorError, Actors
 from headstart.cluster.replica import Failed, Kept, News, Order, Started
 from headstart.cluster.router import Router, Ticket, page_keys
 from headstart.engine.completion import Completion
-from headstart.engine.dispatch import Letter, Mailbox, is_last, post
+from headstart.engine.dispatch import Letter, Mailbox, Restart, is_last, post
 from headstart.engine.engine import Outcome
 from headstart.engine.request import Request
 from headstart.engine.tally import Tally
@@ -40,7 +40,11 @@ class _Flight:
     attempts: int = 0
     has_answered: bool = False
 
-    def letter(self, outcome: Outcome) -> Letter:
+    @property
+    def may_start_over(self) -> bool:
+        return not (self.has_answered and self.request.streams) and self.attempts < _MOST_ATTEMPTS
+
+    def letter(self, outcome: Outcome | Restart) -> Letter:
         return self.mailbox, (self.index, outcome)
 
 
@@ -263,11 +267,8 @@ class Fleet:
                 for each in self._flights.values()
                 if each.ticket and each.ticket.replica == replica
             ]
-            again = [
-                each
-                for each in lost
-                if self._serving and not each.has_answered and each.attempts < _MOST_ATTEMPTS
-            ]
+            again = [each for each in lost if self._serving and each.may_start_over]
             reason = "The replica that ran this request has died. Send the request again."
             self._fail([each for each in lost if each not in again], reason)
+            post(each.letter(Restart()) for each in again if each.has_answered)
             self._send(again)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from headstart import machine
 from headstart.checkpoint.base import Source
 from headstart.deployment.opening import open_deployment
-from headstart.engine.dispatch import Delivery, Mailbox, is_last
+from headstart.engine.dispatch import Delivery, Mailbox, Restart, is_last
 from headstart.engine.engine import Outcome
 from headstart.engine.request import Request
 from headstart.engine.runner import Runner, Sizes
@@ -148,6 +148,7 @@ class Replica:
 
     def _post(self, numbers: list[int], delivery: Delivery) -> None:
         index, outcome = delivery
+        assert not isinstance(outcome, Restart), "only a fleet starts a request over"
         if is_last(outcome):
             self._requests.pop(numbers[index], None)
         news = Failed.of(outcome) if isinstance(outcome, Exception) else outcome

@@ -11,7 +11,13 @@ from headstart.engine.engine import Outcome
 from headstart.engine.request import Request
 from headstart.engine.tally import Tally
 
-Delivery = tuple[int, Outcome]  # a request's index among those submitted with it, and its news
+
+class Restart:
+    """A request that does not stream has started over, so its pieces until now are void."""
+
+
+# A request's index among those submitted with it, and its news.
+Delivery = tuple[int, Outcome | Restart]
 
 
 class Mailbox(NamedTuple):
@@ -53,7 +59,7 @@ class Dispatcher(Protocol):
     def close(self) -> None: ...
 
 
-def is_last(outcome: Outcome) -> bool:
+def is_last(outcome: Outcome | Restart) -> bool:
     if isinstance(outcome, Completion):
         return outcome.finish_reason is not None
     return isinstance(outcome, Exception)

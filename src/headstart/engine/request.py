@@ -27,6 +27,7 @@ class Request:
     # Guesses what follows the tokens, for a step in which so many requests decode.
     guess: Callable[[list[int], int], list[int]] | None = None
     reports_progress: bool = False
+    streams: bool = True  # or else nobody sees a piece before the last, and it can start over
     tenant: Tenant = field(default_factory=Tenant)
     # Requests of one family share their pages even without the prefix cache.
     family: int = field(default_factory=_serials.__next__)

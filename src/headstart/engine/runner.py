@@ -11,7 +11,7 @@ from typing import NamedTuple, Self, TypeVar
 from headstart.checkpoint.base import Source
 from headstart.engine.assembly import make_engine
 from headstart.engine.completion import Completion, Progress, join
-from headstart.engine.dispatch import Delivery, Dispatcher, Mailbox, is_last
+from headstart.engine.dispatch import Delivery, Dispatcher, Mailbox, Restart, is_last
 from headstart.engine.intake import Intake
 from headstart.engine.loading import load
 from headstart.engine.request import Request
@@ -38,6 +38,8 @@ class Sizes(NamedTuple):
 
 class Runner:
     """Closing a generator of pieces cancels its requests, and so does an error in one of them.
+
+    Unless it `streams`, a request gives all its pieces at its end, and can outlive a replica.
 
     It closes by itself once nothing refers to it, and every unfinished request does.
     """
@@ -72,33 +74,36 @@ class Runner:
         self.dispatcher.set_max_batch(requests)
 
     def pieces(
-        self, requests: Sequence[Request], on_progress: OnProgress = None
+        self, requests: Sequence[Request], on_progress: OnProgress = None, *, streams: bool = True
     ) -> Generator[Piece, None, None]:
         inbox: SimpleQueue[Delivery] = SimpleQueue()
         mailbox = Mailbox(inbox.put)
-        with _Submission(self.dispatcher, requests, mailbox, bool(on_progress)) as submission:
+        submission = _Submission(self.dispatcher, requests, mailbox, bool(on_progress), streams)
+        with submission:
             while submission.unfinished:
-                if piece := _as_piece(submission.open(inbox.get()), on_progress):
-                    yield piece
+                for update in submission.open(inbox.get()):
+                    if piece := _as_piece(update, on_progress):
+                        yield piece
 
     async def updates_async(
-        self, requests: Sequence[Request], *, with_progress: bool
+        self, requests: Sequence[Request], *, with_progress: bool, streams: bool = True
     ) -> AsyncGenerator[Update]:
         inbox: asyncio.Queue[Delivery] = asyncio.Queue()
-        watch = watcher.get()
+        watch, loop = watcher.get(), asyncio.get_running_loop()
         with (
             watch(requests, inbox.put_nowait) if watch else nullcontext(inbox.put_nowait) as put,
             _Submission(
-                self.dispatcher, requests, Mailbox(put, asyncio.get_running_loop()), with_progress
+                self.dispatcher, requests, Mailbox(put, loop), with_progress, streams
             ) as submission,
         ):
             while submission.unfinished:
-                yield submission.open(await inbox.get())
+                for update in submission.open(await inbox.get()):
+                    yield update
 
     async def pieces_async(
-        self, requests: Sequence[Request], on_progress: OnProgress = None
+        self, requests: Sequence[Request], on_progress: OnProgress = None, *, streams: bool = True
     ) -> AsyncGenerator[Piece]:
-        updates = self.updates_async(requests, with_progress=bool(on_progress))
+        updates = self.updates_async(requests, with_progress=bool(on_progress), streams=streams)
         async with aclosing(updates):
             async for update in updates:
                 if piece := _as_piece(update, on_progress):
@@ -107,13 +112,13 @@ class Runner:
     def complete(
         self, requests: Sequence[Request], on_progress: OnProgress = None
     ) -> list[Completion]:
-        with closing(self.pieces(requests, on_progress)) as pieces:
+        with closing(self.pieces(requests, on_progress, streams=False)) as pieces:
             return _joined(list(pieces), len(requests))
 
     async def complete_async(
         self, requests: Sequence[Request], on_progress: OnProgress = None
     ) -> list[Completion]:
-        async with aclosing(self.pieces_async(requests, on_progress)) as pieces:
+        async with aclosing(self.pieces_async(requests, on_progress, streams=False)) as pieces:
             return _joined([piece async for piece in pieces], len(requests))
 
     async def prepare(self, make: Callable[[], Prepared]) -> Prepared:
@@ -128,19 +133,31 @@ class Runner:
 
 class _Submission:
     def __init__(
-        self, dispatcher: Dispatcher, requests: Sequence[Request], mailbox: Mailbox, progress: bool
+        self,
+        dispatcher: Dispatcher,
+        requests: Sequence[Request],
+        mailbox: Mailbox,
+        progress: bool,
+        streams: bool,
     ) -> None:
         self._dispatcher, self._requests, self.unfinished = dispatcher, requests, len(requests)
+        self._held: dict[int, list[Update]] = {}
         for request in requests:
-            request.reports_progress = progress
+            request.reports_progress, request.streams = progress, streams
         dispatcher.submit(requests, mailbox)
 
-    def open(self, delivery: Delivery) -> Update:
+    def open(self, delivery: Delivery) -> list[Update]:
         index, outcome = delivery
         if isinstance(outcome, Exception):
             raise outcome
+        if isinstance(outcome, Restart):
+            self._held.pop(index, None)
+            return []
         self.unfinished -= is_last(outcome)
-        return index, outcome
+        if isinstance(outcome, Progress) or self._requests[index].streams:
+            return [(index, outcome)]
+        self._held.setdefault(index, []).append((index, outcome))
+        return self._held.pop(index) if is_last(outcome) else []
 
     def __enter__(self) -> Self:
         return self

@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headstart.engine.completion import Completion, Timings
-from headstart.engine.dispatch import Delivery
+from headstart.engine.dispatch import Delivery, Restart
 from headstart.engine.request import Request
 from headstart.engine.runner import Put, watcher
 from headstart.server import paths
@@ -63,6 +63,8 @@ class Visit:
                 running.remove(index)
                 self._outcome = "error"
                 metrics.ended(model, "error")
+            elif isinstance(piece, Restart):
+                counts[index] = 0
             elif isinstance(piece, Completion):
                 if index in latest:
                     between.observe(now - latest[index])

@@ -98,6 +98,7 @@ class Call:
     seed: int | None
     api_key: str = ""
     requests: list[Request] = field(default_factory=list)
+    streams: bool = False  # whether the client gets each part as it is made
 
     def json(self) -> Json:
         """Clients often send JSON without saying so."""
@@ -138,7 +139,7 @@ class Call:
         )
 
     def pieces(self) -> AsyncGenerator[tuple[int, Completion]]:
-        return self.served.runner.pieces_async(self.requests)
+        return self.served.runner.pieces_async(self.requests, streams=self.streams)
 
     async def answers(self) -> list[Completion]:
         return await self.served.runner.complete_async(self.requests)

@@ -40,6 +40,7 @@ class Prediction:
 
     def response(self) -> Response:
         framing = self._answer.framing
+        self._call.streams = framing.streams
         if framing.streams:
             return Chunked(self._chunks(), framing.media_type, self.failure)
 
