@@ -3,7 +3,11 @@
 import json
 import shutil
 import tarfile
+import threading
 import zipfile
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import requests
 from serving import launched
@@ -93,6 +97,18 @@ def pack(folder, path):
             archive.add(folder, folder.name)
     shutil.rmtree(folder)
     return path
+
+
+@contextmanager
+def file_server(folder):
+    with ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)
+    ) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def torchserve(folder, *flags, **options):

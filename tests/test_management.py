@@ -3,17 +3,15 @@
 import json
 import socket
 import stat
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import checkpoints
 import pytest
 import requests
-from deployments import assert_refused, chunks, pack, torchserve, write_archive
+from deployments import assert_refused, chunks, file_server, pack, torchserve, write_archive
 from serving import running_server, wait_until
 from starlette.testclient import TestClient
 
@@ -51,18 +49,6 @@ def bearer(folder, kind):
     return {
         "Authorization": f"Bearer {json.loads((folder / 'key_file.json').read_text())[kind]['key']}"
     }
-
-
-@contextmanager
-def file_server(folder):
-    with ThreadingHTTPServer(
-        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)
-    ) as server:
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 # The table of docs/torchserve.md.

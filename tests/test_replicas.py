@@ -11,6 +11,7 @@ from uuid import uuid4
 import openai
 import pytest
 from checkpoints import random_tokens
+from deployments import chunks, file_server, pack, torchserve, write_archive
 from replicas import SIMULATED, RoundRobin, simulate
 from serving import (
     MESSAGES,
@@ -70,6 +71,7 @@ def fleet(tiny, tmp_path_factory):
     flags = "--replicas=2", "--preload", folder / "preload.json", "--plugin=user_code:slowly"
     flags += ("--plugin=user_code:failing",)
     with running_server(tiny, *flags, variables=variables, expect_traceback=None) as server:
+        server.variables = variables
         yield server
         started = descendants(server.process.pid)
     assert server.process.returncode == 0
@@ -190,6 +192,35 @@ def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(fleet, 
         )
 
     wait_until(lambda: all(preloaded_for_a_new_tenant() for _ in range(16)))
+
+
+def joining(fleet):
+    """The variables with which another server uses this one's Ray, and stays on loopback."""
+    commands = (Path(f"/proc/{pid}/cmdline").read_text() for pid in children(fleet.process.pid))
+    address = re.search(r"--gcs-address=([\d.:]+)", "".join(commands))[1]
+    return fleet.variables | {
+        "HEADSTART_RAY_ADDRESS": address,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+    }
+
+
+def test_a_fetched_model_restarts_for_as_long_as_it_can(fleet, editable, tmp_path):
+    (tmp_path / "model_store").mkdir()
+    config = f"handler: {{model_path: {editable}, max_length: 3}}"
+    pack(write_archive(tmp_path / "m", config), tmp_path / "m.mar")
+    others, variables = replicas_of(fleet), joining(fleet)
+
+    def kill_its_replica():
+        (pid,) = replicas_of(fleet) - others
+        os.kill(pid, signal.SIGKILL)
+
+    with file_server(tmp_path) as files:
+        flag = f"--models={files}/m.mar"
+        with torchserve(tmp_path, flag, variables=variables, expect_traceback=None) as server:
+            (tmp_path / "m.mar").unlink()
+            kill_its_replica()
+            wait_until(lambda: "is back" in server.log() or server.log().count("is lost") > 1)
+            assert chunks(f"{server.url}/predictions/m", data="An")
 
 
 def routed(router, tokens, tenant=()):

@@ -9,10 +9,14 @@ from headstart.imports import require
 from headstart.settings import Settings
 
 
+def has_replicas(settings: Settings) -> bool:
+    return settings.replicas > 1 or bool(settings.ray_address)
+
+
 def start_runner(deployment: Deployment, given: Settings, taken: int = 0) -> Runner:
     """`taken` is the memory that other models hold."""
     settings = deployment.settings(given)
-    if settings.replicas == 1 and not settings.ray_address:
+    if not has_replicas(settings):
         return Runner.in_this_process(deployment.source, settings, taken)
     require("ray", "Running replicas")
     for name in ("RAY_DEDUP_LOGS", "RAY_COLOR_PREFIX"):  # which Ray reads as it is imported
