@@ -21,6 +21,7 @@ from serving import (
     is_running,
     post,
     running_server,
+    serving_with,
     wait_until,
 )
 
@@ -208,7 +209,9 @@ def test_a_fetched_model_restarts_for_as_long_as_it_can(fleet, editable, tmp_pat
     (tmp_path / "model_store").mkdir()
     config = f"handler: {{model_path: {editable}, max_length: 3}}"
     pack(write_archive(tmp_path / "m", config), tmp_path / "m.mar")
-    others, variables = replicas_of(fleet), joining(fleet)
+    command = serving_with("headstart.cluster.fleet._MOST_FAILED_STARTS", 1)
+    options = {"command": command, "variables": joining(fleet), "expect_traceback": None}
+    others = replicas_of(fleet)
 
     def kill_its_replica():
         (pid,) = replicas_of(fleet) - others
@@ -216,11 +219,16 @@ def test_a_fetched_model_restarts_for_as_long_as_it_can(fleet, editable, tmp_pat
 
     with file_server(tmp_path) as files:
         flag = f"--models={files}/m.mar"
-        with torchserve(tmp_path, flag, variables=variables, expect_traceback=None) as server:
+        with torchserve(tmp_path, flag, **options) as server:
             (tmp_path / "m.mar").unlink()
             kill_its_replica()
             wait_until(lambda: "is back" in server.log() or server.log().count("is lost") > 1)
             assert chunks(f"{server.url}/predictions/m", data="An")
+
+            (editable / "config.json").unlink()
+            kill_its_replica()
+            assert server.process.wait(60) == 1
+            assert "Error: No replica can be started" in server.log()
 
 
 def routed(router, tokens, tenant=()):

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from headstart import machine
 from headstart.checkpoint.base import Source
 from headstart.cluster.replica import Replica
 from headstart.deployment.base import Deployment
-from headstart.errors import SettingsError
+from headstart.errors import EngineError, SettingsError
 from headstart.settings import Settings
 
 ActorError = ray.exceptions.RayError
@@ -44,6 +44,14 @@ class Actors:
         threads = {"max_concurrency": 4, "concurrency_groups": {"news": 1}}
         actor: Any = ray.remote(**threads, **options)(Replica).remote()
         return actor, actor.start.remote(*self._arguments)
+
+    @staticmethod
+    def await_start(outcome: Any) -> Any:
+        """Ray itself would wait for ever for a node, even when it has lost them all."""
+        while ray.is_initialized() and any(each["Alive"] for each in ray.nodes()):
+            with suppress(ray.exceptions.GetTimeoutError):
+                return ray.get(outcome, timeout=5)
+        raise EngineError("Ray has no node left. Start it again, or the server if Ray was its own.")
 
     @staticmethod
     def collect(actor: Any, timeout: float) -> Any:

@@ -24,8 +24,10 @@ from headstart.settings import Settings
 logger = logging.getLogger(__name__)
 
 _MOST_ATTEMPTS = 3  # or a request that kills its replica would go on to kill them all
+_MOST_FAILED_STARTS = 5  # in a row, of every replica, before it is left to whatever runs the server
 _PATIENCE, _LONGEST_PAUSE = 30, 30  # seconds: for a silent replica, and between restarts
 _NONE_LEFT = "No replica is running. They are being restarted: try again shortly."
+_GIVEN_UP = "No replica can be started again, and the log says why. Mend that, and load the model."
 _CLOSED = "The engine is closed. Load the model again."
 
 
@@ -49,8 +51,6 @@ class _Flight:
 
 
 class Fleet:
-    failure = None  # it goes on restarting its replicas
-
     def __init__(self, actors: Actors, settings: Settings) -> None:
         """Returns once every replica has started."""
         self._actors, self._router = actors, Router(settings.max_batch)
@@ -64,6 +64,8 @@ class Fleet:
         self._numbers: dict[Request, int] = {}
         self._serials = itertools.count()
         self._preloads: list[Order] = []
+        self._failed_starts = [0] * settings.replicas
+        self.failure: str | None = None
 
         atexit.register(self.close)  # after Ray's own, and so before it
         starts = [Future[Started]() for _ in range(settings.replicas)]
@@ -101,7 +103,7 @@ class Fleet:
 
     def check(self) -> None:
         if not self.healthy:
-            raise EngineError(_NONE_LEFT if self._is_open else _CLOSED)
+            raise EngineError(self.failure or (_NONE_LEFT if self._is_open else _CLOSED))
 
     @property
     def healthy(self) -> bool:
@@ -195,7 +197,7 @@ class Fleet:
             )
             return
         pause = 0.0
-        while not self._closed.wait(pause) and self._is_open:
+        while not self._closed.wait(pause) and self._is_open and not self.failure:
             try:
                 if replica not in self._serving:
                     self._start(replica)
@@ -219,7 +221,7 @@ class Fleet:
                 raise EngineError(_CLOSED)
             handle, outcome = self._actors.make()
             self._handles[replica] = handle
-        started: Started | HeadstartError = self._actors.wait_for(outcome)
+        started: Started | HeadstartError = self._actors.await_start(outcome)
         if isinstance(started, HeadstartError):
             raise started
         with self._lock:
@@ -227,6 +229,7 @@ class Fleet:
             handle.submit.remote(self._preloads)
             self._router.add(replica, started.sizes.pages)
             self._serving.add(replica)
+            self._failed_starts[replica] = 0
         return started
 
     def _deliver(self, replica: int, news: list[News]) -> None:
@@ -257,6 +260,9 @@ class Fleet:
 
     def _lose(self, replica: int) -> None:
         with self._lock:
+            self._failed_starts[replica] += replica not in self._serving
+            if min(self._failed_starts) >= _MOST_FAILED_STARTS:
+                self.failure = _GIVEN_UP
             self._serving.discard(replica)
             self._router.remove(replica)
             self._tallies.pop(replica, None)
