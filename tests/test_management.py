@@ -12,7 +12,7 @@ import checkpoints
 import pytest
 import requests
 from deployments import assert_refused, chunks, file_server, pack, torchserve, write_archive
-from serving import running_server, wait_until
+from serving import running_server, serving_with, wait_until
 from starlette.testclient import TestClient
 
 from headstart.deployment.torchserve_server import read_server_config
@@ -228,9 +228,10 @@ def test_a_model_that_is_still_loading_does_not_hold_up_the_exit(tmp_path):
         (tmp_path / name).mkdir()
     (tmp_path / "config.properties").write_text("allowed_urls=http://127.0.0.1:.*")
     flags, variables = ("--enable-model-api", "--grace=0.1"), {"TMPDIR": tmp_path / "scratch"}
+    command = serving_with("headstart.server.stopping._CLOSING_SECONDS", 0.1)
     with (
         ThreadPoolExecutor() as pool,
-        torchserve(tmp_path, *flags, variables=variables) as server,
+        torchserve(tmp_path, *flags, variables=variables, command=command) as server,
         socket.create_server(("127.0.0.1", 0)) as silent,
     ):
         silent.settimeout(30)
