@@ -252,6 +252,7 @@ def test_kserves_instances_count_together(guarded):
 def test_log_probabilities_are_counted_over_the_whole_request(guarded, server):
     """Each token has its own, and those of its alternatives."""
     body = {"prompt": [[5] * 900] * 2, "n": 128, "echo": True, "logprobs": 20, "stream": True}
+    body["cache_salt"] = "own"  # other tests count what the shared server has cached
     with send(guarded, "/v1/completions", body, stream=True) as response:
         assert response.status_code == 400 and "over 4194304 log-prob" in message_of(response)
     with send(server, "/v1/completions", body | {"logprobs": 10}, stream=True) as response:

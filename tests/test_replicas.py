@@ -169,7 +169,7 @@ def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(fleet, 
         assert not all(each.done() for each in waiting)
         os.kill(victim, signal.SIGKILL)
         assert all(each.result() < 3 for each in waiting)
-        expected = complete(server, **pair, extra_body={"ignore_eos": True})
+        expected = complete(server, **pair, extra_body={"ignore_eos": True, "cache_salt": "own"})
         assert unstreamed.result().choices == expected.choices
 
     def survives(stream):
