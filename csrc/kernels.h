@@ -26,6 +26,10 @@ constexpr int kPanel = 16;
 constexpr int kStrip = 4 * kPanel;
 static_assert(kStrip == kBlock, "outputs are written to the end of their block");
 
+// In int8, weights and keys come in sets of 16 that are no longer than this, which bounds their
+// sums. Gaussian weights scaled to +-127 make sets about 150 long, so the limit costs little.
+constexpr float kWeightLength = 216;
+
 // A page holds one head's keys, as panels with a column for each token, then its values.
 constexpr int kPageTokens = 64;
 
@@ -139,17 +143,21 @@ struct SketchScan {
   size_t out_stride;
 };
 
+// A scan reads every token's scales, so they come as one float. It is the key's scale to within
+// 0.2%, and its last bits are the first of the value's scale, after the sign.
+constexpr int kValueScaleBits = 15, kValueScaleShift = 31 - kValueScaleBits;
+
 // Lists the rows and scales of the tokens whose keys are above a threshold. A block past the end of
 // each list is overwritten.
 struct Lookup {
   const int32_t* keys;  // for every slot of the pages
   int32_t threshold;
-  const byte* base;
+  const byte* joint_scales;  // of a page at offset 0; null unless quantized
   const ptrdiff_t* pages;
   int page_count;
-  int rows, row_bytes;  // within a page, which starts with any scales of keys, then of values
+  int rows, row_bytes;  // within a page
   ptrdiff_t* offsets;
-  float *key_scales, *value_scales;  // null unless quantized
+  float *key_scales, *value_scales;
 };
 
 // The kernels of one storage type. A `float*` argument is a zero-padded row, and is overwritten.
@@ -168,10 +176,11 @@ struct Format {
   void (*score_picked)(const PageScores&, Errands&);  // the same, for a group of query heads
   void (*mix_page)(const PageMix&, Errands&);
   // These make a page's keys or values from tokens that are stored as rows, at base + offsets[i].
+  // The offsets go on for another page, which is prefetched.
   void (*gather_keys)(const byte* base, const ptrdiff_t* offsets, int depth, byte* to, Errands&);
   void (*gather_values)(const byte* base, const ptrdiff_t* offsets, int depth, byte* to, Errands&);
-  // Writes x[i] to plane[i][slot], unrotated, and in int8 its scale to scales[slot].
-  void (*store_sketch)(const float* x, int dimensions, byte* plane, float* scales, int slot);
+  // Writes x[i] * factor to plane[i][slot], unrotated.
+  void (*store_sketch)(const float* x, int dimensions, float factor, byte* plane, int slot);
   void (*combine)(const Combination&, Errands&);
 };
 
@@ -186,16 +195,17 @@ struct Kernels {
   void (*load_head)(const float* x, int width, const float* turns, int pairs, float scale,
                     float* out);
 
-  void (*fold)(float* total, const float* partial, int depth);
+  void (*fold)(float* totals, const float* partials, int rows, int depth);
 
   // For each block of logits, the sum of 2^((logit - top) * factor). The last may be partial.
   void (*sum_weights)(const float* logits, int count, float top, float factor, float* sums);
 
   // These take whole blocks.
-  float (*largest)(const float* x, int count);
+  float (*largest)(const float* x, int count, Errands&);
   // x = 2^(x - top). Returns the sum. A rough result errs by 6%, and is only good for ranking.
   float (*exponentiate)(float* x, int count, float top, bool rough, Errands&);
-  void (*add_scaled)(float* total, const float* x, float factor, int count);
+  // The first row becomes the sum of them all, each times its factor.
+  void (*add_rows)(float* x, size_t stride, const float* factors, int rows, int count, Errands&);
   // Leaves exactly `wanted` keys above the result, by lowering the last of any that tie.
   // Keys of INT32_MIN are out of the running.
   int32_t (*threshold)(int32_t* keys, int count, int wanted, Errands&);
@@ -203,7 +213,7 @@ struct Kernels {
   void (*look_up)(const Lookup&, Errands&);
 
   // For int8 sketches that are always scored whole: a third of the work of Format::combine.
-  void (*store_in_quads)(const float* x, int dimensions, byte* plane, float* scales, int slot);
+  void (*store_in_quads)(const float* x, int dimensions, float factor, byte* plane, int slot);
   void (*scan_quads)(const SketchScan&, Errands&);
 
   double (*peak_int8)();

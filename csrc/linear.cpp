@@ -78,6 +78,7 @@ void Matrix::apply(const Rows& x, const Norm& norm, Activation activation, const
   byte* encoded = runtime_->encoded_rows.reserve<byte>(x.count * stride);
   runtime_->for_each_row(x.count, layout_.depth, [&](int row, float* spare) {
     kernels.normalize(x[row], inputs(), norm, spare);
+    if (row + 1 < x.count) prefetch(x[row + 1], inputs() * sizeof(float));
     format.encode(spare, layout_.depth, encoded + row * stride);
   });
 

@@ -20,6 +20,12 @@ constexpr T round_up(T value, T step) {
 // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
 constexpr size_t padded_stride(size_t bytes) { return (divide_up<size_t>(bytes, 64) | 1) * 64; }
 
+inline void prefetch(const void* first, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += 64)
+    __builtin_prefetch(static_cast<const char*>(first) + at);
+  asm volatile("");  // GCC drops the calls to a function that does nothing but prefetch
+}
+
 // Zeroed memory, on huge pages where the system allows, that costs nothing until it is touched.
 class Mapping {
  public:

@@ -28,6 +28,9 @@ class BlockPass {
 
   // All of `block` lies in one page.
   void run(Queries block, int head) const {
+    for (const Query& query : block) {
+      step_.prefetch_heads(query.row, head, 1), step_.prefetch_out(query, head, 1);
+    }
     const int seen = divide_up(block[0].visible, kPageTokens);
     int count = seen;
     std::iota(chosen_, chosen_ + seen, 0);
@@ -55,11 +58,12 @@ class BlockPass {
                   scores_ + index * kPageTokens, score_stride_);
     }
     std::fill_n(shares_, seen, 0.0f);
+    Errands none;
     for (int i = 0; i < kSampledQueries; ++i) {
       float* row = scores_ + i * score_stride_;
       const int keys = seen * kPageTokens;
       std::fill(row + sampled(i).visible, row + keys, kMasked);
-      kernels.sum_weights(row, keys, kernels.largest(row, keys), 1, sums_);
+      kernels.sum_weights(row, keys, kernels.largest(row, keys, none), 1, sums_);
       const float total = std::accumulate(sums_, sums_ + seen, 0.0f) * kSampledQueries;
       if (!(total > 0)) continue;  // NaN, which would break the sort
       for (int index = 0; index < seen; ++index) shares_[index] += sums_[index] / total;
@@ -103,9 +107,7 @@ class BlockPass {
         work.next_pages[i] = chosen_page(first + kSegmentPages + i);
       }
       step_.layout.format.attend(work);
-      for (int row = 0; first && row < rows; ++row) {
-        step_.runtime.kernels.fold(totals_ + row * stride, latest_ + row * stride, depth);
-      }
+      if (first) step_.runtime.kernels.fold(totals_, latest_, rows, depth);
     }
     for (int row = 0; row < rows; ++row) step_.finish(block[row], head, totals_ + row * stride);
   }

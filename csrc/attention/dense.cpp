@@ -80,6 +80,7 @@ class DensePass {
         const SegmentTask next = segment + 1 < block.end_segment
                                      ? SegmentTask{task, segment + 1}
                                      : SegmentTask{following, blocks_[following].first_segment};
+        if (next.block != task) prefetch_ends(block, blocks_[following]);
         const bool first = segment == block.first_segment;
         attend_segment({task, segment}, next, worker, first ? totals : latest);
         if (!first) fold_segment(block, segment, latest, totals);
@@ -118,6 +119,13 @@ class DensePass {
       }
       finish(block, totals);
     });
+  }
+
+  // Where one block's results go, and the next one's queries.
+  void prefetch_ends(const QueryBlock& block, const QueryBlock& next) const {
+    for (const Query& query : block.queries) step_.prefetch_out(query, head_of(block, 0), group_);
+    for (const Query& query : next.queries)
+      step_.prefetch_heads(query.row, head_of(next, 0), group_);
   }
 
   void encode_queries(const QueryBlock& block, int worker, float* spare) const {
@@ -162,10 +170,9 @@ class DensePass {
 
   void fold_segment(const QueryBlock& block, int segment, const float* partials,
                     float* totals) const {
-    for (int row = first_row_seeing(block, segment); row < block.rows; ++row) {
-      runtime_.kernels.fold(totals + row * partial_stride_, partials + row * partial_stride_,
-                            depth_);
-    }
+    const int first = first_row_seeing(block, segment);
+    runtime_.kernels.fold(totals + first * partial_stride_, partials + first * partial_stride_,
+                          block.rows - first, depth_);
   }
 
   void finish(const QueryBlock& block, float* totals) const {

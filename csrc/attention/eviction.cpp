@@ -27,7 +27,10 @@ void tally(const LayerStep& step, const LayerPages& pages, const HeadRun& run, i
     return pages.of(run.queries[0].sequence, (first_key + key) / kPageTokens, run.kv_head);
   };
 
-  alignas(64) float scores[kTalliedRows][kSegmentTokens], received[kSegmentTokens] = {};
+  alignas(64) float terms[1 + kTalliedRows][kSegmentTokens], ones[1 + kTalliedRows];
+  float* received = terms[0];
+  auto* scores = terms + 1;
+  std::fill_n(received, width, 0.0f), std::ranges::fill(ones, 1.0f);
   Errands none;
   for (int first = 0; first < rows; first += kTalliedRows) {
     const int count = std::min(kTalliedRows, rows - first);
@@ -45,11 +48,12 @@ void tally(const LayerStep& step, const LayerPages& pages, const HeadRun& run, i
                 kMasked);
       kernels.exponentiate(scores[r], width, log_totals[query.out_row * step.shape.heads + head],
                            false, none);
-      kernels.add_scaled(received, scores[r], 1, width);
     }
+    kernels.add_rows(received, kSegmentTokens, ones, 1 + count, width, none);
   }
   for (int key = 0; key < width; key += kPageTokens) {
-    kernels.add_scaled(step.layout.attention_received(page(key)), received + key, 1, kPageTokens);
+    float* totals = step.layout.attention_received(page(key));
+    for (int slot = 0; slot < kPageTokens; ++slot) totals[slot] += received[key + slot];
   }
 }
 

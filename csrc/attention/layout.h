@@ -28,10 +28,10 @@ class HeadLayout {
   Token in_rows(byte* page, int slot) const;
   void copy(const Token& from, const Token& to) const;
 
-  // These lie before the rows, since a scan wants them all.
+  // These lie before the sketches. Only a prompt's copies need the first two, which are exact.
   float* key_scales(byte* page) const { return scales_at(page, 0); }
   float* value_scales(byte* page) const { return scales_at(page, 1); }
-  float* sketch_scales(byte* page) const { return scales_at(page, 2); }
+  float* joint_scales(byte* page) const { return scales_at(page, 2); }
 
   // These follow the panels, where the policy evicts.
   float* attention_received(byte* page) const {
@@ -45,6 +45,7 @@ class HeadLayout {
   const int depth, element_bytes, vector_bytes;
   const PageLayout panels;
   const bool in_quads;        // whether the sketches are as Kernels::scan_quads wants them
+  const float sketch_unit;    // times its token's joint scale, a sketch's
   const size_t sketch, rows;  // offsets: of [dimension][token], and of [token][key, value]
   const size_t bytes;
 

@@ -97,6 +97,7 @@ void PagedAttention::store_panels(const LayerStep& step, const LayerPages& pages
     const int number = step.batch.slots[row] / kPageTokens,
               slot = step.batch.slots[row] % kPageTokens;
     float *key = spare, *value = spare + layout.depth;
+    step.prefetch_keys_after(row);
     for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
       byte* page = pages.at(number, kv_head);
       step.load_key(row, kv_head, key);

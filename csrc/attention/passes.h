@@ -72,6 +72,19 @@ struct LayerStep {
                               reinterpret_cast<const float*>(page), layout.depth, to, stride});
   }
 
+  // Another core may have written them, and they have seldom stayed in its nearest caches.
+  void prefetch_heads(int row, int first, int count) const {
+    prefetch(qkv[row] + first * shape.head_size, count * shape.head_size * sizeof(float));
+    if (turns.width) prefetch(turns[row], turns.width * sizeof(float));
+  }
+
+  void prefetch_keys_after(int row) const {  // and the values
+    if (row + 1 < batch.size()) prefetch_heads(row + 1, shape.heads, 2 * shape.kv_heads);
+  }
+  void prefetch_out(const Query& query, int first, int count) const {
+    prefetch(out[query.out_row] + first * shape.head_size, count * shape.head_size * sizeof(float));
+  }
+
   void load_head(int row, int head, bool rotate, float scale, float* to) const {
     const int pairs = rotate ? turns.width / 2 : 0;
     runtime.kernels.load_head(qkv[row] + head * shape.head_size, shape.head_size,

@@ -1,9 +1,23 @@
 // Pages that keep a row and a sketch for each token: writing them, and reading them as panels.
+#include <bit>
 #include <unordered_map>
 
 #include "attention/sketch.h"
 
 namespace headstart {
+namespace {
+
+// Of the floats that end in the value's scale, the nearest to the key's.
+float join(float key_scale, float value_scale) {
+  auto rounded = [](uint32_t bits, int dropped) {
+    return (bits + (1 << (dropped - 1))) >> dropped;
+  };
+  const uint32_t last = rounded(std::bit_cast<uint32_t>(value_scale), kValueScaleShift);
+  const uint32_t first = rounded(std::bit_cast<uint32_t>(key_scale) - last, kValueScaleBits);
+  return std::bit_cast<float>(first << kValueScaleBits | last);
+}
+
+}  // namespace
 
 void store_rows(const LayerStep& step, const LayerPages& pages) {
   const HeadLayout& layout = step.layout;
@@ -16,16 +30,22 @@ void store_rows(const LayerStep& step, const LayerPages& pages) {
               slot = step.batch.slots[row] % kPageTokens;
     float *key = spare, *value = key + depth, *sketch = value + depth;
     byte* panels = reinterpret_cast<byte*>(sketch + depth);
+    Errands none;
+    step.prefetch_keys_after(row);
     for (int kv_head = 0; kv_head < step.shape.kv_heads; ++kv_head) {
       byte* page = pages.at(number, kv_head);
       step.load_key(row, kv_head, key);
       step.load_value(row, kv_head, value);
-      projector.project(key, 1, kv_head, sketch);
-      store_sketch(sketch, step.shape.policy.sketched, page + layout.sketch,
-                   layout.sketch_scales(page), slot);
+      projector.project(key, 1, kv_head, sketch, none);
       // By way of panels, so that a prompt gets the very bits of dense attention.
       layout.format.store_token(key, value, depth, panels, 0);
-      layout.copy(layout.in_panels(panels, 0), layout.in_rows(page, slot));
+      const Token token = layout.in_panels(panels, 0);
+      layout.copy(token, layout.in_rows(page, slot));
+      float scale = layout.sketch_unit;
+      if (layout.quantized()) {
+        scale *= layout.joint_scales(page)[slot] = join(*token.key_scale, *token.value_scale);
+      }
+      store_sketch(sketch, step.shape.policy.sketched, 1 / scale, page + layout.sketch, slot);
     }
   });
 }
@@ -50,7 +70,7 @@ LayerPages as_panels(const LayerStep& step, const LayerPages& pages, Queries que
   const size_t heads = step.shape.kv_heads, page_bytes = heads * layout.panels.end;
   const LayerPages copies{memory.reserve<byte>(originals.size() * page_bytes), page_bytes,
                           layout.panels.end, pages.starts, numbers};
-  ptrdiff_t offsets[kPageTokens];
+  ptrdiff_t offsets[2 * kPageTokens] = {};
   for (int slot = 0; slot < kPageTokens; ++slot) offsets[slot] = 2 * slot * layout.vector_bytes;
   step.runtime.pool.run(originals.size() * heads, [&](int task, int) {
     byte *from = pages.at(originals[task / heads], task % heads),

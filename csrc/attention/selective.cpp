@@ -39,7 +39,7 @@ class SelectivePass {
         projector_(projector),
         stride_(padded_stride((most_tokens + kBlock) * sizeof(float)) / sizeof(float)),
         scores_(arena.take<float>(group_ * stride_)),
-        importance_(arena.take<float>(stride_)),
+        factors_(arena.take<float>(group_)),
         partials_(arena.take<float>(group_ * step.partial_stride())),
         dimensions_(arena.take<int32_t>(depth_)),
         encoded_(arena.take<byte>(group_ * step.query_stride())),
@@ -93,12 +93,21 @@ class SelectivePass {
     for (int i = 0; i < unit.page_count; ++i) {
       unit.pages[i] = pages_.of(query.sequence, unit.first_page + i, unit.kv_head) - pages_.base;
     }
+    step_.prefetch_heads(query.row, unit.kv_head * group_, group_);
+    if (picks_dimensions_) project(unit);  // which decides what to fetch
+    lap(kProjection);
+  }
+
+  void project(Unit& unit) {
     for (int row = 0; row < group_; ++row) {
-      step_.load_query(query, unit.kv_head * group_ + row, unit.heads + row * depth_);
+      step_.load_query(*unit.query, unit.kv_head * group_ + row, unit.heads + row * depth_);
     }
-    projector_.project(unit.heads, group_, unit.kv_head, unit.weights);
+    projector_.project(unit.heads, group_, unit.kv_head, unit.weights, errands_);
+    for (float* row = unit.weights; row < unit.weights + group_ * depth_; row += depth_) {
+      for (int i = 0; i < policy_.sketched; ++i) row[i] *= layout_.sketch_unit;
+    }
     std::iota(dimensions_, dimensions_ + policy_.sketched, 0);
-    if (policy_.scored < policy_.sketched) keep_largest_dimensions(unit);
+    if (picks_dimensions_) keep_largest_dimensions(unit);
     for (int i = 0; i < policy_.scored; ++i) {
       unit.dimensions[i] = dimensions_[i] * kPageTokens * layout_.element_bytes;
     }
@@ -125,13 +134,14 @@ class SelectivePass {
   }
 
   void choose(Unit& unit) {
+    if (!picks_dimensions_) project(unit);
     // The window may have left the first tokens behind.
     const int start = unit.first_page * kPageTokens + unit.first;
     const int last = unit.keeps_all() ? unit.kept : std::min(policy_.keep_last, unit.kept);
     const int first = std::clamp(policy_.keep_first - start, 0, unit.kept - last);
     const int from = unit.first + first, to = unit.end - last, open = unit.kept - first - last;
     const int width = unit.page_count * kPageTokens;
-    int32_t* keys = reinterpret_cast<int32_t*>(importance_);
+    int32_t* keys = reinterpret_cast<int32_t*>(scores_);
     auto set_ends = [&](int32_t key) {
       std::fill(keys + unit.first, keys + from, key), std::fill(keys + to, keys + unit.end, key);
     };
@@ -145,12 +155,12 @@ class SelectivePass {
     lap(kSelection);
   }
 
+  // Each way of ranking leaves the tokens' importance in the first row of scores.
   void rank(const Unit& unit) {
     if (layout_.in_quads) {
-      const byte* scales = reinterpret_cast<byte*>(layout_.sketch_scales(pages_.base));
       kernels_.scan_quads(
-          {pages_.base + layout_.sketch, scales, unit.pages, unit.page_count, policy_.sketched,
-           unit.weights, size_t(depth_), group_, scores_, stride_},
+          {pages_.base + layout_.sketch, joint_scales_, unit.pages, unit.page_count,
+           policy_.sketched, unit.weights, size_t(depth_), group_, scores_, stride_},
           errands_);
     } else {
       for (int i = 0; i < unit.page_count; ++i) {
@@ -159,27 +169,29 @@ class SelectivePass {
     }
     lap(kSketchScores);
     const int width = unit.page_count * kPageTokens;
-    std::fill_n(importance_, width, 0.0f);
-    for (float* row = scores_; row < scores_ + group_ * stride_; row += stride_) {
+    for (int r = 0; r < group_; ++r) {
+      float* row = scores_ + r * stride_;
       std::fill_n(row, unit.first, kMasked);
       std::fill(row + unit.end, row + width, kMasked);
-      const float sum = kernels_.exponentiate(row, width, kernels_.largest(row, width),
-                                              layout_.quantized(), errands_);
-      kernels_.add_scaled(importance_, row, 1 / sum, width);
+      factors_[r] = 1 / exponentiate(row, width, layout_.quantized());
     }
+    kernels_.add_rows(scores_, stride_, factors_, group_, width, errands_);
+  }
+
+  float exponentiate(float* row, int width, bool rough) {
+    return kernels_.exponentiate(row, width, kernels_.largest(row, width, errands_), rough,
+                                 errands_);
   }
 
   void rank_outside(const Unit& unit) {
-    const float one = 1;
     const int size = step_.shape.head_size, tokens = unit.end - unit.first;
     for (int i = 0; i < unit.page_count; ++i) {
       for (int d = 0; d < size; ++d)
-        scan(unit, i, unit.dimensions + d, 1, &one, 1, plain_keys_ + d * stride_);
+        scan(unit, i, unit.dimensions + d, 1, &layout_.sketch_unit, 1, plain_keys_ + d * stride_);
     }
     step_.scoring.ranker(unit.kv_head, {unit.heads, size_t(depth_), group_, size},
-                         {plain_keys_ + unit.first, stride_, size, tokens},
-                         importance_ + unit.first);
-    as_keys(importance_ + unit.first, tokens);
+                         {plain_keys_ + unit.first, stride_, size, tokens}, scores_ + unit.first);
+    as_keys(scores_ + unit.first, tokens);
     lap(kSketchScores);
   }
 
@@ -188,7 +200,7 @@ class SelectivePass {
     byte* page = pages_.base + unit.pages[index];
     layout_.format.combine(
         {page + layout_.sketch, dimensions, count, weights, size_t(depth_), rows, kPageTokens,
-         layout_.sketch_scales(page), out + index * kPageTokens, stride_},
+         layout_.joint_scales(page), out + index * kPageTokens, stride_},
         errands_);
   }
 
@@ -201,14 +213,14 @@ class SelectivePass {
     return reinterpret_cast<int32_t*>(values);
   }
 
-  // The last token repeats, up to a whole page.
+  // The last token repeats, up to a whole page and for the one that is prefetched after it.
   void locate(const Unit& unit, const int32_t* keys, int32_t threshold) {
-    kernels_.look_up({keys, threshold, pages_.base, unit.pages, unit.page_count, int(layout_.rows),
-                      2 * layout_.vector_bytes, unit.tokens,
-                      layout_.quantized() ? unit.key_scales : nullptr, unit.value_scales},
-                     errands_);
+    kernels_.look_up(
+        {keys, threshold, joint_scales_, unit.pages, unit.page_count, int(layout_.rows),
+         2 * layout_.vector_bytes, unit.tokens, unit.key_scales, unit.value_scales},
+        errands_);
     const int padding = round_up(unit.kept, kPageTokens) - unit.kept;
-    std::fill_n(unit.tokens + unit.kept, padding, unit.tokens[unit.kept - 1]);
+    std::fill_n(unit.tokens + unit.kept, padding + kPageTokens, unit.tokens[unit.kept - 1]);
     for (float* scales : {unit.key_scales, unit.value_scales})
       std::fill_n(scales + unit.kept, padding, 0.0f);
   }
@@ -231,8 +243,7 @@ class SelectivePass {
     for (int r = 0; r < group_; ++r) {
       float* row = scores_ + r * stride_;
       std::fill(row + unit.kept, row + width, kMasked);
-      partials_[r * partial_stride + depth_ + kPartialSum] =
-          kernels_.exponentiate(row, width, kernels_.largest(row, width), false, errands_);
+      partials_[r * partial_stride + depth_ + kPartialSum] = exponentiate(row, width, false);
       std::fill_n(partials_ + r * partial_stride, depth_, 0.0f);
     }
     lap(kSoftmax);
@@ -260,9 +271,10 @@ class SelectivePass {
     auto add_runs = [&](ptrdiff_t from, ptrdiff_t bytes) {
       for (ptrdiff_t at = from; at < from + bytes; at += kLinePair) *runs_end++ = at;
     };
-    const bool whole = policy_.scored == policy_.sketched;
-    add_runs(0, whole && !unit.keeps_all() ? layout_.rows : layout_.sketch);
-    for (int i = 0; !whole && !unit.keeps_all() && i < policy_.scored; ++i) {
+    if (joint_scales_) add_runs(joint_scales_ - pages_.base, kPageTokens * sizeof(float));
+    if (!picks_dimensions_ && !unit.keeps_all())
+      add_runs(layout_.sketch, layout_.rows - layout_.sketch);
+    for (int i = 0; picks_dimensions_ && !unit.keeps_all() && i < policy_.scored; ++i) {
       add_runs(layout_.sketch + unit.dimensions[i], kPageTokens * layout_.element_bytes);
     }
     ptrdiff_t* out = errand_list_;
@@ -300,10 +312,12 @@ class SelectivePass {
   const Policy& policy_ = step_.shape.policy;
   const Kernels& kernels_ = step_.runtime.kernels;
   const int group_ = step_.shape.group(), depth_ = layout_.depth;
+  const byte* joint_scales_ = reinterpret_cast<byte*>(layout_.joint_scales(pages_.base));
+  const bool picks_dimensions_ = policy_.scored < policy_.sketched;
   const size_t most_runs_ = layout_.rows / kLinePair + policy_.scored;
 
   size_t stride_;
-  float *scores_, *importance_, *partials_;
+  float *scores_, *factors_, *partials_;
   int32_t* dimensions_;
   byte *encoded_, *panels_;
   ptrdiff_t *runs_, *errand_list_;

@@ -12,7 +12,7 @@ class Projector {
   }
 
   // Rows of both `x` and `out` are a whole depth apart.
-  void project(const float* x, int rows, int kv_head, float* out) const {
+  void project(const float* x, int rows, int kv_head, float* out, Errands& errands) const {
     const size_t depth = step_.layout.depth;
     const std::vector<float>& basis = step_.scoring.basis;
     if (basis.empty()) {
@@ -22,10 +22,9 @@ class Projector {
     // A tile reads on into the basis's next rows, and what it makes of them is ignored.
     const int size = step_.shape.head_size;
     const byte* first = reinterpret_cast<const byte*>(&basis[kv_head * size * sketched()]);
-    Errands none;
     step_.runtime.format(Dtype::kFp32)
         .combine({first, rows_.data(), size, x, depth, rows, sketched(), nullptr, out, depth},
-                 none);
+                 errands);
   }
 
  private:

@@ -23,71 +23,89 @@ void store_token(float* key, float* value, int depth, byte* page, int slot) {
                       reinterpret_cast<float*>(page + at.value_scales), slot);
 }
 
-// Masks the scores before `first` and from `visible` to the end of the last page, and finds the
-// largest of the rest. That is finite even if none is left, so that every weight is then zero.
-inline float mask_and_max(float* scores, int first, int visible, int pages) {
-  for (int k = 0; k < least(first, visible); ++k) scores[k] = -kInfinity;
-  for (int k = visible & -kLanes; k < pages * kPageTokens; k += kLanes) {
-    store(scores + k, keep_first(visible - k, load(scores + k), -kInfinity));
+// Masks one row's scores before `first` and from `visible` on, in pages that lie `stride` apart.
+inline void mask(float* scores, size_t stride, int first, int visible, int pages) {
+  auto at = [&](int key) { return scores + key / kPageTokens * stride + key % kPageTokens; };
+  for (int key = 0; key < least(first, visible); ++key) *at(key) = -kInfinity;
+  for (int key = visible & -kLanes; key < pages * kPageTokens; key += kLanes) {
+    store(at(key), keep_first(visible - key, load(at(key)), -kInfinity));
   }
-  Vec top = splat(-__FLT_MAX__);
-  for (int page = 0; page < pages; ++page, scores += kPageTokens) {
-    Vec page_top = load(scores);  // a chain of its own, so that pages overlap
-    UNROLLED_FOR (int i = 1; i < kPageVecs; ++i)
-      page_top = max(page_top, load(scores + i * kLanes));
-    top = max(top, page_top);
+}
+
+// Each row's largest score. It is finite even if all are masked, so that every weight is then zero.
+// `tops` is writable up to a multiple of kLanes.
+inline void find_tops(const float* scores, int rows, int pages, float* tops) {
+  constexpr int kTogether = least(kLanes, 8);
+  for (int first = 0; first < rows; first += kTogether) {
+    Vec top[kTogether];
+    UNROLLED_FOR (Vec& each : top) each = splat(-__FLT_MAX__);
+    for (int page = 0; page < pages; ++page) {
+      UNROLLED_FOR (int r = 0; r < kTogether; ++r) {
+        if (first + r >= rows) break;
+        const float* row = scores + (page * rows + first + r) * kPageTokens;
+        Vec page_top = load(row);  // a chain of its own, so that pages overlap
+        UNROLLED_FOR (int i = 1; i < kPageVecs; ++i)
+          page_top = max(page_top, load(row + i * kLanes));
+        top[r] = max(top[r], page_top);
+      }
+    }
+    store(tops + first, max_lanes<kLanes - kTogether>(max_of_each<kTogether>(top)));
   }
-  return max_lanes(top)[0];
 }
 
 // Turns one page of each row's scores into weights of 2^(score - top), and adds them to `sums`.
 template <class Format>
 NEVER_INLINE void weigh_page(float* scores, const float* tops, int rows, const float* value_scales,
-                             typename Format::PageWeights* out, Vec* sums) {
-  for (int r = 0; r < rows; ++r) {
-    float* row = scores + r * kSegmentTokens;
+                             Vec* bounds, typename Format::PageWeights* out, Vec* sums) {
+  for (int r = 0; r < rows; ++r, scores += kPageTokens) {
     Vec weights[kPageVecs], sum = sums[r];
     UNROLLED_FOR (int i = 0; i < kPageVecs; ++i) {
-      weights[i] = exp2<Format::kQuantized>(load(row + i * kLanes) - tops[r]);
+      weights[i] = exp2<Format::kQuantized>(load(scores + i * kLanes) - tops[r]);
       sum += weights[i];
     }
     sums[r] = sum;
-    Format::keep_weights(weights, value_scales, row, out[r]);
+    Format::keep_weights(weights, value_scales, scores, bounds[r], out[r]);
   }
-  for (int r = 0; r < rows; ++r) Format::finish_weights(scores + r * kSegmentTokens, out[r]);
 }
 
 // The tile runs as far as its last row sees. For the others that adds weights of exactly zero,
 // which change no sum, so a row's result does not depend on the rows that share its tile.
 template <class Format, int Rows>
 void attend_tile(const Segment& s, int row, Lookahead* ahead) {
+  constexpr int kPageScores = Rows * kPageTokens;
   const PageLayout at = page_layout<Format>(s.depth);
   const size_t stride = s.depth + kPartialExtra;
   float* partials = s.partials + row * stride;
   auto seen_by = [&](int r) { return least(s.visible[row + r] - s.first_key, kSegmentTokens); };
   const int keys = seen_by(Rows - 1), pages = (keys + kPageTokens - 1) / kPageTokens;
 
-  alignas(64) float scores[Rows * kSegmentTokens];
+  alignas(64) float scores[kSegmentPages * kPageScores];  // [page][row][token]
   for (int key = 0; key < keys; key += kTileColumns) {
-    const byte* page = s.pages[key / kPageTokens];
+    const int page = key / kPageTokens, slot = key % kPageTokens;
     Format::template multiply<Rows, kTileVecs>(
-        {s.queries + row * s.query_stride, s.query_stride, page + at.keys,
-         reinterpret_cast<const float*>(page), key % kPageTokens, s.depth, scores + key,
-         kSegmentTokens, ahead});
+        {s.queries + row * s.query_stride, s.query_stride, s.pages[page] + at.keys,
+         reinterpret_cast<const float*>(s.pages[page]), slot, s.depth,
+         scores + page * kPageScores + slot, kPageTokens, ahead});
   }
-
-  float tops[Rows];
-  Vec sums[Rows] = {};
-  for (int r = 0; r < Rows; ++r) {
-    const int first = s.visible[row + r] - s.first_key - s.window;
-    tops[r] = mask_and_max(scores + r * kSegmentTokens, first, seen_by(r), pages);
-    for (int k = 0; k < s.depth; k += kBlock) {
+  if (seen_by(0) < pages * kPageTokens || s.visible[row + Rows - 1] - s.first_key > s.window) {
+    for (int r = 0; r < Rows; ++r) {
+      const int first = s.visible[row + r] - s.first_key - s.window;
+      mask(scores + r * kPageTokens, kPageScores, first, seen_by(r), pages);
+    }
+  }
+  alignas(64) float tops[Rows + kLanes];
+  find_tops(scores, Rows, pages, tops);
+  Vec sums[Rows];
+  UNROLLED_FOR (Vec& sum : sums) sum = Vec{}, pin(sum);
+  for (int k = 0; k < s.depth; k += kBlock) {
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i)
         store(partials + r * stride + k + i * kLanes, Vec{});
     }
   }
 
-  alignas(64) typename Format::PageWeights weights[kSegmentPages][Rows];
+  alignas(64) typename Format::PageWeights weights[kSegmentPages * Rows];
+  Vec bounds[kSegmentPages * Rows + kLanes];
   for (int page = 0; page < pages; ++page) {
     const int count = keys - page * kPageTokens;
     const float* scales = reinterpret_cast<const float*>(s.pages[page] + at.value_scales);
@@ -99,14 +117,15 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
       scales = written_scales;
     }
     if (ahead) ahead->fetch(2 * kScaleBytes<Format>);
-    weigh_page<Format>(scores + page * kPageTokens, tops, Rows, scales, weights[page], sums);
+    weigh_page<Format>(scores + page * kPageScores, tops, Rows, scales, bounds + page * Rows,
+                       weights + page * Rows, sums);
   }
+  Format::finish_weights(scores, kPageTokens, bounds, pages * Rows, weights);
   for (int page = 0; page < pages; ++page) {
     const int count = least(keys - page * kPageTokens, kPageTokens);
     for (int column = 0; column < s.depth; column += kTileColumns) {
-      if (ahead) ahead->fetch(kPageTokens * kTileColumns * Format::kElementBytes);
-      Format::template mix<Rows>(weights[page], s.pages[page] + at.values, count, column, s.depth,
-                                 partials + column, stride);
+      Format::template mix<Rows>(weights + page * Rows, s.pages[page] + at.values, count, column,
+                                 s.depth, partials + column, stride, ahead);
     }
   }
   for (int r = 0; r < Rows; ++r) {
@@ -124,15 +143,31 @@ void attend(const Segment& segment) {
   });
 }
 
-inline void fold(float* total, const float* partial, int depth) {
-  float* figures = total + depth;
-  const Vec old_top = splat(figures[kPartialMax]), new_top = splat(partial[depth + kPartialMax]);
-  const Vec top = max(old_top, new_top), keep = exp2(old_top - top), add = exp2(new_top - top);
-  for (int k = 0; k < depth; k += kLanes) {
-    store(total + k, fma(load(total + k), keep, load(partial + k) * add));
+// The factors of a vector of rows are found at once.
+inline void fold(float* totals, const float* partials, int rows, int depth) {
+  const size_t stride = depth + kPartialExtra;
+  for (int first = 0; first < rows; first += kLanes) {
+    const int count = least(kLanes, rows - first);
+    float old_tops[kLanes] = {}, new_tops[kLanes] = {};
+    for (int r = 0; r < count; ++r) {
+      old_tops[r] = totals[r * stride + depth + kPartialMax];
+      new_tops[r] = partials[r * stride + depth + kPartialMax];
+    }
+    const Vec top = max(load(old_tops), load(new_tops));
+    const Vec keep = exp2(load(old_tops) - top), add = exp2(load(new_tops) - top);
+    for (int r = 0; r < count; ++r, totals += stride, partials += stride) {
+      for (int k = 0; k < depth; k += kBlock) {
+        UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) {
+          const int at = k + i * kLanes;
+          store(totals + at, fma(load(totals + at), splat(keep[r]), load(partials + at) * add[r]));
+        }
+      }
+      float* figures = totals + depth;
+      figures[kPartialMax] = top[r];
+      figures[kPartialSum] =
+          figures[kPartialSum] * keep[r] + partials[depth + kPartialSum] * add[r];
+    }
   }
-  figures[kPartialMax] = top[0];
-  figures[kPartialSum] = figures[kPartialSum] * keep[0] + partial[depth + kPartialSum] * add[0];
 }
 
 template <class Format>

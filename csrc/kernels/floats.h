@@ -68,7 +68,7 @@ struct FloatFormat {
     const float* x = reinterpret_cast<const float*>(t.rows);
     for (int first = 0; first < t.depth; first += kRun, weights += kRun * kPanel) {
       auto load_weights = [&](int k, int v) {
-        if (t.ahead && v == 0 && k % 16 == 0) t.ahead->fetch(16 * Vecs * kLanes * kElementBytes);
+        if (v == 0) keep_pace<Vecs * kLanes * kElementBytes>(t.ahead, k);
         return Type::widen(weights + k * kPanel + column_offset(v * kLanes, t.depth, 1));
       };
       accumulate<Rows, Vecs>(x + first, t.row_stride / sizeof(float), least(kRun, t.depth - first),
@@ -81,19 +81,23 @@ struct FloatFormat {
     float values[kPageTokens];
   };
 
-  static ALWAYS_INLINE void keep_weights(Vec (&weights)[kPageVecs], const float*, float*,
+  static ALWAYS_INLINE void keep_weights(Vec (&weights)[kPageVecs], const float*, float*, Vec&,
                                          PageWeights& out) {
     UNROLLED_FOR (int i = 0; i < kPageVecs; ++i) store(out.values + i * kLanes, weights[i]);
   }
 
-  static ALWAYS_INLINE void finish_weights(const float*, PageWeights&) {}
+  static ALWAYS_INLINE void finish_weights(const float*, size_t, Vec*, int, PageWeights*) {}
 
   // out[Rows][kTileColumns] += weights[Rows] x the first `count` values of a page, from `column`.
   template <int Rows>
   static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count,
-                               int column, int depth, float* out, size_t out_stride, Idle = {}) {
+                               int column, int depth, float* out, size_t out_stride,
+                               Lookahead* ahead, Idle = {}) {
     const Element* first = reinterpret_cast<const Element*>(values) + column;
-    auto load_values = [&](int k, int v) { return Type::widen(first + k * depth + v * kLanes); };
+    auto load_values = [&](int k, int v) {
+      if (v == 0) keep_pace<kTileColumns * kElementBytes>(ahead, k);
+      return Type::widen(first + k * depth + v * kLanes);
+    };
     accumulate<Rows, kTileVecs>(reinterpret_cast<const float*>(weights), kPageTokens, count,
                                 load_values, true, out, out_stride);
   }

@@ -31,30 +31,41 @@ struct Int8Format : Int8Storage {
 
   using PageWeights = QuantizedWeights;
 
-  // Two passes, so that one row's horizontal reduction and division overlap the others' work.
+  // Weights are quantized in two passes. A reduction and a division for each page of each row
+  // would be one long chain, so the second pass does those of many pages side by side.
   static ALWAYS_INLINE void keep_weights(Vec (&weights)[kPageVecs], const float* value_scales,
-                                         float* scratch, PageWeights& out) {
+                                         float* scratch, Vec& bounds, PageWeights&) {
     UNROLLED_FOR (int i = 0; i < kPageVecs; ++i) {
       weights[i] *= load(value_scales + i * kLanes);
       store(scratch + i * kLanes, weights[i]);
     }
-    const Vec bound = max(splat(1e-30f), Int8Products::weight_bound(weights));
-    out.scale = bound[0] * (1 / Int8Products::kTopWeight);
+    bounds = Int8Products::weight_bounds(weights);
   }
 
-  static ALWAYS_INLINE void finish_weights(const float* scratch, PageWeights& out) {
-    const Vec factor = splat(1 / out.scale);
-    UNROLLED_FOR (int k = 0; k < kPageTokens; k += kGroup) {
-      quantize_group(scratch + k, factor, 0, out.values + k);
+  // `bounds` is readable up to a multiple of kLanes.
+  static NEVER_INLINE void finish_weights(const float* scratch, size_t stride, Vec* bounds,
+                                          int count, PageWeights* out) {
+    for (int first = 0; first < count; first += kLanes) {
+      const Vec bound = max(splat(1e-30f), max_of_each(bounds + first));
+      bounds[first] = bound * (1 / Int8Products::kTopWeight);
+      bounds[first + 1] = 1 / bounds[first];
+    }
+    for (int i = 0; i < count; ++i, scratch += stride) {
+      const int first = i & -kLanes, lane = i - first;
+      out[i].scale = bounds[first][lane];
+      const Vec factor = splat(bounds[first + 1][lane]);
+      UNROLLED_FOR (int k = 0; k < kPageTokens; k += kGroup) {
+        quantize_group(scratch + k, factor, 0, out[i].values + k);
+      }
     }
   }
 
   template <int Rows, class Fetch = Idle>
   static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count,
                                int column, int depth, float* out, size_t out_stride,
-                               Fetch&& fetcher = {}) {
+                               Lookahead* ahead, Fetch&& fetcher = {}) {
     Ints sums[Rows][kTileVecs];
-    Int8Products::mix(weights, values + 4 * column, count, depth, sums, fetcher);
+    Int8Products::mix(weights, values + 4 * column, count, depth, ahead, sums, fetcher);
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       const Vec scale = splat(weights[r].scale);
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) {

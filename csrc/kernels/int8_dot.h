@@ -39,41 +39,42 @@ struct Int8Products {
       UNROLLED_FOR (int v = 0; v < Vecs; ++v) sums[r][v] = start;
     }
     const byte* rows = tile.rows + sizeof(Header);
-    for (int k = 0; k < depth; k += kGroup) {
-      if (tile.ahead) tile.ahead->fetch(kGroup * Vecs * kLanes);
-      ROLLED_FOR (int step = 0; step < kGroupSteps; ++step, rows += 4, weights += kStepBytes) {
-        if (step % kPageTiles == 0) fetcher.fetch();
-        Bits w[Vecs];
-        UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-          const Bits x = splat_word(rows + r * stride);
-          UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
-            if (r == 0) w[v] = load_weights(weights, v, depth) ^ kMinus128;
-            sums[r][v] = dot4(sums[r][v], w[v], x);
-            pin(sums[r][v]);
-          }
+    Lookahead* const ahead = tile.ahead;
+    ROLLED_FOR (int step = 0; step < depth / 4; ++step, rows += 4, weights += kStepBytes) {
+      keep_pace<Vecs * sizeof(Bits)>(ahead, step);
+      if (step % (2 * kPageTiles) == 0) fetcher.fetch();
+      Bits w[Vecs];
+      UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+        const Bits x = splat_word(rows + r * stride);
+        UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
+          if (r == 0) w[v] = load_weights(weights, v, depth) ^ kMinus128;
+          sums[r][v] = dot4(sums[r][v], w[v], x);
+          pin(sums[r][v]);
         }
       }
     }
   }
 
-  // A page's attention weights are scaled so that `weight_bound` becomes kTopWeight.
+  // A page's attention weights are scaled so that the largest of `weight_bounds` is kTopWeight.
   static constexpr float kTopWeight = kFirstOperandSigned ? 127 : 255;
 
-  static ALWAYS_INLINE Vec weight_bound(const Vec (&weights)[kPageVecs]) {
+  static ALWAYS_INLINE Vec weight_bounds(const Vec (&weights)[kPageVecs]) {
     Vec top = weights[0];
     UNROLLED_FOR (int i = 1; i < kPageVecs; ++i) top = max(top, weights[i]);
-    return max_lanes(top);
+    return top;
   }
 
   // sums = weights x the tile of value columns that starts at `values`.
   template <int Rows>
   static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values, int count,
-                                int depth, Ints (&sums)[Rows][kTileVecs], auto& fetcher) {
+                                int depth, Lookahead* ahead, Ints (&sums)[Rows][kTileVecs],
+                                auto& fetcher) {
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) sums[r][v] = Ints{};
     }
     for (int token = 0; token < count; token += 4, values += 4 * depth) {
-      if (token / 4 % kPageTiles == 0) fetcher.fetch();
+      keep_pace<4 * kTileColumns>(ahead, token / 4);
+      if (token / 4 % (2 * kPageTiles) == 0) fetcher.fetch();
       Bits value[kTileVecs];
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {

@@ -83,22 +83,23 @@ struct Int8Products {
   // may sum to only 32767 / 127 = 258, of which rounding can take 8.
   static constexpr float kTopWeight = 249.9f;
 
-  static ALWAYS_INLINE Vec weight_bound(const Vec (&weights)[kPageVecs]) {
+  static ALWAYS_INLINE Vec weight_bounds(const Vec (&weights)[kPageVecs]) {
     static_assert(kPageTokens == 2 * kGroup);
     Vec first = weights[0], second = weights[kGroupVecs];
     UNROLLED_FOR (int i = 1; i < kGroupVecs; ++i) {
       first += weights[i], second += weights[kGroupVecs + i];
     }
-    return max_lanes<2>(max(sum_lanes<kSameHalf>(first), sum_lanes<kSameHalf>(second)));
+    return max(sum_lanes<kSameHalf>(first), sum_lanes<kSameHalf>(second));
   }
 
   // sums = weights x the tile of value columns that starts at `values`.
   template <int Rows>
   static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values, int count,
-                                int depth, Ints (&sums)[Rows][kTileVecs], auto& fetcher) {
-    mix_group<0>(weights, values, depth, *opaque(&sums), fetcher);
+                                int depth, Lookahead* ahead, Ints (&sums)[Rows][kTileVecs],
+                                auto& fetcher) {
+    mix_group<0>(weights, values, depth, ahead, *opaque(&sums), fetcher);
     if (count > kGroup)
-      mix_group<kGroup>(weights, values + kGroup * depth, depth, *opaque(&sums), fetcher);
+      mix_group<kGroup>(weights, values + kGroup * depth, depth, ahead, *opaque(&sums), fetcher);
   }
 
  private:
@@ -106,9 +107,9 @@ struct Int8Products {
   static ALWAYS_INLINE void multiply_group(const Group* (&groups)[Rows], const byte* weights,
                                            int depth, Lookahead* ahead, Ints (&sums)[Rows][Vecs],
                                            auto& fetcher) {
-    if (ahead) ahead->fetch(kGroup * Vecs * kLanes);
     Shorts halves[Rows][Vecs];
     UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step) {
+      keep_pace<Vecs * sizeof(Bits)>(ahead, step);
       if (step % kPageTiles == 0) fetcher.fetch();
       Bits w[Vecs];
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {
@@ -128,9 +129,11 @@ struct Int8Products {
 
   template <int Token, int Rows>
   static ALWAYS_INLINE void mix_group(const QuantizedWeights* weights, const byte* values,
-                                      int depth, Ints (&sums)[Rows][kTileVecs], auto& fetcher) {
+                                      int depth, Lookahead* ahead, Ints (&sums)[Rows][kTileVecs],
+                                      auto& fetcher) {
     Shorts halves[Rows][kTileVecs] = {};
     UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step, values += 4 * depth) {
+      keep_pace<4 * kTileColumns>(ahead, step);
       if (step % kPageTiles == 0) fetcher.fetch();
       Bits value[kTileVecs];
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));

@@ -7,13 +7,10 @@ namespace headstart::HEADSTART_ISA {
 
 // Rows are quantized in groups of 32 values. Value i of a group belongs to its half i / 2 % 2:
 // these are the 16 products that meet in one int16 when a processor multiplies bytes in pairs.
+// No half of a stored weight or key is longer than kWeightLength.
 constexpr int kGroup = 32, kGroupVecs = kGroup / kLanes, kGroupSteps = kGroup / 4;
 constexpr int kSameHalf = (kLanes - 1) & ~2;  // as a mask for sum_lanes
 constexpr int kStepBytes = 4 * kPanel;
-
-// No half of a stored weight or key is longer than this, so that int8_short_sums.h can bound its
-// sums. A half of Gaussian weights scaled to +-127 is about 150 long, so the limit costs little.
-constexpr float kWeightLength = 216;
 
 // Rounding 16 values lengthens them by at most sqrt(16) / 2; the rest covers float error.
 constexpr float kRoundingSlack = 2.01f;

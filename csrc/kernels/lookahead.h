@@ -9,7 +9,7 @@ namespace headstart::HEADSTART_ISA {
 // much would do the two in turns. For each byte that it reads, a kernel asks here for one of the
 // next strip's four panels or the next segment's four pages: four streams beat one by a fifth.
 struct Lookahead {
-  static constexpr int kStreams = 4, kLine = 64;
+  static constexpr int kStreams = 4, kLine = 64, kBurst = kStreams * kLine;
   const byte* streams[kStreams];
   size_t offset = 0;
 
@@ -20,11 +20,20 @@ struct Lookahead {
   }
 };
 
+// For a loop that reads StepBytes at each step. `ahead` may be null. A longer burst would fill the
+// core's queue of misses, and the arithmetic would wait for it to drain.
+template <int StepBytes>
+ALWAYS_INLINE void keep_pace(Lookahead* ahead, int step) {
+  constexpr int kSteps = greatest(1, Lookahead::kBurst / StepBytes);
+  if (ahead && step % kSteps == 0) ahead->fetch(kSteps * StepBytes);
+}
+
 static_assert(kStrip / kPanel == Lookahead::kStreams && kSegmentPages == Lookahead::kStreams);
 
 // The same for scattered memory, whose misses no hardware foresees. It works on a copy of the
 // errands, which can then stay in registers. A core has about ten misses in flight and stalls at
-// the next, so only calls that are spread evenly through the arithmetic overlap with it.
+// the next, so only calls that are spread evenly through the arithmetic overlap with it: each
+// kernel makes about one for every 30 cycles of its own.
 class Fetcher {
  public:
   ALWAYS_INLINE explicit Fetcher(Errands& errands) : owner_(errands), left_(errands) {}

@@ -5,12 +5,14 @@
 
 namespace headstart::HEADSTART_ISA {
 
-inline float largest(const float* x, int count) {
+inline float largest(const float* x, int count, Errands& errands) {
+  Fetcher fetcher(errands);
   Vec top = splat(-__FLT_MAX__);
-  for (const float* end = x + count; x < end; x += kBlock) {
-    Vec block = load(x);  // a chain of its own, so that blocks overlap
-    UNROLLED_FOR (int i = 1; i < kBlockVecs; ++i) block = max(block, load(x + i * kLanes));
+  for (int k = 0; k < count; k += kBlock) {
+    Vec block = load(x + k);  // a chain of its own, so that blocks overlap
+    UNROLLED_FOR (int i = 1; i < kBlockVecs; ++i) block = max(block, load(x + k + i * kLanes));
     top = max(top, block);
+    if (k % (8 * kBlock) == 0) fetcher.fetch();
   }
   return max_lanes(top)[0];
 }
@@ -25,13 +27,13 @@ template <bool Rough>
 ALWAYS_INLINE float exponentiate(float* x, int count, float top, Errands& errands) {
   Fetcher fetcher(errands);
   Vec total = {};
-  for (const float* end = x + count; x < end; x += kBlock) {
+  for (int first = 0; first < count; first += kBlock, x += kBlock) {
     Vec sum = {};
     UNROLLED_FOR (int k = 0; k < kBlock; k += kLanes) {
       const Vec weights = Rough ? crude_exp2(load(x + k), top) : exp2(load(x + k) - top);
       sum += weights;
       store(x + k, weights);
-      if (k % 32 == 0) fetcher.fetch();
+      if ((first + k) % (Rough ? 128 : 32) == 0) fetcher.fetch();
     }
     total += sum;
   }
@@ -43,40 +45,51 @@ inline float exponentiate(float* x, int count, float top, bool rough, Errands& e
                : exponentiate<false>(x, count, top, errands);
 }
 
-inline void add_scaled(float* total, const float* x, float factor, int count) {
-  for (int first = 0; first < count; first += kBlock) {
-    UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) {
-      const int k = first + i * kLanes;
-      store(total + k, fma(load(x + k), splat(factor), load(total + k)));
+inline void add_rows(float* x, size_t stride, const float* factors, int rows, int count,
+                     Errands& errands) {
+  Fetcher fetcher(errands);
+  for (const float* end = x + count; x < end; x += kBlock) {
+    Vec sums[kBlockVecs] = {};
+    for (int r = 0; r < rows; ++r) {
+      UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i)
+        sums[i] = fma(load(x + r * stride + i * kLanes), splat(factors[r]), sums[i]);
     }
+    UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) store(x + i * kLanes, sums[i]);
+    fetcher.fetch();
   }
 }
 
 inline int count_above(const int32_t* keys, int count, int32_t bound, Fetcher& fetcher) {
-  Ints totals[2] = {};
+  Ints totals[4] = {};  // an integer addition can take two cycles
   for (int k = 0; k < count; k += kBlock) {
     UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) {
-      Ints& total = totals[i % 2];
+      Ints& total = totals[i % 4];
       total = load<Ints>(keys + k + i * kLanes) > bound ? total + 1 : total;
     }
     if (k % (4 * kBlock) == 0) fetcher.fetch();
   }
-  return sum_lanes(totals[0] + totals[1])[0];
+  return sum_lanes((totals[0] + totals[1]) + (totals[2] + totals[3]))[0];
 }
 
 // Counting is so much cheaper than moving that a search for the threshold beats a quickselect.
 inline int32_t threshold(int32_t* keys, int count, int wanted, Errands& errands) {
   Fetcher fetcher(errands);
   Ints lowest = Ints{} + INT32_MAX, highest = Ints{} + INT32_MIN;
-  for (int k = 0; k < count; k += kLanes) {
-    const Ints next = load<Ints>(keys + k), below = (Ints)((Bits)next - 1);  // INT32_MIN wraps
-    lowest = below < lowest ? below : lowest, highest = next > highest ? next : highest;
+  for (int k = 0; k < count; k += kBlock) {
+    auto below = [](Ints x) { return (Ints)((Bits)x - 1); };  // INT32_MIN wraps
+    Ints high = load<Ints>(keys + k), low = below(high);      // chains of their own
+    UNROLLED_FOR (int i = 1; i < kBlockVecs; ++i) {
+      const Ints next = load<Ints>(keys + k + i * kLanes);
+      low = least(low, below(next)), high = greatest(high, next);
+    }
+    lowest = least(lowest, low), highest = greatest(highest, high);
+    if (k % (2 * kBlock) == 0) fetcher.fetch();
   }
 
   // At least `wanted` keys are above `low`, and fewer above `high`.
   int64_t low = INT32_MAX, high = INT32_MIN;
   for (int i = 0; i < kLanes; ++i) {
-    low = least(low, int64_t{lowest[i]}), high = highest[i] > high ? highest[i] : high;
+    low = least(low, int64_t{lowest[i]}), high = greatest(high, int64_t{highest[i]});
   }
   auto log_odds = [=](int above) {
     const float odds = (above + 0.5f) / (count - above + 0.5f);

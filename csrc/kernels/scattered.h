@@ -28,19 +28,21 @@ void score_picked(const PageScores& s, Errands& errands) {
   score_tiles<Format, kGroupRows>(s, fetcher);
 }
 
-// Transposes a square of words, by exchanging the off-diagonal blocks of each size.
 template <int Distance = kLanes / 2>
 ALWAYS_INLINE void transpose(Ints (&rows)[kLanes]) {
   if constexpr (Distance > 0) {
     UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
-      if (i & Distance) continue;
-      const Ints a = rows[i], b = rows[i + Distance];
-      rows[i] = shuffle(a, b, [](int k) { return k & Distance ? k + kLanes - Distance : k; });
-      rows[i + Distance] =
-          shuffle(a, b, [](int k) { return k & Distance ? k + kLanes : k + Distance; });
+      if (!(i & Distance)) exchange<Distance>(rows[i], rows[i + Distance]);
     }
     transpose<Distance / 2>(rows);
   }
+}
+
+// Errands bring a row as far as the second-level cache, where a load would queue behind their
+// misses. So each load asks for the rest of the way, for the same slot of the next page.
+ALWAYS_INLINE Ints load_picked(const byte* base, const ptrdiff_t* offset) {
+  __builtin_prefetch(base + offset[kPageTokens]);
+  return load<Ints>(base + *offset);
 }
 
 // A word is one step of a panel in int8 and in fp32, and two steps in 16 bits.
@@ -55,7 +57,7 @@ void gather_keys(const byte* base, const ptrdiff_t* offsets, int depth, byte* pa
     for (int word = 0; word < words; word += kLanes) {
       Ints square[kLanes];
       UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
-        square[i] = load<Ints>(base + offsets[token + i] + 4 * word);
+        square[i] = load_picked(base + 4 * word, offsets + token + i);
       }
       transpose(square);
       UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
@@ -92,7 +94,7 @@ void gather_values(const byte* base, const ptrdiff_t* offsets, int depth, byte* 
   for (int token = 0; token < kPageTokens; token += 4, to += 4 * row_bytes) {
     for (int k = 0; k < row_bytes; k += sizeof(Bytes)) {
       Ints rows[4];
-      UNROLLED_FOR (int i = 0; i < 4; ++i) rows[i] = load<Ints>(base + offsets[token + i] + k);
+      UNROLLED_FOR (int i = 0; i < 4; ++i) rows[i] = load_picked(base + k, offsets + token + i);
       if constexpr (ElementBytes > 1) {
         UNROLLED_FOR (int i = 0; i < 4; ++i) store(to + i * row_bytes + k, rows[i]);
       } else {
@@ -114,18 +116,20 @@ void mix_page(const PageMix& m, Errands& errands) {
   Fetcher fetcher(errands);
   for_row_tiles<kGroupRows>(0, m.rows, [&]<int Rows>(int row) {
     alignas(64) typename Format::PageWeights weights[Rows];
+    Vec bounds[kLanes];
     float* first = m.weights + row * m.weight_stride;
     ROLLED_FOR (int r = 0; r < Rows; ++r) {
       Vec loaded[kPageVecs];
       UNROLLED_FOR (int i = 0; i < kPageVecs; ++i)
         loaded[i] = load(first + r * m.weight_stride + i * kLanes);
-      Format::keep_weights(loaded, m.scales, first + r * m.weight_stride, weights[r]);
+      Format::keep_weights(loaded, m.scales, first + r * m.weight_stride, bounds[r], weights[r]);
+      fetcher.fetch(), fetcher.fetch();
     }
-    ROLLED_FOR (int r = 0; r < Rows; ++r)
-      Format::finish_weights(first + r * m.weight_stride, weights[r]);
+    Format::finish_weights(first, m.weight_stride, bounds, Rows, weights);
     for (int column = 0; column < m.depth; column += kTileColumns) {
       Format::template mix<Rows>(weights, m.values, m.count, column, m.depth,
-                                 m.out + row * m.out_stride + column, m.out_stride, fetcher);
+                                 m.out + row * m.out_stride + column, m.out_stride, nullptr,
+                                 fetcher);
     }
   });
 }
@@ -138,17 +142,17 @@ inline void look_up(const Lookup& lookup, Errands& errands) {
   size_t found = 0;
   for (int i = 0; i < l.page_count; ++i) {
     const ptrdiff_t page = l.pages[i];
-    const int32_t* scales = reinterpret_cast<const int32_t*>(l.base + page);
     UNROLLED_FOR (int slot = 0; slot < kPageTokens; slot += kLanes) {
       const uint32_t picked = sign_bits(load<Ints>(l.keys + i * kPageTokens + slot) > l.threshold);
       store(l.offsets + found, __builtin_convertvector(pack(row_offsets, picked), Offsets) +
                                    (page + l.rows + slot * l.row_bytes));
-      if (l.key_scales) {
-        store(l.key_scales + found, pack(load<Ints>(scales + slot), picked));
-        store(l.value_scales + found, pack(load<Ints>(scales + kPageTokens + slot), picked));
+      if (l.joint_scales) {
+        const Bits joint = (Bits)pack(load<Ints>(l.joint_scales + page + 4 * slot), picked);
+        store(l.key_scales + found, joint);
+        store(l.value_scales + found, (joint << kValueScaleShift) & INT32_MAX);
       }
       found += __builtin_popcount(picked);
-      if (slot % 16 == 0) fetcher.fetch();
+      if (slot % 32 == 0) fetcher.fetch();
     }
   }
 }

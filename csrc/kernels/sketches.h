@@ -5,18 +5,8 @@
 
 namespace headstart::HEADSTART_ISA {
 
-// What scales the largest of `x` to `limit`.
-inline float factor_to(float limit, const float* x, int count) {
-  Vec top = splat(1e-25f);
-  for (int k = 0; k < count; k += kLanes) top = max(top, abs(keep_first(count - k, load(x + k))));
-  return limit / max_lanes(top)[0];
-}
-
-template <class Format>
-void store_sketch(const float* x, int dimensions, byte* plane, float* scales, int slot) {
-  using Type = typename Format::Stored;
-  float factor = 1;
-  if constexpr (Format::kQuantized) scales[slot] = 1 / (factor = factor_to(127, x, dimensions));
+template <class Type>
+void store_sketch(const float* x, int dimensions, float factor, byte* plane, int slot) {
   auto* out = reinterpret_cast<typename Type::Element*>(plane) + slot;
   for (int k = 0; k < dimensions; ++k) out[k * kPageTokens] = Type::narrow(x[k] * factor);
 }
@@ -67,9 +57,7 @@ inline void quantize_sketch(const float* x, int count, float factor, int offset,
 }
 
 // Stored plus 128, as weights are.
-inline void store_in_quads(const float* x, int dimensions, byte* plane, float* scales, int slot) {
-  const float factor = factor_to(127, x, dimensions);
-  scales[slot] = 1 / factor;
+inline void store_in_quads(const float* x, int dimensions, float factor, byte* plane, int slot) {
   for (int k = 0; k < dimensions; k += kSketchGroup) {
     uint8_t group[kSketchGroup];
     quantize_sketch(x + k, dimensions - k, factor, 128, group);
@@ -81,9 +69,12 @@ inline void store_in_quads(const float* x, int dimensions, byte* plane, float* s
 
 // Scales a group so that no pair of products saturates, and their sum fits in int16.
 inline float query_factor(const float* x, int count) {
-  Vec total = splat(1e-25f);
-  for (int k = 0; k < count; k += kLanes) total += abs(keep_first(count - k, load(x + k)));
-  return least(factor_to(63, x, count), (32767 / 127 - kSketchGroup / 2) / sum_lanes(total)[0]);
+  Vec top = splat(1e-25f), total = top;
+  for (int k = 0; k < count; k += kLanes) {
+    const Vec sizes = abs(keep_first(count - k, load(x + k)));
+    top = max(top, sizes), total += sizes;
+  }
+  return least(63 / max_lanes(top)[0], (32767 / 127 - kSketchGroup / 2) / sum_lanes(total)[0]);
 }
 
 #ifdef HEADSTART_SHORT_SUMS
@@ -135,7 +126,7 @@ NEVER_INLINE void scan_group(const SketchScan& scan, int row, int first, Errands
         const Vec score = to_float(whole_sums(sum)) * (key_scales * scales[r]);
         store(out + r * s.out_stride, first ? score + load(out + r * s.out_stride) : score);
       }
-      if (at % 64 == 0) fetcher.fetch();
+      if (at % 128 == 0) fetcher.fetch();
     }
   }
 }

@@ -26,7 +26,7 @@ constexpr Format kFormat = {
     .mix_page = mix_page<F>,
     .gather_keys = gather_keys<F::kElementBytes>,
     .gather_values = gather_values<F::kElementBytes>,
-    .store_sketch = store_sketch<F>,
+    .store_sketch = store_sketch<typename F::Stored>,
     .combine = combine<typename F::Stored>,
 };
 
@@ -42,7 +42,7 @@ extern constinit const Kernels kKernels = {
     .sum_weights = sum_weights,
     .largest = largest,
     .exponentiate = exponentiate,
-    .add_scaled = add_scaled,
+    .add_rows = add_rows,
     .threshold = threshold,
     .look_up = look_up,
     .store_in_quads = store_in_quads,

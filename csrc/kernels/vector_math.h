@@ -33,6 +33,11 @@ ALWAYS_INLINE constexpr T least(T a, T b) {
   return a < b ? a : b;
 }
 
+template <class T>
+ALWAYS_INLINE constexpr T greatest(T a, T b) {
+  return a > b ? a : b;
+}
+
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 ALWAYS_INLINE Bits splat_word(const void* from) { return load<uint32_t>(from) + Bits{}; }
 ALWAYS_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
@@ -103,6 +108,26 @@ ALWAYS_INLINE Vec max_lanes(Vec x) {
     return x;
   } else {
     return max_lanes<Mask&(Mask - 1)>(max(x, swap_lanes<Mask & -Mask>(x)));
+  }
+}
+
+// Exchanges the off-diagonal blocks of `Distance` lanes: one step of a transposition.
+template <int Distance, class T>
+ALWAYS_INLINE void exchange(T& a, T& b) {
+  const T first = shuffle(a, b, [](int k) { return k & Distance ? k + kLanes - Distance : k; });
+  b = shuffle(a, b, [](int k) { return k & Distance ? k + kLanes : k + Distance; });
+  a = first;
+}
+
+// Lane i of the result is the largest lane of x[i], in a third of the work of max_lanes on each.
+template <int Count = kLanes>
+ALWAYS_INLINE Vec max_of_each(const Vec* x) {
+  if constexpr (Count == 1) {
+    return *x;
+  } else {
+    Vec a = max_of_each<Count / 2>(x), b = max_of_each<Count / 2>(x + Count / 2);
+    exchange<Count / 2>(a, b);
+    return max(a, b);
   }
 }
 
