@@ -99,7 +99,7 @@ class XlaBackend(FloatBackend):
         self._pages.write(page, content)
 
     def warm_up(self) -> None:
-        """A program's first run took a second longer than the next, though nothing was compiled."""
+        """A program's first run takes a second longer than the next, though nothing compiles."""
         pages = self._pages
         for shape, step in self._steps.items():
             pages.stores, hidden = step(pages.stores, self._weights, self._ladder.blank(shape))
