@@ -14,6 +14,7 @@ from headstart.model.weights import Model
 
 # To be raised with any change to what the kernels compute, or to how a page is laid out.
 _KERNELS_VERSION = 1
+_SKETCHES_VERSION = 1  # the same, for a change that leaves dense pages as they are
 
 
 def numerics_id(model: Model, matrices: Mapping[str, PackedMatrix], sizing: Sizing) -> bytes:
@@ -30,6 +31,7 @@ def numerics_id(model: Model, matrices: Mapping[str, PackedMatrix], sizing: Sizi
     if (policy := sizing.policy).sketched:
         bases = [] if policy.bases is None else [np.ascontiguousarray(policy.bases)]
         facts["sketches"] = [
+            _SKETCHES_VERSION,
             policy.sketched,
             policy.scored,
             bool(policy.rank),
