@@ -1,6 +1,6 @@
 """Line plots of measurements. Needs the extra `plot`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,13 +54,16 @@ def plot_ranks(report: Report, path: Path) -> None:
 
 
 def plot_sweep(report: Report, path: Path) -> None:
-    def panel(key: str, label: str, log_y: bool = False) -> Panel:
+    def panel(label: str, loss: Callable[[Report], float]) -> Panel:
         lines: dict[str, list[tuple[float, float]]] = {}
         for row in report["sweep"]:
-            lines.setdefault(row["label"], []).append((row["decode_speedup"], row[key]))
-        return Panel("decoding speed, against dense", label, lines, log_y)
+            lines.setdefault(row["label"], []).append((row["decode_speedup"], loss(row)))
+        return Panel("decoding speed, against dense", label, lines, log_y=True)
 
-    panels = [panel("kl", "KL from dense fp32", log_y=True), panel("top1", "top-1 agreement")]
+    panels = [
+        panel("KL from dense fp32", lambda row: row["kl"]),
+        panel("top-1 disagreement", lambda row: 1 - row["top1"]),
+    ]
     title = "{model}, {batch} x {window} tokens, keeping 1/8 to 1/2, at least {keep_least}"
     plot(title.format_map(report), panels, path)
 
