@@ -63,11 +63,12 @@ $(BIN)/uv: | $(BIN)/python
 	$(BIN)/python -c 'import jax, openai, pytest, schemathesis, triton, transformers.models.llama.modeling_llama'
 	touch $@
 
-$(BIN)/cmake: | $(BIN)/uv
+.venv/.build-tools: | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python cmake ninja nanobind scikit-build-core
+	touch $@
 
 # The module and the release build of the kernel tests share their objects.
-module: | $(BIN)/cmake
+module: .venv/.build-tools
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --quiet --no-build-isolation --no-deps --editable . \
 	  -C build-dir=build/release -C cmake.define.HEADSTART_KERNEL_TESTS=ON
 	touch .venv/.built
