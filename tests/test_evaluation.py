@@ -107,6 +107,9 @@ def test_a_calibration_of_version_1_opens_and_a_damaged_one_says_so(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(SettingsError, match="is damaged"):
             start()
+    np.savez(path, **stored | {"bases": 1.01 * stored["bases"]})
+    with pytest.raises(SettingsError, match="not of unit length"):
+        start()
     np.savez(path, **stored | {"version": 2})
     with pytest.raises(SettingsError, match="format version 2"):
         start()

@@ -39,7 +39,7 @@ HeadLayout::HeadLayout(const Runtime& runtime, const AttentionShape& shape, Dtyp
       panels(format.page_layout(depth)),
       in_quads(quantized() && shape.policy.scored == shape.policy.sketched &&
                !shape.policy.ranks_outside),
-      // No coordinate, in any basis, exceeds the length of its key.
+      // No coordinate, in any orthonormal basis, exceeds the length of its key.
       sketch_unit(quantized() ? kWeightLength * std::sqrt(depth / 16.0f) / 127 : 1),
       sketch(3 * panels.keys),
       rows(sketch +

@@ -265,7 +265,7 @@ class SelectivePass {
     return {pages_.base, unit.tokens, unit.tokens + unit.kept, 2 * layout_.vector_bytes};
   }
 
-  // The scales, and then the dimensions that will be scored. Four streams beat one by a quarter.
+  // The joint scales, then the dimensions that will be scored. Four streams beat one by a quarter.
   Errands sketches_of(const Unit& unit) const {
     ptrdiff_t* runs_end = runs_;
     auto add_runs = [&](ptrdiff_t from, ptrdiff_t bytes) {

@@ -33,7 +33,7 @@ inline void mask(float* scores, size_t stride, int first, int visible, int pages
 }
 
 // Each row's largest score. It is finite even if all are masked, so that every weight is then zero.
-// `tops` is writable up to a multiple of kLanes.
+// `tops` has room for `rows` + kLanes.
 inline void find_tops(const float* scores, int rows, int pages, float* tops) {
   constexpr int kTogether = least(kLanes, 8);
   for (int first = 0; first < rows; first += kTogether) {

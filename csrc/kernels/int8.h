@@ -42,9 +42,10 @@ struct Int8Format : Int8Storage {
     bounds = Int8Products::weight_bounds(weights);
   }
 
-  // `bounds` is readable up to a multiple of kLanes.
+  // `bounds` has room up to a multiple of kLanes.
   static NEVER_INLINE void finish_weights(const float* scratch, size_t stride, Vec* bounds,
                                           int count, PageWeights* out) {
+    ROLLED_FOR (int i = count; i % kLanes; ++i) bounds[i] = Vec{};
     for (int first = 0; first < count; first += kLanes) {
       const Vec bound = max(splat(1e-30f), max_of_each(bounds + first));
       bounds[first] = bound * (1 / Int8Products::kTopWeight);

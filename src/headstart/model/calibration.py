@@ -120,6 +120,9 @@ def read_calibration(path: Path, weights: Weights, config: Config) -> Calibratio
         raise SettingsError(
             f"{path} was calibrated for another model. Run `headstart calibrate` on this one."
         )
+    # A longer component could overflow the int8 sketches.
+    if np.linalg.norm(calibration.bases, axis=-2).max() > 1.001:
+        raise SettingsError(f"The components in {path} are not of unit length. {_REMEDY}")
     return calibration
 
 
