@@ -7,11 +7,11 @@ import numpy as np
 
 
 def openvino_settings(threads: int) -> dict[str, object]:
-    # Its default of 8-bit K/V decodes slower, and reads prompts no faster.
     return {
         "INFERENCE_NUM_THREADS": threads,
         "PERFORMANCE_HINT": "LATENCY",
-        "KV_CACHE_PRECISION": "f16",
+        "KV_CACHE_PRECISION": "f16",  # its default, 8 bits, decodes slower
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": "64",  # with VNNI, reads prompts 10% faster than 32
     }
 
 
