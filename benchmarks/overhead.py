@@ -24,8 +24,18 @@ SAMPLING = {
 def bare_step_seconds(backend: Backend) -> float:
     def batch(position: int) -> Batch:
         pages = range(position // backend.page_tokens + 1)
-        fields = [1], [position], [position], [0, 1], [position + 1], [0, len(pages)], pages, [0]
-        return Batch(*(np.array(field, np.int32) for field in fields))
+        fields = {
+            "tokens": [1],
+            "positions": [position],
+            "slots": [position],
+            "row_starts": [0, 1],
+            "lengths": [position + 1],
+            "page_starts": [0, len(pages)],
+            "pages": pages,
+            "output_rows": [0],
+            "prompt_lengths": [0],
+        }
+        return Batch(**{name: np.array(field, np.int32) for name, field in fields.items()})
 
     batches = [batch(position) for position in range(CONTEXT + NEW_TOKENS)]
     for index, each in enumerate(batches):

@@ -4,6 +4,7 @@ import json
 import subprocess
 from functools import cache
 
+import overhead
 import pytest
 import torch
 import transformers
@@ -12,7 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from headstart import EngineError
+from headstart.checkpoint.base import Source
 from headstart.cli import app
+from headstart.engine.loading import load
 from headstart.measure import workloads
 from headstart.measure.bench import _Bench
 from headstart.measure.local import LocalEngine
@@ -89,3 +92,10 @@ def test_the_operations_counted_agree_with_torchs_counter(tiny):
     last = sum(counts[f"model.layers.1.self_attn.{name}_proj"][mm] for name in "qkv")
     expected = first[mm] + first[bmm] // 2 + last + counts["lm_head"][mm]
     assert LocalEngine(str(tiny), Settings()).operations_to_first_token(100) == expected
+
+
+def test_the_bare_steps_that_the_server_is_timed_against_do_the_whole_work(tiny, llm):
+    *_, backend = load(Source(str(tiny)), Settings())
+    overhead.bare_step_seconds(backend)
+    tokens = [1] * (overhead.CONTEXT + overhead.NEW_TOKENS)
+    assert (backend.head(0, 1)[0] == llm.logits(tokens)[-1]).all()
