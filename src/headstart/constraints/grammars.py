@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from headstart.constraints import gbnf
 from headstart.constraints.schemas import prepared
 from headstart.errors import RequestError
 from headstart.sampling.params import SamplingParams
 from headstart.text.conversation import Conversation, Function
 from headstart.text.tools import OPENING_TAG, CallFormat
 
-_GBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 # Rule options that llguidance accepts, but leaves to the engine to carry out.
 _IGNORED_OPTION = re.compile(
     r"^[ \t]*[?!]?[\w-]+\s*\[[^\]\n]*\b(stop|temperature)\s*=", re.MULTILINE
@@ -96,11 +95,8 @@ def _arguments(function: Function) -> str:
 
 
 def _as_lark(grammar: str) -> str:
-    if _GBNF.search(grammar):
-        try:
-            return gbnf_to_lark(grammar)
-        except Exception as error:  # the converter has no error class of its own
-            raise RequestError(f"The GBNF grammar is invalid: {error}", "grammar") from None
+    if gbnf.is_gbnf(grammar):
+        return gbnf.to_lark(grammar)
     if option := _IGNORED_OPTION.search(grammar):
         raise RequestError(
             f"The grammar cannot be enforced: a rule has the option {option[1]}. Remove it.",

@@ -36,6 +36,7 @@ class Completion:
     text: str
     token_ids: list[int]  # including an end token, and those that spell a stop string
     finish_reason: FinishReason | None  # None until a stream's last piece
+    stop_string: str | None = None  # the one of `stop` that ended the answer, if any did
     prompt_tokens: int
     # How many of them came from the prefix cache. Like `timings`, no part of the answer itself.
     cached_tokens: int = field(compare=False)

@@ -76,6 +76,7 @@ class Generation:
             text=text,
             token_ids=tokens,
             finish_reason=finish_reason,
+            stop_string=self.text.stop_string,
             prompt_tokens=self.prompt_tokens,
             cached_tokens=request.cached_tokens,
             text_offsets=[self.text.offset] * len(tokens),

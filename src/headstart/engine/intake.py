@@ -14,7 +14,7 @@ from headstart.sampling.logprobs import Scorer
 from headstart.sampling.params import SamplingParams
 from headstart.sampling.processors import processors_for, put_off_ending
 from headstart.sampling.sampler import Sampler
-from headstart.text.call_parser import CallParser
+from headstart.text.call_parser import parser_for
 from headstart.text.conversation import Conversation
 from headstart.text.stream import TextStream
 
@@ -124,9 +124,9 @@ class Intake:
             may_end=constraint.is_whole if constraint else None,
         )
         calls = None
-        if conversation and (names := {function.name for function in conversation.functions}):
-            form = self.prompts.template.call_format if params.constraints else None
-            calls = CallParser(names, several=conversation.may_call_several, only=form)
+        if conversation:
+            form = self.prompts.template.call_format
+            calls = parser_for(conversation, form, is_constrained=bool(params.constraints))
         return Generation(
             params=params,
             prompt_tokens=len(prompt),

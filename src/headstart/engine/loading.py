@@ -19,7 +19,7 @@ from headstart.model.attention import policy_for
 from headstart.model.config import read_config
 from headstart.model.reader import read_model
 from headstart.model.weights import Model
-from headstart.sampling.params import read_defaults
+from headstart.sampling.defaults import read_defaults
 from headstart.settings import Given, Settings
 
 logger = logging.getLogger(__name__)

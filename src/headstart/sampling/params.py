@@ -7,9 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
-from headstart.checkpoint import files
-from headstart.checkpoint.files import Files
-from headstart.errors import ModelError, RequestError
+from headstart.errors import RequestError
 from headstart.validation import checked
 
 Logits = NDArray[np.float32]
@@ -117,16 +115,3 @@ class SamplingParams(BaseModel):
         """These parameters, overridden by the options that are not None."""
         given = {name: value for name, value in options.items() if value is not None}
         return checked(type(self), self.model_dump(exclude_unset=True) | given)
-
-
-def read_defaults(found: Files) -> SamplingParams:
-    """How the checkpoint's publisher recommends sampling from it."""
-    path, stored = found.where(files.GENERATION_CONFIG), found.json(files.GENERATION_CONFIG)
-    names = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
-    options = {name: stored.get(name) for name in names}
-    if stored.get("do_sample") is False:
-        options["temperature"] = 0
-    try:
-        return checked(SamplingParams, options)
-    except RequestError as error:
-        raise ModelError(f"{path} is invalid: {error}") from None

@@ -9,6 +9,7 @@ import re
 import uuid
 from collections.abc import Callable, Collection
 
+from headstart.text.conversation import Conversation
 from headstart.text.stream import unfinished_match
 from headstart.text.tools import CLOSING_TAG, OPENING_TAG, CallFormat, ToolCall, join_calls
 
@@ -18,6 +19,15 @@ _NAMED = re.compile(_NAME)
 _UP_TO_ARGUMENTS = re.compile(_NAME + r'\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _NO_CALL = re.compile(r'[^{]|\{\s*(?:[^\s"]|"(?!(?:name|type|arguments|parameters)")[^"]*")')
 _TRAIL = re.compile(rf"\s*(?:{CLOSING_TAG})?[\s;]*")
+
+
+def parser_for(
+    conversation: Conversation, form: CallFormat, *, is_constrained: bool
+) -> "CallParser | None":
+    if not (names := {function.name for function in conversation.functions}):
+        return None
+    only = form if is_constrained else None
+    return CallParser(names, several=conversation.may_call_several, only=only)
 
 
 class CallParser:

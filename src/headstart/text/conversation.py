@@ -23,12 +23,15 @@ class Tool(BaseModel):
     function: Function
 
 
+ToolChoice = Literal["none", "auto", "required"] | Tool
+
+
 class Conversation(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     messages: Any = None  # checked by the template, which knows what it accepts
     tools: tuple[Tool, ...] = ()
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Mapping[str, Any] = {}
     add_generation_prompt: bool | None = None  # None: unless the final message is continued

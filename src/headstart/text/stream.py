@@ -24,7 +24,11 @@ class TextStream:
         self._held = ""
         self._length = 0  # characters decoded so far, sent or not
         self.offset = 0  # the character that the latest token's first byte belongs to
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that ended the text
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token_bytes: bytes, *, last: bool, may_stop: bool = True) -> str:
         """The text that may now be sent. Nothing is held back once `last` or `stopped`."""
@@ -46,7 +50,7 @@ class TextStream:
         for start, end in sorted(self._matches(text)):
             cut = end if self._keep_stop else start
             if not self._may_end or self._may_end(self._sent + text[:cut]):
-                self.stopped = True
+                self.stop_string = text[start:end]
                 return cut
         return len(text) if last else min(unfinished_match(text, stop) for stop in self._stops)
 

@@ -9,7 +9,7 @@ from headstart.engine.prompts import Prompt
 from headstart.errors import RequestError
 from headstart.sampling.params import Alternatives, SamplingParams
 from headstart.server.formats import Constrained
-from headstart.text.conversation import Conversation, Tool
+from headstart.text.conversation import Conversation, Tool, ToolChoice
 from headstart.validation import Items
 
 # Fields that would change the answer but are not implemented, each with the values that ask for
@@ -124,7 +124,7 @@ class ChatMessage(BaseModel):
 
 class _Templating(BaseModel):
     tools: Items[Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
