@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from headstart.checkpoint.base import Source
 from headstart.checkpoint.layouts import holds_checkpoint
 from headstart.deployment import archives, djl, torchserve_model
 from headstart.deployment.base import Deployment
+from headstart.scratch import scratch_folder
 
 _PACKED = "packed.headstart"
 
@@ -25,13 +25,13 @@ def open_deployment(model: str, *, djl_variables: bool = False) -> Iterator[Depl
     is_archive = os.path.isfile(path) and model.endswith(archives.SUFFIXES)
     folder = _unwrapped(path) if os.path.isdir(path) else None
     if is_archive:
-        with TemporaryDirectory(prefix="headstart-") as scratch:
+        with scratch_folder() as scratch:
             archives.unpack(path, Path(scratch))
             yield replace(_read_unpacked(Path(scratch), path), unpacked_from=str(path.absolute()))
     elif folder and torchserve_model.is_archive_folder(folder):
         yield torchserve_model.read_archive(folder, folder.resolve().name, folder / _PACKED)
     elif folder and (_is_djl(folder) or (djl_variables and djl.set_by_environment())):
-        with TemporaryDirectory(prefix="headstart-") as scratch:
+        with scratch_folder() as scratch:
             found = djl.read_deployment(folder, Path(scratch))
             is_fetched = Path(found.source.model).is_relative_to(scratch)
             yield replace(found, unpacked_from=str(path.absolute()) if is_fetched else None)

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path
 from re import Pattern
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -18,6 +17,7 @@ from headstart.deployment import archives
 from headstart.deployment.torchserve_model import is_archive_folder
 from headstart.deployment.torchserve_server import ServerConfig
 from headstart.errors import Fault, ModelError, RequestError
+from headstart.scratch import scratch_folder
 
 _TIMEOUT_SECONDS = 60
 _NAMED = re.compile(r"(?:([^=:/]+)=)?(.*)")
@@ -60,7 +60,7 @@ def archive_at(url: str, config: ServerConfig, *, trusted: bool) -> Iterator[Pat
     if parts.scheme == "file":
         yield _in_store(str(path), config.model_store, trusted=True)
     elif parts.scheme in ("http", "https") and path.name.endswith(archives.SUFFIXES):
-        with TemporaryDirectory(prefix="headstart-") as scratch:
+        with scratch_folder() as scratch:
             _fetch(url, Path(scratch, path.name), config.allowed_urls)
             yield Path(scratch, path.name)
     else:

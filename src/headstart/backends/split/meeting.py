@@ -9,7 +9,6 @@ import sys
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch.distributed as distributed
@@ -17,6 +16,7 @@ import torch.distributed as distributed
 from headstart.backends.split.channel import Channel
 from headstart.errors import EngineError
 from headstart.machine import Place
+from headstart.scratch import scratch_folder
 
 # Rank 0 may have a model to download first.
 _PATIENCE = timedelta(hours=1)
@@ -32,7 +32,7 @@ class Meeting(NamedTuple):
 
 def start_children(ranks: int, cleanup: ExitStack) -> Meeting:
     """They have no port, and end as soon as their channel does, even if this process is killed."""
-    folder = cleanup.enter_context(TemporaryDirectory(prefix="headstart-"))
+    folder = cleanup.enter_context(scratch_folder())
     path, channels = Path(folder) / "store", []
     # The same packages as here, whatever this process has added to its path.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
