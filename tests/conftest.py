@@ -29,6 +29,7 @@ def own_cache_folder(tmp_path_factory):
     """Not the user's. The hub's cache follows the same variable, and is to stay where it is."""
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HEADSTART_PID_FILE"] = str(tmp_path_factory.mktemp("run") / "pid")
 
 
 @pytest.fixture(scope="session")
