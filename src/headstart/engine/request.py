@@ -38,6 +38,7 @@ class Request:
     # `keep`, the recipe takes one too, and whatever that is given is brought back to this one.
     recipe: Callable[..., "Request"] | None = None
     keep: Callable[[int, Any], None] | None = None
+    replica: int = 0  # the one that runs it, for the metrics
 
     prompt_length: int = field(init=False)  # later tokens are decoded, even if they are given
 
