@@ -13,7 +13,7 @@ from headstart.errors import SettingsError
 from headstart.model.calibration import Calibration, Weights, fit, read_calibration
 from headstart.model.weights import Model
 from headstart.progress import progress
-from headstart.sampling.params import SamplingParams
+from headstart.sampling.defaults import Defaults
 from headstart.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def calibrate(
         source, model, job._replace(settings=dense, context=window, observes_keys=True)
     )
     engine = make_engine(backend, dense)
-    intake = Intake(prompts, SamplingParams(), isa=choose_isa(dense.isa), speculation=False)
+    intake = Intake(prompts, Defaults(), isa=choose_isa(dense.isa), speculation=False)
 
     if tokens is None:
         options = {"max_tokens": _GENERATED_TOKENS, "ignore_eos": True}

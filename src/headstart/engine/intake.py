@@ -9,10 +9,10 @@ from headstart.cache.addresses import Tenant
 from headstart.engine.generation import Generation
 from headstart.engine.prompts import Prompt, Prompts, as_conversation
 from headstart.engine.request import Request, as_family
+from headstart.sampling.defaults import Defaults
 from headstart.sampling.drafts import Drafter
 from headstart.sampling.logprobs import Scorer
 from headstart.sampling.params import SamplingParams
-from headstart.sampling.processors import processors_for, put_off_ending
 from headstart.sampling.sampler import Sampler
 from headstart.text.call_parser import parser_for
 from headstart.text.conversation import Conversation
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 class Intake:
     def __init__(
-        self, prompts: Prompts, defaults: SamplingParams, *, isa: str, speculation: bool
+        self, prompts: Prompts, defaults: Defaults, *, isa: str, speculation: bool
     ) -> None:
         self.prompts, self.scorer = prompts, Scorer(isa, prompts.tokenizer.spell)
         self._defaults, self._isa, self._speculation = defaults, isa, speculation
@@ -104,15 +104,12 @@ class Intake:
         constraint: "Constraint | None",
     ) -> Generation:
         tokenizer, context = self.prompts.tokenizer, self.prompts.context
-        wanted = context if params.max_tokens is None else len(prompt) + params.max_tokens
-        final_length = min(wanted, context)
+        final_length = self._defaults.final_length(params, len(prompt), context)
         end_tokens = frozenset(params.stop_token_ids)
         if not params.ignore_eos:
             end_tokens |= {t for t in tokenizer.end_tokens if 0 <= t < self.prompts.vocab_size}
 
-        processors = processors_for(params, prompt)
-        if params.min_tokens:
-            processors.append(put_off_ending(end_tokens, len(prompt) + params.min_tokens))
+        processors = self._defaults.processors(params, prompt, end_tokens)
 
         # A reply is a text of its own, where a continuation needs the space before its first word.
         # Under a constraint, a space is there only if the grammar has it.

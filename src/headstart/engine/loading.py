@@ -19,7 +19,7 @@ from headstart.model.attention import policy_for
 from headstart.model.config import read_config
 from headstart.model.reader import read_model
 from headstart.model.weights import Model
-from headstart.sampling.defaults import read_defaults
+from headstart.sampling.defaults import check_supported, read_defaults
 from headstart.settings import Given, Settings
 
 logger = logging.getLogger(__name__)
@@ -54,8 +54,8 @@ def read_prompts(checkpoint: Checkpoint, settings: Settings) -> Prompts:
 
 
 def make_intake(checkpoint: Checkpoint, prompts: Prompts, settings: Settings) -> Intake:
-    defaults, isa = read_defaults(checkpoint.files), choose_isa(settings.isa)
-    return Intake(prompts, defaults, isa=isa, speculation=settings.speculation)
+    defaults = read_defaults(checkpoint.files, prompts.vocab_size)
+    return Intake(prompts, defaults, isa=choose_isa(settings.isa), speculation=settings.speculation)
 
 
 def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
@@ -84,6 +84,7 @@ def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
 def open_fitted(source: Source, settings: Settings) -> tuple[Checkpoint, Settings]:
     logger.info("Loading %s", source.model)
     checkpoint = open_checkpoint(locate(source, vet=read_config), source)
+    check_supported(checkpoint.files, compiled=bool(checkpoint.matrices))
     return checkpoint, fitted(settings, checkpoint)
 
 
@@ -98,12 +99,20 @@ def fitted(settings: Settings, checkpoint: Checkpoint) -> Settings:
             logger.warning("%s Using %s.", problem, better.value)
         return settings.with_given(name, better)
 
-    _, config = read_config(checkpoint.files)
+    family, config = read_config(checkpoint.files)
     if settings.context and settings.context > config.context:
-        reason = f"the model has positions for {config.context} tokens"
-        settings = overrule(
-            "context", Given(config.context, "the model"), reason, "Choose at most that."
-        )
+        if family.rotary:  # many conversions state less than the model was trained on
+            logger.warning(
+                "The context is %d tokens, but the model's config states %d. Answers get much "
+                "worse beyond the length that it was trained on.",
+                settings.context,
+                config.context,
+            )
+        else:
+            reason = f"the model has positions for {config.context} tokens"
+            settings = overrule(
+                "context", Given(config.context, "the model"), reason, "Choose at most that."
+            )
     if checkpoint.dtype:
         compiled = Given(checkpoint.dtype, "the artifact")
         if settings.dtype != checkpoint.dtype:

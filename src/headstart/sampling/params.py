@@ -99,6 +99,12 @@ class SamplingParams(BaseModel):
     def _allow_one_string(cls, stop: object) -> object:
         return (stop,) if isinstance(stop, str) else stop
 
+    @field_validator("seed")
+    @classmethod
+    def _allow_random_seed(cls, seed: int | None) -> int | None:
+        """Clients of vLLM and llama.cpp send -1 to ask for a random one."""
+        return None if seed == -1 else seed
+
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

@@ -1,19 +1,23 @@
-"""What changes logits before a token is drawn: bias, penalties and the caller's own functions.
+"""What changes logits before a token is drawn: bias, penalties, bans and the caller's functions.
 
 A processor gets the prompt and the answer so far, and may change the logits in place.
 """
 
 import inspect
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from headstart.errors import EngineError
 from headstart.sampling.params import Logits, SamplingParams
 
 Processor = Callable[[list[int], Logits], Logits]
+
+# A banned token is still drawn if a constraint or allowed_token_ids leaves no other.
+_BANNED = np.finfo(np.float32).min
 
 
 def processors_for(params: SamplingParams, prompt: list[int]) -> list[Processor]:
@@ -29,16 +33,80 @@ def processors_for(params: SamplingParams, prompt: list[int]) -> list[Processor]
     return processors + [_Guarded(each) for each in params.logits_processors]
 
 
-def put_off_ending(end_tokens: Collection[int], length: int) -> Processor:
-    """Below `length` tokens, an end token is drawn only if a constraint leaves no other."""
-    ids = np.fromiter(end_tokens, np.intp)
+class Sequences:
+    """Sequences of tokens, each with a number, looked up by all their tokens but the last."""
 
+    def __init__(self, numbers: Mapping[tuple[int, ...], float], vocab_size: int) -> None:
+        by_start: defaultdict[tuple[int, ...], dict[int, float]] = defaultdict(dict)
+        for sequence, number in numbers.items():
+            if 0 <= sequence[-1] < vocab_size:  # no other token can be drawn
+                by_start[sequence[:-1]][sequence[-1]] = number
+        self._lengths = sorted({len(start) for start in by_start})
+        self._by_start = {
+            start: (np.fromiter(ends, np.intp), np.fromiter(ends.values(), np.float32))
+            for start, ends in by_start.items()
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._by_start)
+
+    def after(self, tokens: list[int]) -> Iterator[tuple[NDArray[np.intp], NDArray[np.float32]]]:
+        """The tokens that would complete a sequence, and the numbers of those sequences."""
+        for length in self._lengths:
+            start = tuple(tokens[len(tokens) - length :])
+            if len(start) == length and start in self._by_start:
+                yield self._by_start[start]
+
+
+def bias_sequences(sequences: Sequences) -> Processor:
     def process(tokens: list[int], logits: Logits) -> Logits:
-        if len(tokens) < length:
-            logits[ids] = np.minimum(logits[ids], np.finfo(np.float32).min)
+        for ids, amounts in sequences.after(tokens):
+            logits[ids] += amounts
         return logits
 
     return process
+
+
+def ban_sequences(sequences: Sequences) -> Processor:
+    def process(tokens: list[int], logits: Logits) -> Logits:
+        for ids, _ in sequences.after(tokens):
+            _ban(logits, ids)
+        return logits
+
+    return process
+
+
+def ban_until(banned: Collection[int], length: int) -> Processor:
+    """Bans these tokens until the prompt and the answer have `length` tokens together."""
+    ids = np.fromiter(banned, np.intp)
+
+    def process(tokens: list[int], logits: Logits) -> Logits:
+        if len(tokens) < length:
+            _ban(logits, ids)
+        return logits
+
+    return process
+
+
+def ban_repeated_ngrams(size: int) -> Processor:
+    """Counts the prompt too, as transformers does."""
+    followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+    indexed = 0  # so many n-grams are in there
+
+    def process(tokens: list[int], logits: Logits) -> Logits:
+        nonlocal indexed
+        while indexed + size <= len(tokens):
+            *start, last = tokens[indexed : indexed + size]
+            followers[tuple(start)].add(last)
+            indexed += 1
+        _ban(logits, np.fromiter(followers.get(tuple(tokens[indexed:]), ()), np.intp))
+        return logits
+
+    return process
+
+
+def _ban(logits: Logits, ids: NDArray[np.intp]) -> None:
+    logits[ids] = np.minimum(logits[ids], _BANNED)
 
 
 def _allow_only(allowed: Collection[int]) -> Processor:
