@@ -1,38 +1,60 @@
-"""Progress of a long task: a bar on a terminal, and an occasional log line elsewhere."""
+"""Progress of a long task: a bar on a terminal, and an occasional log line elsewhere.
+
+A server that is still loading also tells its clients, through `current_stage`.
+"""
 
 import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 2.0
 
 
+class Stage(NamedTuple):
+    """What a client without a key may know of a task: no name of a file or a model, and no size."""
+
+    verb: str
+    percent: int
+
+
+_stage: Stage | None = None
+
+
+def current_stage() -> Stage | None:
+    """The task that advanced last, unless it has finished."""
+    return _stage
+
+
+def publish(description: str, done: float, total: float) -> None:
+    """Set the current stage. Only the first word is kept, since the rest may name a file."""
+    global _stage
+    verb = description.split()[0].rstrip(",")
+    _stage = Stage(verb, int(100 * done / total)) if done < total else None
+
+
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each amount of work done."""
-    if sys.stderr is not None and sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
+    """Yield a function to call with each amount of work done. Start `description` with a verb."""
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    done = 0
+    with (_bar if on_terminal else _log_lines)(description, total) as show:
 
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(description, total=total)
-            yield lambda amount: bar.advance(task, amount)
-        return
+        def advance(amount: int) -> None:
+            nonlocal done
+            done += amount
+            publish(description, done, total)
+            show(done)
 
-    done, last_line = 0, time.monotonic()
-
-    def advance(amount: int) -> None:
-        nonlocal done, last_line
-        done += amount
-        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-            logger.info("%s: %d%%", description, 100 * done // total)
-            last_line = time.monotonic()
-
-    yield advance
+        publish(description, 0, total)
+        try:
+            yield advance
+        finally:
+            publish(description, total, total)
 
 
 @contextmanager
@@ -48,3 +70,26 @@ def progress_to(description: str) -> Iterator[Callable[[int, int], None]]:
             shown = done
 
         yield show
+
+
+@contextmanager
+def _bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda done: bar.update(task, completed=done)
+
+
+@contextmanager
+def _log_lines(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    last_line = time.monotonic()
+
+    def show(done: int) -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            logger.info("%s: %d%%", description, 100 * done // total)
+            last_line = time.monotonic()
+
+    yield show

@@ -1,33 +1,48 @@
 """The page at `/`: static files that call the same API as any client."""
 
-from functools import partial
-from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
+if TYPE_CHECKING:
+    from starlette.routing import Route
 
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_TYPES = {
+    ".html": "text/html; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
+    ".svg": "image/svg+xml",
+}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
 
-
-def routes() -> list[Route]:
-    names = [each.name for each in files(__name__).iterdir() if _suffix(each.name) in _TYPES]
-    paths = {"/" if name == "index.html" else f"/playground/{name}": name for name in names}
-    return [
-        Route(path, partial(_send, name), name=name, include_in_schema=False)
-        for path, name in paths.items()
-    ]
+# By the path of each one's URL.
+FILES = {
+    "/" if file.name == "index.html" else f"/playground/{file.name}": file
+    for file in Path(__file__).parent.iterdir()
+    if file.suffix in _TYPES
+}
 
 
-async def _send(name: str, _: Request) -> Response:
-    content = (files(__name__) / name).read_bytes()
-    return Response(content, headers=_HEADERS, media_type=_TYPES[_suffix(name)])
+def read(path: str) -> tuple[dict[str, str], bytes]:
+    """The headers and the content of one of `FILES`."""
+    file = FILES[path]
+    return _HEADERS | {"Content-Type": _TYPES[file.suffix]}, file.read_bytes()
 
 
-def _suffix(name: str) -> str:
-    return name.rpartition(".")[2]
+def routes() -> list["Route"]:
+    # Imported late: the doorman serves these files before the web framework is loaded.
+    from starlette.requests import Request
+    from starlette.responses import Response
+    from starlette.routing import Route
+
+    def route(path: str) -> Route:
+        async def send(_: Request) -> Response:
+            headers, content = read(path)
+            return Response(content, headers=headers)
+
+        return Route(path, send, name=FILES[path].name, include_in_schema=False)
+
+    return [route(path) for path in FILES]
