@@ -1,20 +1,91 @@
-"""Translates llama.cpp's grammars (GBNF) into llguidance's dialect of Lark."""
+"""Translates llama.cpp's grammars (GBNF) into llguidance's dialect of Lark.
 
+llguidance has a converter of its own, but it changes what a grammar matches: see `gbnf_terminals`.
+"""
+
+import json
 import re
+from functools import lru_cache
 
-from llguidance.gbnf_to_lark import gbnf_to_lark
-
+from headstart.constraints.gbnf_nodes import (
+    Character,
+    Choice,
+    Node,
+    Repeat,
+    Sequence,
+    reachable,
+    recursion_to_repetition,
+)
+from headstart.constraints.gbnf_parser import parse
+from headstart.constraints.gbnf_terminals import find_terminals
+from headstart.constraints.stack import MOST_CHARACTERS
 from headstart.errors import RequestError
 
-_ROOT_RULE = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
+_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
 
 def is_gbnf(grammar: str) -> bool:
-    return bool(_ROOT_RULE.search(grammar))
+    return bool(_RULE.search(grammar))
 
 
+@lru_cache(maxsize=64)
 def to_lark(grammar: str) -> str:
+    if len(grammar) > MOST_CHARACTERS:
+        raise RequestError(
+            f"The GBNF grammar has {len(grammar)} characters, and the limit is {MOST_CHARACTERS}. "
+            "Shorten it.",
+            "grammar",
+        )
     try:
-        return gbnf_to_lark(grammar)
-    except Exception as error:  # the converter has no error class of its own
-        raise RequestError(f"The GBNF grammar is invalid: {error}", "grammar") from None
+        rules = parse(grammar)
+        for rule in rules.values():
+            recursion_to_repetition(rule)
+    except RecursionError:
+        raise RequestError(
+            "The GBNF grammar is nested too deeply. Move its inner groups into rules.", "grammar"
+        ) from None
+    return _write(rules["root"])
+
+
+def _write(root: Node) -> str:
+    """Each node gets a numbered name: `T1` for a terminal, and `r1` for a rule."""
+    lexed = find_terminals(root)
+    nodes = reachable([root], lambda node: node.children)
+    names = {node: f"{'T' if node in lexed else 'r'}{i}" for i, node in enumerate(nodes)}
+    inline = {node: text for node in nodes if node in lexed and (text := _inline(node))}
+    names |= inline
+
+    lines = [f"start: {names[root]}"]
+    for node in nodes:
+        if node in inline:
+            continue
+        name, parts = names[node], [names[child] for child in node.children]
+        if isinstance(node, Repeat):
+            body = f"{parts[0]}{{{node.least},{node.most or ''}}}"
+        elif not isinstance(node, Choice):
+            body = " ".join(parts)
+        elif node not in lexed and (plain := [names[c] for c in node.children if c in lexed]):
+            # As one terminal, a thousand alternatives cost the parser no more than one.
+            lines.append(f"{name.upper()}: {'|'.join(plain)}")
+            body = "|".join([name.upper(), *(names[c] for c in node.children if c not in lexed)])
+        else:
+            body = "|".join(parts)
+        lines.append(f"{name}: {body}")
+    return "\n".join(lines)
+
+
+def _inline(node: Node) -> str | None:
+    """A string or a character class, if the node is one. These need no name."""
+    parts = node.children if isinstance(node, Sequence) else [node]
+    if all(characters := [_only_character(part) for part in parts]):
+        return json.dumps("".join(characters), ensure_ascii=False).replace("\x7f", r"\u007f")
+    if isinstance(node, Character):
+        return "/[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in node.ranges) + "]/"
+    return None
+
+
+def _only_character(node: Node) -> str:
+    if isinstance(node, Character) and len(node.ranges) == 1:
+        ((low, high),) = node.ranges
+        return chr(low) if low == high else ""
+    return ""
