@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import edit_json
+from test_machine import MOUNTS
 
 from headstart import LLM, ModelError, SettingsError, _native, machine, progress
 from headstart.checkpoint.base import Source
@@ -167,7 +168,7 @@ def test_progress_reaches_the_log_without_a_terminal(tiny, monkeypatch, caplog):
 )
 def test_threads_fit_the_container(tmp_path, monkeypatch, files, cores):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
-    for name, content in files.items():
+    for name, content in (files | {"proc/self/mountinfo": MOUNTS}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
     assert machine.usable_cores(tmp_path) == cores
