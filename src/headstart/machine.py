@@ -8,6 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 _GOOGLE, _TPUS = "0x1ae0", {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+# Past memory.high a process is not killed, but is throttled until it is of no use.
+_MEMORY_LIMITS = "memory.max", "memory.high", "memory.limit_in_bytes"
+# Of a line of mountinfo: the group that is mounted, where, and the controllers among the options.
+_CGROUP_MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S* (\S+)$", re.MULTILINE)
 
 
 class Place(NamedTuple):
@@ -66,9 +70,10 @@ def usable_memory(root: Path = Path("/")) -> int:
     """The least of physical memory and the control groups' limits, in bytes."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _control_groups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdigit():
-            limits.append(int(limit))
+        words = [_read(group / name) for name in _MEMORY_LIMITS]
+        # Under v1, this includes the limits of ancestors that a container cannot see.
+        words += re.findall(r"hierarchical_memory_limit (\d+)", _read(group / "memory.stat"))
+        limits += [int(word) for word in words if word.isdigit()]
     return min(limits)
 
 
@@ -86,17 +91,27 @@ def processor_name() -> str:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of its ancestors, in cgroup v1 or v2."""
+    """The folders of this process's group and of its visible ancestors, in cgroup v1 or v2."""
+    groups: dict[str, PurePosixPath] = {}  # by controller; v2 has one group for all, under ""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / controllers
-            group = PurePosixPath(name.lstrip("/"))
-            yield from (mount / folder for folder in (group, *group.parents))
+        groups |= dict.fromkeys(controllers.split(","), PurePosixPath(name))
+    for top, mount, is_v2, options in _CGROUP_MOUNT.findall(_read(root / "proc/self/mountinfo")):
+        if not (is_v2 or controller in options.split(",")):
+            continue
+        group, top = groups.get("" if is_v2 else controller), _unescaped(top)
+        if group and group.is_relative_to(top):
+            inner, base = group.relative_to(top), root / _unescaped(mount).lstrip("/")
+            yield from (base / folder for folder in (inner, *inner.parents))
+
+
+def _unescaped(path: str) -> str:
+    """mountinfo writes spaces and backslashes in octal, and systemd's names have backslashes."""
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), path)
 
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""
