@@ -28,7 +28,7 @@ class _Member(NamedTuple):
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """Each file gets the archive's own time, by which packed weights tell that it has changed."""
+    """Each file gets the archive's own time and permissions, which packed weights go by."""
     try:
         status = archive.stat()
         room = min(_SMALL_BYTES + _MOST_EXPANSION * status.st_size, shutil.disk_usage(folder).free)
@@ -40,12 +40,12 @@ def unpack(archive: Path, folder: Path) -> None:
                     f"{archive} unpacks to more than {room // 10**6} MB or {_MOST_FILES} files. "
                     "Free some space in the temporary folder, or unpack it and give its folder."
                 )
-            target = folder / _inside(member.name)
+            name = _inside(member.name)
             if source := member.open():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with source, target.open("wb") as out:
-                    shutil.copyfileobj(source, out, _LONGEST_READ)
-                os.utime(target, ns=(status.st_mtime_ns, status.st_mtime_ns))
+                for parent in reversed(name.parents):
+                    (folder / parent).mkdir(0o700, exist_ok=True)
+                with source:
+                    _write(source, folder / name, status)
     except ModelError:
         raise
     except Exception as error:  # the standard readers raise a dozen kinds on bad input
@@ -53,6 +53,17 @@ def unpack(archive: Path, folder: Path) -> None:
         raise ModelError(
             f"Cannot unpack {archive}: {str(cause)[:200]}. Build or copy it again."
         ) from None
+
+
+def _write(source: IO[bytes], target: Path, archive: os.stat_result) -> None:
+    target.unlink(missing_ok=True)  # a name can occur twice, and the first may be read-only
+    mode = archive.st_mode & 0o666 | stat.S_IRUSR
+    with open(target, "xb", opener=partial(os.open, mode=mode)) as out:
+        shutil.copyfileobj(source, out, _LONGEST_READ)
+    # What the archive grants to its own group alone must not pass to another group.
+    if (made := target.stat()).st_gid != archive.st_gid and not mode & stat.S_IROTH:
+        target.chmod(made.st_mode & stat.S_IRWXU)
+    os.utime(target, ns=(archive.st_mtime_ns, archive.st_mtime_ns))
 
 
 def _inside(name: str) -> PurePosixPath:
