@@ -8,86 +8,148 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from select import select
-from tempfile import gettempdir
-from typing import NoReturn
+from typing import TYPE_CHECKING, BinaryIO, NoReturn
 
 from headstart.errors import SettingsError
 from headstart.locks import locked
 
+if TYPE_CHECKING:
+    from headstart.server.logs import LogFile
+
+_VARIABLE = "HEADSTART_PID_FILE"
+# Not TMPDIR or HOME, which differ between a user's shells, cron jobs and services.
+_PID_FOLDER = "/tmp"
+_PIPE_BYTES = 1 << 20  # at least what a pipe holds, so that one read empties it
+
 
 @contextmanager
-def started(log: Path | None) -> Iterator[Callable[[], None]]:
+def started(log: "LogFile | None") -> Iterator[Callable[[], None]]:
     """Yields a function to call once the server is ready.
 
-    With a `log`, a child goes on and writes there. This process shows that log until the child is
-    ready or has failed, and then exits accordingly. No thread may have been started.
+    With a `log`, a child goes on, and its output is written there. This process shows that output
+    until the child is ready or has failed, and then exits accordingly. No thread may have been
+    started.
     """
+    path = _pid_path()
     with ExitStack() as stack:
         try:
-            pid_file = stack.enter_context(locked(_pid_path(), wait=False))
+            pid_file = stack.enter_context(locked(path, wait=False, mode=0o600))
+            pid_file.truncate(0)
+            ready = _detach(log, pid_file) if log else lambda: None
+            os.write(pid_file.fileno(), str(os.getpid()).encode())
         except BlockingIOError:
             raise SettingsError(
                 "Headstart is already running. End it with: headstart serve --stop"
             ) from None
-        pid_file.truncate(0)
-        ready = _detach(log) if log else lambda: None
-        pid_file.write(str(os.getpid()).encode())
-        pid_file.flush()
+        except OSError as error:
+            raise _unusable(path, error.strerror) from None
         yield ready
 
 
 def stop() -> None:
+    path = _pid_path()
+    try:
+        if not (pid := _running(path)):
+            return print("Headstart is not currently running.")
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+        with locked(path, mode=0o600) as stale:
+            stale.truncate(0)
+    except OSError as error:
+        raise _unusable(path, error.strerror) from None
+    return print("Headstart has stopped.")
+
+
+def _running(path: Path) -> int | None:
     """Only a living server holds the lock, so a stale file's number is never signalled."""
-    while True:
+    while path.exists():
         try:
-            with locked(_pid_path(), wait=False) as stale:
+            with locked(path, wait=False, mode=0o600) as stale:
                 stale.truncate(0)
-                return print("Headstart is not currently running.")
+                return None
         except BlockingIOError:
-            if pid := _pid_path().read_text():  # or else it is about to be written
-                break
+            if pid := path.read_text():  # or else it is about to be written
+                return int(pid)
             time.sleep(0.05)
-    with suppress(ProcessLookupError):
-        os.kill(int(pid), signal.SIGTERM)
-    with locked(_pid_path()) as stale:
-        stale.truncate(0)
-        return print("Headstart has stopped.")
+    return None
 
 
 def _pid_path() -> Path:
-    path = Path(gettempdir(), f".headstart-{os.getuid()}.pid")
+    path = Path(os.environ.get(_VARIABLE) or f"{_PID_FOLDER}/.headstart-{os.getuid()}.pid")
     if os.path.lexists(path) and path.lstat().st_uid != os.getuid():
-        raise SettingsError(f"{path} belongs to another user. Set TMPDIR to a folder of your own.")
+        raise _unusable(path, "It belongs to another user")
     return path
 
 
-def _detach(log: Path) -> Callable[[], None]:
-    with log.open("ab") as out:
-        start, (heard, tell) = out.tell(), os.pipe()
-        if child := os.fork():
-            os.close(tell)
-            _follow(child, heard, log, start)
-        os.close(heard)
-        os.setsid()
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(out.fileno(), 1)
-        os.dup2(out.fileno(), 2)
+def _unusable(path: Path, cause: str | None) -> SettingsError:
+    return SettingsError(
+        f"Cannot use the pid file {path}: {cause}. Set {_VARIABLE} to another file, the same for "
+        "--start and --stop."
+    )
+
+
+def _detach(log: "LogFile", pid_file: BinaryIO) -> Callable[[], None]:
+    """Returns only in the server.
+
+    Its output is a pipe, and not the file: so the file can be rotated under the server's own
+    children, and the cause of a failed start is shown even if the file cannot be written.
+    """
+    (output, write_output), (heard, tell) = os.pipe(), os.pipe()
+    if server := os.fork():
+        pid_file.close()
+        os.close(write_output)
+        os.close(tell)
+        _show_start(server, heard, output, log)
+        _keep_log(output, log)
+    log.close()
+    os.close(output)
+    os.close(heard)
+    _leave_terminal(write_output)
 
     def ready() -> None:
-        with suppress(BrokenPipeError):
+        try:
             os.write(tell, b"!")
+        except BrokenPipeError:  # --start was killed, so nothing would keep the log
+            sys.exit(1)
 
     return ready
 
 
-def _follow(child: int, heard: int, log: Path, start: int) -> NoReturn:
+def _show_start(server: int, heard: int, output: int, log: "LogFile") -> None:
+    """Returns once the server is ready, and exits if it ends before that."""
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: os.kill(child, signal.SIGTERM))
-    with log.open("rb") as lines:
-        lines.seek(start)
-        settled = False
-        while not settled:
-            settled = bool(select([heard], [], [], 0.1)[0])
-            sys.stderr.buffer.write(lines.read())
-            sys.stderr.flush()
-    os._exit(0 if os.read(heard, 1) else 1)
+        signal.signal(number, lambda *_: os.kill(server, signal.SIGTERM))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    while True:
+        has_settled = heard in select([heard, output], [], [])[0]
+        if select([output], [], [], 0)[0]:
+            text = os.read(output, _PIPE_BYTES)
+            with suppress(OSError):  # the terminal has gone
+                os.write(2, text)
+            log.append(text)
+        if has_settled:
+            break
+    if not os.read(heard, 1):
+        if (code := os.waitstatus_to_exitcode(os.waitpid(server, 0)[1])) < 0:
+            cause = signal.strsignal(-code)
+            print(f"Error: A signal ended the server as it started: {cause}.", file=sys.stderr)
+        os._exit(1)
+
+
+def _keep_log(output: int, log: "LogFile") -> NoReturn:
+    """The command exits, and a child of it writes the log until the server has ended."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # it has to outlive the server's last lines
+        signal.signal(number, signal.SIG_IGN)
+    if not os.fork():
+        _leave_terminal(os.open(os.devnull, os.O_WRONLY))
+        while text := os.read(output, _PIPE_BYTES):
+            log.append(text)
+    os._exit(0)
+
+
+def _leave_terminal(output: int) -> None:
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)

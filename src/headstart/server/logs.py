@@ -3,11 +3,18 @@
 import json
 import logging
 import os
+import stat
+import sys
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
+from io import TextIOWrapper
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from headstart.errors import SettingsError
+
+logger = logging.getLogger(__name__)
 
 _FORMAT = logging.Formatter("%(asctime)s,%(msecs)03d - %(message)s", "%Y-%m-%dT%H:%M:%S")
 _ROLL_OVER_BYTES, _KEPT_FILES = 100 << 20, 5
@@ -28,29 +35,61 @@ def as_json() -> None:
         handler.setFormatter(_JsonLines())
 
 
-def server_log(*, also_to_stderr: bool) -> Path:
-    """Without `also_to_stderr`, the caller is about to point standard error at the file."""
+class LogFile(RotatingFileHandler):
+    """Only its owner can read it, it is rotated, and a full disk costs only its lines."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "a", _ROLL_OVER_BYTES, _KEPT_FILES, "utf-8")
+        self._has_warned = False
+
+    def append(self, output: bytes) -> None:
+        """Writes what another process has printed."""
+        self.handle(logging.makeLogRecord({"msg": output.decode(errors="backslashreplace")}))
+
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        if not isinstance(error := sys.exception(), OSError):
+            super().handleError(record)
+        elif not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Cannot write %s: %s. Its lines are lost until that is mended.",
+                self.baseFilename,
+                error.strerror,
+            )
+
+    def _open(self) -> TextIOWrapper:
+        private = partial(os.open, mode=0o600)
+        file = open(self.baseFilename, "a", encoding="utf-8", opener=private)  # noqa: SIM115
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077:  # it was there already
+            with suppress(PermissionError):  # and is another user's
+                os.fchmod(file.fileno(), 0o600)
+        return file
+
+
+def server_log(*, also_to_stderr: bool) -> LogFile:
+    """Without `also_to_stderr`, the caller is about to copy standard error into the file."""
     handler, root = _handler("ts_log.log", "LOG_LOCATION"), logging.getLogger()
     if also_to_stderr:
         root.addHandler(handler)
     else:
-        handler.close()
         root.handlers[0].setFormatter(_FORMAT)
-    return Path(handler.baseFilename)
+        handler.formatter, handler.terminator = None, ""  # its lines come with both
+    return handler
 
 
 def line_log(name: str, variable: str) -> logging.Logger:
     """`variable` may name another folder for it."""
-    logger = logging.Logger(name)
-    logger.addHandler(_handler(name, variable))
-    return logger
+    lines = logging.Logger(name)
+    lines.addHandler(_handler(name, variable))
+    return lines
 
 
-def _handler(name: str, variable: str) -> RotatingFileHandler:
+def _handler(name: str, variable: str) -> LogFile:
     folder = Path(os.environ.get(variable) or "logs")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        handler = RotatingFileHandler(folder / name, "a", _ROLL_OVER_BYTES, _KEPT_FILES, "utf-8")
+        handler = LogFile(folder / name)
     except OSError as error:
         raise SettingsError(
             f"Cannot write {folder / name}: {error.strerror}. Set {variable} to another folder."
