@@ -1,18 +1,26 @@
 """LLM and AsyncLLM: the library. The two differ only in how they wait."""
 
 import os
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import aclosing, closing
 from functools import partial
-from numbers import Integral
+from operator import itemgetter
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
-import numpy as np
 from pydantic import BaseModel
 
 from headstart.cache.addresses import Tenant
 from headstart.cluster.starting import start_runner
 from headstart.deployment.opening import open_deployment
+from headstart.engine.batches import Prepared, Result, listed, only_one, prepare_each
 from headstart.engine.completion import Completion
 from headstart.engine.prompts import Prompt, as_conversation
 from headstart.engine.read_ahead import read_ahead
@@ -43,6 +51,12 @@ class ChatOptions(SamplingOptions, TemplateOptions):
     pass
 
 
+class LogitsOptions(TypedDict, total=False):
+    positions: Iterable[int] | None
+    token_ids: Iterable[int] | None
+    cache_salt: str | None
+
+
 class _Loaded:
     def __init__(self, model: str | os.PathLike[str], **settings: Unpack[SettingsOptions]) -> None:
         """Load a hub id, a checkpoint, a compiled artifact or a deployment.
@@ -60,7 +74,7 @@ class _Loaded:
 
     def tokenize(self, prompt: Prompt, *, add_special_tokens: bool | None = None) -> list[int]:
         """The token ids that the model would read for a text or a list of messages."""
-        return self._runner.prompts.encode(prompt, add_special_tokens=add_special_tokens)
+        return self._runner.prompts.encode(only_one(prompt), add_special_tokens=add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """Their text, special tokens included."""
@@ -79,18 +93,62 @@ class _Loaded:
     def _request(
         self, prompt: Prompt, options: Mapping[str, object], chat: bool = False
     ) -> Request:
+        prompt = only_one(prompt)
         if not chat and not as_conversation(prompt):
             return self._runner.intake.request(prompt, options)
         rest = dict(options)
         return self._runner.intake.request(Conversation.take_from(rest, prompt), rest)
 
-    def _requests(self, prompts: Any, options: Mapping[str, object]) -> list[Request]:
-        return [self._request(p, options) for p in ([prompts] if _is_one(prompts) else prompts)]
+    def _generate(
+        self, prompts: Any, options: Mapping[str, object], chat: bool = False
+    ) -> Prepared[Any]:
+        def prepare(prompt: Prompt) -> Prepared[Completion]:
+            return Prepared([self._request(prompt, options, chat)], itemgetter(0))
+
+        if chat:
+            return prepare_each(prompts, prepare, "messages")
+        return prepare_each(prompts, prepare, may_be_empty=True)
+
+    def _parse(
+        self, prompts: Any, model: type[Parsed], options: Mapping[str, object]
+    ) -> Prepared[Any]:
+        options = _following(model, options)
+
+        def prepare(prompt: Prompt) -> Prepared[Parsed]:
+            request = self._request(prompt, options)
+            return Prepared([request], lambda answers: _instance(model, answers[0]))
+
+        return prepare_each(prompts, prepare)
+
+    def _logits(
+        self,
+        prompts: Any,
+        positions: Iterable[int] | None = None,
+        token_ids: Iterable[int] | None = None,
+        cache_salt: str | None = None,
+    ) -> Prepared[Any]:
+        shared = _tenant(cache_salt), listed(positions), listed(token_ids)
+
+        def prepare(prompt: Prompt) -> Prepared[Logits]:
+            reading = LogitsReading(self._runner.intake, prompt, *shared)
+            return Prepared(reading.start(), lambda _: reading.logits)
+
+        return prepare_each(prompts, prepare)
+
+    def _score(
+        self, prompts: Any, continuations: Sequence[Continuation], cache_salt: str | None
+    ) -> Prepared[Any]:
+        def prepare(prompt: Prompt) -> Prepared[list[float]]:
+            scores = scoring(self._runner.intake, prompt, _tenant(cache_salt), continuations)
+            return Prepared(scores.requests, lambda _: scores.totals())
+
+        return prepare_each(prompts, prepare)
 
     def _read_ahead(
         self, prompt: Prompt, salt: str | None, pin_seconds: float | None, options: TemplateOptions
     ) -> Request:
         rest: dict[str, object] = dict(options)
+        prompt = only_one(prompt)
         source = Conversation.take_from(rest, prompt) if as_conversation(prompt) else prompt
         if unknown := [name for name, value in rest.items() if value is not None]:
             raise RequestError(f"{unknown[0]} is no option here. Leave it out.", unknown[0])
@@ -100,7 +158,8 @@ class _Loaded:
 class LLM(_Loaded):
     """A loaded model. Calls from any number of threads are batched together.
 
-    A prompt is a text, a list of token ids, or a list of messages.
+    A prompt is a text, a list of token ids, or a list of messages. `generate`, `chat`, `parse`,
+    `logits` and `score` also take a list of prompts, and then give a list of results.
     """
 
     @overload
@@ -111,12 +170,9 @@ class LLM(_Loaded):
     def generate(
         self, prompt: Sequence[Prompt], **options: Unpack[ChatOptions]
     ) -> list[Completion]: ...
-    def generate(
-        self, prompt: Prompt | Sequence[Prompt], **options: Unpack[ChatOptions]
-    ) -> Completion | list[Completion]:
+    def generate(self, prompt: Prompt | Sequence[Prompt], **options: Unpack[ChatOptions]) -> Any:
         """Continue a prompt. A list of prompts gives a list of answers."""
-        answers = self._runner.complete(self._requests(prompt, options))
-        return answers[0] if _is_one(prompt) else answers
+        return self._run(partial(self._generate, prompt, options))
 
     def stream(
         self, prompt: Prompt, *, on_progress: OnProgress = None, **options: Unpack[ChatOptions]
@@ -138,44 +194,71 @@ class LLM(_Loaded):
     def chat(
         self, messages: Sequence[Message], *, stream: Literal[True], **options: Unpack[ChatOptions]
     ) -> Generator[Completion, None, None]: ...
+    @overload
     def chat(
-        self, messages: Sequence[Message], *, stream: bool = False, **options: Unpack[ChatOptions]
-    ) -> Completion | Generator[Completion, None, None]:
-        """The assistant's next reply, through the checkpoint's chat template."""
-        request = self._request(messages, options, chat=True)
-        return self._stream(request) if stream else self._runner.complete([request])[0]
-
-    def parse(self, prompt: Prompt, model: type[Parsed], **options: Unpack[ChatOptions]) -> Parsed:
-        """An answer that follows a pydantic model's schema, as an instance of that model."""
-        (answer,) = self._runner.complete([self._request(prompt, _following(model, options))])
-        return _instance(model, answer)
-
-    def logits(
         self,
-        prompt: Prompt,
+        messages: Sequence[Sequence[Message]],
         *,
-        positions: Iterable[int] | None = None,
-        token_ids: Iterable[int] | None = None,
-        cache_salt: str | None = None,
-    ) -> Logits:
-        """Raw logits [positions, token_ids], by default all. Position i predicts token i + 1."""
-        reading = LogitsReading(
-            self._runner.intake, prompt, _tenant(cache_salt), positions, token_ids
-        )
-        self._runner.complete(reading.start())
-        return reading.logits
+        stream: Literal[False] = False,
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]: ...
+    def chat(self, messages: Any, *, stream: bool = False, **options: Unpack[ChatOptions]) -> Any:
+        """The assistant's next reply, through the checkpoint's chat template."""
+        if stream:
+            return self._stream(self._request(messages, options, chat=True))
+        return self._run(partial(self._generate, messages, options, chat=True))
 
-    def score(
+    @overload
+    def parse(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, model: type[Parsed], **options: Unpack[ChatOptions]
+    ) -> Parsed: ...
+    @overload
+    def parse(
+        self, prompt: Sequence[Prompt], model: type[Parsed], **options: Unpack[ChatOptions]
+    ) -> list[Parsed]: ...
+    def parse(
+        self, prompt: Prompt | Sequence[Prompt], model: type[Parsed], **options: Unpack[ChatOptions]
+    ) -> Any:
+        """An answer that follows a pydantic model's schema, as an instance of that model."""
+        return self._run(partial(self._parse, prompt, model, options))
+
+    @overload
+    def logits(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, **options: Unpack[LogitsOptions]
+    ) -> Logits: ...
+    @overload
+    def logits(
+        self, prompt: Sequence[Prompt], **options: Unpack[LogitsOptions]
+    ) -> list[Logits]: ...
+    def logits(self, prompt: Prompt | Sequence[Prompt], **options: Unpack[LogitsOptions]) -> Any:
+        """Raw logits [positions, token_ids], by default all. Position i predicts token i + 1."""
+        return self._run(partial(self._logits, prompt, **options))
+
+    @overload
+    def score(  # type: ignore[overload-overlap]
         self,
         prompt: Prompt,
         continuations: Sequence[Continuation],
         *,
         cache_salt: str | None = None,
-    ) -> list[float]:
-        """The log-probability of each continuation. The prompt is read once."""
-        scores = scoring(self._runner.intake, prompt, _tenant(cache_salt), continuations)
-        self._runner.complete(scores.requests)
-        return scores.totals()
+    ) -> list[float]: ...
+    @overload
+    def score(
+        self,
+        prompt: Sequence[Prompt],
+        continuations: Sequence[Continuation],
+        *,
+        cache_salt: str | None = None,
+    ) -> list[list[float]]: ...
+    def score(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        continuations: Sequence[Continuation],
+        *,
+        cache_salt: str | None = None,
+    ) -> Any:
+        """The log-probability of each continuation, after each prompt. A prompt is read once."""
+        return self._run(partial(self._score, prompt, continuations, cache_salt))
 
     def prefill(
         self,
@@ -189,6 +272,10 @@ class LLM(_Loaded):
         """Read the beginning of a prompt into the cache, while the model has nothing else to do."""
         request = self._read_ahead(prompt, cache_salt, pin_seconds, options)
         return self._runner.complete([request], on_progress)[0]
+
+    def _run(self, prepare: Callable[[], Prepared[Result]]) -> Result:
+        requests, result = prepare()
+        return result(self._runner.complete(requests))
 
     def _stream(
         self, request: Request, on_progress: OnProgress = None
@@ -211,11 +298,9 @@ class AsyncLLM(_Loaded):
     ) -> list[Completion]: ...
     async def generate(
         self, prompt: Prompt | Sequence[Prompt], **options: Unpack[ChatOptions]
-    ) -> Completion | list[Completion]:
+    ) -> Any:
         """Continue a prompt. A list of prompts gives a list of answers."""
-        requests = await self._runner.prepare(partial(self._requests, prompt, options))
-        answers = await self._runner.complete_async(requests)
-        return answers[0] if _is_one(prompt) else answers
+        return await self._run(partial(self._generate, prompt, options))
 
     def stream(
         self, prompt: Prompt, *, on_progress: OnProgress = None, **options: Unpack[ChatOptions]
@@ -235,46 +320,73 @@ class AsyncLLM(_Loaded):
     def chat(
         self, messages: Sequence[Message], *, stream: Literal[True], **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[Completion]: ...
+    @overload
     def chat(
-        self, messages: Sequence[Message], *, stream: bool = False, **options: Unpack[ChatOptions]
-    ) -> Coroutine[None, None, Completion] | AsyncGenerator[Completion]:
-        """The assistant's next reply: to await or, with `stream`, to iterate over."""
-        return (self._stream if stream else self._answer)(messages, options, chat=True)
-
-    async def parse(
-        self, prompt: Prompt, model: type[Parsed], **options: Unpack[ChatOptions]
-    ) -> Parsed:
-        """An answer that follows a pydantic model's schema, as an instance of that model."""
-        return _instance(model, await self._answer(prompt, _following(model, options)))
-
-    async def logits(
         self,
-        prompt: Prompt,
+        messages: Sequence[Sequence[Message]],
         *,
-        positions: Iterable[int] | None = None,
-        token_ids: Iterable[int] | None = None,
-        cache_salt: str | None = None,
-    ) -> Logits:
-        """Raw logits [positions, token_ids], by default all. Position i predicts token i + 1."""
-        make = partial(
-            LogitsReading, self._runner.intake, prompt, _tenant(cache_salt), positions, token_ids
-        )
-        reading = await self._runner.prepare(make)
-        await self._runner.complete_async(reading.start())
-        return reading.logits
+        stream: Literal[False] = False,
+        **options: Unpack[ChatOptions],
+    ) -> Coroutine[None, None, list[Completion]]: ...
+    def chat(self, messages: Any, *, stream: bool = False, **options: Unpack[ChatOptions]) -> Any:
+        """The assistant's next reply: to await or, with `stream`, to iterate over."""
+        if stream:
+            return self._stream(messages, options, chat=True)
+        return self._run(partial(self._generate, messages, options, chat=True))
 
-    async def score(
+    @overload
+    async def parse(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, model: type[Parsed], **options: Unpack[ChatOptions]
+    ) -> Parsed: ...
+    @overload
+    async def parse(
+        self, prompt: Sequence[Prompt], model: type[Parsed], **options: Unpack[ChatOptions]
+    ) -> list[Parsed]: ...
+    async def parse(
+        self, prompt: Prompt | Sequence[Prompt], model: type[Parsed], **options: Unpack[ChatOptions]
+    ) -> Any:
+        """An answer that follows a pydantic model's schema, as an instance of that model."""
+        return await self._run(partial(self._parse, prompt, model, options))
+
+    @overload
+    async def logits(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, **options: Unpack[LogitsOptions]
+    ) -> Logits: ...
+    @overload
+    async def logits(
+        self, prompt: Sequence[Prompt], **options: Unpack[LogitsOptions]
+    ) -> list[Logits]: ...
+    async def logits(
+        self, prompt: Prompt | Sequence[Prompt], **options: Unpack[LogitsOptions]
+    ) -> Any:
+        """Raw logits [positions, token_ids], by default all. Position i predicts token i + 1."""
+        return await self._run(partial(self._logits, prompt, **options))
+
+    @overload
+    async def score(  # type: ignore[overload-overlap]
         self,
         prompt: Prompt,
         continuations: Sequence[Continuation],
         *,
         cache_salt: str | None = None,
-    ) -> list[float]:
-        """The log-probability of each continuation. The prompt is read once."""
-        make = partial(scoring, self._runner.intake, prompt, _tenant(cache_salt), continuations)
-        scores = await self._runner.prepare(make)
-        await self._runner.complete_async(scores.requests)
-        return scores.totals()
+    ) -> list[float]: ...
+    @overload
+    async def score(
+        self,
+        prompt: Sequence[Prompt],
+        continuations: Sequence[Continuation],
+        *,
+        cache_salt: str | None = None,
+    ) -> list[list[float]]: ...
+    async def score(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        continuations: Sequence[Continuation],
+        *,
+        cache_salt: str | None = None,
+    ) -> Any:
+        """The log-probability of each continuation, after each prompt. A prompt is read once."""
+        return await self._run(partial(self._score, prompt, continuations, cache_salt))
 
     async def prefill(
         self,
@@ -296,11 +408,9 @@ class AsyncLLM(_Loaded):
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
-    async def _answer(
-        self, prompt: Prompt, options: Mapping[str, object], chat: bool = False
-    ) -> Completion:
-        request = await self._runner.prepare(partial(self._request, prompt, options, chat))
-        return (await self._runner.complete_async([request]))[0]
+    async def _run(self, prepare: Callable[[], Prepared[Result]]) -> Result:
+        requests, result = await self._runner.prepare(prepare)
+        return result(await self._runner.complete_async(requests))
 
     async def _stream(
         self,
@@ -317,14 +427,6 @@ class AsyncLLM(_Loaded):
 
 def _tenant(cache_salt: str | None) -> Tenant:
     return Tenant(salt=checked(SamplingParams, {"cache_salt": cache_salt}).cache_salt)
-
-
-def _is_one(prompt: object) -> bool:
-    if isinstance(prompt, str | Mapping) or not isinstance(prompt, Iterable):
-        return True
-    return isinstance(prompt, Sequence | np.ndarray) and any(
-        isinstance(item, Integral | Mapping) for item in prompt[:1]
-    )
 
 
 def _following(model: object, options: Mapping[str, object]) -> dict[str, object]:
