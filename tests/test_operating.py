@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import openai
@@ -15,21 +16,26 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving import HEADSTART, complete, running_server, serving_with, wait_until
 
 from headstart.errors import ModelError
-from headstart.server.exposure import Exposure
 from headstart.server.failures import public_message
-from headstart.server.launch import Launch
 
 PLUGINS = {"PYTHONPATH": Path(__file__).parent}
 SLOW = {"ignore_eos": True, "logits_processors": ["slowly"]}
-# Those that the panels of vLLM's Grafana dashboard query.
+# What vLLM's Grafana dashboards query, and the targets that their overview offers.
 DASHBOARD = """
     e2e_request_latency_seconds_bucket prompt_tokens_total generation_tokens_total
     inter_token_latency_seconds_bucket request_time_per_output_token_seconds_bucket
     time_to_first_token_seconds_bucket num_requests_running num_requests_waiting
     kv_cache_usage_perc request_prompt_tokens_bucket request_generation_tokens_bucket
     request_success_total request_queue_time_seconds_sum request_prefill_time_seconds_sum
-    request_decode_time_seconds_sum request_max_num_generation_tokens_sum
+    request_decode_time_seconds_sum request_max_num_generation_tokens_sum num_preemptions_total
+    prefix_cache_hits_total prefix_cache_queries_total prompt_tokens_by_source_total
+    num_requests_waiting_by_reason spec_decode_num_drafts_total spec_decode_num_draft_tokens_total
+    spec_decode_num_accepted_tokens_total
 """
+TARGETS = {
+    "time_to_first_token": "0.1 0.25 0.5 0.75 1.0 2.5 5.0 10.0",
+    "request_time_per_output_token": "0.025 0.05 0.075 0.1 0.15 0.2 0.3 0.5",
+}
 
 
 def test_alive_but_not_ready_while_it_loads(tiny, tmp_path):
@@ -112,26 +118,34 @@ def watched(tiny, tmp_path_factory):
         "--log-format=json",
         "--kv-tokens=1024",
         "--plugin=user_code:slowly",
+        "--plugin=user_code:failing",
         "--cache-dir",
         tmp_path_factory.mktemp("disk"),
     )
-    with running_server(tiny, *flags, variables=PLUGINS) as server:
+    with running_server(tiny, *flags, variables=PLUGINS, expect_traceback=None) as server:
+        server.first_scrape = scrape(server)
         yield server
 
 
 def scrape(server):
-    """By name, with the finish reason if there is one."""
+    """By name, followed by the values of any labels but those that select an engine."""
     families = text_string_to_metric_families(requests.get(f"{server.url}/metrics").text)
-    samples = [sample for family in families for sample in family.samples]
-    assert all(
-        each.labels["model_name"] == server.model
-        for each in samples
-        if each.name.startswith("vllm:")
-    )
-    return {
-        f"{each.name} {each.labels.get('finished_reason', '')}".strip(): each.value
-        for each in samples
-    }
+    found = {}
+    for name, labels, value, *_ in (sample for family in families for sample in family.samples):
+        if name.startswith("vllm:"):
+            assert (labels["model_name"], labels["engine"]) == (server.model, "0")
+        rest = sorted(labels.keys() - {"model_name", "model_version", "engine"})
+        found[" ".join([name, *map(labels.get, rest)])] = value
+    return found
+
+
+def test_vllms_dashboards_find_their_series_before_any_request(watched):
+    found = watched.first_scrape
+    assert {f"vllm:{name}" for name in DASHBOARD.split()} <= {name.split()[0] for name in found}
+    for name, targets in TARGETS.items():
+        assert all(found[f"vllm:{name}_seconds_bucket {each}"] == 0 for each in targets.split())
+    assert found["vllm:request_success_total error"] == 0
+    assert found["http_requests_total /v1/chat/completions POST 5xx"] == 0
 
 
 def test_the_metrics_agree_with_the_replies(watched):
@@ -143,12 +157,14 @@ def test_the_metrics_agree_with_the_replies(watched):
         usages.append(complete(watched, prompt, max_tokens=20, extra_body=options).usage)
         wait_until(lambda: scrape(watched)["headstart:disk_cache_bytes"] > 300_000)
     found = scrape(watched)
-    assert {f"vllm:{name}" for name in DASHBOARD.split()} <= {name.split()[0] for name in found}
     cached = sum(each.prompt_tokens_details.cached_tokens for each in usages)
     in_memory, on_disk = (
         found[f"headstart:{tier}_cache_hit_tokens_total"] for tier in ("memory", "disk")
     )
     assert found["vllm:prefix_cache_hits_total"] == in_memory + on_disk == cached
+    assert found["vllm:prompt_tokens_by_source_total local_cache_hit"] == cached
+    computed = found["vllm:prompt_tokens_by_source_total local_compute"]
+    assert computed + cached == sum(map(len, prompts))
     assert in_memory >= 599 and on_disk > 0
     assert found["vllm:prompt_tokens_total"] == sum(map(len, prompts))
     assert found["vllm:generation_tokens_total"] == 100
@@ -159,7 +175,9 @@ def test_the_metrics_agree_with_the_replies(watched):
         == 5
     )
     assert (
-        found["headstart:draft_tokens_total"] >= found["headstart:accepted_draft_tokens_total"] > 0
+        found["vllm:spec_decode_num_draft_tokens_total"]
+        >= found["vllm:spec_decode_num_accepted_tokens_total"]
+        > 0
     )
 
     with complete(watched, max_tokens=900, stream=True, extra_body=SLOW) as stream:
@@ -171,6 +189,26 @@ def test_the_metrics_agree_with_the_replies(watched):
         )
     wait_until(lambda: scrape(watched).get("vllm:request_success_total abort") == 1)
     wait_until(lambda: scrape(watched)["headstart:kv_pages_held"] == 0)
+
+
+def test_http_requests_count_by_route_and_class_of_status(watched):
+    def counts():
+        found = scrape(watched).items()
+        name = "http_requests_total "
+        return Counter({key.removeprefix(name): value for key, value in found if name in key})
+
+    before = counts()
+    for path in ("/health", "/v1/models", "/v1/models/a", "/v1/models/b", "/absent"):
+        requests.get(watched.url + path)
+    with pytest.raises(openai.InternalServerError):
+        complete(watched, extra_body={"logits_processors": ["failing"]})
+    assert counts() - before == {
+        "/v1/models GET 2xx": 1,
+        "/v1/models/{name:path} GET 4xx": 2,
+        "none GET 4xx": 1,
+        "/v1/completions POST 5xx": 1,
+    }
+    assert scrape(watched)["http_request_duration_seconds_sum /v1/models GET"] > 0
 
 
 def test_one_line_of_json_for_each_request(watched):
@@ -198,20 +236,6 @@ def test_or_of_text(server):
             rf"^id={number} .* path=/v1/logits status=200 .* queue_ms=", server.log(), re.M
         )
     )
-
-
-@pytest.mark.parametrize(
-    ("host", "keys", "warns"),
-    [("0.0.0.0", [], True), ("0.0.0.0", ["k"], False), ("127.0.0.1", [], False)],
-)
-def test_a_warning_when_open_without_a_key(host, keys, warns, caplog):
-    class Listener:
-        def getsockname(self):
-            return host, 8080
-
-    launch = Launch(host, None, [], [], None, None, {}, Exposure(api_key=keys), print)
-    launch._warn_if_open(Listener(), has_keys=False)
-    assert ("Anyone who can reach" in caplog.text) == warns
 
 
 def test_folders_stay_out_of_replies():

@@ -1,6 +1,7 @@
 """Prometheus metrics, under vLLM's names wherever it has one, so that its dashboards work."""
 
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from operator import attrgetter
 
 from prometheus_client import (
@@ -18,7 +19,12 @@ from headstart.engine.completion import Completion
 from headstart.engine.tally import Tally
 from headstart.server.registry import Registry
 
-_SECONDS = [round(10 ** (step / 6), 4) for step in range(-15, 19)]  # 3 ms to 1,000 s
+# Dashboards and alerts select buckets by their exact bounds, so these include all of vLLM's.
+_SECONDS = [
+    *(0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.025, 0.04, 0.05, 0.06, 0.075, 0.08),
+    *(0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.75, 0.8, 1, 1.5, 2, 2.5, 5, 7.5),
+    *(10, 15, 20, 30, 40, 50, 60, 80, 120, 160, 240, 480, 640, 960, 1920, 2560, 7680),
+]
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
 _HISTOGRAMS = {
@@ -40,6 +46,9 @@ _COUNTERS = {
     "prefix_cache_queries": "Tokens of prompts that were looked for in the cache.",
     "prefix_cache_hits": "Those that were found.",
 }
+_SOURCES = "local_compute", "local_cache_hit"
+_FINISH_REASONS = "stop", "length", "abort", "error"
+_MAIN_ROUTES = "/v1/completions", "/v1/chat/completions"
 # A name that ends in _total is a counter's.
 _OF_AN_ENGINE: dict[str, tuple[str, Callable[[Tally], float]]] = {
     "vllm:num_requests_running": ("Requests in the batch.", attrgetter("running")),
@@ -64,12 +73,12 @@ _OF_AN_ENGINE: dict[str, tuple[str, Callable[[Tally], float]]] = {
         attrgetter("restored_tokens"),
     ),
     "headstart:disk_cache_bytes": ("What the disk cache holds.", attrgetter("disk_bytes")),
-    "headstart:drafts_total": ("Guesses, of one token or more.", attrgetter("drafts")),
-    "headstart:draft_tokens_total": (
+    "vllm:spec_decode_num_drafts_total": ("Guesses, of one token or more.", attrgetter("drafts")),
+    "vllm:spec_decode_num_draft_tokens_total": (
         "Tokens guessed, or forced by a grammar.",
         attrgetter("draft_tokens"),
     ),
-    "headstart:accepted_draft_tokens_total": (
+    "vllm:spec_decode_num_accepted_tokens_total": (
         "Those that were right.",
         attrgetter("accepted_draft_tokens"),
     ),
@@ -77,52 +86,100 @@ _OF_AN_ENGINE: dict[str, tuple[str, Callable[[Tally], float]]] = {
 
 
 class Metrics:
+    """A series exists, at zero, before its first event. `rate` would miss that event otherwise."""
+
     def __init__(self, models: Registry) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        registry.register(_Engines(models))
-        labels = ["model_name"]
-        self._histograms = {
-            name: Histogram(
-                f"vllm:{name}",
-                text,
-                labels,
-                registry=registry,
-                buckets=_SECONDS if "seconds" in name else _TOKENS,
-            )
-            for name, text in _HISTOGRAMS.items()
-        }
-        self._counters = {
-            name: Counter(f"vllm:{name}", text, labels, registry=registry)
-            for name, text in _COUNTERS.items()
-        }
-        self._ends = Counter(
-            "vllm:request_success",
-            "Answers, by how they ended.",
-            [*labels, "finished_reason"],
-            registry=registry,
-        )
+        self._models, self._registry = models, CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        self._registry.register(_Engines(models))
+        self.http = HttpMetrics(self._registry)
+        families = _RequestFamilies(self._registry)
+        self.of_requests = cache(partial(RequestMetrics, families))
+
+    def expose(self) -> bytes:
+        for served in self._models:
+            for replica in served.runner.dispatcher.tallies():
+                self.of_requests(served.name, replica)
+        return generate_latest(self._registry)
+
+
+class HttpMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        route = ["method", "handler"]
         self.responses = Counter(
             "headstart:http_responses", "Replies, by their status.", ["status"], registry=registry
         )
+        self._requests = Counter(
+            "http_requests", "By the class of their status.", [*route, "status"], registry=registry
+        )
+        self._seconds = Histogram(
+            "http_request_duration_seconds",
+            "From a request's arrival to the end of its reply.",
+            route,
+            registry=registry,
+            buckets=(0.1, 0.5, 1),
+        )
+        for handler in _MAIN_ROUTES:
+            self._add_route("POST", handler)
 
-    def expose(self) -> bytes:
-        return generate_latest(self._registry)
+    def record(self, method: str, handler: str, status: int, seconds: float) -> None:
+        """`handler` is the route's pattern: paths are the clients' own, and without number."""
+        self._add_route(method, handler)
+        self._requests.labels(method, handler, f"{status // 100}xx").inc()
+        self._seconds.labels(method, handler).observe(seconds)
 
-    def histogram(self, model: str, name: str) -> Histogram:
-        return self._histograms[name].labels(model)
+    def _add_route(self, method: str, handler: str) -> None:
+        self._seconds.labels(method, handler)
+        for status in ("2xx", "4xx", "5xx"):
+            self._requests.labels(method, handler, status)
 
-    def counter(self, model: str, name: str) -> Counter:
-        return self._counters[name].labels(model)
 
-    def first_token(self, model: str, piece: Completion, seconds: float) -> None:
-        self.histogram(model, "time_to_first_token_seconds").observe(seconds)
-        self.counter(model, "prompt_tokens").inc(piece.prompt_tokens)
-        self.counter(model, "prefix_cache_queries").inc(piece.prompt_tokens)
-        self.counter(model, "prefix_cache_hits").inc(piece.cached_tokens)
+class _RequestFamilies:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        labels = ["model_name", "engine"]
 
-    def last_token(self, model: str, piece: Completion, tokens: int, seconds: float) -> None:
+        def counter(name: str, text: str, *more: str) -> Counter:
+            return Counter(f"vllm:{name}", text, [*labels, *more], registry=registry)
+
+        def histogram(name: str, text: str) -> Histogram:
+            buckets = _SECONDS if "seconds" in name else _TOKENS
+            return Histogram(f"vllm:{name}", text, labels, registry=registry, buckets=buckets)
+
+        self.histograms = {name: histogram(name, text) for name, text in _HISTOGRAMS.items()}
+        self.counters = {name: counter(name, text) for name, text in _COUNTERS.items()}
+        self.sources = counter("prompt_tokens_by_source", "Computed or cached.", "source")
+        self.ends = counter("request_success", "Answers, by how they ended.", "finished_reason")
+
+
+class RequestMetrics:
+    """The series of the requests that one replica of a model runs."""
+
+    def __init__(self, families: _RequestFamilies, model: str, replica: int) -> None:
+        own = model, replica
+        self._histograms = {name: each.labels(*own) for name, each in families.histograms.items()}
+        self._counters = {name: each.labels(*own) for name, each in families.counters.items()}
+        self._computed, self._cached = (families.sources.labels(*own, each) for each in _SOURCES)
+        self._ends = {reason: families.ends.labels(*own, reason) for reason in _FINISH_REASONS}
+
+    def first_token(self, piece: Completion, seconds: float) -> None:
+        self._histograms["time_to_first_token_seconds"].observe(seconds)
+        self._counters["prompt_tokens"].inc(piece.prompt_tokens)
+        self._counters["prefix_cache_queries"].inc(piece.prompt_tokens)
+        self._counters["prefix_cache_hits"].inc(piece.cached_tokens)
+        self._computed.inc(piece.prompt_tokens - piece.cached_tokens)
+        self._cached.inc(piece.cached_tokens)
+
+    def later_token(self, seconds: float) -> None:
+        self._histograms["inter_token_latency_seconds"].observe(seconds)
+
+    def generated(self, tokens: int) -> None:
+        self._counters["generation_tokens"].inc(tokens)
+
+    def longest_answer(self, tokens: int) -> None:
+        self._histograms["request_max_num_generation_tokens"].observe(tokens)
+
+    def last_token(self, piece: Completion, tokens: int, seconds: float) -> None:
         assert piece.timings
         timings = piece.timings
         reading = timings.cache + timings.prefill
@@ -138,29 +195,37 @@ class Metrics:
             "request_prompt_tokens": piece.prompt_tokens,
             "request_generation_tokens": tokens,
         }.items():
-            self.histogram(model, name).observe(value)
-        self.ended(model, "length" if piece.finish_reason == "length" else "stop")
+            self._histograms[name].observe(value)
+        self.ended("length" if piece.finish_reason == "length" else "stop")
 
-    def ended(self, model: str, reason: str, count: int = 1) -> None:
-        self._ends.labels(model, reason).inc(count)
+    def ended(self, reason: str) -> None:
+        self._ends[reason].inc()
 
 
 class _Engines(Collector):
-    """Read at each scrape. `engine` tells replicas apart, and a model's versions."""
+    """Read at each scrape. `engine` tells replicas apart."""
 
     def __init__(self, models: Registry) -> None:
         self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        tallies = []
-        for served in self._models:
-            is_alone = len(self._models.versions(served.name)) == 1
-            for number, tally in served.runner.dispatcher.tallies().items():
-                engine = str(number) if is_alone else f"{served.version}/{number}"
-                tallies.append(([served.name, engine], tally))
+        names = ["model_name", "model_version", "engine"]
+        tallies = [
+            ([served.name, served.version, str(replica)], tally)
+            for served in self._models
+            for replica, tally in served.runner.dispatcher.tallies().items()
+        ]
         for name, (text, read) in _OF_AN_ENGINE.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(name, text, labels=["model_name", "engine"])
+            family = kind(name, text, labels=names)
             for labels, tally in tallies:
                 family.add_metric(labels, read(tally))
             yield family
+        waiting = GaugeMetricFamily(
+            "vllm:num_requests_waiting_by_reason",
+            "Here a request only ever waits for room.",
+            labels=[*names, "reason"],
+        )
+        for labels, tally in tallies:
+            waiting.add_metric([*labels, "capacity"], tally.waiting)
+        yield waiting

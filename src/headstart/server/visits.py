@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -16,7 +17,7 @@ from headstart.engine.dispatch import Delivery, Restart
 from headstart.engine.request import Request
 from headstart.engine.runner import Put, watcher
 from headstart.server import paths
-from headstart.server.metrics import Metrics
+from headstart.server.metrics import Metrics, RequestMetrics
 
 logger = logging.getLogger("headstart.requests")
 
@@ -40,6 +41,11 @@ class Visit:
         return time.perf_counter() - self._start
 
     @property
+    def path(self) -> str:
+        """As any log shows it: bounded, escaped, and without the query, which may hold a secret."""
+        return quote(self._scope["raw_path"][:200], safe="/%:@!$&'()*+,;=")
+
+    @property
     def has_replied(self) -> bool:
         return self.status != _LEFT
 
@@ -48,50 +54,51 @@ class Visit:
         if all(request.read_ahead for request in requests):  # its wait is no one's first token
             yield put
             return
-        metrics, model = self._metrics, self.model
-        between = metrics.histogram(model, "inter_token_latency_seconds")
-        generated = metrics.counter(model, "generation_tokens")
         counts, latest = [0] * len(requests), dict[int, float]()
         running = set(range(len(requests)))
+
+        model = self.model
+
+        def metrics_of(index: int) -> RequestMetrics:
+            return self._metrics.of_requests(model, requests[index].replica)
 
         def note(delivery: Delivery) -> None:
             put(delivery)
             (index, piece), now = delivery, self.seconds
             if index not in running:
                 return
+            metrics = metrics_of(index)
             if isinstance(piece, Exception):
                 running.remove(index)
                 self._outcome = "error"
-                metrics.ended(model, "error")
+                metrics.ended("error")
             elif isinstance(piece, Restart):
                 counts[index] = 0
             elif isinstance(piece, Completion):
                 if index in latest:
-                    between.observe(now - latest[index])
+                    metrics.later_token(now - latest[index])
                 else:
+                    metrics.first_token(piece, now)
                     self._begin(requests[index], piece, now)
                 latest[index] = now
                 counts[index] += len(piece.token_ids)
-                generated.inc(len(piece.token_ids))
+                metrics.generated(len(piece.token_ids))
                 if piece.finish_reason:
                     running.remove(index)
                     self.timings, self._outcome = (
                         piece.timings,
                         self._outcome or piece.finish_reason,
                     )
-                    metrics.last_token(model, piece, counts[index], now)
+                    metrics.last_token(piece, counts[index], now)
 
         try:
             yield note
         finally:
             self._tokens["completion_tokens"] += sum(counts)
-            metrics.histogram(model, "request_max_num_generation_tokens").observe(
-                max(counts, default=0)
-            )
-            if running:
+            metrics_of(0).longest_answer(max(counts))
+            while running:
                 self._outcome = "error" if self._outcome == "error" else "abort"
-                metrics.ended(model, "abort", len(running))
-                running.clear()
+                metrics_of(running.pop()).ended("abort")
 
     def log(self) -> None:
         scope = self._scope
@@ -99,7 +106,7 @@ class Visit:
             "id": self.id,
             "client": (scope.get("client") or ("",))[0],
             "method": scope["method"],
-            "path": scope["raw_path"][:200].decode("latin-1"),
+            "path": self.path,
             "status": self.status,
             "total_ms": round(1e3 * self.seconds, 1),
         }
@@ -115,7 +122,6 @@ class Visit:
         logger.info(" ".join(f"{name}=%({name})s" for name in fields), fields)
 
     def _begin(self, request: Request, piece: Completion, now: float) -> None:
-        self._metrics.first_token(self.model, piece, now)
         self._first_token = self._first_token or now
         if request.family not in self._families:  # which shares one prompt
             self._families.add(request.family)
@@ -141,11 +147,13 @@ def observed(app: ASGIApp, metrics: Metrics, record: Recorder | None) -> ASGIApp
             await app(scope, receive, send_with_id)
         finally:
             path = scope["path"]
-            if visit.status >= 400 or not (
-                paths.is_probe(path) or paths.is_playground(path) or path == "/metrics"
-            ):
+            is_routine = paths.is_probe(path) or paths.is_playground(path) or path == "/metrics"
+            if visit.status >= 400 or not is_routine:
                 visit.log()
-                metrics.responses.labels(visit.status).inc()
+                metrics.http.responses.labels(visit.status).inc()
+            if not is_routine:  # a probe's 503 is no failed request
+                handler = scope["route"].path if "route" in scope else "none"
+                metrics.http.record(scope["method"], handler, visit.status, visit.seconds)
             if record:
                 record(scope, visit)
 

@@ -51,9 +51,7 @@ class Metrics:
     def record(self, scope: Scope, visit: Visit) -> None:
         status, seconds = visit.status, visit.seconds
         client = ":".join(map(str, scope.get("client") or ()))
-        query = b"?" + scope["query_string"] if scope["query_string"] else b""
-        target = (scope["raw_path"] + query).decode("latin-1")
-        line = f"{scope['method']} {target} HTTP/{scope['http_version']}"
+        line = f"{scope['method']} {visit.path} HTTP/{scope['http_version']}"
         self._access.info('/%s "%s" %d %d', client, line, status, seconds * 1e3)
         name = f"Requests{2 if status < 400 else status // 100}XX"
         self._counters[name].labels("Host", self._host).inc()
