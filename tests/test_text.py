@@ -16,7 +16,6 @@ from headstart.checkpoint.files import Files
 from headstart.engine.prompts import Prompts
 from headstart.text.conversation import Conversation
 from headstart.text.stream import TextStream
-from headstart.text.template import ChatTemplate
 from headstart.text.tokenizer import Tokenizer
 
 letters = st.text("ab é世🙂", max_size=12)
@@ -27,7 +26,8 @@ MESSAGES = [
 
 
 def render(folder, messages, **options):
-    return ChatTemplate(Files.find(folder), {}).render(Conversation(messages=messages, **options))
+    template = Prompts(Files.find(folder), VOCAB, 1024).template
+    return template.render(Conversation(messages=messages, **options))
 
 
 def streamed(pieces, stops=()):
@@ -120,7 +120,8 @@ def test_null_fields_of_a_message_are_absent_to_the_template(editable):
         TEMPLATE,
         "{{ messages | tojson }} {{ messages | tojson(indent=2) }} {{ strftime_now('%Y') }}",
         "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}"
-        "{% break %}{% endfor %}{% if tools is not none %}tools{% endif %}",
+        "{% if m.role == 'user' %}{% break %}{% endif %}.{% endfor %}"
+        "{% if tools is not none %}tools{% endif %}",
     ],
 )
 def test_chat_prompts_equal_those_of_transformers(editable, template):
@@ -168,12 +169,16 @@ def test_an_echo_is_the_text_that_was_sent(tiny, tmp_path, text):
 
 
 def test_where_the_template_comes_from(editable):
-    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "named"}]
+    sources = {"tool_use": "no", "default": "named {{ messages[0].content }}"}
+    named = [{"name": name, "template": source} for name, source in sources.items()]
+    messages = [{"role": "user", "content": "a"}]
+    (editable / "chat_template.jinja").write_text("file {{ messages[0].content }}")
     edit_json(editable / "tokenizer_config.json", chat_template=named)
-    (editable / "chat_template.jinja").write_text("file")
-    assert render(editable, MESSAGES) == "file"
+    assert render(editable, messages) == "file a"
     (editable / "chat_template.jinja").unlink()
-    assert render(editable, MESSAGES) == "named"
+    assert render(editable, messages) == "named a"
+    edit_json(editable / "tokenizer_config.json", chat_template=sources)
+    assert render(editable, messages) == "named a"
     edit_json(editable / "tokenizer_config.json", chat_template=...)
     with pytest.raises(RequestError, match="no chat template"):
         render(editable, MESSAGES)

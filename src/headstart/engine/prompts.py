@@ -32,9 +32,9 @@ class Prompts:
         self, files: Files, vocab_size: int, context: int, *, llama_dialog: bool = False
     ) -> None:
         self.vocab_size, self.context = vocab_size, context
-        self.tokenizer = Tokenizer(files)
+        self.tokenizer = Tokenizer(files, vocab_size)
         fallback = dialogs.for_tokenizer(self.tokenizer) if llama_dialog else None
-        self.template = ChatTemplate(files, self.tokenizer.named_tokens, fallback)
+        self.template = ChatTemplate(files, self.tokenizer, fallback)
 
     def encode(
         self,
@@ -50,20 +50,16 @@ class Prompts:
         if only its `last` so many tokens count (-1: as many as fit), most of the rest is left out.
         """
         if conversation := as_conversation(prompt):  # its template writes the start token itself
-            prompt, add_special_tokens = (
-                self.template.render(conversation),
-                bool(add_special_tokens),
+            text = self.template.render(conversation)
+            text = text.part(self._start(text, to_read, last), len(text))
+            return self.template.encode(
+                conversation, text, add_special_tokens=bool(add_special_tokens)
             )
         if not isinstance(prompt, str):
             return self.token_ids(
                 prompt, "prompt", "a string or a list of token ids or of messages"
             )
-        if last is not None:
-            prompt = self._ending(prompt, self.context if last < 0 else min(last, self.context))
-        elif to_read:
-            self.check_length(prompt)
-        if conversation and self.template.source is dialogs.LLAMA_2:
-            return self.tokenizer.encode_turns(prompt)
+        prompt = prompt[self._start(prompt, to_read, last) :]
         return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
 
     def check_length(self, text: str, param: str = "prompt") -> None:
@@ -89,6 +85,8 @@ class Prompts:
 
     def fit(self, prompt: Prompt | Conversation, params: SamplingParams) -> list[int]:
         """The tokens to read, cut only if the request asks for that."""
+        if isinstance(prompt, Conversation):
+            self.template.check_call_format(prompt)
         keep = params.truncate_prompt_tokens
         tokens = self.encode(
             prompt, add_special_tokens=params.add_special_tokens, to_read=True, last=keep
@@ -126,11 +124,17 @@ class Prompts:
             offsets.append(stream.offset)
         return Echo("".join(parts), spellings, offsets)
 
-    def _ending(self, text: str, tokens: int) -> str:
-        endings = (text[-size:] for size in self._sizes_within(text))
-        return next(
-            (x for x in endings if len(self.tokenizer.encode(x)) > tokens + _CUT_TOKENS), text
-        )
+    def _start(self, text: str, to_read: bool, last: int | None) -> int:
+        """Where the part of the text that has to be tokenized begins."""
+        if last is None:
+            if to_read:
+                self.check_length(text)
+            return 0
+        wanted = self.context if last < 0 else min(last, self.context)
+        for size in self._sizes_within(text):
+            if len(self.tokenizer.encode(text[-size:])) > wanted + _CUT_TOKENS:
+                return len(text) - size
+        return 0
 
     def _sizes_within(self, text: str) -> Iterator[int]:
         size = max(_LEAST_CHECKED, _USUAL_CHARACTERS * self.context)

@@ -4,6 +4,7 @@ Every loop, call, filter and growing operator checks the clock, and whatever can
 refused before it does.
 """
 
+import math
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +20,11 @@ from jinja2.visitor import NodeTransformer
 MOST_SECONDS, MOST_SIZE = 2.0, 2**24  # of the thread's own time; characters or items
 
 _WIDE_FIELD = re.compile(r"[%{][^%{}\s]*(\d{7}|\*|:[^{}]*\{)")
-_deadline = ContextVar[float]("deadline")
+_deadlines = ContextVar("deadlines", default=(math.inf, math.inf))  # by each clock
+
+
+class LimitError(TemplateError):
+    """A template took too long, or made too much."""
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -60,7 +65,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 def render(template: Template, *variables: Mapping[str, Any], **more: Any) -> str:
-    _deadline.set(time.thread_time() + MOST_SECONDS)
+    _deadlines.set((time.monotonic() + MOST_SECONDS, time.thread_time() + MOST_SECONDS))
     return template.render(*variables, **more)
 
 
@@ -124,6 +129,8 @@ def _checked(value: Any) -> Any:
 
 def _check(size: float) -> None:
     if size > MOST_SIZE:
-        raise TemplateError(f"it would make more than {MOST_SIZE} characters or items")
-    if time.thread_time() > _deadline.get(float("inf")):
-        raise TemplateError(f"it ran for more than {MOST_SECONDS:g} seconds")
+        raise LimitError(f"it would make more than {MOST_SIZE} characters or items")
+    # The thread's clock takes a system call, and cannot have run out before the wall's.
+    by_wall, by_thread = _deadlines.get()
+    if time.monotonic() > by_wall and time.thread_time() > by_thread:
+        raise LimitError(f"it ran for more than {MOST_SECONDS:g} seconds")

@@ -1,184 +1,237 @@
-"""A checkpoint's chat template, rendered in a sandbox as transformers renders it."""
+"""Turns a conversation into a prompt with the checkpoint's chat template."""
 
-import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
 
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
+from jinja2 import TemplateError
 
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
 from headstart.errors import RequestError
+from headstart.text import dialogs
+from headstart.text.compiled_template import CompiledTemplate, Message
+from headstart.text.control_tokens import ControlTokens
 from headstart.text.conversation import Conversation
-from headstart.text.sandbox import Sandbox, render
+from headstart.text.escaping import ChatText, Escaper, unescape
+from headstart.text.messages import read_messages, text_of
+from headstart.text.tokenizer import Tokenizer
 from headstart.text.tools import HERMES, LLAMA_3, OPENING_TAG, CallFormat, as_plain_messages
 
 # Put at the end of a message that is to be continued, to find that place in the rendered text.
 _CUT_HERE = "\x00headstart\x00"
+# Put around a message's text, with its index, to learn whether the template writes it.
+_LABEL = "headstart{}x"
+_LABELS = re.compile(_LABEL.format(r"(\d+)"), re.IGNORECASE)
+# Text that templates leave as it is: without what JSON escapes, and without tags.
+_PHRASE = re.compile(r'\w[^"\\<>\x00-\x1f]*')
+_SAMPLE = 48  # characters from the end of a message
 
 
-class _Compiled(NamedTuple):
-    template: Template
-    knows_tools: bool
+class _Prepared(NamedTuple):
+    template: CompiledTemplate
+    control: ControlTokens
+    escaper: Escaper
 
 
 class ChatTemplate:
-    def __init__(
-        self, found: Files, named_tokens: Mapping[str, str], fallback: str | None = None
-    ) -> None:
+    def __init__(self, found: Files, tokenizer: Tokenizer, fallback: str | None = None) -> None:
         sources = _read_sources(found)
         self.source = sources.get("default", fallback)
         self._tool_source = sources.get("tool_use", self.source)
-        self._named_tokens = named_tokens
+        self._tokenizer = tokenizer
+        self._prepare = cache(self._prepare_anew)  # at the first chat, to keep the start quick
 
     @property
     def call_format(self) -> CallFormat:
         source = self._tool_source or ""
         return LLAMA_3 if "ipython" in source and OPENING_TAG not in source else HERMES
 
-    def render(self, conversation: Conversation) -> str:
+    def check_call_format(self, conversation: Conversation) -> None:
+        """A call that we cannot parse would come back as prose, or without its markers."""
+        with _as_request_error():
+            if not conversation.functions or self._for(conversation).template.has_json_calls:
+                return
+        raise RequestError(
+            "This model's chat template writes tool calls in a format that Headstart cannot parse. "
+            f"Leave out tools, or use a model that writes calls as JSON in {OPENING_TAG} tags.",
+            "tools",
+        )
+
+    def render(self, conversation: Conversation) -> ChatText:
         """The conversation, up to where the model is to go on."""
-        given = conversation.messages
-        if isinstance(given, str) or not isinstance(given, Sequence) or not given:
-            raise RequestError("messages must be a list of at least one message.", "messages")
-        messages = [self._plain(f"messages[{i}]", message) for i, message in enumerate(given)]
-        if not conversation.continue_final_message:
-            return self._render(conversation, messages)
-
-        messages[-1]["content"] += _CUT_HERE + " "
-        text, found, rest = self._render(conversation, messages).rpartition(_CUT_HERE)
-        if not found:
+        messages = read_messages(
+            conversation.messages, has_developer_role="developer" in (self.source or "")
+        )
+        if conversation.continue_final_message:
+            messages[-1] = _surrounded(messages[-1], "", _CUT_HERE + " ")
+        with _as_request_error():
+            text = self._render(conversation, messages)
+            lost = self._first_lost(conversation, messages, text)
+        if conversation.continue_final_message:
+            text = _up_to_the_cut(text)
+        if lost is not None:
             raise RequestError(
-                "The model's chat template leaves out the final message, so it cannot be "
-                "continued. Send a plain prompt instead.",
-                "continue_final_message",
+                f"The model's chat template leaves out the text of messages[{lost}], whose role is "
+                f"{messages[lost]['role']}. Put that text in a message that it reads, such as the "
+                "last one from the user.",
+                "messages",
             )
-        return text if rest.startswith(" ") else text.rstrip()  # as the template trims it
+        return text
 
-    def _render(self, conversation: Conversation, messages: list[dict[str, Any]]) -> str:
-        shown = conversation.tools if conversation.functions else ()
-        tools = [tool.model_dump(exclude_none=True) for tool in shown]
-        source = self._tool_source if tools else self.source
+    def encode(
+        self, conversation: Conversation, text: ChatText, *, add_special_tokens: bool
+    ) -> list[int]:
+        """`text` is what `render` made of the conversation, or a part of that."""
+        control = self._for(conversation).control
+        if self.source is dialogs.LLAMA_2:
+            return self._tokenizer.encode_turns(text, control)
+        return self._tokenizer.encode_chat(text, control, add_special_tokens=add_special_tokens)
+
+    def _for(self, conversation: Conversation) -> _Prepared:
+        source = self._tool_source if conversation.functions else self.source
         if source is None:
             raise RequestError(
                 "This model has no chat template. Send a plain prompt, or add "
                 f"{files.CHAT_TEMPLATE} to its folder.",
                 "messages",
             )
+        return self._prepare(source)
+
+    def _prepare_anew(self, source: str) -> _Prepared:
+        template = CompiledTemplate(source, self._tokenizer.named_tokens)
+        control = self._tokenizer.control_tokens(template.plain_dialog, template.separators)
+        escaper = Escaper(control.texts.values(), template.literals, template.separators)
+        return _Prepared(template, control, escaper)
+
+    def _render(self, conversation: Conversation, messages: list[Message]) -> ChatText:
+        template, _, escaper = self._for(conversation)
+        shown = conversation.tools if conversation.functions else ()
+        tools = escaper.escape([tool.model_dump(exclude_none=True) for tool in shown])
+        messages = _with_tools_as_text(template, [_escaped(m, escaper) for m in messages], tools)
+        for message in messages:
+            message["content"] = template.content(message["role"], message["content"])
+        variables = conversation.chat_template_kwargs
+        own = {
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": conversation.opens_reply,
+        }
+        for name in own.keys() & variables.keys():
+            if variables[name] != own[name]:
+                raise RequestError(
+                    f"chat_template_kwargs cannot set {name}. Give {name} as a field of its own.",
+                    "chat_template_kwargs",
+                )
+        escaped = {name: escaper.escape(value) for name, value in variables.items()}
+        return unescape(template.render(escaped, **own))
+
+    def _first_lost(
+        self, conversation: Conversation, messages: list[Message], text: str
+    ) -> int | None:
+        """The index of a message whose text the template leaves out, if there is one."""
+        # Many templates write only the calls of a turn that has both calls and text.
+        due = {i: m for i, m in enumerate(messages) if "tool_calls" not in m and text_of(m).strip()}
+        template = self._for(conversation).template
+        roles = {message["role"] for message in due.values()}
+        if not template.knows_tools and any("tool_calls" in message for message in messages):
+            roles.discard("tool")  # results have become the user's text
+        if all(map(template.shows, roles)) and _has_endings(text, due.values()):
+            return None
+        # A template may change a text, or move it. Labels tell that from leaving it out.
+        labelled = [
+            _surrounded(message, _LABEL.format(i), _LABEL.format(i)) if i in due else message
+            for i, message in enumerate(messages)
+        ]
         try:
-            template, knows_tools = _compile(source)
-            if not knows_tools and (tools or any("tool_calls" in each for each in messages)):
-                messages = as_plain_messages(messages, tools)
-            return render(
-                template,
-                {"documents": None, **self._named_tokens, **conversation.chat_template_kwargs},
-                messages=messages,
-                tools=tools or None,
-                add_generation_prompt=conversation.opens_reply,
-            )
-        except Exception as error:  # a template can raise whatever its expressions do
-            raise RequestError(
-                f"The model's chat template failed on these messages: {error}", "messages"
-            ) from None
-
-    def _plain(self, where: str, message: object) -> dict[str, Any]:
-        """A message as templates expect it: with a role that they know, and a string of content."""
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise RequestError(f"{where} must be an object with a role and content.", "messages")
-        role, content = message["role"], message.get("content")
-        if role == "developer" and "developer" not in (self.source or ""):
-            role = "system"
-        if isinstance(content, list) and all(map(_is_text_part, content)):
-            content = "\n".join(part["text"] for part in content)
-        elif content is None and role == "assistant":
-            content = ""
-        if not isinstance(content, str):
-            raise RequestError(
-                f"{where}.content must be a string or a list of text parts.", "messages"
-            )
-        # Templates ask whether a field is there, and clients send the ones that are not as null.
-        given = {name: value for name, value in message.items() if value not in (None, [])}
-        if "tool_calls" in given:
-            given["tool_calls"] = _parsed_calls(where, given["tool_calls"])
-        return given | {"role": role, "content": content}
+            seen = set(_LABELS.findall(self._render(conversation, labelled)))
+        except TemplateError:  # it objects to the changed text, so it reads it
+            return None
+        return next((i for i in due if str(i) not in seen), None)
 
 
-@lru_cache(maxsize=8)
-def _compile(source: str) -> _Compiled:
-    environment = Sandbox(
-        optimized=False,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        extensions=[loopcontrols, _GenerationTag],
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    tree = environment.parse(source)
-    knows_tools = any(variable.name == "tools" for variable in tree.find_all(nodes.Name))
-    return _Compiled(environment.load(tree), knows_tools)
+@contextmanager
+def _as_request_error() -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except Exception as error:  # a template can raise whatever its expressions do
+        raise RequestError(
+            f"The model's chat template failed on these messages: {unescape(str(error))}",
+            "messages",
+        ) from None
 
 
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training, and here changes nothing."""
+def _escaped(message: Message, escaper: Escaper) -> Message:
+    escaped: Message = escaper.escape(message)
+    if message["role"].isidentifier():  # templates make tokens of roles: '<|' + role + '|>'
+        escaped["role"] = message["role"]
+    return escaped
 
-    tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+def _with_tools_as_text(
+    template: CompiledTemplate, messages: list[Message], tools: list[Any]
+) -> list[Message]:
+    """Whatever of tools, calls and results the template would not write itself."""
+    has_calls = any("tool_calls" in message for message in messages)
+    if not template.knows_tools and (tools or has_calls):
+        return as_plain_messages([m | {"content": text_of(m)} for m in messages], tools)
+    if has_calls and template.ignores_calls:
+        return [
+            as_plain_messages([m | {"content": text_of(m)}], [])[0] if "tool_calls" in m else m
+            for m in messages
+        ]
+    return messages
+
+
+def _surrounded(message: Message, before: str, after: str) -> Message:
+    content = message["content"]
+    if isinstance(content, str):
+        return message | {"content": before + content + after}
+    texts = list(content or [""])
+    texts[0] = before + texts[0]
+    texts[-1] += after
+    return message | {"content": texts}
+
+
+def _has_endings(text: str, messages: Iterable[Message]) -> bool:
+    """Whether the last phrase of each message is in the text, in order."""
+    position = 0
+    for message in messages:
+        ending = text_of(message).rstrip()[-_SAMPLE:]
+        found = text.find((_PHRASE.findall(ending) or [ending])[-1].strip(), position)
+        if found < 0:
+            return False
+        if message["role"] != "system":  # which some templates move to the last turn
+            position = found
+    return True
+
+
+def _up_to_the_cut(text: ChatText) -> ChatText:
+    before, found, rest = text.rpartition(_CUT_HERE)
+    if not found:
+        raise RequestError(
+            "The model's chat template leaves out the final message, so it cannot be "
+            "continued. Send a plain prompt instead.",
+            "continue_final_message",
+        )
+    return text.part(0, len(before if rest.startswith(" ") else before.rstrip()))  # as it trims
 
 
 def _read_sources(found: Files) -> dict[str, str]:
     """Templates by name. `default` is the usual one."""
-    if files.CHAT_TEMPLATE in found:
-        paths = {"default": files.CHAT_TEMPLATE, "tool_use": files.TOOL_TEMPLATE}
-        return {name: found.text(path) for name, path in paths.items() if path in found}
-    stored = found.json(files.TOKENIZER_CONFIG).get("chat_template")
-    entries = stored if isinstance(stored, list) else [{"name": "default", "template": stored}]
-    return {
-        str(entry.get("name")): entry["template"]
-        for entry in entries
-        if isinstance(entry, dict) and isinstance(entry.get("template"), str)
-    }
-
-
-def _parsed_calls(where: str, calls: Any) -> list[dict[str, Any]]:
-    """Clients send a call's arguments as a JSON string, and templates expect an object."""
-    try:
-        functions = [(call, call["function"]["name"], call["function"]) for call in calls]
-    except (TypeError, LookupError):
-        raise RequestError(
-            f"{where}.tool_calls must be a list of objects, each with a function that has a name.",
-            "messages",
-        ) from None
-    parsed = []
-    for call, name, function in functions:
-        arguments = function.get("arguments") or {}
-        if isinstance(arguments, str):
-            with suppress(ValueError, RecursionError):  # a model may have written them wrongly
-                arguments = json.loads(arguments)
-        parsed.append({**call, "function": {"name": name, "arguments": arguments}})
-    return parsed
-
-
-def _is_text_part(part: object) -> bool:
-    return (
-        isinstance(part, Mapping)
-        and part.get("type") == "text"
-        and isinstance(part.get("text"), str)
-    )
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and Unicode, which the model never saw in training."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
+    paths = {"default": files.CHAT_TEMPLATE, "tool_use": files.TOOL_TEMPLATE}
+    in_files = {name: found.text(path) for name, path in paths.items() if path in found}
+    if "default" in in_files:
+        return in_files
+    match found.json(files.TOKENIZER_CONFIG).get("chat_template"):
+        case list(entries):
+            stored = {str(e.get("name")): e.get("template") for e in entries if isinstance(e, dict)}
+        case dict(by_name):
+            stored = by_name
+        case source:
+            stored = {"default": source}
+    return {name: each for name, each in stored.items() if isinstance(each, str)} | in_files

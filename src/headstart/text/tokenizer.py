@@ -1,19 +1,26 @@
 """A checkpoint's tokenizer, with its special and end tokens."""
 
-import json
 import re
 import threading
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
 from headstart.errors import ModelError, RequestError
+from headstart.text.control_tokens import ControlTokens
+from headstart.text.escaping import ChatText
 from headstart.text.tools import CLOSING_TAG, OPENING_TAG
-from headstart.text.vocabularies import BYTE_OF_LETTER, read_vocabulary
+from headstart.text.vocabularies import (
+    BYTE_OF_LETTER,
+    is_byte_level,
+    read_vocabulary,
+    with_added_tokens,
+)
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TAG = re.compile(r"<.+>|\[.+\]")
 _LONGEST_MATCH = 32  # bytes; a longer token is spelt by several instead
 
 # Tokenizing takes a core, and about a hundred times the text in memory.
@@ -21,13 +28,16 @@ _HUGE_TEXT, _one_at_a_time = 2**20, threading.Lock()
 
 
 class Tokenizer:
-    def __init__(self, found: Files) -> None:
-        # named_tokens has bos_token, eos_token and so on.
-        self._inner, self.named_tokens, end_tokens = read_vocabulary(found)
-        self._decoder = self._inner.decoder
-        stages = json.dumps(json.loads(self._decoder.__getstate__())) if self._decoder else ""
-        self._byte_level = '"ByteLevel"' in stages
-        self._added = self._inner.get_added_tokens_decoder()
+    def __init__(self, found: Files, vocab_size: int | None = None) -> None:
+        """An added token whose id is beyond the model's `vocab_size` is read as ordinary text."""
+        inner, self.named_tokens, end_tokens, self._declared_control = read_vocabulary(found)
+        added = inner.get_added_tokens_decoder()
+        self._size = inner.get_vocab_size() if vocab_size is None else vocab_size
+        if vocab_size is not None and max(added, default=0) >= vocab_size:
+            added = {i: added[i] for i in sorted(added) if i < vocab_size}
+            inner = with_added_tokens(inner, added.values())
+        self._inner, self._added = inner, added
+        self._decoder, self._byte_level = inner.decoder, is_byte_level(inner)
         # Some vocabularies mark these tags as special, but calls are found in the text by them.
         self._special = {
             token
@@ -43,15 +53,42 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         _check_unicode(text)
         # Unlike encode, the batch form releases the GIL and skips the offsets.
-        with _one_at_a_time if len(text) > _HUGE_TEXT else nullcontext():
+        with _in_turn(text):
             batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
 
-    def encode_turns(self, text: str) -> list[int]:
+    def control_tokens(self, plain_dialog: str, separators: Collection[str]) -> ControlTokens:
+        """The tokens that give a chat its structure. `plain_dialog` is one without tools.
+
+        Fine-tuning tools often add the tags around turns without marking them as special. But a
+        tag that the template splits messages at, such as </think>, belongs in their text.
+        """
+        tags = {a.content for a in self._added.values() if _TAG.fullmatch(a.content)}
+        tags = {tag for tag in tags if tag in plain_dialog and tag not in separators}
+        tags.update(self._declared_control)
+        tokens = {
+            i: token
+            for i, token in self._added.items()
+            if token.special or i in self.end_tokens or token.content in tags
+        }
+        return ControlTokens(self._inner, tokens, self._in_pieces)
+
+    def encode_chat(
+        self, text: ChatText, control: ControlTokens, *, add_special_tokens: bool = False
+    ) -> list[int]:
+        """Control tokens count only where the template wrote them."""
+        if not text.escaped:
+            tokens = self.encode(text, add_special_tokens=add_special_tokens)
+            if not control.may_be_disguised(text, tokens):
+                return tokens
+        _check_unicode(text)
+        with _in_turn(text):
+            return control.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_turns(self, text: ChatText, control: ControlTokens) -> list[int]:
         """What lies between start and end tokens is encoded as a text of its own."""
-        marks = "|".join(re.escape(self.named_tokens[name]) for name in ("bos_token", "eos_token"))
-        parts = filter(None, re.split(f"({marks})", text))
-        return [token for part in parts for token in self.encode(part, add_special_tokens=False)]
+        parts = text.split_around([self.named_tokens[name] for name in ("bos_token", "eos_token")])
+        return [token for part in parts for token in self.encode_chat(part, control)]
 
     def encode_exactly(self, text: str) -> list[int]:
         """Tokens that spell `text` in mid-sequence: no space added, and none of them special."""
@@ -61,7 +98,7 @@ class Tokenizer:
         if lead:
             del tokens[: len(self.encode(lead, add_special_tokens=False))]
         data = text.encode()
-        if b"".join(map(self.spell, tokens)) == data and self._special.isdisjoint(tokens):
+        if b"".join(map(self.spell, tokens)) == data and all(map(self._is_text, tokens)):
             return tokens
         return self._longest_tokens_first(data)
 
@@ -80,21 +117,35 @@ class Tokenizer:
         piece: str | None = self._inner.id_to_token(token)
         if piece is None:  # an embedding table may be padded beyond the vocabulary
             return b""
-        if token in self._added or self._decoder is None:
+        if self._decoder is None:
             return piece.encode()
         if self._byte_level:
-            if all(letter in BYTE_OF_LETTER for letter in piece):
-                return bytes(BYTE_OF_LETTER[letter] for letter in piece)
-            return piece.encode()
+            if not all(letter in BYTE_OF_LETTER for letter in piece):
+                return piece.encode()
+            data = bytes(BYTE_OF_LETTER[letter] for letter in piece)
+            # The library reads the é of an added "café" as a lone byte too, which garbles it.
+            is_new = token in self._added and self._inner.model.id_to_token(token) is None
+            return piece.encode() if is_new and "\ufffd" in data.decode(errors="replace") else data
         if fallback := _BYTE_FALLBACK.fullmatch(piece):
             return bytes.fromhex(fallback[1])
         # Decoded behind a letter, since decoders drop the space that opens a text.
         return str(self._decoder.decode(["a", piece]))[1:].encode()
 
-    def _longest_tokens_first(self, data: bytes) -> list[int]:
+    def _is_text(self, token: int) -> bool:
+        return token < self._size and token not in self._special
+
+    def _in_pieces(self, token: int) -> list[int]:
+        """Shorter tokens that spell the same, or else the token itself."""
+        data = self.spell(token)
+        try:
+            return self._longest_tokens_first(data, min(len(data) - 1, _LONGEST_MATCH))
+        except RequestError:
+            return [token]
+
+    def _longest_tokens_first(self, data: bytes, longest: int = _LONGEST_MATCH) -> list[int]:
         tokens = []
         while data:
-            beginnings = (data[:end] for end in range(min(len(data), _LONGEST_MATCH), 0, -1))
+            beginnings = (data[:end] for end in range(min(len(data), longest), 0, -1))
             found = next(filter(self._token_by_spelling.__contains__, beginnings), None)
             if found is None:
                 raise RequestError(f"This model has no token for the byte {data[0]:#04x}.")
@@ -104,8 +155,11 @@ class Tokenizer:
 
     @cached_property
     def _token_by_spelling(self) -> dict[bytes, int]:
-        tokens = range(self._inner.get_vocab_size())
-        return {self.spell(token): token for token in tokens if token not in self._special}
+        return {self.spell(token): token for token in filter(self._is_text, range(self._size))}
+
+
+def _in_turn(text: str) -> AbstractContextManager[object]:
+    return _one_at_a_time if len(text) > _HUGE_TEXT else nullcontext()
 
 
 def _check_unicode(text: str) -> None:

@@ -2,7 +2,8 @@
 
 import base64
 import re
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 from tokenizers import (
     AddedToken,
@@ -18,7 +19,8 @@ from tokenizers import (
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
 from headstart.errors import ModelError
-from headstart.text.sentencepiece import merges_by_rank, read_sentencepiece
+from headstart.text.sentencepiece import merges_by_rank, read_sentencepiece, word_decoder
+from headstart.text.tokenizer_config import TokenizerConfig
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -46,13 +48,22 @@ _LLAMA_3_TOKENS = {
     9: "<|eot_id|>",
     10: "<|python_tag|>",
 }
-
-Json = dict[str, Any]
+_GPT_2_END = "<|endoftext|>"
+_LLAMA_CLASSES = "LlamaTokenizer", "CodeLlamaTokenizer"
 
 
 class Vocabulary(NamedTuple):
     tokenizer: Tokenizer
-    named_tokens: dict[str, str]
+    named_tokens: dict[str, str]  # bos_token, eos_token and so on
+    end_tokens: list[str]
+    chat_control_tokens: list[str]
+
+
+class _Stored(NamedTuple):
+    """A vocabulary as its own file has it, before tokenizer_config.json is applied."""
+
+    tokenizer: Tokenizer
+    default_tokens: dict[str, str]
     end_tokens: list[str]
 
 
@@ -62,72 +73,96 @@ def read_vocabulary(found: Files) -> Vocabulary:
             f"{found.place} has no tokenizer. Add its {files.TOKENIZER}, its "
             f"{files.TOKENIZER_MODEL}, or its {files.VOCABULARY} and {files.MERGES}."
         )
-    config, older = found.json(files.TOKENIZER_CONFIG), found.json(files.SPECIAL_TOKENS)
-    weaker, stronger = (older, config) if "added_tokens_decoder" in config else (config, older)
-    config = weaker | {key: value for key, value in stronger.items() if _content(value) != ""}
+    config, form = TokenizerConfig(found), found.vocabulary[0]
     try:
-        vocabulary = _build(found, config)
+        tokenizer, defaults, ends = _read_stored(found, config)
     except ModelError:
         raise
     except Exception as error:  # the library has no error class of its own
         places = " or ".join(map(found.where, found.vocabulary))
         raise ModelError(f"{places} is damaged ({error}). Download it again.") from None
-    tokenizer = vocabulary.tokenizer
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
-    if is_llama and not (tokenizer.decoder and b'"ByteLevel"' in tokenizer.decoder.__getstate__()):
-        _mark_words_as_transformers_does(tokenizer, config)
-    return vocabulary
+
+    own = tokenizer.get_added_tokens_decoder()
+    added = config.added_tokens(own if form == files.TOKENIZER else {})
+    if is_byte_level(tokenizer) and config.tokenizer_class in _LLAMA_CLASSES:
+        config.tokenizer_class = None  # Llama 3 and DeepSeek are often mislabelled
+    if config.tokenizer_class:
+        if form == files.TOKENIZER:  # such a class takes its added tokens from the config alone
+            tokenizer = with_added_tokens(tokenizer, [])
+        _handle_spaces_as_the_class_does(tokenizer, config)
+    elif form == files.TOKENIZER_MODEL and tokenizer.decoder.decode(["\u2581a"]) == "a":
+        # A normalized token would be found only at the start of a word.
+        added = {i: changed(token, normalized=False) for i, token in added.items()}
+    named = config.named_tokens(defaults)
+    unnamed = config.unnamed_special_tokens()
+    _add_tokens(tokenizer, added, named.values(), unnamed)
+    if config.tokenizer_class == "Qwen2Tokenizer":  # which drops their other flags
+        tokenizer.add_special_tokens([token.content for token in (*named.values(), *unnamed)])
+    tokenizer.encode_special_tokens = config.flag("split_special_tokens", False)
+
+    texts = {name: token.content for name, token in named.items()}
+    if config.tokenizer_class == "CodeLlamaTokenizer" and form == files.TOKENIZER:
+        _add_start_and_end(tokenizer, texts, start=True, end=False)
+    elif form != files.TOKENIZER:
+        start = config.flag("add_bos_token", form == files.TOKENIZER_MODEL)
+        _add_start_and_end(tokenizer, texts, start=start, end=config.flag("add_eos_token", False))
+    ends = [*ends, texts.get("eos_token", "")]
+    if files.CHAT_TEMPLATE not in found and not config.get("chat_template"):
+        texts = _start_and_end_by_id(found, tokenizer) | texts  # which Llama's dialogs need
+    return Vocabulary(tokenizer, texts, ends, config.chat_control_tokens())
 
 
-def _build(found: Files, config: Json) -> Vocabulary:
-    named, ends, name = _named_tokens(config), [], found.vocabulary[0]
-    added = _added_tokens(found, config)
+def is_byte_level(tokenizer: Tokenizer) -> bool:
+    return bool(tokenizer.decoder and b'"ByteLevel"' in tokenizer.decoder.__getstate__())
+
+
+def with_added_tokens(source: Tokenizer, tokens: Iterable[AddedToken]) -> Tokenizer:
+    """A tokenizer that has only these added tokens, and shares all else with `source`."""
+    tokenizer = Tokenizer(source.model)
+    for stage in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        setattr(tokenizer, stage, getattr(source, stage))
+    tokenizer.encode_special_tokens = source.encode_special_tokens
+    tokenizer.add_tokens(list(tokens))
+    return tokenizer
+
+
+def changed(token: AddedToken, **fields: object) -> AddedToken:
+    return AddedToken(**token.__getstate__() | fields)
+
+
+def _read_stored(found: Files, config: TokenizerConfig) -> _Stored:
+    name = found.vocabulary[0]
     if name == files.TOKENIZER:
-        tokenizer = Tokenizer.from_str(found.text(name))
-        tokenizer.add_tokens(
-            [t for _, t in sorted(added.items()) if tokenizer.token_to_id(t.content) is None]
-        )
-        ids = {
-            f"{kind}_token": found.json(files.CONFIG).get(f"{kind}_token_id")
-            for kind in ("bos", "eos")
-        }
-        texts = {k: tokenizer.id_to_token(i) for k, i in ids.items() if type(i) is int and i >= 0}
-        named = {key: text for key, text in texts.items() if text} | named
-        return Vocabulary(tokenizer, named, [_named_tokens(config).get("eos_token", "")])
-
+        return _Stored(Tokenizer.from_str(found.text(name)), {}, [])
     if name == files.VOCABULARY:
-        tokenizer = _from_merges(found, config, added)
-        usual = dict.fromkeys(("bos_token", "eos_token"), "<|endoftext|>")
-    elif _RANKS.match(found.data(name)):
-        tokenizer = _from_ranks(found.data(name))
-        usual = {"bos_token": _LLAMA_3_TOKENS[0], "eos_token": _LLAMA_3_TOKENS[1]}
-        ends = [_LLAMA_3_TOKENS[8], _LLAMA_3_TOKENS[9]]
-    else:
-        tokenizer, usual = read_sentencepiece(found.data(name))
-    named = {k: v for k, v in usual.items() if tokenizer.token_to_id(v) is not None} | named
-    special = [*named.values(), *map(_content, config.get("additional_special_tokens") or ())]
-    tokenizer.add_tokens([token for _, token in sorted(added.items())])
-    tokenizer.add_special_tokens(special)
-    _add_start_and_end(tokenizer, named, {"add_bos_token": name != files.VOCABULARY} | config)
-    return Vocabulary(tokenizer, named, [*ends, named.get("eos_token", "")])
+        tokenizer = _from_merges(found, is_qwen=config.tokenizer_class == "Qwen2Tokenizer")
+        names = ("bos_token", "eos_token") if tokenizer.token_to_id(_GPT_2_END) is not None else ()
+        return _Stored(tokenizer, dict.fromkeys(names, _GPT_2_END), [])
+
+    # A tokenizer.model has placeholders, which the config may give a use and a name.
+    renamed = {number: token.content for number, token in config.added_tokens({}).items()}
+    if _RANKS.match(data := found.data(name)):
+        tokenizer = _from_ranks(data, renamed)
+        defaults = {"bos_token": _LLAMA_3_TOKENS[0], "eos_token": _LLAMA_3_TOKENS[1]}
+        return _Stored(tokenizer, defaults, [_LLAMA_3_TOKENS[8], _LLAMA_3_TOKENS[9]])
+    if config.tokenizer_class:
+        return _Stored(*read_sentencepiece(data, {}, add_user_pieces=True), [])
+    return _Stored(*read_sentencepiece(data, renamed, legacy=config.flag("legacy", True)), [])
 
 
-def _from_merges(found: Files, config: Json, added: dict[int, AddedToken]) -> Tokenizer:
-    pieces = found.json(files.VOCABULARY) | {token.content: i for i, token in added.items()}
+def _from_merges(found: Files, *, is_qwen: bool) -> Tokenizer:
     lines = filter(None, re.sub(r"\A#version.*", "", found.text(files.MERGES)).split("\n"))
     merges = [(left, right) for left, right in (line.rstrip(" ").split(" ") for line in lines)]
-    kind = config.get("tokenizer_class") or found.json(files.CONFIG).get("model_type")
-    is_qwen = str(kind).lower().startswith("qwen")
-    padded = bool(config.get("add_prefix_space"))
-    tokenizer = _byte_level(models.BPE(pieces, merges), _WORDS % 1 if is_qwen else None, padded)
+    model = models.BPE(found.json(files.VOCABULARY), merges)
+    tokenizer = _byte_level(model, _WORDS % 1 if is_qwen else None)
     if is_qwen:
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
-def _from_ranks(data: bytes) -> Tokenizer:
+def _from_ranks(data: bytes, renamed: Mapping[int, str]) -> Tokenizer:
     """Llama 3's tokenizer.model: each line has a token's bytes in base64, and its rank."""
     letter_of = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
     ranks = {
@@ -139,52 +174,69 @@ def _from_ranks(data: bytes) -> Tokenizer:
     tokenizer = _byte_level(
         models.BPE(ranks, merges_by_rank(ranks), ignore_merges=True), _WORDS % 3
     )
-    tokenizer.add_special_tokens([_LLAMA_3_TOKENS.get(i, f"<|reserved_{i}|>") for i in range(256)])
+    names = (_LLAMA_3_TOKENS.get(i, f"<|reserved_{i}|>") for i in range(256))
+    tokenizer.add_special_tokens([renamed.get(i, name) for i, name in enumerate(names, len(ranks))])
     return tokenizer
 
 
-def _byte_level(model: models.Model, words: str | None, padded: bool = False) -> Tokenizer:
+def _byte_level(model: models.Model, words: str | None) -> Tokenizer:
     tokenizer = Tokenizer(model)
     stages = [pre_tokenizers.Split(Regex(words), "isolated")] if words else []
-    as_letters = pre_tokenizers.ByteLevel(add_prefix_space=padded, use_regex=not words)
+    as_letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not words)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*stages, as_letters])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
-def _added_tokens(found: Files, config: Json) -> dict[int, AddedToken]:
-    added = {i: AddedToken(content) for content, i in found.json(files.ADDED_TOKENS).items()}
-    for number, fields in (config.get("added_tokens_decoder") or {}).items():
-        added[int(number)] = AddedToken(**{k: v for k, v in fields.items() if k != "__type"})
-    return added
-
-
-def _add_start_and_end(tokenizer: Tokenizer, named: dict[str, str], config: Json) -> None:
-    wanted = [
-        name for name in ("bos_token", "eos_token") if name in named and config.get(f"add_{name}")
-    ]
-    before, after = ([name] * (name in wanted) for name in ("bos_token", "eos_token"))
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=[*before, "$A", *after],
-        special_tokens=[(name, tokenizer.token_to_id(named[name])) for name in wanted],
-    )
-
-
-def _mark_words_as_transformers_does(tokenizer: Tokenizer, config: Json) -> None:
-    """Llama 2's stored tokenizer adds a space after each special token, and transformers not."""
-    scheme = "always" if config.get("legacy") else "first"
+def _handle_spaces_as_the_class_does(tokenizer: Tokenizer, config: TokenizerConfig) -> None:
+    if config.tokenizer_class not in _LLAMA_CLASSES:
+        # transformers also replaces the stored rules for cutting words. Those are kept here, since
+        # the model was trained with them: SmolLM2's cut before a digit, and GPT-2's do not.
+        stages = tokenizer.pre_tokenizer
+        for stage in stages if isinstance(stages, pre_tokenizers.Sequence) else [stages]:
+            if isinstance(stage, pre_tokenizers.ByteLevel):
+                stage.add_prefix_space = config.flag("add_prefix_space", False)
+        return
+    # Llama 2's stored tokenizer adds a space after each special token. Only `legacy` keeps that.
+    is_llama = config.tokenizer_class == "LlamaTokenizer"
+    scheme = "always" if is_llama and config.flag("legacy", False) else "first"
     if config.get("add_prefix_space") is False:
         scheme = "never"
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    tokenizer.decoder = word_decoder(drop_first_space=scheme != "never" or not is_llama)
 
 
-def _named_tokens(config: Json) -> dict[str, str]:
-    contents = {name: _content(value) for name, value in config.items() if name.endswith("_token")}
+def _add_tokens(
+    tokenizer: Tokenizer,
+    added: Mapping[int, AddedToken],
+    named: Collection[AddedToken],
+    unnamed: Collection[AddedToken],
+) -> None:
+    """A token that the vocabulary has keeps its id and takes these flags. Others get new ids."""
+    names = {token.content for token in named}
+    tokens = [token for _, token in sorted(added.items())]
+    for token in tokens:
+        token.special |= token.content in names
+    tokenizer.add_tokens(tokens)
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_tokens([token for token in (*named, *unnamed) if token.content not in known])
+
+
+def _add_start_and_end(
+    tokenizer: Tokenizer, named: Mapping[str, str], *, start: bool, end: bool
+) -> None:
+    before = ["bos_token"] if start and "bos_token" in named else []
+    after = ["eos_token"] if end and "eos_token" in named else []
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        special_tokens=[(name, tokenizer.token_to_id(named[name])) for name in before + after],
+    )
+
+
+def _start_and_end_by_id(found: Files, tokenizer: Tokenizer) -> dict[str, str]:
+    ids = {name: found.json(files.CONFIG).get(f"{name}_id") for name in ("bos_token", "eos_token")}
+    valid = range(tokenizer.get_vocab_size())
     return {
-        name: content for name, content in contents.items() if content and isinstance(content, str)
+        name: tokenizer.id_to_token(i) for name, i in ids.items() if type(i) is int and i in valid
     }
-
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token

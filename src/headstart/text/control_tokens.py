@@ -1,0 +1,88 @@
+"""Tokenizes a chat in which a request's data spells control tokens, which have to stay text.
+
+The tokenizer cannot be told to skip some occurrences of a token, and cutting the text around them
+would change the spaces and merges at each cut. So a second tokenizer knows the control tokens only
+by secret aliases, and the template's occurrences are replaced by those.
+"""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+from tokenizers import AddedToken, Tokenizer
+
+from headstart.text.escaping import ChatText
+from headstart.text.vocabularies import changed, with_added_tokens
+
+
+class ControlTokens:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        tokens: Mapping[int, AddedToken],
+        in_pieces: Callable[[int], list[int]],
+    ) -> None:
+        self._tokenizer, self._tokens, self._in_pieces = tokenizer, tokens, in_pieces
+        # To a normalizer, the mark before a word is the same as a space, which it may add itself.
+        self.texts = {
+            i: (token.normalized and token.content.lstrip("\u2581 ")) or token.content
+            for i, token in tokens.items()
+        }
+        self._normalized = {i for i, t in tokens.items() if t.normalized and tokenizer.normalizer}
+        secret = secrets.randbelow(10**20)
+        self._aliases = {i: f"<{secret}-{i}>" for i in tokens}
+
+    def may_be_disguised(self, text: str, tokens: list[int]) -> bool:
+        """Whether the normalizer made a control token of other text, such as full-width letters."""
+        if not self._normalized:
+            return False
+        counts = Counter(filter(self._normalized.__contains__, tokens))
+        return any(count > text.count(self.texts[i]) for i, count in counts.items())
+
+    def encode(self, text: ChatText, *, add_special_tokens: bool) -> list[int]:
+        tokenizer, real_ids = self._aliased
+        encoding = tokenizer.encode_batch_fast(
+            [self._with_aliases(text)], add_special_tokens=add_special_tokens
+        )[0]
+        tokens: list[int] = []
+        for token, is_from_processor in zip(
+            encoding.ids, encoding.special_tokens_mask, strict=True
+        ):
+            if is_from_processor:
+                tokens.append(token)
+            elif token in real_ids:
+                tokens.append(real_ids[token])
+            else:  # a control token may be an ordinary piece of the vocabulary too
+                tokens += self._in_pieces(token) if self._is_also_a_piece(token) else [token]
+        return tokens
+
+    def _with_aliases(self, text: ChatText) -> str:
+        found = self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        parts, done = [], 0
+        for token, (start, end) in zip(found.ids, found.offsets, strict=True):
+            if token not in self.texts:
+                continue
+            start = text.find(self.texts[token], max(start, done), end)  # past any stripped space
+            end = start + len(self.texts[token])
+            if start >= 0 and not text.has_escape(start, end):
+                parts += [text[done:start], self._aliases[token]]
+                done = end
+        return "".join([*parts, text[done:]])
+
+    def _is_also_a_piece(self, token: int) -> bool:
+        return token in self._tokens and self.texts[token] != self._unknown
+
+    @cached_property
+    def _unknown(self) -> str | None:
+        """The token for characters that the vocabulary cannot spell."""
+        return getattr(self._tokenizer.model, "unk_token", "<unk>")
+
+    @cached_property
+    def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
+        """The second tokenizer, and the real ids of its added tokens."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        for i, alias in self._aliases.items():
+            added[i] = changed(added[i], content=added[i].content.replace(self.texts[i], alias))
+        tokenizer = with_added_tokens(self._tokenizer, added.values())
+        return tokenizer, {tokenizer.token_to_id(token.content): i for i, token in added.items()}

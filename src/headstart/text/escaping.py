@@ -1,0 +1,138 @@
+"""Keeps track of a request's data through a chat template, wherever it could spell a control token.
+
+One character of each such place is replaced by a code before the template runs, and put back
+afterwards with a note of its position. The code is all digits, so that it survives tojson, repr and
+changes of case. Data without such a place reaches the template unchanged.
+"""
+
+import re
+import secrets
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any, Self
+
+_SECRET = str(10**15 + secrets.randbelow(9 * 10**15))
+_CODE = re.compile(rf"{_SECRET}(\d{{7}})")
+_NEVER = "(?!)"
+
+
+class ChatText(str):
+    """A rendered chat. A token that covers one of the `escaped` positions is a request's data."""
+
+    __slots__ = ("escaped",)
+    escaped: Sequence[int]
+
+    def __new__(cls, text: str, escaped: Sequence[int] = ()) -> Self:
+        self = super().__new__(cls, text)
+        self.escaped = escaped
+        return self
+
+    def has_escape(self, start: int, end: int) -> bool:
+        return bisect_left(self.escaped, start) < bisect_left(self.escaped, end)
+
+    def part(self, start: int, end: int) -> "ChatText":
+        inside = self.escaped[bisect_left(self.escaped, start) : bisect_left(self.escaped, end)]
+        return ChatText(self[start:end], [position - start for position in inside])
+
+    def split_around(self, marks: Collection[str]) -> Iterator["ChatText"]:
+        """The marks that the template wrote, and the text between them."""
+        done = 0
+        for found in re.finditer("|".join(map(re.escape, marks)), self):
+            if not self.has_escape(*found.span()):
+                yield from (self.part(done, found.start()), self.part(*found.span()))
+                done = found.end()
+        yield self.part(done, len(self))
+
+
+def unescape(text: str) -> ChatText:
+    parts, positions, length = _CODE.split(text), [], 0
+    for index in range(1, len(parts), 2):
+        length += len(parts[index - 1])
+        positions.append(length)
+        parts[index], length = chr(int(parts[index])), length + 1
+    return ChatText("".join(parts), positions)
+
+
+class Escaper:
+    """Finds control tokens in data, and the parts of one that a template could put together.
+
+    `literals` are all the strings in the template. `separators` are those that it removes from a
+    text or splits a text at.
+    """
+
+    def __init__(
+        self, tokens: Collection[str], literals: Collection[str], separators: Collection[str]
+    ) -> None:
+        self._openers = {token[0] for token in tokens}
+        # Each pattern matches only a first character, so that overlapping tokens are all found.
+        whole = (f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _by_first(tokens))
+        self._whole = re.compile("|".join(whole) or _NEVER)
+
+        # A token's beginning can be completed by what follows the text, or follows a separator.
+        self._beginnings = {token[:cut] for token in tokens for cut in range(1, len(token))}
+        separator = "|".join(map(re.escape, separators)) or _NEVER
+        longest = max(map(len, tokens), default=0)
+        inner = f"{_one_of(set(''.join(tokens)))}{{0,{longest}}}?"
+        self._unfinished = re.compile(
+            rf"{_one_of(self._openers)}(?=({inner})\s*?(?:\Z|{separator}))"
+        )
+        self._separators = tuple(separators)
+
+        # A template's '<' + name + '>' can be completed by data.
+        endings = {literal[-size:] for literal in literals for size in range(1, longest)}
+        started = endings & self._beginnings
+        rests = {
+            token[len(text) :] for text in started for token in tokens if token.startswith(text)
+        }
+        rests.discard("")
+        self._rest = re.compile(_any_of(rests)) if rests else None
+        self._middles = {rest[:cut] for rest in rests for cut in range(1, len(rest))}
+        self._literals = literals
+
+    def escape(self, value: Any) -> Any:
+        """A copy with every string escaped, keys included."""
+        if isinstance(value, str):
+            return self._escape_text(value)
+        if isinstance(value, list | tuple):
+            return [self.escape(item) for item in value]
+        if isinstance(value, dict | Mapping):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return value
+
+    def _escape_text(self, text: str) -> str:
+        if self._rest and text not in self._literals:
+            word = text.strip()
+            if word in self._middles or self._rest.match(word):
+                text = text.replace(word[0], _code(word[0]), 1)
+        for opener in self._openers:
+            if opener in text:
+                text = self._whole.sub(lambda found: _code(found[0]), text)
+                return self._unfinished.sub(self._escape_if_unfinished, text)
+        return text
+
+    def _escape_if_unfinished(self, found: re.Match[str]) -> str:
+        is_separator = found.string.startswith(self._separators, found.start())
+        begins_token = found[0] + found[1] in self._beginnings
+        return _code(found[0]) if begins_token and not is_separator else found[0]
+
+
+def _code(character: str) -> str:
+    return f"{_SECRET}{ord(character):07}"
+
+
+def _by_first(words: Collection[str]) -> Iterator[tuple[str, list[str]]]:
+    for first, group in groupby(sorted(words), lambda word: word[0]):
+        yield first, [word[1:] for word in group]
+
+
+def _any_of(words: Collection[str]) -> str:
+    """A pattern shaped as a trie, since `re` would try a thousand reserved tokens one by one."""
+    if len(words) == 1 or "" in words:
+        return re.escape(min(words))
+    branches = (re.escape(first) + _any_of(rests) for first, rests in _by_first(words))
+    return f"(?:{'|'.join(branches)})"
+
+
+def _one_of(characters: Collection[str]) -> str:
+    return f"[{re.escape(''.join(sorted(characters)))}]" if characters else f"(?:{_NEVER})"
