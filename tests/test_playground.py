@@ -1,63 +1,139 @@
-"""The playground in headless Chromium, against the real server."""
+"""The playground in a headless browser, against the real server."""
 
 import json
 import os
+import re
 import shutil
+import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import requests
+from browsers import BROWSER, browser_tab, visiting
 from checkpoints import PROSE
-from playwright.sync_api import expect, sync_playwright
-from serving import need, running_server
+from playwright.sync_api import expect
+from serving import HEADSTART, launched, running_server, wait_until
 
 KEY = "a-secret"
 MARKUP = "<img src=x onerror=alert(1)><b>é世</b>"
-QUIET = "--disable-background-networking", "--disable-component-update", "--disable-sync"
+PHONE = {"width": 390, "height": 720}
+TESTS = Path(__file__).parent
+SLOWLY = "--plugin=user_code:slowly"
+
+# A plugin whose import stops part of the way through a task, until the file `go` appears.
+LOADING = """
+import os, time
+from headstart.progress import progress
+with progress("Preloading /private/salaries.txt", 7000) as advance:
+    advance(2800)
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+plugin = print
+"""
 
 
 @pytest.fixture(scope="module")
 def served(tiny):
-    with running_server(
-        tiny, "--api-key", KEY, "--plugin=user_code:slowly", cwd=Path(__file__).parent
-    ) as server:
+    with running_server(tiny, "--api-key", KEY, SLOWLY, cwd=TESTS) as server:
         server.client.api_key = KEY
         yield server
 
 
 @pytest.fixture(scope="module")
-def browser():
-    need("chromium")
-    expect.set_options(timeout=20_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+def tab():
+    """One for all the tests, since a new one costs more than most of them."""
+    with browser_tab() as opened:
+        yield opened
 
 
 @pytest.fixture
-def page(browser, served):
-    """Past the key, by keyboard. Nothing may be fetched from elsewhere, and no script may fail."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        opened, asked, errors = context.new_page(), [], []
-        opened.on("request", lambda request: asked.append(request.url))
-        opened.on("pageerror", lambda error: errors.append(error))
-        opened.goto(served.url)
-        expect(opened.get_by_role("alert")).to_contain_text("needs an API key")
-        opened.keyboard.type(KEY)
-        opened.keyboard.press("Tab")
-        expect(opened.get_by_label("Model")).to_have_value(served.model)
+def page(tab, served):
+    with visiting(tab, served.url) as opened:
+        enter_key(opened, served.model)
         opened.get_by_label("Most tokens").fill("8")
         yield opened
-    assert not errors
-    assert all(url.startswith(served.url) for url in asked)
+
+
+def enter_key(page, model):
+    expect(page.get_by_role("alert")).to_contain_text("needs an API key")
+    page.keyboard.type(KEY)
+    page.keyboard.press("Tab")
+    expect(page.get_by_label("Model", exact=True)).to_have_value(model)
+
+
+def submit(page, text):
+    page.get_by_label("Your message").fill(text)
+    page.keyboard.press("Enter")
 
 
 def ask(page, text):
     before = page.locator("article").count()
-    page.get_by_label("Your message").fill(text)
-    page.keyboard.press("Enter")
+    submit(page, text)
     expect(page.locator("article[aria-busy=false]")).to_have_count(before + 1)
     return page.locator("article").last
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def constrain(page, kind, text):
+    page.locator("#constraint-kind").select_option(kind)
+    page.get_by_label("The constraint").fill(text)
+
+
+def add_to_requests(page, **fields):
+    """Each request for an answer also waits for `window.gate`, and is noted in `window.sent`."""
+    script = """(fields) => {
+        const real = (window.realFetch ??= fetch);
+        window.fetch = async (path, options) => {
+            if (!path.endsWith("completions")) return real(path, options);
+            window.sent = { ...JSON.parse(options.body), ...fields };
+            await window.gate;
+            return real(path, { ...options, body: JSON.stringify(window.sent) });
+        };
+    }"""
+    page.evaluate(script, fields)
+
+
+def slow_down(page):
+    add_to_requests(page, logits_processors=["slowly"], ignore_eos=True, max_tokens=900)
+
+
+def run_copied(page, turn, language):
+    """Pastes the turn's code, runs it, and returns the answer that it prints."""
+    turn.get_by_text(f"Copy as {language}").click()
+    expect(turn.locator(f"[data-copy={language.lower()}]")).to_have_text("Copied")
+    box = page.get_by_label("Your message")
+    box.fill("")
+    box.press("ControlOrMeta+v")
+    expect(box).not_to_be_empty()
+    code = box.input_value()
+    assert KEY not in code
+    printed = subprocess.check_output(
+        ["sh" if language == "curl" else sys.executable],
+        input=code.encode(),
+        env=os.environ | {"HEADSTART_API_KEY": KEY},
+    ).decode()
+    if language == "Python":
+        return printed.removesuffix("\n")
+    (choice,) = json.loads(printed)["choices"]
+    return choice.get("text") or choice["message"]["content"]
+
+
+def is_uncovered(locator):
+    """Whether its last line is in the window, with nothing drawn over it."""
+    return locator.evaluate("""(element) => {
+        const { left, bottom } = [...element.getClientRects()].at(-1);
+        return element.contains(document.elementFromPoint(left + 2, bottom - 4));
+    }""")
+
+
+def colour(locator):
+    return locator.evaluate("element => getComputedStyle(element).color")
 
 
 def test_a_document_is_read_ahead_and_the_chat_goes_on(page, served):
@@ -82,31 +158,16 @@ def test_a_document_is_read_ahead_and_the_chat_goes_on(page, served):
 def test_output_stays_text_and_copies_as_code_that_runs(page, mode):
     page.get_by_label(mode, exact=True).check()
     page.get_by_label("Most tokens").fill("90")
-    page.locator("#constraint-kind").select_option("choice")
-    page.get_by_label("The constraint").fill(MARKUP)
+    constrain(page, "choice", MARKUP)
     turn = ask(page, 'It\'s $HOME `a` \\ "b"')
     assert turn.locator(".answer").text_content() == MARKUP
     assert turn.locator("img, b").count() == 0
-
-    printed = []
-    for language, shell in (("curl", "sh"), ("Python", sys.executable)):
-        turn.get_by_text(f"Copy as {language}").click()
-        code = page.evaluate("navigator.clipboard.readText()")
-        assert KEY not in code
-        variables = os.environ | {"HEADSTART_API_KEY": KEY}
-        printed.append(
-            subprocess.run(
-                [shell, "-c", code], env=variables, capture_output=True, text=True
-            ).stdout
-        )
-    (choice,) = json.loads(printed[0])["choices"]
-    assert (choice.get("text") or choice["message"]["content"]) == printed[1].strip() == MARKUP
+    assert run_copied(page, turn, "curl") == run_copied(page, turn, "Python") == MARKUP
 
 
 def test_probabilities_by_mouse_and_by_keyboard(page, served):
     page.get_by_label("Completion").check()
-    page.locator("#constraint-kind").select_option("regex")
-    page.get_by_label("The constraint").fill("[a-z]{4}")
+    constrain(page, "regex", "[a-z]{4}")
     tokens, tooltip = ask(page, "An").locator(".answer span"), page.get_by_role("tooltip")
     options = {
         "prompt": "An",
@@ -127,30 +188,269 @@ def test_probabilities_by_mouse_and_by_keyboard(page, served):
     assert tooltip.locator(".chosen").first.text_content() == json.dumps(expected.tokens[1])
 
 
-def test_a_refusal_is_shown_and_keeps_what_was_typed(page):
-    page.locator("#constraint-kind").select_option("json")
-    for schema, words in (("{", "not valid JSON"), ('{"type": "unheard"}', "cannot be enforced")):
-        page.get_by_label("The constraint").fill(schema)
-        page.get_by_label("Your message").fill("Hello")
-        page.get_by_role("button", name="Send").click()
-        expect(page.get_by_role("alert")).to_contain_text(words)
-        expect(page.get_by_label("Your message")).to_have_value("Hello")
+def test_a_sampled_answer_is_the_same_when_copied(page):
+    constrain(page, "regex", "[a-z]{20}")
+    page.get_by_label("Most tokens").fill("30")
+    page.get_by_label("Temperature").fill("0.8")
+    answers = []
+    for _ in range(2):
+        button(page, "Clear").click()
+        turn = ask(page, "Hello")
+        answers.append(turn.locator(".answer").text_content())
+        assert run_copied(page, turn, "curl") == answers[-1]
+    assert answers[0] != answers[1]
 
 
-def test_stopping_on_a_phone_in_the_dark(page):
-    def slowed(route):
-        slow = {"logits_processors": ["slowly"], "ignore_eos": True}
-        route.continue_(post_data=json.dumps(route.request.post_data_json | slow))
+def test_curl_takes_a_request_that_is_too_long_for_an_argument(page):
+    constrain(page, "json", '{"const": "it\'s $HOME"' + " " * 140_000 + "}")
+    page.get_by_label("Most tokens").fill("30")
+    assert json.loads(run_copied(page, ask(page, "Hello"), "curl")) == "it's $HOME"
 
-    page.route("**/v1/chat/completions", slowed)
-    page.get_by_label("Most tokens").fill("1000")
-    page.set_viewport_size({"width": 360, "height": 640})
-    page.emulate_media(color_scheme="dark")
+
+def test_a_schema_keeps_its_order_and_no_token_has_no_time(page):
+    fields = '"name": {"const": "a"}, "2024": {"const": 1}'
+    rest = '"required": ["name", "2024"], "additionalProperties": false'
+    constrain(page, "json", f'{{"type": "object", "properties": {{{fields}}}, {rest}}}')
+    page.get_by_label("Most tokens").fill("500")
+    assert list(json.loads(ask(page, "Hello").locator(".answer").text_content())) == [
+        "name",
+        "2024",
+    ]
+    page.get_by_label("Most tokens").fill("0")
+    expect(ask(page, "Hello").locator(".figures")).to_have_text("reached the limit")
+
+
+def test_a_bad_field_is_explained_in_the_users_text_until_it_is_changed(page):
+    alert, box = page.get_by_role("alert"), page.get_by_label("Your message")
+    for kind, text, words in (
+        ("json", '{\n"a": 1,\n"b" 2}', 'not valid JSON at line 3, column 5."b" 2}'),
+        ("json", "null", "must be a JSON object"),
+        ("json", '{"type": "unheard"}', "cannot be enforced"),
+        ("regex", r"(\d{4}", r"This regex cannot be used: unclosed group.(\d{4}"),
+        ("regex", "", "Type a regex"),
+        ("choice", " \n", "Type at least one choice"),
+    ):
+        constrain(page, kind, text)
+        expect(alert).to_be_hidden()
+        submit(page, "Hello")
+        expect(alert).to_contain_text(words)
+        expect(box).to_have_value("Hello")
+    page.locator("#constraint-kind").select_option("")
+    for label, keys in (("Most tokens", "1.5"), ("Most tokens", "1e"), ("Temperature", "-1")):
+        page.get_by_label(label).fill("")
+        page.keyboard.type(keys)
+        submit(page, "Hello")
+        expect(alert).to_contain_text(f"{label} must be")
+        page.get_by_label(label).fill("1")
+        expect(alert).to_be_hidden()
+    for key, words in (("a\u2013secret", "(U+2013)"), ("wrong", "refuses that API key")):
+        page.get_by_label("API key").fill(key)
+        submit(page, "Hello")
+        expect(alert).to_contain_text(words)
+        expect(box).to_have_value("Hello")
+    page.get_by_label("API key").fill(KEY)
+    expect(alert).to_be_hidden()
+    assert page.locator("article").count() == 0
+
+
+def test_a_document_that_is_too_long_and_a_conversation_that_is_full(page):
+    alert, status = page.get_by_role("alert"), page.get_by_role("status")
+    page.get_by_label("Document").fill(PROSE[:9000])
+    submit(page, "Hi")
+    for place in (alert, status):
+        expect(place).to_contain_text(re.compile(r"The document.* is too long.* takes 1,024"))
+    expect(status).to_have_css("color", colour(alert))
+    page.get_by_label("Document").fill(PROSE[:300])
+    expect(status).to_contain_text("tokens are ready")
+    expect(alert).to_be_hidden()
+    assert colour(status) != colour(alert)
+
+    add_to_requests(page, ignore_eos=True)
+    constrain(page, "regex", "[0-9 ]+")  # which has as many tokens when it is read again
+    page.get_by_label("Most tokens").fill("2000")
+    expect(ask(page, "Go on").locator(".figures")).to_contain_text("the context is full")
+    submit(page, PROSE[:600])
+    expect(alert).to_contain_text("The conversation is full")
+    button(page, "Clear the conversation").click()
+    expect(alert).to_be_hidden()
+    expect(page.locator("article")).to_have_count(0)
+    expect(page.get_by_label("Your message")).to_have_value(PROSE[:600])
+
+
+def test_the_turn_shows_at_once_and_nothing_typed_meanwhile_is_lost(page):
+    box = page.get_by_label("Your message")
+    add_to_requests(page)
+    for is_refused, left in ((False, "Second one"), (True, "First\nSecond one")):
+        constrain(page, "regex", "(" if is_refused else "a")
+        page.evaluate("() => { window.gate = new Promise((open) => (window.openGate = open)) }")
+        submit(page, "First")
+        expect(page.locator("article[aria-busy=true] .question")).to_have_text("First")
+        page.keyboard.type("Second\n")  # Enter sends nothing during an answer
+        page.evaluate("openGate()")
+        expect(button(page, "Send")).to_be_enabled()
+        page.keyboard.type(" one")
+        expect(box).to_have_value(left)
+        expect(page.locator("article")).to_have_count(1)
+
+
+def test_a_double_click_counts_once_and_escape_always_stops(page):
+    turns = page.locator("article")
+    page.get_by_label("Document").fill("A document")
+    for blank in ("", " \n"):
+        submit(page, blank)
+        assert turns.count() == 0
+    slow_down(page)
     page.get_by_label("Your message").fill("Hello")
-    page.get_by_role("button", name="Send").click()
-    page.locator("article").wait_for()
-    page.get_by_role("button", name="Stop").click()
-    expect(page.locator(".figures")).to_contain_text("stopped")
-    expect(page.get_by_role("button", name="Send")).to_be_in_viewport()
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    button(page, "Send").dblclick()
+    expect(turns.locator(".answer span").nth(3)).to_be_attached()
+    assert turns.get_attribute("aria-busy") == "true"
+    page.get_by_label("Your message").fill("Again")
+    button(page, "Stop").dblclick()
+    expect(turns.locator(".figures")).to_contain_text("stopped")
+
+    page.keyboard.press("Enter")
+    turns.nth(1).locator(".answer span").first.hover()
+    expect(page.get_by_role("tooltip")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(turns.nth(1).locator(".figures")).to_contain_text("stopped")
+
+    add_to_requests(page, max_tokens=1)  # an answer that ends between the two clicks
+    page.get_by_label("Completion").check()
+    page.get_by_label("Your message").fill("An")
+    button(page, "Send").click()
+    expect(page.locator("article[aria-busy=false]")).to_have_count(3)
+    button(page, "Send").dispatch_event("click", {"detail": 2})
+    assert turns.count() == 3
+
+
+@pytest.mark.parametrize("size", [PHONE, {"width": 700, "height": 500}], ids=["phone", "narrow"])
+def test_the_newest_text_stays_in_view(page, size):
+    constrain(page, "regex", r"([a-z]{1,4}\n){200}")
+    page.get_by_label("Most tokens").fill("60")
+    page.set_viewport_size(size)
+    ask(page, "Hello")
+    slow_down(page)
+    submit(page, "And then?")
+    turn = page.locator("article").nth(1)
+    expect(turn.locator(".answer span").nth(50)).to_be_attached()
+    wait_until(lambda: is_uncovered(turn.locator(".figures")))
+    assert turn.get_attribute("aria-busy") == "true"
+    button(page, "Stop").click()
+    expect(turn.locator(".figures")).to_contain_text(re.compile("First token in.*stopped"))
+    wait_until(lambda: is_uncovered(turn.locator(".figures")))
+    assert is_uncovered(turn.locator(".answer"))
+    assert is_uncovered(page.get_by_label("Your message"))
+    expect(page.locator("#options summary")).to_contain_text("regex")
+    extent = page.evaluate("[document.body.parentNode.scrollWidth, document.body.scrollHeight]")
+    assert extent == [size["width"], size["height"]]
+
+    submit(page, "More")  # but a reader who scrolls up is left there
+    tokens = page.locator("article").nth(2).locator(".answer span")
+    expect(tokens.nth(5)).to_be_attached()
+    page.locator("#turns").evaluate("log => { log.scrollTop = 0 }")
+    expect(tokens.nth(tokens.count() + 20)).to_be_attached()
+    assert is_uncovered(page.locator(".question").first)
+
+
+@pytest.mark.skipif("firefox" in BROWSER, reason="Firefox's driver cannot emulate a colour scheme")
+def test_the_dark_colours(page):
+    page.emulate_media(color_scheme="dark")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(19, 19, 22)"
+    page.emulate_media(color_scheme="light")
+
+
+def test_coming_back_or_reloading_keeps_all_but_the_key(page, served):
+    constrain(page, "regex", r"\d{4}")
+    page.get_by_label("Document").fill("A document")
+    answer = ask(page, "When?").locator(".answer").text_content()
+    page.get_by_label("Your message").fill("A draft")
+    page.goto(f"{served.url}/playground/icon.svg")
+    for come_back in (lambda: page.evaluate("history.back()"), page.reload):
+        come_back()
+        expect(page.get_by_label("The constraint")).to_be_visible()
+        expect(page.get_by_label("The constraint")).to_have_value(r"\d{4}")
+        expect(page.get_by_label("Your message")).to_have_value("A draft")
+    assert KEY not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+    page.get_by_label("API key").fill(KEY)
+    add_to_requests(page)
+    ask(page, "And then?")
+    sent = page.evaluate("sent")
+    assert sent["structured_outputs"] == {"regex": r"\d{4}"}
+    contents = [message["content"] for message in sent["messages"]]
+    assert contents == ["A document\n\nWhen?", answer, "And then?"]
+
+
+@contextmanager
+def loading_server(model, folder):
+    """Yields its process and its port, before it is ready."""
+    (folder / "loading.py").write_text(LOADING)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = f"--port={port}", f"--api-key={KEY}", "--plugin=loading:plugin", SLOWLY
+    with subprocess.Popen(
+        [*HEADSTART, "serve", model, *flags],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(TESTS)},
+        stderr=subprocess.DEVNULL,
+    ) as process:
+
+        def is_listening():
+            with socket.socket() as client:
+                return client.connect_ex(("127.0.0.1", port)) == 0
+
+        try:
+            wait_until(is_listening)
+            yield process, port
+        finally:
+            process.kill()
+
+
+def test_from_loading_to_a_crash_and_another_model(tab, served, tiny, tmp_path):
+    with (
+        loading_server(tiny, tmp_path) as (process, port),
+        visiting(tab, url := f"http://127.0.0.1:{port}") as page,
+    ):
+        alert, model = page.get_by_role("alert"), page.get_by_label("Model", exact=True)
+        expect(page.locator("#loading")).to_have_text("The model is loading. Preloading: 40%")
+        expect(alert).to_be_hidden()
+        reply = requests.get(f"{url}/v1/models", timeout=20)
+        assert reply.json()["loading"] == {"stage": "Preloading", "percent": 40}
+        assert not re.search(f"salaries|7000|{served.model}", reply.text)
+        for path, status in (("/", 503), ("/playground/main.js", 200)):
+            early, usual = (requests.get(each + path, timeout=20) for each in (url, served.url))
+            assert (early.status_code, early.content) == (status, usual.content)
+            for name in ("Content-Security-Policy", "X-Content-Type-Options", "Content-Type"):
+                assert early.headers[name] == usual.headers[name]
+        assert "loading" in requests.get(f"{url}/playground/__init__.py", timeout=20).json()
+
+        (tmp_path / "go").touch()
+        enter_key(page, served.model)
+        expect(page.locator("#loading")).to_be_hidden()
+        page.get_by_label("Document").fill("A document")
+        slow_down(page)
+        submit(page, "Hello")
+        expect(page.locator(".answer span").first).to_be_attached()
+        process.kill()
+        expect(alert).to_contain_text("The server cannot be reached")
+        expect(page.locator("article")).to_contain_text("The connection was lost")
+
+        other = shutil.copytree(tiny, tmp_path / "other")
+        with launched(other, f"--port={port}", f"--api-key={KEY}") as second:
+            expect(model).to_have_value(second.model)
+            expect(alert).to_contain_text(f"no longer has {served.model}")
+            add_to_requests(page, max_tokens=4)
+            button(page, "Retry").click()
+            expect(page.locator("article .phases")).to_contain_text("decode")
+            expect(alert).to_be_hidden()
+            assert page.evaluate("sent.messages") == [
+                {"role": "user", "content": "A document\n\nHello"}
+            ]
+
+
+def test_a_model_that_went_unnoticed_is_replaced_and_the_text_kept(page, served):
+    model = page.get_by_label("Model", exact=True)
+    model.evaluate("select => { select.options[0].value = 'gone' }")  # as after a quick restart
+    submit(page, "Hello")
+    expect(page.get_by_role("alert")).to_contain_text(f"next message goes to {served.model}")
+    expect(page.get_by_label("Your message")).to_have_value("Hello")
+    expect(ask(page, "Hello").locator(".figures")).to_contain_text("First token")

@@ -1,148 +1,118 @@
-// From the form to requests.
+// Sends each message, and connects the controls to the rest.
 
-import { call, events, pieceOf } from "./api.js";
+import { events, pieceOf, Unreachable } from "./api.js";
+import { Connection } from "./connection.js";
+import * as conversation from "./conversation.js";
+import { $ } from "./dom.js";
+import * as form from "./form.js";
+import * as problems from "./problems.js";
+import * as readAhead from "./readahead.js";
+import { restore, save } from "./saved.js";
 import { Turn } from "./turn.js";
 
-const PAUSE_MS = 250; // in the typing, before what is there so far is read ahead
-const EXAMPLES = {
-  json: '{"type": "object", "properties": {"year": {"type": "integer"}}, "required": ["year"]}',
-  regex: "\\d{4}",
-  choice: "yes\nno",
-};
+const STREAMED = { stream: true, stream_options: { include_usage: true }, return_timings: true, return_progress: true };
+const REFUSED = [400, 401, 403, 404, 413]; // the same request would fail again
 
-const $ = (id) => document.getElementById(id);
-const isChat = () => $("mode").querySelector(":checked").value === "chat";
-const key = () => $("key").value.trim();
+const narrow = matchMedia("(width < 48rem)");
+const saved = restore();
+const connection = new Connection({ model: saved.model, onReady: readAheadSoon });
+let answering; // what aborts the answer
 
-let history = []; // the chat's messages, without the document
-let answering, readingAhead; // what aborts each
-let pause;
-
-function report(error) {
-  $("problem").textContent = error.message;
-  if (error.status !== 401) return;
-  $("key-field").hidden = false;
-  $("problem").textContent = key() ? "The server refuses that API key." : "This server needs an API key.";
-  $("key").focus();
+function explain(error) {
+  const hasHistory = form.isChat() && conversation.history().length;
+  return problems.explain(error, { context: connection.context, clear: hasHistory && clear });
 }
 
-// The document comes first, so that it stays cached whatever is asked about it.
-function promptFor(text) {
-  const opening = $("document").value ? `${$("document").value}\n\n` : "";
-  const model = $("model").value || undefined;
-  if (!isChat()) return { model, prompt: opening + text };
-  const [first, ...rest] = [...history, { role: "user", content: text }];
-  return { model, messages: [{ ...first, content: opening + first.content }, ...rest] };
-}
-
-function constraint() {
-  const [kind, text] = [$("constraint-kind").value, $("constraint").value];
-  if (!kind) return {};
-  if (kind === "choice") return { structured_outputs: { choice: text.split("\n").filter(Boolean) } };
-  try {
-    return { structured_outputs: { [kind]: kind === "json" ? JSON.parse(text) : text } };
-  } catch (error) {
-    throw new Error(`The schema is not valid JSON: ${error.message}`);
-  }
-}
-
-function requestFor(text) {
-  const numbers = { max_tokens: $("max-tokens"), temperature: $("temperature") };
-  const given = Object.entries(numbers).filter(([, field]) => field.value !== "");
-  const options = Object.fromEntries(given.map(([name, field]) => [name, field.valueAsNumber]));
-  const body = JSON.parse(JSON.stringify({ ...promptFor(text), ...options, ...constraint() }));
-  return { path: isChat() ? "v1/chat/completions" : "v1/completions", body, hasKey: Boolean(key()) };
-}
-
-function stopReadingAhead() {
-  clearTimeout(pause);
-  readingAhead?.abort();
-}
+// Whether the server may have gone, or come back with other models or keys.
+const concernsConnection = (error) => error instanceof Unreachable || error.loading || [401, 404].includes(error.status);
 
 function readAheadSoon() {
-  clearTimeout(pause);
-  if (!$("document").value) $("reading").textContent = "";
-  else if (!answering) pause = setTimeout(readAhead, PAUSE_MS);
-}
-
-async function readAhead() {
-  stopReadingAhead(); // the next request takes over whatever that one has read
-  const { signal } = (readingAhead = new AbortController());
-  $("reading").textContent = "Reading ahead…";
-  try {
-    const response = await call("v1/prefill", { key: key(), body: promptFor($("prompt").value), signal });
-    const { usage } = await response.json();
-    $("reading").textContent = `Read ahead: ${usage.prompt_tokens.toLocaleString("en")} tokens are ready.`;
-  } catch (error) {
-    if (!signal.aborted) $("reading").textContent = error.message;
-    else if (readingAhead.signal === signal) $("reading").textContent = "";
-  }
+  if (!$("document").value || !connection.isReady) return readAhead.reset();
+  if (answering) return;
+  readAhead.soon(
+    () => ({ key: form.key(), body: form.promptFor($("prompt").value, conversation.history()) }),
+    (error) => {
+      if (!concernsConnection(error)) return explain(error).message;
+      connection.check();
+      return "";
+    },
+  );
 }
 
 function setAnswering(controller) {
   answering = controller;
-  [$("send").hidden, $("stop").hidden] = [Boolean(controller), !controller];
+  [$("send").disabled, $("stop").disabled] = [Boolean(controller), !controller];
 }
 
-async function stream(response, turn) {
-  const turns = $("turns");
-  let ending;
-  for await (const event of events(response)) {
-    const follows = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-    if (event.prompt_progress) turn.showProgress(event.prompt_progress);
-    if (event.choices.length) turn.add(pieceOf(event.choices[0]));
-    if (event.timings) turn.showTimings(event.timings, event.usage);
-    if (follows) turns.scrollTop = turns.scrollHeight;
-    ending = event.choices[0]?.finish_reason ?? ending;
-  }
-  return ending === "length" ? "reached the limit" : "";
-}
-
-async function send() {
-  const [text, chat] = [$("prompt").value, isChat() && history];
-  if (answering || !(text || $("document").value)) return;
-  stopReadingAhead();
-  setAnswering(new AbortController());
-  $("problem").textContent = "";
-  $("prompt").focus();
-  let turn;
+// Sends the message box's text, or else the question of a turn to retry.
+async function send(retried) {
+  const question = retried?.question ?? $("prompt").value;
+  if (answering || !question.trim()) return;
+  let request;
   try {
-    const request = requestFor(text);
-    const shown = chat ? { logprobs: true, top_logprobs: 5 } : { logprobs: 5 };
-    const streamed = { stream: true, stream_options: { include_usage: true } };
-    const body = { ...request.body, ...shown, ...streamed, return_timings: true, return_progress: true };
-    const begun = new Turn(text, request);
-    const response = await call(request.path, { key: key(), body, signal: answering.signal });
-    // Only now, so that a refusal costs nothing that was typed.
-    if (chat) $("prompt").value = "";
-    $("turns").append((turn = begun).root);
-    turn.root.scrollIntoView({ block: "nearest" });
-    turn.end(await stream(response, turn));
+    request = form.requestFor(question, conversation.history());
   } catch (error) {
-    if (error.name !== "AbortError") report(error);
-    turn?.end(error.name === "AbortError" ? "stopped" : "failed");
+    return problems.show("request", explain(error));
   }
-  if (chat && turn?.text) chat.push({ role: "user", content: text }, { role: "assistant", content: turn.text });
+  const turn = new Turn({ question, isChat: form.isChat(), request, onRetry: send });
+  if (retried) conversation.remove(retried);
+  else if (turn.isChat) $("prompt").value = "";
+  if (narrow.matches) for (const section of document.querySelectorAll("details")) section.open = false;
+  conversation.add(turn);
+  problems.show("request", undefined);
+  readAhead.stop();
+  $("prompt").focus();
+  setAnswering(new AbortController());
+  try {
+    turn.end({ note: await stream(request, turn) });
+    if (!connection.isReady) connection.check();
+  } catch (error) {
+    if (answering.signal.aborted) turn.end({ note: "stopped" });
+    else fail(turn, error);
+  }
   setAnswering(undefined);
   readAheadSoon();
 }
 
-async function listModels() {
-  try {
-    const { data } = await (await call("v1/models", { key: key() })).json();
-    $("model").replaceChildren(...data.map(({ id }) => new Option(id)));
-    $("problem").textContent = "";
-    readAheadSoon();
-  } catch (error) {
-    report(error);
+// Returns a note on how the answer ended.
+async function stream({ path, body }, turn) {
+  const logprobs = turn.isChat ? { logprobs: true, top_logprobs: 5 } : { logprobs: 5 };
+  const options = { key: form.key(), body: { ...body, ...logprobs, ...STREAMED }, signal: answering.signal };
+  let ending, usage;
+  for await (const event of events(path, options)) {
+    if (event.prompt_progress) turn.showProgress(event.prompt_progress);
+    if (event.choices.length) turn.add(pieceOf(event.choices[0]));
+    if (event.timings) turn.showTimings(event.timings, (usage = event.usage));
+    ending = event.choices[0]?.finish_reason ?? ending;
   }
+  if (ending !== "length") return "";
+  return usage.total_tokens >= connection.context ? "the context is full" : "reached the limit";
+}
+
+// A refused question goes back into the box, to be changed. Any other keeps its turn, to be retried.
+function fail(turn, error) {
+  if (REFUSED.includes(error.status)) {
+    conversation.remove(turn);
+    const typed = $("prompt").value;
+    if (!typed) $("prompt").value = turn.question;
+    else if (turn.isChat) $("prompt").setRangeText(`${turn.question}\n`, 0, 0);
+    problems.show("request", explain(error));
+  } else {
+    turn.end({ failure: error.message });
+  }
+  if (concernsConnection(error)) connection.check();
+}
+
+function stop() {
+  answering?.abort();
+  $("prompt").focus();
 }
 
 function clear() {
-  answering?.abort();
-  history = [];
-  $("turns").replaceChildren();
-  $("problem").textContent = "";
+  stop();
+  for (const turn of [...conversation.turns]) conversation.remove(turn);
+  problems.show("request", undefined);
+  readAhead.reset();
   readAheadSoon();
 }
 
@@ -153,23 +123,39 @@ $("composer").onsubmit = (event) => {
 $("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  send();
+  if (!event.repeat) send();
 };
-$("stop").onclick = () => {
-  answering?.abort();
-  $("prompt").focus();
-};
+$("buttons").onmousedown = (event) => event.preventDefault(); // so the message box keeps the focus
+$("stop").onclick = stop;
+$("clear").onclick = clear;
+$("key").onchange = () => connection.check();
+
 document.onkeydown = (event) => {
   if (event.key !== "Escape" || event.isComposing) return;
-  if ($("alternatives").hidden) answering?.abort();
+  answering?.abort();
   $("alternatives").hidden = true;
 };
-$("constraint-kind").onchange = ({ target }) => {
-  $("constraint").hidden = !target.value;
-  $("constraint").placeholder = EXAMPLES[target.value] ?? "";
+document.oninput = ({ target }) => {
+  form.render();
+  problems.edited(target.id);
+  if (target.id === "document") readAhead.reset();
+  if (target.matches("#document, #prompt, #model, #mode input")) readAheadSoon();
 };
-$("document").oninput = $("prompt").oninput = $("model").onchange = $("mode").onchange = readAheadSoon;
-$("clear").onclick = clear;
-$("key").onchange = listModels;
-$("options").open = matchMedia("(min-width: 48rem)").matches;
-listModels();
+// A double click counts once. Its second click may even land on another button, as the page changes.
+document.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
+// A phone may discard a hidden tab without any further event.
+document.onvisibilitychange = window.onpagehide = () => save({ model: connection.model, turns: conversation.turns });
+
+for (const turn of saved.turns) conversation.add(Turn.restore(turn, send));
+$("options").open = !narrow.matches;
+setAnswering(undefined); // Firefox keeps a button disabled over a reload
+form.render();
+connection.check();

@@ -1,6 +1,7 @@
 // A request as code to paste. The key itself stays out of the clipboard.
 
 const VARIABLE = "HEADSTART_API_KEY";
+const LONGEST_ARGUMENT = 30_000; // characters. Linux refuses an argument of 128 KiB.
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
@@ -17,11 +18,12 @@ function literal(value, indent = "") {
 }
 
 export function curl({ path, body, hasKey }) {
+  const data = JSON.stringify(body);
   return [
     `curl ${quoted(new URL(path, location).href)}`,
     ...(hasKey ? [`-H "Authorization: Bearer $${VARIABLE}"`] : []),
     "-H 'Content-Type: application/json'",
-    `-d ${quoted(JSON.stringify(body))}`,
+    data.length > LONGEST_ARGUMENT ? `-d @- <<'EOF'\n${data}\nEOF\n` : `-d ${quoted(data)}`,
   ].join(" \\\n  ");
 }
 

@@ -1,18 +1,14 @@
-// One question and its answer. Whatever a model wrote only ever becomes text nodes.
+// One question and its answer.
 
+import { $, count, element } from "./dom.js";
 import * as snippets from "./snippets.js";
 
 const PHASES = { queue: "queue", cache: "cached", prefill: "read", decode: "decode" };
 const ARROWS = { ArrowRight: "nextElementSibling", ArrowLeft: "previousElementSibling" };
 
-const tooltip = document.getElementById("alternatives");
+const tooltip = $("alternatives");
 
-const count = (number) => number.toLocaleString("en");
 const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`);
-
-function element(tag, text = "", className = "") {
-  return Object.assign(document.createElement(tag), { textContent: text, className });
-}
 
 function showAlternatives(span, { name, logprob, top }) {
   const rows = [...new Map([...top, [name, logprob]])].sort((a, b) => b[1] - a[1]);
@@ -37,15 +33,18 @@ export class Turn {
   #tokens = 0;
   #leastLikely; // of the tokens that have added no text yet, as parts of one character do
 
-  constructor(question, request) {
-    this.root = document.getElementById("turn").content.firstElementChild.cloneNode(true);
+  // A turn that is restored after a reload has no request to copy.
+  constructor({ question, isChat, request, onRetry }) {
+    Object.assign(this, { question, isChat, root: $("turn").content.firstElementChild.cloneNode(true) });
     this.#part("question").textContent = question;
+    this.#part("retry").onclick = () => onRetry(this);
     this.root.ariaBusy = "true";
     for (const button of this.root.querySelectorAll("[data-copy]")) {
       const label = button.textContent;
+      button.hidden = !request;
       button.onclick = async () => {
-        await snippets.copy(snippets[button.dataset.copy](request));
-        button.textContent = "Copied";
+        const copying = snippets.copy(snippets[button.dataset.copy](request));
+        button.textContent = await copying.then(() => "Copied").catch(() => "The browser forbids it");
         setTimeout(() => (button.textContent = label), 1200);
       };
     }
@@ -63,11 +62,17 @@ export class Turn {
     return this.#part("answer").textContent;
   }
 
+  // Whether the turn is sent along with the next message of a chat.
+  get isRemembered() {
+    return this.isChat && Boolean(this.text) && !this.failure;
+  }
+
   showProgress({ processed, total }) {
     this.#part("figures").textContent = `Reading: ${count(processed)} of ${count(total)} tokens`;
   }
 
   add({ text, token }) {
+    if (!text && !token) return; // only the role, or the reason for finishing
     this.#latest = performance.now();
     this.#first ??= this.#latest;
     if (token) this.#tokens += 1;
@@ -94,10 +99,26 @@ export class Turn {
     this.#showFigures(timings.decode_ms);
   }
 
-  end(note) {
+  end({ note, failure }) {
+    Object.assign(this, { note, failure });
     this.root.ariaBusy = "false";
-    if (!this.#first) this.#part("figures").textContent = "";
-    if (note) this.#part("figures").append(`${this.#first ? " · " : ""}${note}`);
+    const figures = this.#first && this.#part("figures").textContent;
+    this.#part("figures").textContent = [figures, note].filter(Boolean).join(" · ");
+    this.#part("failure").textContent = failure ?? "";
+    this.#part("retry").hidden = Boolean(this.text) && !failure;
+  }
+
+  // What a reload keeps.
+  toJSON() {
+    const { question, isChat, text, note, failure } = this;
+    return { question, isChat, text, note: this.root.ariaBusy === "true" ? "stopped" : note, failure };
+  }
+
+  static restore({ question, isChat, text, note, failure }, onRetry) {
+    const turn = new Turn({ question, isChat, onRetry });
+    turn.#part("answer").textContent = text;
+    turn.end({ note, failure });
+    return turn;
   }
 
   #span(text, token) {
@@ -113,6 +134,7 @@ export class Turn {
   }
 
   #showFigures(decodingMs) {
+    if (!this.#first) return;
     const figures = [`First token in ${duration(this.#first - this.#start)}`];
     if (this.#tokens > 1 && decodingMs > 0) {
       figures.push(`${((1000 * (this.#tokens - 1)) / decodingMs).toFixed(0)} tokens/s`);
