@@ -3,7 +3,10 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -24,6 +27,10 @@ def hub(tmp_path):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.asked.append(self.path)
+            if self.path.startswith("/api/models") and server.faults:
+                if (status := server.faults.pop(0)) is None:  # silent until the client gives up
+                    return self.rfile.read()
+                return self.reply(status, b"", {})
             parts = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
             folder = tmp_path.joinpath(*parts[:2])
             if len(parts) < 2 or not folder.is_dir():
@@ -45,21 +52,21 @@ def hub(tmp_path):
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
 
-    def run(*arguments):
-        variables = {
+    def run(*arguments, command=HEADSTART, **variables):
+        variables |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
             "HF_HUB_CACHE": str(tmp_path / "cache"),
         }
         return subprocess.run(
-            [*HEADSTART, *arguments], env=os.environ | variables, capture_output=True, text=True
+            [*command, *arguments], env=os.environ | variables, capture_output=True, text=True
         )
 
-    def generate(model):
-        return run("generate", model, "Hi", "--chat", "--max-tokens=9", "--seed=0")
+    def generate(model, **variables):
+        return run("generate", model, "Hi", "--chat", "--max-tokens=9", "--seed=0", **variables)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.generate, server.run = [], generate, run
+        server.asked, server.faults, server.generate, server.run = [], [], generate, run
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -78,6 +85,41 @@ def test_a_model_is_downloaded_once_and_an_unfinished_download_resumes(hub, tmp_
 
     max((tmp_path / "cache").glob("*/snapshots/*/*.safetensors")).unlink()
     assert hub.generate("owner/tiny").stdout == expected
+
+
+def test_a_snapshot_that_another_tool_began_is_completed(hub, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "owner/tiny")
+    names = [path.name for path in folder.iterdir() if path.suffix != ".jinja"]
+    script = f"import huggingface_hub as h; [h.hf_hub_download('owner/tiny', n) for n in {names}]"
+    assert hub.run(command=[sys.executable, "-c", script]).returncode == 0
+
+    offline = hub.run("generate", "owner/tiny", "Hi", "--max-tokens=1", HF_HUB_OFFLINE="1")
+    assert offline.returncode == 0
+    assert re.search(r"cannot ask the hub .* chat_template\.jinja", offline.stderr)
+    assert hub.generate("owner/tiny").stdout == hub.generate(folder).stdout != ""
+    assert f"/owner/tiny/resolve/{COMMIT}/chat_template.jinja" in hub.asked
+
+
+@pytest.mark.parametrize("fault", [503, None], ids=["unavailable", "silent"])
+def test_a_hub_that_fails_once_is_asked_again(hub, tiny, tmp_path, fault):
+    shutil.copytree(tiny, tmp_path / "owner/tiny")
+    hub.faults.append(fault)
+    assert "not yet downloaded" in hub.run("info", "owner/tiny", HF_HUB_ETAG_TIMEOUT="1").stdout
+    assert hub.faults == []
+
+
+def test_only_the_weights_that_the_config_names_are_fetched(hub, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "owner/tiny")
+    shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
+    checkpoints.edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+    assert hub.generate("owner/tiny").returncode == 0
+    assert not any("model.safetensors" in path for path in hub.asked)
+
+
+def test_an_adapter_is_refused_before_any_weights_are_fetched(hub, tiny, tmp_path):
+    (shutil.copytree(tiny, tmp_path / "owner/tiny") / "adapter_config.json").write_text("{}")
+    assert "holds a PEFT adapter" in hub.generate("owner/tiny").stderr
+    assert not any("safetensors" in path for path in hub.asked)
 
 
 def test_an_unknown_model(hub):

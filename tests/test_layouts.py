@@ -13,6 +13,7 @@ import pytest
 import torch
 from checkpoints import edit_json
 from layouts import as_meta_shards, as_split, take_tensors
+from safetensors.torch import save_file
 
 from headstart import LLM, ModelError
 from headstart.checkpoint import tensors as stored
@@ -66,6 +67,21 @@ def test_pickled_shards_of_views_and_parameters(tiny, editable):
         )
     (editable / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     assert np.array_equal(logits(editable), logits(tiny))
+
+
+@pytest.mark.parametrize("fix", ["a-fix.safetensors", "z-fix.safetensors"])
+def test_the_index_decides_between_two_copies_of_a_tensor(tiny, editable, fix):
+    tensors, name, old = take_tensors(editable), "model.norm.weight", "model-1.safetensors"
+    save_file({name: tensors[name]}, editable / fix)
+    save_file(tensors | {name: -tensors[name]}, editable / old)
+    index, places = editable / "model.safetensors.index.json", dict.fromkeys(tensors, old)
+    index.write_text(json.dumps({"weight_map": places | {name: fix}}))
+    assert np.array_equal(logits(editable), logits(tiny))
+
+    del places[name]
+    edit_json(index, weight_map=places | {"another": fix})
+    with pytest.raises(ModelError, match=r"model\.norm\.weight is in both .* Name the right file"):
+        LLM(editable)
 
 
 def test_the_split_layout_with_mixed_types(editable, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,18 +19,17 @@ Tensors = dict[str, StoredTensor]
 _PICKLED = "pytorch_model.bin"
 _SPLIT_INDEX = f"{_PICKLED}/key_to_filename.json"
 # In order of preference. Each may be sharded instead, with an index beside the shards.
-_READERS: dict[str, Callable[[Path], Tensors]] = {
-    "model.safetensors": read_safetensors,
-    _PICKLED: read_state_dict,
-}
-WEIGHTS = [name + suffix for name in _READERS for suffix in ("", ".index.json")]
+_USUAL_NAMES = "model.safetensors", _PICKLED
+WEIGHTS = [name + suffix for name in _USUAL_NAMES for suffix in ("", ".index.json")]
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def open_checkpoint(path: Path, source: Source) -> Checkpoint:
     if not path.is_dir():
         return artifact.read(path)
-    if weights := first_weights(path):
-        found = _small_files(source, path)
+    refuse_adapter(path)
+    found = _small_files(source, path)
+    if weights := first_weights(path, found):
         if files.CONFIG not in found:
             raise ModelError(
                 f"{path} has no {files.CONFIG}. Give the folder of a whole checkpoint."
@@ -38,36 +38,86 @@ def open_checkpoint(path: Path, source: Source) -> Checkpoint:
             tensors = _read_split(path / _SPLIT_INDEX)
             return Checkpoint("Neuron split", found, tensors, list(weights.iterdir()))
         name, shards = weights.name.removesuffix(".index.json"), shards_of(weights)
-        tensors = {k: v for shard in shards for k, v in _READERS[name](shard).items()}
-        return Checkpoint(name, found, tensors, shards)
+        read = read_safetensors if name.endswith(".safetensors") else read_state_dict
+        if weights.suffix != ".json":
+            return Checkpoint(name, found, read(weights), shards)
+        return Checkpoint(name, found, _read_shards(weights, read), [weights, *shards])
     if any(path.glob(meta.SHARDS)) or (path / distributed.METADATA).exists():
         return _open_meta(path, source)
     if (path / artifact.USUAL_NAME).exists():
         return artifact.read(path / artifact.USUAL_NAME)
     lacking = "weights" if (path / files.CONFIG).exists() else f"{files.CONFIG} and no weights"
     raise ModelError(
-        f"{path} has no {lacking}. A checkpoint's folder holds {', '.join(_READERS)}, their "
+        f"{path} has no {lacking}. A checkpoint's folder holds {', '.join(_USUAL_NAMES)}, their "
         "shards, consolidated.00.pth, or what torch.distributed.checkpoint wrote."
     )
 
 
 def holds_checkpoint(folder: Path) -> bool:
     marks = *WEIGHTS, "consolidated.00.pth", distributed.METADATA, artifact.USUAL_NAME
-    return any(os.path.exists(folder / mark) for mark in marks)
+    if any(os.path.exists(folder / mark) for mark in marks):
+        return True
+    return os.path.exists(folder / files.CONFIG) and any(folder.glob("*.safetensors"))
 
 
-def first_weights(folder: Path) -> Path | None:
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply it, so the weights beside it are not the model that was meant."""
+    if (folder / ADAPTER_CONFIG).exists():
+        raise ModelError(
+            f"{folder} holds a PEFT adapter ({ADAPTER_CONFIG}), and adapters are not supported. "
+            "Merge it with peft's merge_and_unload() and save the result to a new folder. If the "
+            f"folder has whole weights that need no adapter, use a copy without {ADAPTER_CONFIG}."
+        )
+
+
+def named_weights(found: Files) -> str | None:
+    """The file of weights or the index that config.json names, if it names one."""
+    name = found.json(files.CONFIG).get("transformers_weights")
+    if name is None:
+        return None
+    if not (isinstance(name, str) and re.fullmatch(r"[^/\0]*\.safetensors(\.index\.json)?", name)):
+        raise ModelError(
+            f"transformers_weights is {name!r} in {found.where(files.CONFIG)}. "
+            "Name a .safetensors file or its .index.json in the same folder."
+        )
+    return name
+
+
+def first_weights(folder: Path, found: Files | None = None) -> Path | None:
     """The preferred file of weights in Hugging Face's layout, or the index of its shards."""
+    if name := named_weights(found or Files.find(folder)):
+        return folder / name
     return next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
 
 
 def shards_of(weights: Path) -> list[Path]:
-    if weights.suffix != ".json":
-        return [weights]
-    shards = files.read_json(weights).get("weight_map")
+    return sorted(set(_weight_map(weights).values())) if weights.suffix == ".json" else [weights]
+
+
+def _weight_map(index: Path) -> dict[str, Path]:
+    shards = files.read_json(index).get("weight_map")
     if not isinstance(shards, dict):
-        raise ModelError(f"{weights} has no weight_map. Correct or replace it.")
-    return sorted({files.neighbour(weights, name) for name in shards.values()})
+        raise ModelError(f"{index} has no weight_map. Correct or replace it.")
+    return {name: files.neighbour(index, shard) for name, shard in shards.items()}
+
+
+def _read_shards(index: Path, read: Callable[[Path], Tensors]) -> Tensors:
+    """Where several shards hold a tensor, the index decides which copy counts."""
+    chosen = _weight_map(index)
+    copies: dict[str, dict[Path, StoredTensor]] = {}
+    for shard in sorted(set(chosen.values())):
+        for name, tensor in read(shard).items():
+            copies.setdefault(name, {})[shard] = tensor
+    tensors = {}
+    for name, by_shard in copies.items():
+        first, *others = by_shard
+        if others and chosen.get(name) not in by_shard:
+            raise ModelError(
+                f"The tensor {name} is in both {first.name} and {others[0].name}. "
+                f"Name the right file in {index}."
+            )
+        tensors[name] = by_shard[chosen[name] if others else first]
+    return tensors
 
 
 def _read_split(index: Path) -> Tensors:

@@ -2,8 +2,10 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from headstart.checkpoint import files, layouts
 from headstart.checkpoint.base import Source
@@ -12,13 +14,28 @@ from headstart.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
+_RETRIES = 3  # after waits of 1, 2 and 4 s
+# Every file that can decide what a hub model is, apart from those that other files name.
+_KNOWN = (
+    files.CONFIG,
+    *files.OPTIONAL,
+    *(name for form in files.VOCABULARIES for name in form),
+    layouts.ADAPTER_CONFIG,
+    *layouts.WEIGHTS,
+)
+
 
 def locate(source: Source, vet: Callable[[Files], object]) -> Path:
     """The path of that name, or else the hub model of that id, downloaded if need be.
 
     `vet` gets only config.json, and may raise to spare the rest of the download.
     """
-    return find_local(source) or download(source, vet)
+    path = find_local(source)
+    if path is None:
+        return download(source, vet)
+    if path != Path(os.path.expanduser(source.model)):  # a snapshot in the hub's cache
+        _complete(source, path)
+    return path
 
 
 def find_local(source: Source) -> Path | None:
@@ -26,15 +43,35 @@ def find_local(source: Source) -> Path | None:
     if os.path.exists(path):
         return Path(path)
     cached = _cached_folder(source)  # so that a second start needs no network
-    return cached if cached and _is_whole(cached) else None
+    return cached if cached and _is_loadable(cached) else None
 
 
 def download(source: Source, vet: Callable[[Files], object], *, whole: bool = True) -> Path:
     """Without `whole`, only config.json."""
+    from huggingface_hub import hf_hub_download
+
+    model, revision = source.model, source.revision
+    with _explained(source):
+        listed = _list_files(model, revision)
+        first = layouts.ADAPTER_CONFIG if layouts.ADAPTER_CONFIG in listed else files.CONFIG
+        if first not in listed:
+            raise ModelError(f"{model} has no {first}. Choose a model in Hugging Face's layout.")
+        snapshot = Path(hf_hub_download(model, first, revision=revision)).parent
+        layouts.refuse_adapter(snapshot)
+        vet(Files.find(snapshot))
+        if whole:
+            _fetch(model, snapshot, listed)
+    return snapshot
+
+
+@contextmanager
+def _explained(source: Source) -> Iterator[None]:
+    """Turns the errors of the hub's client into ours."""
     from huggingface_hub import errors
 
     try:
-        return _download(source, vet, whole)
+        yield
+        return
     except errors.HFValidationError:
         problem = "is neither a folder nor a hub id such as owner/name. Check the path."
     except errors.GatedRepoError:
@@ -72,34 +109,83 @@ def _cached_folder(source: Source) -> Path | None:
         return None
 
 
-def _is_whole(folder: Path) -> bool:
-    # Weights are downloaded last, so the optional files were already looked for.
-    found, weights = Files.find(folder), layouts.first_weights(folder)
-    if not (weights and found.vocabulary and files.CONFIG in found):
+def _is_loadable(folder: Path) -> bool:
+    found = Files.find(folder)
+    weights = layouts.first_weights(folder, found)
+    if not (weights and weights.exists() and found.vocabulary and files.CONFIG in found):
         return False
     return all(shard.exists() for shard in layouts.shards_of(weights))
 
 
-def _download(source: Source, vet: Callable[[Files], object], whole: bool) -> Path:
-    from huggingface_hub import hf_hub_download, model_info
+def _complete(source: Source, snapshot: Path) -> None:
+    """Every tool shares the cache, and a snapshot holds only the files that one has asked for."""
+    possible = [name for name in _KNOWN if not _absence_mark(snapshot, name).exists()]
+    missing = [name for name in _wanted(snapshot, possible) if not (snapshot / name).exists()]
+    if not missing:
+        return
+    try:
+        listed = _list_files(source.model, snapshot.name)
+    except Exception as error:  # transformers too goes on with the cached files
+        logger.warning(
+            "Using the cached files of %s, but cannot ask the hub whether it also has %s: %s. "
+            "Start once with access to the hub, since such a file can change the answers.",
+            source.model,
+            ", ".join(missing),
+            str(error).strip().partition("\n")[0].rstrip("."),
+        )
+        return
+    with _explained(source):
+        _fetch(source.model, snapshot, listed)
 
-    model, revision = source.model, source.revision
-    listed = {file.rfilename: b"" for file in model_info(model, revision=revision).siblings or ()}
-    if files.CONFIG not in listed:
-        raise ModelError(f"{model} has no {files.CONFIG}. Choose a model in Hugging Face's layout.")
-    folder = Path(hf_hub_download(model, files.CONFIG, revision=revision)).parent
-    vet(Files.find(folder))
-    if not whole:
-        return folder
 
-    def fetch(*names: str) -> None:
-        for name in filter(listed.__contains__, names):
+def _list_files(model: str, revision: str | None) -> list[str]:
+    """As `model_info` would, but that has neither a timeout nor retries."""
+    from huggingface_hub import constants, utils
+
+    utils.validate_repo_id(model)
+    path = f"{model}/revision/{quote(revision, safe='')}" if revision else model
+    reply = utils.http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/models/{path}",
+        headers=utils.build_hf_headers(),
+        timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        max_retries=_RETRIES,
+    )
+    utils.hf_raise_for_status(reply)
+    return [file["rfilename"] for file in reply.json().get("siblings") or ()]
+
+
+def _wanted(snapshot: Path, available: Collection[str]) -> list[str]:
+    """Which of these files a start reads. The weights, or their index, come last."""
+    small = Files(snapshot, dict.fromkeys(available, b"")).used
+    adapter = [layouts.ADAPTER_CONFIG] if layouts.ADAPTER_CONFIG in available else []
+    if named := layouts.named_weights(Files.find(snapshot)):
+        return [*small, *adapter, named]
+    return [*small, *adapter, *[name for name in layouts.WEIGHTS if name in available][:1]]
+
+
+def _fetch(model: str, snapshot: Path, listed: Collection[str]) -> None:
+    from huggingface_hub import hf_hub_download
+
+    def fetch(name: str) -> None:
+        if name in listed and not (snapshot / name).exists():
+            logger.info("Downloading %s of %s", name, model)
             # The folder is named for a commit, so all the files come from the same one.
-            hf_hub_download(model, name, revision=folder.name)
+            hf_hub_download(model, name, revision=snapshot.name)
 
-    logger.info("Downloading %s", model)
-    fetch(*Files(folder, listed).used)
-    if weights := next((name for name in layouts.WEIGHTS if name in listed), None):
-        fetch(weights)
-        fetch(*(shard.name for shard in layouts.shards_of(folder / weights)))
-    return folder
+    for name in _wanted(snapshot, listed):
+        fetch(name)
+        layouts.refuse_adapter(snapshot)
+    if (weights := layouts.first_weights(snapshot)) and weights.exists():
+        for shard in layouts.shards_of(weights):
+            fetch(shard.name)
+    with suppress(OSError):  # a read-only cache only means asking again at the next start
+        for name in set(_KNOWN).difference(listed):
+            mark = _absence_mark(snapshot, name)
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+
+
+def _absence_mark(snapshot: Path, name: str) -> Path:
+    """Where the hub's cache records that a commit has no such file."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / name
