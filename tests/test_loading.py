@@ -58,6 +58,15 @@ def test_a_missing_shard_and_one_outside_the_folder(tmp_path):
         ({"quantization_config": {"bits": 4}}, "quantized checkpoint"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"rope_scaling": {"type": "yarn"}}, "rope_scaling .* 'yarn'.* original context"),
+        ({"rope_scaling": {"type": "longrope"}}, r"rope_scaling\.rope_type is 'longrope'"),
+        ({"rope_scaling": {"type": "linear"}}, "lacks the factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "differs by layer type"),
+        ({"is_causal": False}, "is_causal"),
+        ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+        ({"transformers_weights": "../model.safetensors"}, "transformers_weights is '../model"),
+        ({"transformers_weights": "tuned.safetensors"}, "has no tuned.safetensors"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "1 layer_types for 2"),
         ({"hidden_size": ...}, "lacks hidden_size"),
         ({"num_attention_heads": 0, "head_dim": ...}, "num_attention_heads is 0"),
         ({"num_key_value_heads": 4}, "4 K/V heads do not divide 6 heads"),
@@ -70,6 +79,41 @@ def test_a_config_that_is_unsupported_or_does_not_fit(editable, changes, message
     edit_json(editable / "config.json", **changes)
     with pytest.raises(ModelError, match=message):
         LLM(editable)
+
+
+@pytest.mark.parametrize("base", [True, False])
+def test_an_adapter_is_refused(editable, base):
+    (editable / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    if not base:
+        (editable / "config.json").unlink()
+        (editable / "model.safetensors").rename(editable / "adapter_model.safetensors")
+    with pytest.raises(ModelError, match=r"adapter_config\.json.*merge_and_unload"):
+        LLM(editable)
+
+
+def test_ignored_tensors_are_named(editable, caplog):
+    leftovers = {"model.layers.1.mlp.up_proj.bias": torch.ones(200), "score.weight": torch.ones(2)}
+    checkpoints.edit_tensors(editable, lambda tensors: tensors.update(leftovers))
+    LLM(editable).close()
+    assert "Ignoring layers.1.mlp.up_proj.bias and 1 more" in caplog.text
+
+
+def test_a_tensor_under_two_names(editable):
+    second = {"norm.weight": torch.ones(132)}
+    checkpoints.edit_tensors(editable, lambda tensors: tensors.update(second))
+    with pytest.raises(ModelError, match=r"norm\.weight twice"):
+        LLM(editable)
+
+
+def test_only_a_rotary_model_takes_more_context_than_it_states(editable, tmp_path, caplog):
+    edit_json(editable / "config.json", max_position_embeddings=64)
+    tokens = checkpoints.random_tokens(150)
+    with LLM(editable, context=200, dtype="fp32") as llm:
+        logprobs = checkpoints.log_softmax(llm.logits(tokens))
+    assert abs(logprobs - checkpoints.reference_logprobs(editable, tokens)).max() < 1e-3
+    assert "The context is 200 tokens, but the model's config states 64" in caplog.text
+    with pytest.raises(SettingsError, match="positions for 1024"):
+        LLM(checkpoints.write(tmp_path / "gpt2", checkpoints.gpt2()), context=5000)
 
 
 def replace_head(folder, change):
@@ -108,7 +152,6 @@ def test_files_as_windows_editors_save_them(llm, editable, encoding):
     [
         ({"dtype": "int4"}, "dtype is 'int4'.*'int8'"),
         ({"threads": 0}, "threads is 0"),
-        ({"context": 5000}, "positions for 1024"),
         ({"context": 500, "kv_tokens": 128}, "K/V pool holds 128"),
         ({"kv_tokens": 10**9, "kv_dtype": "fp32"}, r"K/V pool \d+ MB, but this process may use"),
     ],

@@ -114,6 +114,7 @@ def convert(
     if arguments.use_scaled_rope:  # Llama 3.1 on; the two small sizes of 3.2 stretch further
         factor = 32 if arguments.dim in (2048, 3072) else 8
         rope = {"rope_type": "llama3", "rope_theta": arguments.rope_theta, "factor": factor}
+        rope["original_max_position_embeddings"] = 8192
         config |= {"rope_parameters": rope, "max_position_embeddings": 131_072}
     return config, converted
 

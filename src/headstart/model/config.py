@@ -1,4 +1,4 @@
-"""A model's sizes, read from config.json under its family's names."""
+"""A model's sizes and options, read from config.json as transformers reads them."""
 
 from typing import Any, Literal, Self
 
@@ -8,12 +8,15 @@ from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
 from headstart.errors import ModelError
 from headstart.model.families import FAMILIES, Family
-from headstart.model.rope import Rope
+from headstart.model.rope import Rope, gather_rope
 
 ActivationName = Literal["silu", "swish", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu"]
 
+# Null usually means the same as an absent key. For these it turns the family's default off.
+_NULLABLE = "kv_heads", "sliding_window"
 
-class Config(BaseModel):
+
+class Config(BaseModel, allow_inf_nan=False):
     model_type: str
     vocab_size: PositiveInt
     width: PositiveInt
@@ -35,21 +38,35 @@ class Config(BaseModel):
     rope_parameters: Rope | None = None
     sliding_window: PositiveInt | None = None
     max_window_layers: int = 0  # so many of the first layers have no window
-    layer_types: list[str] | None = None  # or else, it is said for each
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None  # wins
+    # These only choose among the stored tensors. They stay out of a dump, which names stored K/V
+    # together with the tensors that were chosen.
+    attention_bias: bool = Field(default=True, exclude=True)
+    mlp_bias: bool = Field(default=True, exclude=True)
+    affine_norms: bool = Field(default=True, exclude=True)  # or else no gain and no bias
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
+    def _check_sizes(self) -> Self:
         if self.heads % self.kv_heads:
-            raise ValueError(f"{self.kv_heads} K/V heads do not divide {self.heads} heads")
+            raise ValueError(
+                f"is invalid: {self.kv_heads} K/V heads do not divide {self.heads} heads. "
+                "Correct num_key_value_heads."
+            )
         if self.rope_parameters and self.rotary_size not in range(0, self.head_size + 1, 2):
             raise ValueError(
-                f"a head of {self.head_size} cannot rotate {self.rotary_size} dimensions in pairs"
+                f"is invalid: a head of {self.head_size} cannot rotate {self.rotary_size} "
+                "dimensions in pairs. Correct or replace it."
+            )
+        if self.sliding_window and self.layer_types and len(self.layer_types) != self.layers:
+            raise ValueError(
+                f"has {len(self.layer_types)} layer_types for {self.layers} layers. "
+                "Give one for each layer."
             )
         return self
 
     def window(self, layer: int) -> int | None:
         """How many keys a query sees, its own included, if not all."""
-        if self.layer_types and layer < len(self.layer_types):
+        if self.sliding_window and self.layer_types:
             return self.sliding_window if self.layer_types[layer] == "sliding_attention" else None
         return self.sliding_window if layer >= self.max_window_layers else None
 
@@ -66,40 +83,56 @@ def read_config(found: Files) -> tuple[Family, Config]:
             f"The architecture {stored.get('model_type')!r} (model_type in {path}) is not "
             f"supported. Use a model of one of these types: {', '.join(FAMILIES)}."
         )
-    if stored.get("quantization_config"):
-        raise ModelError(
-            f"{path} describes a quantized checkpoint. Give the original fp32, fp16 or bf16 "
-            "weights; Headstart quantizes them as it loads."
-        )
+    _refuse_unsupported(stored, path)
 
-    keys = {field: family.config_keys.get(field, field) for field in Config.model_fields}
+    keys = dict(family.config_keys)
+    keys |= {field: key for field, key in family.config_aliases.items() if key in stored}
     values = dict(family.config_defaults)
-    values |= {field: stored[key] for field, key in keys.items() if stored.get(key) is not None}
-    values["rope_parameters"] = _rope_parameters(stored) if family.rotary else None
-    values["sliding_window"] = _sliding_window(stored, family)
+    for field, key in keys.items():
+        if stored.get(key) is not None:
+            values[field] = stored[key]
+        elif key in stored and field in _NULLABLE:
+            values.pop(field, None)
+    if not values.pop("use_sliding_window", True):
+        values["sliding_window"] = None
     for field, info in Config.model_fields.items():
         if info.is_required() and field not in values:
             raise ModelError(f"{path} lacks {keys[field]}. Add it, or replace the file.")
+    if "rope_parameters" in keys:
+        keys["rope_parameters"], values["rope_parameters"] = gather_rope(stored, values["context"])
     try:
         return family, Config.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
-        where = ".".join(keys.get(str(part), str(part)) for part in problem["loc"])
-        subject = f"{where} is {problem['input']!r}. " if where else ""
-        raise ModelError(f"{path} is invalid or unsupported: {subject}{problem['msg']}.") from None
-
-
-def _rope_parameters(stored: dict[str, Any]) -> object:
-    """Before transformers 5, these were spread over rope_theta and rope_scaling."""
-    parameters = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
-    if isinstance(parameters, dict) and stored.get("rope_theta") is not None:
-        return {"rope_theta": stored["rope_theta"]} | parameters
-    return parameters
-
-
-def _sliding_window(stored: dict[str, Any], family: Family) -> object:
-    asked = family.sliding_window == "if asked" and stored.get("use_sliding_window")
-    # Unlike the other keys, this one means something else when it is null than when it is absent.
-    return (
-        stored.get("sliding_window", 4096) if asked or family.sliding_window == "always" else None
+    where = ".".join(keys.get(str(part), str(part)) for part in problem["loc"])
+    if problem["type"] == "value_error":  # one of our own checks, which gives its remedy
+        subject = f"{where} in {path}" if where else path
+        raise ModelError(f"{subject} {problem['ctx']['error']}")
+    raise ModelError(
+        f"{where} is {problem['input']!r} in {path}, which is invalid or unsupported. "
+        f"{problem['msg']}."
     )
+
+
+def _refuse_unsupported(stored: dict[str, Any], path: str) -> None:
+    """Keys with which transformers runs another model, whatever the family."""
+    if stored.get("quantization_config"):
+        raise ModelError(
+            f"{path} describes a quantized checkpoint (quantization_config). Give the original "
+            "fp32, fp16 or bf16 weights; Headstart quantizes them as it loads."
+        )
+    if stored.get("is_causal") not in (None, True):
+        raise ModelError(
+            f"{path} turns is_causal off, so attention looks both ways, as in an encoder. "
+            "Use a causal language model."
+        )
+    if stored.get("per_layer_config"):
+        raise ModelError(
+            f"{path} has per_layer_config, which is not supported. "
+            "Use a model whose layers are all alike."
+        )
+    if stored.get("configuration_files"):
+        raise ModelError(
+            f"{path} has configuration_files, which is not supported. "
+            f"Copy the newest of those files over {files.CONFIG}, without that key."
+        )

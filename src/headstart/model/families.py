@@ -1,19 +1,20 @@
 """A family is a record of traits and names. Nothing else in the project asks which one it is."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    config_keys: Mapping[str, str]  # fields of Config: their keys in config.json, where they differ
+    # The fields of Config that this family reads, and their keys in config.json. As in
+    # transformers, a key that only another family reads has no effect.
+    config_keys: Mapping[str, str]
+    config_aliases: Mapping[str, str] = field(default_factory=dict)  # win over those, if present
     config_defaults: Mapping[str, object]  # by field of Config
 
     rotary: bool  # or else a table of learned positions
     interleaved: bool = False  # neighbouring dimensions rotate together, rather than two halves
     first_position: int = 0  # its row in the table
-    sliding_window: Literal["never", "always", "if asked"] = "never"
     centered_norm: bool  # LayerNorm rather than RMSNorm
     transposed: bool = False  # a layer's matrices are stored [inputs, outputs]
     sensitive_head: bool = False  # 8 bits in the output head would dominate the model's error
@@ -24,26 +25,53 @@ class Family:
     # Ours: the checkpoint's, joined at load. Without an mlp_norm, attention and the MLP both read
     # the attention_norm's output, side by side.
     modules: Mapping[str, tuple[str, ...]]
+    biased: tuple[str, ...]  # the matrices that have a bias, unless the config turns it off
     ignored: str  # a pattern for stored buffers that are not weights
 
 
+def _same(*keys: str) -> dict[str, str]:
+    """Keys that have the names of their fields."""
+    return {key: key for key in keys}
+
+
+_COMMON_KEYS = _same("model_type", "vocab_size", "tie_word_embeddings")
+_USUAL_SIZES = {
+    "width": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "context": "max_position_embeddings",
+}
+_LLAMA_KEYS = {
+    **_COMMON_KEYS,
+    **_USUAL_SIZES,
+    **_same("rope_parameters"),
+    "mlp_width": "intermediate_size",
+    "kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "norm_epsilon": "rms_norm_eps",
+    "activation": "hidden_act",
+}
+_GPT_KEYS = {
+    **_COMMON_KEYS,
+    "width": "n_embd",
+    "mlp_width": "n_inner",
+    "layers": "n_layer",
+    "heads": "n_head",
+    "context": "n_positions",
+    "norm_epsilon": "layer_norm_epsilon",
+    "activation": "activation_function",
+}
+_LAYER_MATRICES = "qkv", "attention_out", "mlp_in", "mlp_out"
+
 LLAMA = Family(
-    config_keys={
-        "width": "hidden_size",
-        "mlp_width": "intermediate_size",
-        "layers": "num_hidden_layers",
-        "heads": "num_attention_heads",
-        "kv_heads": "num_key_value_heads",
-        "head_size": "head_dim",
-        "context": "max_position_embeddings",
-        "norm_epsilon": "rms_norm_eps",
-        "activation": "hidden_act",
-    },
+    config_keys=_LLAMA_KEYS | _same("attention_bias", "mlp_bias"),
     config_defaults={
         "context": 2048,
         "norm_epsilon": 1e-6,
         "activation": "silu",
         "tie_word_embeddings": False,
+        "attention_bias": False,
+        "mlp_bias": False,
     },
     rotary=True,
     centered_norm=False,
@@ -61,36 +89,48 @@ LLAMA = Family(
         "final_norm": ("norm",),
         "head": ("lm_head",),
     },
+    biased=_LAYER_MATRICES,
     ignored=r".*rotary_emb\.inv_freq",
 )
 
 MISTRAL = replace(
-    LLAMA, config_defaults={**LLAMA.config_defaults, "context": 131_072}, sliding_window="always"
+    LLAMA,
+    config_keys=_LLAMA_KEYS | _same("sliding_window", "layer_types"),
+    config_defaults={
+        **LLAMA.config_defaults,
+        "context": 131_072,
+        "kv_heads": 8,
+        "sliding_window": 4096,
+    },
+    biased=(),
 )
 
 QWEN2 = replace(
     LLAMA,
-    config_defaults={**LLAMA.config_defaults, "context": 32_768, "max_window_layers": 28},
-    sliding_window="if asked",
+    config_keys={**MISTRAL.config_keys, **_same("use_sliding_window", "max_window_layers")},
+    config_defaults={
+        **MISTRAL.config_defaults,
+        "context": 32_768,
+        "kv_heads": 32,
+        "use_sliding_window": False,
+        "max_window_layers": 28,
+        "attention_bias": True,
+    },
+    biased=("qkv",),
     llama_dialog=False,
 )
 
 QWEN3 = replace(
     QWEN2,
-    config_defaults={**QWEN2.config_defaults, "head_size": 128},
+    config_keys={**QWEN2.config_keys, **_same("attention_bias")},
+    config_defaults={**QWEN2.config_defaults, "head_size": 128, "attention_bias": False},
+    biased=("qkv", "attention_out"),
     modules={**QWEN2.modules, "head_norms": ("self_attn.q_norm", "self_attn.k_norm")},
 )
 
 GPT2 = Family(
-    config_keys={
-        "width": "n_embd",
-        "mlp_width": "n_inner",
-        "layers": "n_layer",
-        "heads": "n_head",
-        "context": "n_positions",
-        "norm_epsilon": "layer_norm_epsilon",
-        "activation": "activation_function",
-    },
+    config_keys=_GPT_KEYS | _same("scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
+    config_aliases=_USUAL_SIZES,
     config_defaults={
         "context": 1024,
         "norm_epsilon": 1e-5,
@@ -115,15 +155,18 @@ GPT2 = Family(
         "final_norm": ("ln_f",),
         "head": ("lm_head",),
     },
+    biased=_LAYER_MATRICES,
     ignored=r"h\.\d+\.attn\.(masked_)?bias",
 )
 
 GPTJ = Family(
-    config_keys={**GPT2.config_keys, "rotary_size": "rotary_dim"},
+    config_keys=_GPT_KEYS | {"rotary_size": "rotary_dim"},
+    config_aliases=_USUAL_SIZES,
     config_defaults={
         **GPT2.config_defaults,
         "context": 2048,
         "rotary_size": 64,
+        "rope_parameters": {},
         "tie_word_embeddings": False,
     },
     rotary=True,
@@ -141,20 +184,22 @@ GPTJ = Family(
         "final_norm": ("ln_f",),
         "head": ("lm_head",),
     },
+    biased=("mlp_in", "mlp_out", "head"),
     ignored=GPT2.ignored,
 )
 
 OPT = Family(
     config_keys={
-        "width": "hidden_size",
+        **_COMMON_KEYS,
+        **_USUAL_SIZES,
         "embedding_width": "word_embed_proj_dim",
         "mlp_width": "ffn_dim",
-        "layers": "num_hidden_layers",
-        "heads": "num_attention_heads",
-        "context": "max_position_embeddings",
         "activation": "activation_function",
         "norm_first": "do_layer_norm_before",
         "no_final_norm": "_remove_final_layer_norm",
+        "affine_norms": "layer_norm_elementwise_affine",
+        "attention_bias": "enable_bias",
+        "mlp_bias": "enable_bias",
     },
     config_defaults={
         "context": 2048,
@@ -181,6 +226,7 @@ OPT = Family(
         "project_out": ("project_out",),
         "head": ("lm_head",),
     },
+    biased=_LAYER_MATRICES,
     ignored="version",
 )
 

@@ -1,5 +1,6 @@
 """Checks a checkpoint's tensors against its configuration, and sorts them into their roles."""
 
+import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,6 +16,11 @@ from headstart.model.config import read_config
 from headstart.model.outliers import coarse_dtypes
 from headstart.model.weights import Layer, Linear, Model, Norm, Vector
 
+logger = logging.getLogger(__name__)
+
+# Heads for other tasks, which training leaves beside the language model's. None feeds its logits.
+_OTHER_HEADS = r"(v_head|value_head|score|classifier|qa_outputs|multiple_choice_head|mtp)\..+"
+
 
 def read_model(checkpoint: Checkpoint) -> Model:
     return _Reader(checkpoint).model()
@@ -29,20 +35,18 @@ class _Reader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._place = checkpoint, checkpoint.files.place
         self._family, self._config = read_config(checkpoint.files)
-        prefix = re.compile(f"^{self._family.base_prefix}")
-        self._unused = {prefix.sub("", name): each for name, each in checkpoint.tensors.items()}
+        self._unused: dict[str, StoredTensor] = {}
+        for stored_name, tensor in checkpoint.tensors.items():
+            name = re.sub(f"^{self._family.base_prefix}", "", stored_name)
+            if self._unused.setdefault(name, tensor) is not tensor:
+                raise self._mismatch(f"has the tensor {name} twice, with and without a prefix")
         self._unpacked: dict[str, StoredTensor] = {}
+        self._left_out: list[str] = []
 
     def model(self) -> Model:
         config, family = self._config, self._family
         width, narrow = config.width, config.embedding_width
-        tokens = self._keep(f"{family.modules['tokens'][0]}.weight", config.vocab_size, narrow)
-        tied = (
-            config.tie_word_embeddings and f"{family.modules['head'][0]}.weight" not in self._unused
-        )
-        head = self._linear(
-            None, "head", narrow, [config.vocab_size], shared=tokens if tied else None
-        )
+        tokens, head = self._tokens_and_head()
         projected = narrow != width and "project_in" in family.modules
         has_final_norm = config.norm_first and not config.no_final_norm
         model = Model(
@@ -56,11 +60,36 @@ class _Reader:
             head=replace(head, sensitive=family.sensitive_head),
             unpacked=self._unpacked,
         )
-        # A weight that the decoder leaves out would give wrong answers without a sign.
-        for name in self._unused:
-            if not re.fullmatch(family.ignored, name):
-                raise self._mismatch(f"has the tensor {name}, for which its config has no place")
+        self._check_unused()
         return model
+
+    def _tokens_and_head(self) -> tuple[StoredTensor, Linear]:
+        """Tied weights may be stored under either name. If both are stored, both are used."""
+        config = self._config
+        table, head = (f"{self._family.modules[role][0]}.weight" for role in ("tokens", "head"))
+        if config.tie_word_embeddings and table not in self._unused and head in self._unused:
+            self._unused[table] = self._unused.pop(head)
+        tokens = self._keep(table, config.vocab_size, config.embedding_width)
+        shared = tokens if config.tie_word_embeddings and head not in self._unused else None
+        return tokens, self._linear(
+            None, "head", config.embedding_width, [config.vocab_size], shared=shared
+        )
+
+    def _check_unused(self) -> None:
+        """An unknown tensor inside the decoder is a sign of another architecture."""
+        for name in self._unused:
+            if re.fullmatch(_OTHER_HEADS, name):
+                self._left_out.append(name)
+            elif not re.fullmatch(self._family.ignored, name):
+                raise self._mismatch(f"has the tensor {name}, for which its config has no place")
+        if self._left_out:
+            first, *others = self._left_out
+            logger.warning(
+                "Ignoring %s in %s, as transformers does: the model that its config describes "
+                "has no such tensor.",
+                f"{first} and {len(others)} more" if others else first,
+                self._place,
+            )
 
     def _positions(self) -> StoredTensor:
         first, config = self._family.first_position, self._config
@@ -99,8 +128,13 @@ class _Reader:
 
     def _norms(self, layer: int | None, role: str, width: int) -> list[Norm]:
         def norm(module: str) -> Norm:
-            gain, bias = self._keep(f"{module}.weight", width), self._bias(module, width)
             epsilon, centered = self._config.norm_epsilon, self._family.centered_norm
+            if not self._config.affine_norms:
+                self._leave_out(f"{module}.weight", f"{module}.bias")
+                return Norm(np.ones(width, np.float32), None, epsilon, centered)
+            if not centered:
+                self._leave_out(f"{module}.bias")
+            gain, bias = self._keep(f"{module}.weight", width), self._bias(module, width)
             return Norm(gain.to_float32(), bias.to_float32() if bias else None, epsilon, centered)
 
         return [norm(module) for module in self._modules(layer, role)]
@@ -129,6 +163,8 @@ class _Reader:
             parts = self._packed(name, inputs, outputs, gated)
         else:
             parts = [shared] if shared else arrange([weight(*each) for each in sized])
+        if not self._has_bias(role):
+            self._leave_out(*(f"{module}.bias" for module in modules))
         bias = self._joined_bias(sized, arrange)
         return Linear(
             name=name, inputs=inputs, outputs=outputs, gated=gated, parts=parts, bias=bias
@@ -144,6 +180,11 @@ class _Reader:
             raise artifact.damaged(self._place, f"the matrix {name} does not fit its config")
         return matrix
 
+    def _has_bias(self, role: str) -> bool:
+        attention, mlp = self._config.attention_bias, self._config.mlp_bias
+        switches = {"qkv": attention, "attention_out": attention, "mlp_in": mlp, "mlp_out": mlp}
+        return role in self._family.biased and switches.get(role, True)
+
     def _joined_bias(
         self,
         modules: list[tuple[str, int]],
@@ -156,8 +197,12 @@ class _Reader:
         return np.concatenate([bias.to_float32() for bias in arrange(whole)])
 
     def _bias(self, module: str, width: int) -> StoredTensor | None:
+        """One that is not stored is zero, as in transformers."""
         name = f"{module}.bias"
         return self._keep(name, width) if name in self._unused else None
+
+    def _leave_out(self, *names: str) -> None:
+        self._left_out += [name for name in names if self._unused.pop(name, None)]
 
     def _keep(self, name: str, *shape: int) -> StoredTensor:
         tensor = self._unpacked[name] = self._take(name, *shape)

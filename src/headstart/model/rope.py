@@ -1,29 +1,72 @@
 """The frequencies of rotary position embeddings."""
 
 import math
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, model_validator
+from pydantic import BaseModel, PositiveFloat, model_validator
 
 
-class Rope(BaseModel):
+def gather_rope(stored: dict[str, Any], context: object) -> tuple[str, object]:
+    """The key of config.json that describes RoPE, and its parameters.
+
+    Before transformers 5, they were spread over rope_scaling and several top-level keys.
+    """
+    key = "rope_scaling" if stored.get("rope_scaling") else "rope_parameters"
+    inner = stored.get(key) or {}
+    if not isinstance(inner, dict):
+        return key, inner
+
+    def outer(*names: str) -> dict[str, object]:
+        return {name: stored[name] for name in names if stored.get(name) is not None}
+
+    parameters = {"rope_type": inner.get("type", "default")}
+    parameters |= outer("rope_theta", "partial_rotary_factor") | inner
+    if parameters["rope_type"] == "llama3":  # for this one alone, the top level wins
+        original = "original_max_position_embeddings"
+        parameters = {original: context} | parameters | outer(original)
+    return key, parameters
+
+
+class Rope(BaseModel, allow_inf_nan=False):
     """Named as in a checkpoint's `rope_parameters`."""
 
-    rope_type: Literal["default", "linear", "llama3"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
-    )
+    rope_type: Literal["default", "linear", "llama3"] = "default"
     rope_theta: PositiveFloat = 10_000
     factor: PositiveFloat = 1
     low_freq_factor: PositiveFloat = 1
     high_freq_factor: PositiveFloat = 4
     original_max_position_embeddings: PositiveFloat = 8192
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        if any(isinstance(value, dict) for value in given.values()):
+            raise ValueError("differs by layer type, which is not supported. Use another model.")
+        kind = given.get("rope_type", "default")
+        if kind in ("yarn", "dynamic"):  # which users add to a model that also runs without
+            raise ValueError(
+                f"is not supported: rope_type is {kind!r}. If the model was not trained with it, "
+                "set the type to 'default', and run within the model's original context."
+            )
+        if kind in ("linear", "llama3"):
+            if "factor" not in given:
+                raise ValueError(f"lacks the factor of {kind} scaling. Add it.")
+            # Without scaling, transformers rotates whole heads whatever this says.
+            if given.get("partial_rotary_factor", 1) != 1:
+                raise ValueError(
+                    f"has {kind} scaling, which does not work with partial_rotary_factor. "
+                    "Remove one of them."
+                )
+        return given
+
     @model_validator(mode="after")
     def _check_band(self) -> Self:
         if self.low_freq_factor >= self.high_freq_factor:
-            raise ValueError("low_freq_factor must be below high_freq_factor")
+            raise ValueError("is invalid. Set low_freq_factor below high_freq_factor.")
         return self
 
     def frequencies(self, rotary_size: int) -> NDArray[np.float32]:
