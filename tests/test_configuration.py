@@ -48,6 +48,7 @@ def archive(tiny, tmp_path):
     folder = write_archive(tmp_path / "m", STREAMING)
     for name in ("llama-2-13b-split", "checkpoint"):
         (folder / name).symlink_to(tiny)
+    (folder / "tokenizer.model").touch()
     return folder
 
 
@@ -83,7 +84,8 @@ def test_a_misspelt_key_is_named_with_the_nearest(archive, tmp_path, caplog):
     )
     (tmp_path / "serving.properties").write_text(DJL.replace("n_positions", "n_position"))
     (tmp_path / "config.properties").write_text(
-        SERVER.replace("queue", "queu") + "instal_py_dep_per_model=true"
+        SERVER.replace("queue", "queu")
+        + 'instal_py_dep_per_model=true\nmodels={"m":{"1.0":{"batchSzie":8,"startupTimeout":9}}}'
     )
     read(archive), read(tmp_path), read_server_config(tmp_path / "config.properties", {})
     assert dict(
@@ -92,6 +94,7 @@ def test_a_misspelt_key_is_named_with_the_nearest(archive, tmp_path, caplog):
         "batchsize": "batchSize",
         "handler.tp_degre": "handler.tp_degree",
         "option.n_position": "option.n_positions",
+        "models.m.1.0.batchSzie": "batchSize",
         "job_queu_size": "job_queue_size",
         "instal_py_dep_per_model": "install_py_dep_per_model",
     }
@@ -110,13 +113,83 @@ def test_a_misspelt_key_is_named_with_the_nearest(archive, tmp_path, caplog):
             "no checkpoint in .*llama-2-70b.*handler.model_checkpoint_dir",
         ),
         ("a: !!python/object/apply:os.getpid []", "not valid YAML"),
+        (STREAMING + "handler: {amp: f32}", "handler is given twice, on lines 7 and 19"),
+        (STREAMING + "handler.max_length: 5", "handler.max_length twice"),
+        (STREAMING.replace("max_length", "max_lenght"), "max_lenght .* Write handler.max_length"),
+        (STREAMING + "headstart: {default: {regex: a}}", "Write headstart.defaults"),
+        ("handler: {vllm_engine_config: {chat_template: a.jinja}}", "chat_template .* not supp"),
+        ("handler: {model_path: tuned, model_name: owner/base}", "no checkpoint in .*/tuned"),
+        ("handler: {model_path: out/tuned, model_name: owner/base}", "remove handler.model_name"),
+        ("handler: {model_path: checkpoint/final}", "no checkpoint in .*checkpoint/final"),
+        ("handler: {converted_ckpt_dir: tuned, model_path: checkpoint}", "in .*/tuned"),
+        ("handler: {model_path: checkpoint, tokenizer_path: mine}", "tokenizer_path .*/mine"),
     ],
-    ids=range(7),
+    ids=range(17),
 )
 def test_a_value_that_cannot_work_names_its_place(archive, text, message):
     (archive / "model-config.yaml").write_text(text)
     with pytest.raises((SettingsError, ModelError), match=message):
         LLM(archive)
+
+
+@pytest.mark.parametrize(
+    ("handler", "model"),
+    [
+        ("{model_checkpoint_dir: not-split-yet, model_path: checkpoint}", "/m/checkpoint"),
+        ("{model_path: checkpoint, model_name: owner/base}", "/m/checkpoint"),
+        ("{model_path: owner/tuned, model_name: a-label}", "owner/tuned"),
+        ("{model_path: checkpoint, vllm_engine_config: {model: owner/tuned}}", "owner/tuned"),
+        ("{<<: {model_path: a/b}, <<: {amp: f32}, model_path: checkpoint}", "/m/checkpoint"),
+    ],
+)
+def test_which_checkpoint_an_archive_means(archive, handler, model):
+    (archive / "model-config.yaml").write_text(f"handler: {handler}")
+    assert read(archive).source.model.endswith(model)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("option.rolling_batch=disable # off", "Put a comment on a line of its own"),
+        ("option.rolling_batch=false", "is 'false'.* 'disable', 'auto'"),
+        ("option.entryPoint=djl_python.huggingface # not neuron", "comment"),
+        ("option.output_formatter=ndjson", "'jsonlines'"),
+        ("option.task=text-embedding", "'text-generation'"),
+        ("option.modelId=owner/tuned", "Write option.model_id"),
+        ('option.stop_sequence=["User:"]', "would change the answers"),
+        ('headstart.defaults={"regex": "a", "regex": "b"}', "'regex' twice"),
+    ],
+)
+def test_a_property_that_cannot_be_honoured(tmp_path, line, message):
+    (tmp_path / "serving.properties").write_text(line)
+    with pytest.raises(SettingsError, match=message):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "features", "handler", "listed"),
+    [
+        ("", "", "lmi", False),
+        ("", "vllm", "lmi-async", False),
+        ("option.rolling_batch=AUTO", "trtllm", "lmi-async", False),
+        ("option.rolling_batch=vllm", "vllm", "lmi", False),
+        ("option.rolling_batch=disable", "vllm", "lmi", True),
+        ("option.rolling_batch=vllm\nbatch_size=2", "vllm", "lmi", True),
+        ("option.rolling_batch=disable\noption.async_mode=true", "", "lmi-async", False),
+        ("option.entryPoint=djl_python.transformers_neuronx", "vllm,tnx", "djl-neuron", False),
+    ],
+)
+def test_the_handler_that_djl_would_pick(tmp_path, monkeypatch, lines, features, handler, listed):
+    monkeypatch.setenv("SERVING_FEATURES", features)
+    (tmp_path / "serving.properties").write_text(f"option.model_id=owner/name\n{lines}")
+    behaviour = read(tmp_path).behaviour
+    assert (behaviour.handler, behaviour.like_pipeline) == (handler, listed)
+
+
+def test_a_property_that_is_set_twice_is_named(tmp_path, caplog):
+    (tmp_path / "serving.properties").write_text(DJL + "engine=Python\noption.n_positions=64")
+    assert read(tmp_path).configured["context"].value == 64
+    assert re.findall(r"(\S+) in \S+ is set twice", caplog.text) == ["option.n_positions"]
 
 
 def test_the_old_keys_map_onto_settings(archive, caplog):
@@ -127,8 +200,8 @@ def test_the_old_keys_map_onto_settings(archive, caplog):
         STREAMING.replace("max_length: 100", "n_positions: [128, 4096]")
     )
     with LLM(archive) as llm:
-        assert llm.context == 1024
-    assert "handler.n_positions in model-config.yaml is 4096, but the model has" in caplog.text
+        assert llm.context == 4096
+    assert "The context is 4096 tokens, but the model's config states 1024" in caplog.text
 
 
 def test_precedence_of_a_models_settings(tmp_path, monkeypatch):

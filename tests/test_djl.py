@@ -71,9 +71,7 @@ def lmi(tiny, tmp_path_factory):
 @pytest.mark.parametrize("inputs", [PROMPTS, PROMPTS[0], PROMPTS * 3, []])
 def test_each_prompt_gets_max_length_less_the_longest(neuron, llm, inputs):
     prompts = [inputs] if isinstance(inputs, str) else inputs
-    replies = invoke(
-        neuron, inputs=inputs, parameters={"max_length": 40, "logprobs": 0, "top_p": 7}
-    )
+    replies = invoke(neuron, inputs=inputs, parameters={"max_length": 40, "logprobs": 0})
     for prompt, reply in zip(prompts, replies, strict=True):
         new = [entry["id"] for entry in reply["logprobs"]]
         assert len(new) == 40 - max(len(llm.tokenize(each)) for each in prompts)
@@ -172,6 +170,7 @@ def test_lmis_finish_reasons(lmi):
         return reply["generated_text"], reply["details"]["finish_reason"]
 
     assert ending(guided_regex="one two") == ("one two", "eos_token")
+    assert ending(guided_regex="yes", stop_sequences=["zzz"]) == ("yes", "eos_token")
     assert ending(guided_regex="one( two)?", stop_sequences=[" tw"])[0] == "one"
     text, _ = ending()
     stop = re.search("[a-z]", text)
@@ -224,6 +223,17 @@ def test_the_async_mode(tiny, tmp_path, llm):
     }
     assert first["token"]["logprob"] < 0
     assert last["generated_text"] == llm.generate("a", seed=1, max_tokens=5).text
+
+
+def test_without_a_rolling_batch_replies_are_the_pipelines(tiny, tmp_path, llm):
+    expected = llm.generate(PROMPTS[0], temperature=0, max_tokens=5).text
+    properties = "option.rolling_batch=disable\noption.enable_streaming=true"
+    with serving(tmp_path, tiny, properties) as server:
+        length = len(llm.tokenize(PROMPTS[0])) + 5
+        body = {"inputs": PROMPTS[0], "parameters": {"max_length": length}}
+        assert invoke(server, **body, stream=False) == [{"generated_text": PROMPTS[0] + expected}]
+        lines = objects(f"{server.url}/invocations", json=body)
+    assert "".join(line["outputs"][0] for line in lines) == expected
 
 
 def test_the_containers_entry_point(tiny, tmp_path, llm):

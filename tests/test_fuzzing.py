@@ -193,6 +193,7 @@ def test_properties(tmp_path):
 @pytest.mark.parametrize("name", ["model-config.yaml", "MAR-INF/MANIFEST.json"])
 def test_an_archives_configuration(tiny, tmp_path, name):
     (write_archive(tmp_path, CHAT) / "checkpoint").symlink_to(tiny)
+    (tmp_path / "tokenizer.model").touch()
     fuzz(tmp_path / name, lambda: read_deployment(tmp_path), 200)
 
 

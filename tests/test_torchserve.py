@@ -427,7 +427,7 @@ def test_plugins_hook_requests_and_replies(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("defaults", "message"),
-    [('{"guided_regex": "("}', "regex"), ('{"regex": "a"}', "regex is no field")],
+    [('{"guided_regex": "("}', "regex"), ('{"regexp": "a"}', "regexp is no field")],
 )
 def test_defaults_that_cannot_work_fail_the_start(tiny, defaults, message):
     assert_fails(

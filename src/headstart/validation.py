@@ -1,8 +1,10 @@
-"""Checks a request's options against a pydantic model, in words that a caller can act on."""
+"""Checks options and their names, in words that a caller can act on."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import cache
 from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
@@ -10,6 +12,9 @@ from pydantic import BaseModel, Field, ValidationError
 from headstart.errors import RequestError
 
 Model = TypeVar("Model", bound=BaseModel)
+
+# Among shorter names, one letter is the difference between two words: `mode` and `model`.
+_SHORTEST_WITH_TYPOS, _LONGEST_NAME = 6, 100
 
 
 def checked(model: type[Model], options: Mapping[str, object]) -> Model:
@@ -27,6 +32,34 @@ def checked(model: type[Model], options: Mapping[str, object]) -> Model:
         raise RequestError(f"{name} is no option here. The nearest is {nearest}.", name)
     part = f"At {'.'.join(inside)}: " if inside else ""
     raise RequestError(f"{name} is {reprlib.repr(given.get(name))}. {part}{problem['msg']}.", name)
+
+
+def near_miss(name: str, known: frozenset[str]) -> str | None:
+    """The known name that `name` was meant to be, if there is one.
+
+    They may differ in case, separators and a plural s. Long names may also differ by one letter
+    that is missing, added, wrong or out of place.
+    """
+    if len(name) > _LONGEST_NAME:
+        return None
+    by_form = _by_form(known)
+    return next((by_form[form] for form in _forms(name) if form in by_form), None)
+
+
+@cache
+def _by_form(known: frozenset[str]) -> dict[str, str]:
+    names = sorted(known)
+    shortened = {form: name for name in names for form in _forms(name)}
+    return shortened | {_forms(name)[0]: name for name in names}
+
+
+def _forms(name: str) -> list[str]:
+    """Its letters, then those with one left out. Names one typo apart have a form in common."""
+    letters = re.sub(r"[\W_]", "", name.casefold())
+    forms = [letters, letters.removesuffix("s")]
+    if len(letters) >= _SHORTEST_WITH_TYPOS:
+        forms += [letters[:at] + letters[at + 1 :] for at in range(len(letters))]
+    return forms
 
 
 _Item = TypeVar("_Item")

@@ -22,17 +22,23 @@ class Behaviour:
     reason: str  # why that one
     max_new_tokens: int | None = None
     max_length: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
+    sampling: Mapping[str, float] = field(default_factory=dict)  # temperature, top_p and the like
     manual_seed: int | None = None
     enable_streaming: bool = False
+    rolling_batch: bool = True
     output_formatter: Literal["json", "jsonlines", "sse"] | None = None
     tgi_compat: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)  # a constraint and processors
+    adapters: tuple[str, ...] = ()  # the names of its LoRA adapters, which are refused
 
     @property
     def protocol(self) -> Protocol:
         return "DJL" if self.handler in DJL_HANDLERS else "TorchServe"
+
+    @property
+    def like_pipeline(self) -> bool:
+        """Without a rolling batch, DJL ran transformers' pipeline, whose replies differ."""
+        return self.handler == "lmi" and not self.rolling_batch
 
 
 @dataclass(frozen=True, kw_only=True)

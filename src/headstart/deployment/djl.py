@@ -1,11 +1,12 @@
 """A DJL Serving model folder: its serving.properties, and the variables that stand in for it."""
 
-import logging
 import os
 import re
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator
 
 from headstart.checkpoint.base import Source
 from headstart.deployment import s3, shared
@@ -14,8 +15,6 @@ from headstart.deployment.keys import Count, Keys, Positive, Text
 from headstart.deployment.syntax import read_properties, unquoted
 from headstart.errors import SettingsError
 from headstart.settings import Given
-
-logger = logging.getLogger(__name__)
 
 PROPERTIES = "serving.properties"
 
@@ -27,15 +26,40 @@ _OWN_NAMES = {
 }
 _IDLE = """
     engine max_batch_delay max_idle_time load_on_devices retry_threshold required_memory_mb
-    reserved_memory_mb gpu.* cpu.* features load_models model_store
-    option.unroll option.task option.handler option.model_loading_timeout option.predict_timeout
+    reserved_memory_mb gpu.* cpu.* load_models model_store
+    option.unroll option.handler option.model_loading_timeout option.predict_timeout
     option.trust_remote_code option.parallel_loading option.low_cpu_mem_usage option.device_map
     option.mpi_mode option.quantize option.load_in_4bit option.load_in_8bit option.enforce_eager
     option.gpu_memory_utilization option.enable_prefix_caching option.enable_chunked_prefill
     option.max_rolling_batch_prefill_tokens option.paged_attention option.load_split_model
     option.context_length_estimate option.compiled_graph_path option.neuron_optimize_level
     option.save_mp_checkpoint_path option.pipeline_parallel_degree option.max_tokens
+    option.enable_lora option.max_loras option.max_lora_rank option.max_cpu_loras
 """
+_VITAL = frozenset(
+    ("option.model_id", "option.revision", "option.rolling_batch", *shared.VITAL_KEYS)
+)
+_UNSUPPORTED = f"stop_sequence bedrock_compat rotary_* {shared.VLLM_UNSUPPORTED}"
+
+
+def _without_comment(name: str) -> str:
+    if " #" in name and not os.path.exists(name):
+        raise ValueError("it ends in a comment")
+    return name
+
+
+_Lower = BeforeValidator(lambda value: str(value).lower())
+# Every value that a release of DJL has taken.
+_RollingBatch = Annotated[
+    Literal["disable", "auto", "vllm", "lmi-dist", "scheduler", "tnx", "trtllm", "deepspeed"],
+    _Lower,
+]
+_Formatter = Annotated[
+    Literal["json", "jsonlines", "sse"],
+    BeforeValidator(lambda value: str(value).lower().removesuffix("_chat")),
+]
+_Name = Annotated[Text, AfterValidator(_without_comment)]
+_Task = Annotated[Literal["text-generation", "conversational", "generate", "auto"], _Lower]
 
 
 def set_by_environment() -> bool:
@@ -51,13 +75,16 @@ def read_deployment(folder: Path, scratch: Path) -> Deployment:
     stored = read_properties(path) if path.exists() else {}
     # DJL itself takes entryPoint and minWorkers in more than one spelling.
     keys = Keys({_plain(key): given for key, given in (_from_environment() | stored).items()})
-    model_id = keys.get("option.model_id", Text)
+    keys.refuse_near_misses(_VITAL)
+    keys.refuse("option.", _UNSUPPORTED)
+    keys.get("option.task", _Task)
+    model_id = keys.get("option.model_id", _Name)
     batch_keys = "batch_size", "option.batch_size", "option.max_rolling_batch_size"
     deployment = Deployment(
         name=re.sub(r"\W|^_", "_", folder.resolve().name),
         aliases=(folder.resolve().name, *filter(None, [model_id])),
-        source=_source(folder, model_id, keys.get("option.revision", Text), scratch),
-        behaviour=shared.with_overrides(_behaviour(keys), keys),
+        source=_source(folder, model_id, keys.get("option.revision", _Name), scratch),
+        behaviour=shared.with_overrides(_behaviour(keys, folder), keys),
         capacity=Capacity(
             min_workers=keys.get("min_workers", Count) or None,
             max_workers=keys.get("max_workers", Count),
@@ -99,38 +126,49 @@ def _from_environment() -> dict[str, Given]:
     return values
 
 
-def _behaviour(keys: Keys) -> Behaviour:
-    entry_point = keys.get("option.entryPoint", Text, "")
-    rolling = keys.get("option.rolling_batch", Text, "disable").lower() != "disable"
+def _behaviour(keys: Keys, folder: Path) -> Behaviour:
+    entry_point = keys.get("option.entryPoint", _Name, "")
+    rolling = keys.get("option.rolling_batch", _RollingBatch)
+    if keys.get("batch_size", Count, 1) > 1:  # DJL's dynamic batches turn the rolling batch off
+        rolling = "disable"
+    async_mode, features = keys.get("option.async_mode", bool), keys.get("features", Text, "")
+    has_async_engine = "vllm" in features or "trtllm" in features
     signs: list[tuple[bool, HandlerName, str]] = [
+        (async_mode or "async" in entry_point, "lmi-async", "it asks for the async mode"),
         (
-            keys.get("option.async_mode", bool, False) or "async" in entry_point,
-            "lmi-async",
-            "it asks for the async mode",
+            "neuron" in entry_point and rolling in (None, "disable"),
+            "djl-neuron",
+            f"its entryPoint is {entry_point}",
         ),
-        ("neuron" in entry_point and not rolling, "djl-neuron", f"its entryPoint is {entry_point}"),
+        (
+            has_async_engine
+            and rolling in (None, "auto")
+            and async_mode is None
+            and not entry_point,
+            "lmi-async",
+            f"DJL 0.35 picks it where SERVING_FEATURES is {features}; it samples by default, "
+            "and 0.29 picked 'lmi', which does not",
+        ),
+        (
+            rolling == "disable",
+            "lmi",
+            "its rolling batch is off, so a reply is a list, and includes the prompt",
+        ),
         (True, "lmi", "nothing in it points to another"),
     ]
     handler, reason = next((name, reason) for found, name, reason in signs if found)
+    adapters = tuple(sorted(path.parent.name for path in folder.glob("adapters/*/adapter_*.json")))
+    shared.mention_adapters(adapters)
     return Behaviour(
         handler=handler,
         reason=reason,
         enable_streaming=keys.get("option.enable_streaming", bool | Literal["huggingface"], False)
         is not False,
-        output_formatter=_formatter(keys),
+        rolling_batch=rolling != "disable",
+        output_formatter=keys.get("option.output_formatter", _Formatter),
         tgi_compat=keys.get("option.tgi_compat", bool, False),
+        adapters=adapters,
     )
-
-
-def _formatter(keys: Keys) -> Any:
-    given = keys.given("option.output_formatter", Text)
-    name = given and str(given.value).lower().removesuffix("_chat")
-    if given and name not in ("json", "jsonlines", "sse"):
-        logger.warning(
-            "%s is %s, and is ignored. Use json, jsonlines or sse.", given.origin, given.value
-        )
-        return None
-    return name
 
 
 def _source(folder: Path, model_id: str | None, revision: str | None, scratch: Path) -> Source:

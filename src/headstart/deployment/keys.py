@@ -3,7 +3,8 @@
 import json
 import logging
 import reprlib
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
@@ -12,15 +13,26 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, Valida
 
 from headstart.errors import SettingsError
 from headstart.settings import Given
+from headstart.validation import near_miss
 
 logger = logging.getLogger(__name__)
 
 
 def from_json(value: object) -> object:
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return (
+            json.loads(value, object_pairs_hook=_without_repeats)
+            if isinstance(value, str)
+            else value
+        )
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if repeated := [name for name, count in Counter(n for n, _ in pairs).items() if count > 1]:
+        raise ValueError(f"it has {repeated[0]!r} twice, so merge the two")
+    return dict(pairs)
 
 
 def _printable(text: str) -> str:
@@ -66,25 +78,57 @@ class Keys:
             return found._replace(value=TypeAdapter(kind).validate_python(found.value))
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
+            if " #" in str(found.value):  # a properties file has no comments after a value
+                problem += ". Put a comment on a line of its own"
             raise SettingsError(
                 f"{found.origin} is {reprlib.repr(found.value)}. {problem}."
             ) from None
 
+    def under(self, prefix: str) -> list[str]:
+        """The rest of each key that starts with `prefix`."""
+        return [key.removeprefix(prefix) for key in self._values if key.startswith(prefix)]
+
+    def refuse(self, prefix: str, patterns: str) -> None:
+        """For keys that changed the old server's answers, and that we cannot honour."""
+        for name in self.under(prefix):
+            if _matches(name, patterns.split()):
+                self._asked.add(prefix + name)
+                given = self._values[prefix + name]
+                if str(given.value).lower() not in ("false", "none", "auto"):
+                    raise SettingsError(
+                        f"{given.origin} would change the answers, and is not supported. Remove "
+                        "it, and make the change in the checkpoint's files or in each request."
+                    )
+
+    def refuse_near_misses(self, vital: frozenset[str]) -> None:
+        """Were one of the `vital` keys misspelt, another model or other answers would be served."""
+        for key, given in self._values.items():
+            if key in vital:
+                continue
+            # A nested key's parent may be the one that is misspelt.
+            parent = ".".join(key.split(".")[:2])
+            if meant := near_miss(key, vital) or (parent != key and near_miss(parent, vital)):
+                raise SettingsError(f"{given.origin} is not a known key. Write {meant}.")
+
     def report(self, place: object, idle: str) -> None:
         """Name the keys that nothing asked for. `idle` has patterns for the old server's own."""
         patterns, ignored = idle.split(), []
+        known = self._asked | {pattern.rstrip(".*") for pattern in patterns}
         for key, given in self._values.items():
             if key in self._asked:
                 continue
-            if any(fnmatchcase(key, pattern) for pattern in patterns):
+            if _matches(key, patterns):
                 ignored.append(key)
             else:
-                known = sorted(self._asked | {pattern.rstrip(".*") for pattern in patterns})
-                nearest = get_close_matches(key[:200], known, n=1, cutoff=0)[0]
-                logger.warning(
-                    "%s is not a known key, and is ignored. The nearest is %s.",
-                    given.origin,
-                    nearest,
-                )
+                warn_of_unknown(given.origin, key, known)
         if ignored:
             logger.info("These keys of %s have no meaning here: %s", place, ", ".join(ignored))
+
+
+def warn_of_unknown(origin: str, key: str, known: Collection[str]) -> None:
+    nearest = get_close_matches(key[:200], sorted(known), n=1, cutoff=0)[0]
+    logger.warning("%s is not a known key, and is ignored. The nearest is %s.", origin, nearest)
+
+
+def _matches(key: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)

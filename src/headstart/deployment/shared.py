@@ -1,6 +1,7 @@
 """What both servers' configurations have in common."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -22,6 +23,13 @@ _DTYPES = {
 }
 # An archive may come from anyone, so it has no say in which files, code or machines are used.
 _OPERATORS_OWN = {"cache_dir", "cache_size", "calibration", "replicas", "ray_address"}
+VITAL_KEYS = DEFAULTS_KEY, "headstart.handler"
+# The arguments of vLLM's engine that change its answers, and that have no equal here.
+VLLM_UNSUPPORTED = """
+    tokenizer tokenizer_revision chat_template rope_scaling* rope_theta hf_overrides* hf_config_path
+    generation_config override_generation_config* logits_processors reasoning_parser
+    enable_reasoning
+"""
 _NEURON_FILES = "neuron_cache", "neuronxcc-*", "*.neff", "compiled"
 
 _OldDtype = Annotated[
@@ -75,4 +83,11 @@ def mention_neuron_files(folder: Path) -> None:
         logger.info(
             "Neuron's compiled files are not needed, and are ignored: %s",
             ", ".join(sorted(found)[:5]),
+        )
+
+
+def mention_adapters(names: Sequence[str]) -> None:
+    if names:
+        logger.warning(
+            "LoRA adapters are not supported, so a request for one is refused: %s", ", ".join(names)
         )

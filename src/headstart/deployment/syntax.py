@@ -1,6 +1,7 @@
 """Properties and YAML files as people save them, flattened to keys such as handler.amp."""
 
 import io
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from headstart.checkpoint.files import encoding_of
 from headstart.errors import SettingsError
 from headstart.settings import Given
+
+logger = logging.getLogger(__name__)
 
 DEFAULTS_KEY = "headstart.defaults"  # the one key whose value is itself a mapping
 
@@ -21,12 +24,15 @@ def read_properties(path: Path) -> dict[str, Given]:
     # Java keeps a value's trailing spaces, and lets them break a continued line. No one means that.
     text = "\n".join(line.rstrip() for line in _read(path).split("\n"))
     try:
-        values: dict[str, str] = javaproperties.loads(text)
+        pairs: list[tuple[str, str]] = javaproperties.loads(text, object_pairs_hook=list)
     except ValueError as error:
         raise SettingsError(
             f"{path} is not a valid properties file ({error}). Correct it."
         ) from None
-    return {key: Given(unquoted(value), f"{key} in {path.name}") for key, value in values.items()}
+    values = {key: Given(unquoted(value), f"{key} in {path.name}") for key, value in pairs}
+    for key in sorted({key for key, value in pairs if unquoted(value) != values[key].value}):
+        logger.warning("%s is set twice. As in Java, the last one counts.", values[key].origin)
+    return values
 
 
 def read_yaml(path: Path) -> dict[str, Given]:
@@ -34,7 +40,7 @@ def read_yaml(path: Path) -> dict[str, Given]:
 
     text = _read(path)
     try:
-        _count_nodes(yaml.compose(text, yaml.SafeLoader), iter(range(_MOST_NODES)))
+        _check_node(yaml.compose(text, yaml.SafeLoader), iter(range(_MOST_NODES)))
         tree = yaml.safe_load(text)
     except (RecursionError, StopIteration):
         raise SettingsError(f"{path} is too large or too deeply nested. Simplify it.") from None
@@ -42,7 +48,12 @@ def read_yaml(path: Path) -> dict[str, Given]:
         raise SettingsError(f"{path} is not valid YAML. Correct it: {error}") from None
     if not isinstance(tree, dict | None):
         raise SettingsError(f"{path} does not hold lines of key: value. Correct it.")
-    return {key: Given(value, f"{key} in {path.name}") for key, value in _flatten(tree or {}, "")}
+    values: dict[str, Given] = {}
+    for key, value in _flatten(tree or {}, ""):
+        if key in values:
+            raise SettingsError(f"{path} has {key} twice, nested and with dots. Keep one.")
+        values[key] = Given(value, f"{key} in {path.name}")
+    return values
 
 
 def unquoted(value: str) -> str:
@@ -66,11 +77,22 @@ def _read(path: Path) -> str:
     return io.StringIO(text, newline=None).read()
 
 
-def _count_nodes(node: Any, allowance: Iterator[int]) -> None:
+def _check_node(node: Any, allowance: Iterator[int]) -> None:
+    """Counts the nodes, and refuses a repeated key, of which PyYAML would keep only the last."""
     next(allowance)
     children = node if isinstance(node, tuple) else getattr(node, "value", ())
+    if getattr(node, "id", None) == "mapping":
+        lines: dict[str, int] = {}
+        for key in (key for key, _ in children if key.id == "scalar" and key.value != "<<"):
+            line = key.start_mark.line + 1
+            if key.value in lines:
+                raise ValueError(
+                    f"{key.value} is given twice, on lines {lines[key.value]} and {line}. "
+                    "Merge the two."
+                )
+            lines[key.value] = line
     for child in () if isinstance(children, str) else children:
-        _count_nodes(child, allowance)
+        _check_node(child, allowance)
 
 
 def _flatten(tree: dict[Any, Any], prefix: str) -> Iterator[tuple[str, object]]:

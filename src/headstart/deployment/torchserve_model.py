@@ -30,8 +30,18 @@ _IDLE = f"""
     torchrun.OMP_NUMBER_THREADS micro_batching.parallelism.* pt2* pippy.* deepspeed.*
     handler.mode handler.context_length_estimate handler.neuron_cc_flag handler.model_class_name
     handler.model_module_prefix handler.tokenizer_class_name handler.fast_kernels {_VLLM}.*
+    handler.adapters.*
 """
-_CHECKPOINT_KEYS = "converted_ckpt_dir", "model_checkpoint_dir", "model_path", "model_name"
+_FOLDER_KEYS = "converted_ckpt_dir", "model_checkpoint_dir"
+_CHECKPOINT_KEYS = *_FOLDER_KEYS, "vllm_engine_config.model", "model_path", "model_name"
+_SAMPLING = {
+    "temperature": Annotated[float, Field(ge=0, le=100)],
+    "top_p": Annotated[float, Field(ge=0, le=1)],
+    "top_k": Annotated[int, Field(ge=-1, lt=2**31)],
+    "repetition_penalty": Annotated[float, Field(ge=0.01, le=100)],
+}
+_OTHER_VITAL = "tokenizer_path", "max_length", "max_new_tokens", "do_sample"
+_VITAL = frozenset(f"handler.{key}" for key in (*_CHECKPOINT_KEYS, *_SAMPLING, *_OTHER_VITAL))
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 
@@ -59,6 +69,8 @@ def read_archive(folder: Path, name: str, keep_packed: Path) -> Deployment:
     entry = manifest.model
     path = files.neighbour(folder / CONFIG, entry.config_file or CONFIG)
     keys = Keys(read_yaml(path) if entry.config_file or path.exists() else {})
+    keys.refuse_near_misses(_VITAL.union(shared.VITAL_KEYS))
+    keys.refuse(f"{_VLLM}.", shared.VLLM_UNSUPPORTED)
 
     batch_keys = (
         "batchSize",
@@ -129,15 +141,24 @@ def _behaviour(keys: Keys, handler_file: str) -> Behaviour:
         (True, "text", "nothing in it points to another"),
     ]
     handler, reason = next((name, reason) for found, name, reason in signs if found)
+    shared.mention_adapters(adapters := tuple(keys.under("handler.adapters.")))
     return Behaviour(
         handler=handler,
         reason=reason,
         max_new_tokens=keys.get("handler.max_new_tokens", Positive),
         max_length=keys.get("handler.max_length", Positive),
-        temperature=keys.get("handler.temperature", Annotated[float, Field(ge=0, le=100)]),
-        top_p=keys.get("handler.top_p", Annotated[float, Field(ge=0, le=1)]),
+        sampling=_sampling(keys),
         manual_seed=keys.get("handler.manual_seed", int),
+        adapters=adapters,
     )
+
+
+def _sampling(keys: Keys) -> dict[str, float]:
+    values = {name: keys.get(f"handler.{name}", kind) for name, kind in _SAMPLING.items()}
+    samples = keys.get("handler.do_sample", bool)
+    if samples is False or (samples and values["temperature"] is None):
+        values["temperature"] = int(samples)
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _source(folder: Path, keys: Keys, keep_packed: Path) -> Source:
@@ -145,25 +166,50 @@ def _source(folder: Path, keys: Keys, keep_packed: Path) -> Source:
         return folder / name if name and os.path.exists(folder / name) else None
 
     named = {key: name for key in _CHECKPOINT_KEYS if (name := keys.get(f"handler.{key}", Text))}
-    places = [*filter(None, map(existing, named.values())), folder]
-    hub_ids = [
-        name
-        for key, name in named.items()
-        if key in _CHECKPOINT_KEYS[2:] and _HUB_ID.fullmatch(name)
-    ]
-    model = next(
-        (str(place) for place in places if place.is_file() or holds_checkpoint(place)), None
-    )
-    if not model and not hub_ids:
-        key, name = next(iter(named.items()), ("model_path", ""))
+    model, tokenizer = _checkpoint(folder, named), keys.get("handler.tokenizer_path", Text)
+    if tokenizer and not existing(tokenizer):
         raise ModelError(
-            f"There is no checkpoint in {(folder / name).absolute()}. Put one there, "
-            f"or name its folder as handler.{key} in {CONFIG}."
+            f"handler.tokenizer_path in {CONFIG} names {(folder / tokenizer).absolute()}, which "
+            "does not exist. Put the tokenizer there, or remove the key to use the checkpoint's."
         )
     return Source(
-        model or hub_ids[0],
-        tokenizer=existing(keys.get("handler.tokenizer_path", Text)),
+        model,
+        keys.get(f"{_VLLM}.revision", Text),
+        tokenizer=existing(tokenizer),
+        # Only a converted checkpoint needs this file. Any other describes itself.
         arguments=existing(keys.get("handler.model_args_path", Text)),
         keep_packed=keep_packed,
-        also_in=tuple(places),
+        also_in=(*filter(None, map(existing, named.values())), folder),
+    )
+
+
+def _checkpoint(folder: Path, named: dict[str, str]) -> str:
+    """The first that the keys name. If that is missing, the next may be only its base model."""
+    for key, name in named.items():
+        place = folder / name
+        if os.path.isfile(place) or (os.path.isdir(place) and holds_checkpoint(place)):
+            return str(place)
+        if key == "model_checkpoint_dir" and "model_path" in named and not os.path.exists(place):
+            continue  # Neuron's handlers make the one from the other when they first start
+        if key == "model_name" and holds_checkpoint(folder):
+            break  # it only labels the archive's own weights
+        if key in _FOLDER_KEYS or not _is_hub_id(name, folder):
+            raise _no_checkpoint(place, key)
+        if (other := named.get("model_name", name)) != name and _is_hub_id(other, folder):
+            raise _no_checkpoint(place, key, f" If {name} is a hub id, remove handler.model_name.")
+        return name
+    if not holds_checkpoint(folder):
+        raise _no_checkpoint(folder, "model_path")
+    return str(folder)
+
+
+def _is_hub_id(name: str, folder: Path) -> bool:
+    """`tuned/final` is a path if there is a folder `tuned`."""
+    return bool(_HUB_ID.fullmatch(name)) and not os.path.exists(folder / name.partition("/")[0])
+
+
+def _no_checkpoint(place: Path, key: str, advice: str = "") -> ModelError:
+    return ModelError(
+        f"There is no checkpoint in {place.absolute()}. Put one there, "
+        f"or name its folder as handler.{key} in {CONFIG}.{advice}"
     )

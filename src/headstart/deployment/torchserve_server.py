@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic.alias_generators import to_camel
 
 from headstart.deployment.base import Capacity
-from headstart.deployment.keys import Count, Keys, Positive, Text, from_json
+from headstart.deployment.keys import Count, Keys, Positive, Text, from_json, warn_of_unknown
 from headstart.deployment.syntax import read_properties, unquoted
 from headstart.errors import SettingsError
 from headstart.settings import Given
@@ -29,6 +29,7 @@ _IDLE = """
     cpp_log_config log_config plugins_path ts_open_inference_protocol ts_header_key_*
     use_native_io io_ratio NUM_WORKERS python
 """
+_IDLE_OF_A_VERSION = "startupTimeout", "parallelLevel", "runtimeType"
 
 
 class Address(NamedTuple):
@@ -39,7 +40,7 @@ class Address(NamedTuple):
 class Version(BaseModel):
     """One version of one model, under the key `models`."""
 
-    model_config = ConfigDict(alias_generator=to_camel)
+    model_config = ConfigDict(alias_generator=to_camel, extra="allow")
 
     default_version: bool = False
     mar_name: str | None = None
@@ -51,7 +52,7 @@ class Version(BaseModel):
 
     @property
     def capacity(self) -> Capacity:
-        return Capacity(**self.model_dump(exclude={"default_version", "mar_name"}))
+        return Capacity(**self.model_dump(include=Version.model_fields.keys() & vars(Capacity())))
 
 
 _Models = dict[str, dict[str, Version]]
@@ -134,7 +135,17 @@ def read_server_config(file: Path | None, flags: Mapping[str, Given]) -> ServerC
         },
     )
     keys.report(path.name, _IDLE)
+    _report_nested(config.models, "models", path)
+    _report_nested(config.snapshot, "model_snapshot.models", path)
     return config
+
+
+def _report_nested(models: _Models, key: str, path: Path) -> None:
+    known = {*map(to_camel, Version.model_fields), *_IDLE_OF_A_VERSION}
+    for name, versions in models.items():
+        for number, version in versions.items():
+            for unknown in sorted((version.model_extra or {}).keys() - known):
+                warn_of_unknown(f"{key}.{name}.{number}.{unknown} in {path.name}", unknown, known)
 
 
 def _substituted(given: Given) -> Given:

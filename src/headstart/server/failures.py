@@ -30,6 +30,8 @@ def public_message(error: Exception) -> str:
 
 def first_problem(problems: Sequence[Any], skip: int = 0) -> RequestError:
     """From pydantic's list of errors, without the first `skip` parts of each location."""
+    if refusal := refusal_in(problems):
+        return refusal
     place = problems[0]["loc"][skip:]
     if not place:
         return RequestError("Send a JSON object, with the header Content-Type: application/json.")
@@ -38,6 +40,12 @@ def first_problem(problems: Sequence[Any], skip: int = 0) -> RequestError:
     rivals = (p for p in problems if list(p["loc"][skip : skip + len(fields)]) == fields)
     reasons = " or: ".join(dict.fromkeys(rival["msg"] for rival in rivals))
     return RequestError(f"{'.'.join(map(str, fields))}: {reasons}.", str(place[0]))
+
+
+def refusal_in(problems: Sequence[Any]) -> RequestError | None:
+    """The first one that a validator of ours raised, which pydantic has wrapped."""
+    causes = (problem.get("ctx", {}).get("error") for problem in problems)
+    return next((cause for cause in causes if isinstance(cause, RequestError)), None)
 
 
 def _is_field_name(part: str) -> bool:

@@ -10,6 +10,13 @@ from starlette.types import Receive, Scope, Send
 _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
+def escape_line_breaks(json: bytes) -> bytes:
+    """JSON may hold these three as they are, but clients that use str.splitlines break at them."""
+    for character in "\x85\u2028\u2029":
+        json = json.replace(character.encode(), b"\\u%04x" % ord(character))
+    return json
+
+
 class EventStream(StreamingResponse):
     """Server-sent events, each flushed as it is produced."""
 

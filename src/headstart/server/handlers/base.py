@@ -3,9 +3,10 @@
 import json
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeVar
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import AfterValidator, BaseModel, ValidationError
 
 from headstart.deployment.base import Behaviour
 from headstart.engine.completion import Completion
@@ -13,11 +14,11 @@ from headstart.engine.request import Request
 from headstart.errors import Fault, RequestError
 from headstart.sampling.logprobs import TokenLogprob, finite_logprob
 from headstart.sampling.params import Alternatives
-from headstart.server.failures import first_problem
-from headstart.server.formats import Constrained
+from headstart.server.failures import first_problem, refusal_in
 from headstart.server.guards.limits import check_choices, check_json
+from headstart.server.options import NO_LIMIT, Options
+from headstart.server.responses import escape_line_breaks
 from headstart.server.served import Served
-from headstart.validation import Items
 
 Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
@@ -38,9 +39,13 @@ class Framing(NamedTuple):
     suffix: bytes = b""
 
     def encode(self, part: object) -> bytes:
-        if not isinstance(part, str | bytes):
-            part = json.dumps(part, indent=self.indent, ensure_ascii=False)
-        data = part if isinstance(part, bytes) else part.encode(errors="backslashreplace")
+        if isinstance(part, bytes):
+            data = part
+        elif isinstance(part, str):
+            data = part.encode(errors="backslashreplace")
+        else:
+            text = json.dumps(part, indent=self.indent, ensure_ascii=False)
+            data = escape_line_breaks(text.encode(errors="backslashreplace"))
         return self.prefix + data + self.suffix
 
 
@@ -57,18 +62,22 @@ class Answer(NamedTuple):
     last_words: Json | None = None  # for a stream that fails, if not the protocol's usual error
 
 
-class _TgiGrammar(BaseModel):
-    type: Literal["json", "json_schema", "regex"]
-    value: Any
+def _check_limit(limit: int) -> int:
+    if limit < 1 and limit != NO_LIMIT:
+        raise ValueError(f"give at least 1, or {NO_LIMIT} for no limit")
+    return limit
 
 
-class Extras(Constrained):
+_Limit = Annotated[int, AfterValidator(_check_limit)]
+
+
+class Extras(Options):
     """The optional fields that every handler takes."""
 
+    max_tokens: _Limit | None = None
+    max_completion_tokens: _Limit | None = None
     logprobs: bool | Alternatives | None = None
-    logits_processors: Items[str] | None = None
-    grammar: _TgiGrammar | None = None
-    cache_salt: str | None = None
+    stream: bool | None = None
 
     @property
     def alternatives(self) -> int | None:
@@ -78,16 +87,9 @@ class Extras(Constrained):
             else self.logprobs
         )
 
-    def options(self, served: Served) -> Json:
-        options: Json = self.constraint()
-        if self.grammar:
-            kind, value = self.grammar.type, self.grammar.value
-            if kind == "json_schema" and isinstance(value, dict):
-                value = value.get("schema", value)
-            if options or value is None:
-                raise RequestError("grammar needs a value, and no other constraint beside it.")
-            options = {"regex" if kind == "regex" else "json_schema": value}
-        return options | {"logits_processors": served.processors(self.logits_processors or ())}
+    @property
+    def asks_to_sample(self) -> bool:
+        return bool(self.do_sample or self.min_p or self.model_fields_set & {"top_k", "top_p"})
 
 
 @dataclass
@@ -108,35 +110,39 @@ class Call:
         self.content = content
         return content
 
-    def with_defaults(self, extras: Extras) -> Json:
-        """A request's own constraint replaces the model's, and so do its own processors."""
-        own = extras.options(self.served)
-        options = Extras.model_validate(self.behaviour.defaults).options(self.served)
-        if len(own) > 1:
-            options = own | {"logits_processors": options["logits_processors"]}
-        if extras.logits_processors is not None:
-            options["logits_processors"] = own["logits_processors"]
-        return options
+    @cached_property
+    def defaults(self) -> Options:
+        """The model's own constraint and processors."""
+        return parsed(Options, self.behaviour.defaults)
 
-    def tokens(self, prompt: Any, last: int | None = None) -> list[int]:
-        return self.served.runner.prompts.encode(prompt, to_read=True, last=last)
+    def tokens(self, prompt: Any, extras: Extras) -> list[int]:
+        last = extras.truncate_prompt_tokens
+        tokens = self.served.runner.prompts.encode(
+            prompt, add_special_tokens=extras.add_special_tokens, to_read=True, last=last
+        )
+        # Cut here, and not only by the engine, since max_length and the echo go by what is left.
+        return tokens[-last:] if last and last > 0 else tokens
 
-    def add(self, tokens: list[int], extras: Extras, **options: object) -> None:
-        """Checks a prompt, and has it wait for `pieces`."""
+    def plain_text(self, tokens: list[int]) -> str:
+        tokenizer = self.served.runner.prompts.tokenizer
+        return tokenizer.decode(token for token in tokens if not tokenizer.is_special(token))
+
+    def add(
+        self, tokens: list[int], extras: Extras, max_tokens: int | None, **usual: object
+    ) -> None:
+        """Checks a prompt, and has it wait for `pieces`.
+
+        `usual` has the handler's own options. The deployment's beat them, and the request's both.
+        """
         check_choices(len(self.requests) + 1)
         seed = None if self.seed is None else self.seed + len(self.requests)
-        # Beside `inputs` too, since a salt that went unseen would share what is private.
-        beside = self.content.get("cache_salt") if isinstance(self.content, dict) else None
-        asked = {
-            "seed": seed,
-            "logprobs": extras.alternatives,
-            "cache_salt": extras.cache_salt or beside,
-        }
-        chosen = _PLAIN | asked | self.with_defaults(extras)
-        given = {name: value for name, value in options.items() if value is not None}
-        self.requests.append(
-            self.served.runner.intake.request(tokens, chosen | given, self.api_key)
-        )
+        options = _PLAIN | {"seed": seed} | usual | dict(self.behaviour.sampling)
+        if extras.asks_to_sample and not options["temperature"]:
+            options["temperature"] = 1
+        if extras.alternatives is not None:
+            options.setdefault("logprobs", extras.alternatives)
+        options |= extras.or_else(self.defaults).options(self.served) | {"max_tokens": max_tokens}
+        self.requests.append(self.served.runner.intake.request(tokens, options, self.api_key))
 
     def pieces(self) -> AsyncGenerator[tuple[int, Completion]]:
         return self.served.runner.pieces_async(self.requests, streams=self.streams)
@@ -159,10 +165,12 @@ def parse_json(text: str | bytes) -> Any:
 
 
 def parsed(model: type[Body], content: object) -> Body:
+    """A malformed body is a PayloadError. A field that we refuse stays a plain RequestError."""
     try:
         return model.model_validate(content)
     except ValidationError as error:
-        raise PayloadError(str(first_problem(error.errors()))) from None
+        problems = error.errors()
+    raise refusal_in(problems) or PayloadError(str(first_problem(problems)))
 
 
 def room_within(max_length: int, prompt: Sequence[int], least: int = 1) -> int:
@@ -185,3 +193,16 @@ def logprobs_of(piece: Completion) -> Json:
     if piece.logprobs is None:
         return {}
     return {"logprobs": [entry(each) | {"top": [*map(entry, each.top)]} for each in piece.logprobs]}
+
+
+def joined(parts: list[Any]) -> Any:
+    """What a stream's parts add up to: texts and lists are joined, field by field."""
+    parts = [part.decode(errors="replace") if isinstance(part, bytes) else part for part in parts]
+    if all(isinstance(part, str) for part in parts):
+        return "".join(parts)
+    if all(isinstance(part, list) for part in parts):
+        return [item for part in parts for item in part]
+    if all(isinstance(part, dict) and "text" in part for part in parts):
+        fields = dict.fromkeys(field for part in parts for field in part)
+        return {field: joined([part[field] for part in parts if field in part]) for field in fields}
+    return parts[0] if len(parts) == 1 else parts

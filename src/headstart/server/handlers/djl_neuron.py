@@ -1,85 +1,59 @@
 """DJL Serving's Neuron handler of 2023."""
 
-from collections import deque
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 
-from pydantic import BaseModel, PositiveInt
-
-from headstart.engine.completion import Completion
 from headstart.server.guards.limits import check_choices
 from headstart.server.handlers.base import (
     JSON,
-    JSON_LINES,
     Answer,
     Call,
-    Extras,
     Json,
     logprobs_of,
     parsed,
-    room_within,
 )
-from headstart.validation import Items
-
-
-class _Parameters(Extras):
-    max_length: PositiveInt = 50
-
-
-class _Body(BaseModel):
-    inputs: str | Items[str]
-    parameters: _Parameters | None = None
+from headstart.server.handlers.djl import Body, Parameters, in_lockstep
 
 
 def djl_neuron(call: Call) -> Answer:
-    body = parsed(_Body, call.json())
-    parameters = body.parameters or _Parameters()
-    inputs = [body.inputs] if isinstance(body.inputs, str) else body.inputs
-    check_choices(len(inputs))
-    prompts = [call.tokens(each) for each in inputs]
+    body = parsed(Body[Parameters], call.json())
+    parameters = body.all_parameters().or_else(call.defaults)
+    if not parameters.model_fields_set & {"max_length", "max_tokens", "max_completion_tokens"}:
+        parameters.max_length = 50
+    check_choices(len(body.prompts))
+    prompts = [call.tokens(each, parameters) for each in body.prompts]
     # The old handler padded every prompt to the longest, and the padding counted.
     longest = max(prompts, key=len, default=[])
-    count = room_within(parameters.max_length, longest, least=0)
-    count = max(0, min(count, call.served.runner.prompts.context - len(longest)))
-    # Its end token was masked. A constraint, though, has to be able to end.
-    least = 0 if len(call.with_defaults(parameters)) > 1 else count
+    room = max(0, call.served.runner.prompts.context - len(longest))
+    count = parameters.new_tokens_after(longest, None, least=0)
+    count = room if count is None else min(count, room)
+    # Its end token was masked. But a request that says where to end has to be able to.
+    stops = parameters.stop or parameters.stop_token_ids or parameters.ignore_eos is False
+    may_end = stops or parameters.constraint()
     for tokens in prompts:
         call.add(
             tokens,
             parameters,
-            max_tokens=count,
-            min_tokens=least,
+            count,
+            min_tokens=0 if may_end else count,
             temperature=1,
             top_k=50,
             skip_special_tokens=False,
         )
-    if call.behaviour.enable_streaming:
-        return Answer(_in_lockstep(call), JSON_LINES)
+    if call.behaviour.enable_streaming if parameters.stream is None else parameters.stream:
+        return in_lockstep(call, parameters)
 
     async def whole() -> AsyncGenerator[list[Json]]:
-        decode, answers = call.served.runner.prompts.decode, await call.answers()
+        answers = await call.answers()
         yield [
-            {"generated_text": decode(tokens) + answer.text} | logprobs_of(answer)
+            {"generated_text": echo(tokens) + answer.text} | logprobs_of(answer)
             for tokens, answer in zip(prompts, answers, strict=True)
         ]
 
+    def echo(tokens: list[int]) -> str:
+        if parameters.return_full_text is False:
+            return ""
+        if parameters.skip_special_tokens:
+            return call.plain_text(tokens)
+        return call.served.runner.prompts.decode(tokens)
+
     return Answer(whole(), JSON)
-
-
-async def _in_lockstep(call: Call) -> AsyncGenerator[Json]:
-    """A line holds the next token of every prompt, however unevenly the engine advances them."""
-    queues: list[deque[Completion]] = [deque() for _ in call.requests]
-    unfinished = set(range(len(queues)))
-    async with aclosing(call.pieces()) as pieces:
-        async for index, piece in pieces:
-            queues[index].append(piece)
-            if piece.finish_reason:
-                unfinished.remove(index)
-            while any(queues) and all(queues[each] for each in unfinished):
-                step = [queue.popleft() if queue else None for queue in queues]
-                line: Json = {"outputs": [each.text if each else "" for each in step]}
-                if piece.logprobs is not None:
-                    line["logprobs"] = [
-                        logprobs_of(each)["logprobs"] if each else [] for each in step
-                    ]
-                yield line

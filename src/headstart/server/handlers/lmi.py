@@ -3,8 +3,6 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveInt
-
 from headstart.engine.completion import Completion, join
 from headstart.sampling.logprobs import TokenLogprob, finite_logprob
 from headstart.sampling.params import Alternatives
@@ -14,16 +12,14 @@ from headstart.server.handlers.base import (
     JSON_LINES,
     Answer,
     Call,
-    Extras,
     Json,
     PayloadError,
     parsed,
 )
+from headstart.server.handlers.djl import Body, Parameters, in_lockstep
 from headstart.server.handlers.openai import openai
-from headstart.validation import Items
 
 _FRAMINGS = {"json": JSON, "jsonlines": JSON_LINES, "sse": EVENTS}
-_SAMPLING = {"temperature", "top_k", "top_p"}
 _FAILED: Json = {
     "token": {"id": -1, "text": "", "log_prob": -1, "special_token": True},
     "generated_text": "",
@@ -31,49 +27,10 @@ _FAILED: Json = {
 }
 
 
-class _Parameters(Extras):
-    max_new_tokens: PositiveInt | None = Field(
-        default=None, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
-    )
-    do_sample: bool | None = None
-    return_full_text: bool | None = None
+class _Parameters(Parameters):
     details: bool | None = None
     decoder_input_details: bool | None = None
     top_n_tokens: Alternatives | None = None
-
-    # These go to the engine under the names that they have here.
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    stop: str | Items[str] | None = Field(
-        default=None, validation_alias=AliasChoices("stop_sequences", "stop")
-    )
-    ignore_eos: bool | None = Field(
-        default=None, validation_alias=AliasChoices("ignore_eos_token", "ignore_eos")
-    )
-    truncate_prompt_tokens: int | None = Field(default=None, validation_alias="truncate")
-
-
-_PASSED_ON = {
-    *_SAMPLING,
-    "seed",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "stop",
-    "ignore_eos",
-    "truncate_prompt_tokens",
-}
-
-
-class _Body(BaseModel):
-    inputs: str | Items[str]
-    parameters: _Parameters | None = None
-    stream: bool | None = None
 
 
 def lmi(call: Call) -> Answer:
@@ -81,44 +38,48 @@ def lmi(call: Call) -> Answer:
     streamed = EVENTS if behaviour.tgi_compat or behaviour.output_formatter == "sse" else JSON_LINES
     if "inputs" not in content and ("messages" in content or "prompt" in content):
         return openai(call, streamed)
-    body = parsed(_Body, content)
+    body = parsed(Body[_Parameters], content)
+    parameters = body.all_parameters()
+    if behaviour.enable_streaming and behaviour.like_pipeline and parameters.stream is not False:
+        for prompt in body.prompts:
+            _add(call, prompt, parameters)
+        return in_lockstep(call, parameters)
     # A configured formatter decides for every request, whatever it asks.
-    framing = _FRAMINGS.get(behaviour.output_formatter or "", streamed if body.stream else JSON)
-    if isinstance(body.inputs, list) and framing.streams and len(body.inputs) != 1:
+    asked = streamed if parameters.stream else JSON
+    framing = _FRAMINGS.get(behaviour.output_formatter or "", asked)
+    if framing.streams and len(body.prompts) != 1:
         raise PayloadError(
             "A stream takes one prompt in inputs. Send each in a request of its own."
         )
-    exchange = _Exchange(call, body)
+    exchange = _Exchange(call, body, parameters)
     return Answer(exchange.stream() if framing.streams else exchange.whole(), framing, _FAILED)
 
 
+def _add(call: Call, prompt: str, parameters: _Parameters, **usual: object) -> None:
+    tokens = call.tokens(prompt, parameters)
+    temperature = 1 if call.behaviour.handler == "lmi-async" else 0
+    limit = parameters.new_tokens_after(tokens, default=30)
+    call.add(tokens, parameters, limit, temperature=temperature, **usual)
+
+
 class _Exchange:
-    def __init__(self, call: Call, body: _Body) -> None:
+    def __init__(self, call: Call, body: Body[_Parameters], parameters: _Parameters) -> None:
         self._call, self._tokenizer = call, call.served.runner.prompts.tokenizer
-        self._parameters = parameters = body.parameters or _Parameters()
-        self._inputs = [body.inputs] if isinstance(body.inputs, str) else body.inputs
-        self._is_async = call.behaviour.handler == "lmi-async"
-        self._like_tgi = call.behaviour.tgi_compat or self._is_async
-        self._listed = call.behaviour.tgi_compat or isinstance(body.inputs, list)
+        self._parameters, self._inputs, behaviour = parameters, body.prompts, call.behaviour
+        self._like_tgi = behaviour.tgi_compat or behaviour.handler == "lmi-async"
+        like_pipeline = behaviour.like_pipeline
+        self._listed = behaviour.tgi_compat or like_pipeline or isinstance(body.inputs, list)
+        full_text = parameters.return_full_text
+        self._with_prompt = like_pipeline if full_text is None else full_text
         self._alternatives = parameters.top_n_tokens or parameters.alternatives
-        wanted = call.behaviour.tgi_compat if parameters.details is None else parameters.details
+        wanted = behaviour.tgi_compat if parameters.details is None else parameters.details
         self._detailed = (
             wanted or parameters.decoder_input_details or self._alternatives is not None
         )
-
-        options = parameters.model_dump(include=_PASSED_ON, exclude_none=True)
-        if parameters.do_sample is False:
-            options["temperature"] = 0
-        elif parameters.do_sample or self._is_async or _SAMPLING & options.keys():
-            options.setdefault("temperature", 1)
-        options["prompt_logprobs"] = 0 if parameters.decoder_input_details else None
-        for prompt in self._inputs:
-            call.add(
-                call.tokens(prompt, last=options.get("truncate_prompt_tokens")),
-                parameters,
-                max_tokens=parameters.max_new_tokens or 30,
-                logprobs=self._alternatives or 0,
-                **options,
+        of_prompt = 0 if parameters.decoder_input_details else None
+        for each in self._inputs:
+            _add(
+                call, each, parameters, logprobs=self._alternatives or 0, prompt_logprobs=of_prompt
             )
 
     async def whole(self) -> AsyncGenerator[Json | list[Json]]:
@@ -148,15 +109,10 @@ class _Exchange:
 
     def _ending(self, index: int, pieces: list[Completion], *, with_tokens: bool) -> Json:
         answer, prompt = join(pieces), self._inputs[index]
-        reply: Json = {
-            "generated_text": prompt + answer.text
-            if self._parameters.return_full_text
-            else answer.text
-        }
+        reply: Json = {"generated_text": prompt + answer.text if self._with_prompt else answer.text}
         if not self._detailed:
             return reply
-        by_string = self._parameters.stop and answer.token_ids[-1] not in self._tokenizer.end_tokens
-        stop = "stop_sequence" if by_string else "eos_token"
+        stop = "eos_token" if answer.stop_string is None else "stop_sequence"
         details: Json = {
             "finish_reason": "length" if answer.finish_reason == "length" else stop,
             "generated_tokens": len(answer.token_ids),

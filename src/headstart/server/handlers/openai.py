@@ -2,18 +2,22 @@
 
 from collections.abc import AsyncGenerator
 
-from headstart.server.handlers.base import EVENTS, JSON, Answer, Call, Extras, Framing, Json, parsed
+from headstart.server import lora
+from headstart.server.handlers.base import EVENTS, JSON, Answer, Call, Framing, Json, parsed
 from headstart.server.openai.bodies import ChatBody, CompletionBody
 from headstart.server.openai.replies import Reply
+from headstart.server.options import Options
 
 
 def openai(call: Call, streamed: Framing = EVENTS) -> Answer:
-    content, defaults = call.json(), dict(call.behaviour.defaults)
-    if parsed(Extras, content).constraint() or content.get("tools"):
-        defaults = {"logits_processors": defaults.get("logits_processors")}
-    content = defaults | content
+    content = call.json()
     body = parsed(ChatBody, content) if "messages" in content else parsed(CompletionBody, content)
-    reply = Reply(call.served, body, call.api_key)
+    lora.check_model_name(call.served, body.model)
+    defaults = call.defaults
+    if isinstance(body, ChatBody) and body.tools:  # the model's constraint would forbid a call
+        defaults = Options(logits_processors=defaults.logits_processors)
+    configured = Options.model_validate({**call.behaviour.sampling, "seed": call.seed})
+    reply = Reply(call.served, body.or_else(defaults).or_else(configured), call.api_key)
     call.requests += reply.requests
 
     async def whole() -> AsyncGenerator[Json]:

@@ -3,10 +3,11 @@
 from headstart.deployment.base import HandlerName
 from headstart.errors import RequestError, SettingsError
 from headstart.server.handlers import torchserve
-from headstart.server.handlers.base import Call, Extras, Handler, parsed
+from headstart.server.handlers.base import Call, Extras, Handler
 from headstart.server.handlers.djl_neuron import djl_neuron
 from headstart.server.handlers.lmi import lmi
 from headstart.server.handlers.openai import openai
+from headstart.server.options import CONSTRAINTS
 from headstart.server.served import Served
 
 HANDLERS: dict[HandlerName, Handler] = {
@@ -27,11 +28,10 @@ def check_defaults(served: Served) -> None:
     behaviour = served.deployment.behaviour
     if not behaviour or not behaviour.defaults:
         return
-    known = Extras.model_fields.keys() - {"logprobs", "grammar", "cache_salt"}
+    known = CONSTRAINTS | {"logits_processors"}
     try:
         if unknown := sorted(behaviour.defaults.keys() - known):
             raise RequestError(f"{unknown[0]} is no field here. Use: {', '.join(sorted(known))}.")
-        parsed(Extras, behaviour.defaults)
-        Call(served, behaviour, "", None).add([0], Extras())
+        Call(served, behaviour, "", None).add([0], Extras(), None)
     except RequestError as error:
         raise SettingsError(f"The defaults of {served.name} are invalid. {error}") from None

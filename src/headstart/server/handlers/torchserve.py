@@ -4,17 +4,17 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Literal
 
-from pydantic import PositiveInt
-
 from headstart.errors import RequestError
 from headstart.server.handlers.base import (
     CHUNKS,
+    JSON_LINES,
     RAW,
     Answer,
     Call,
     Extras,
     Json,
     PayloadError,
+    joined,
     logprobs_of,
     parsed,
     room_within,
@@ -24,85 +24,69 @@ from headstart.text.conversation import Conversation
 
 class _Prompt(Extras):
     prompt: str
-    max_new_tokens: PositiveInt | None = None
 
 
 class _Dialog(Extras):
     mode: Literal["text_completion", "chat"] = "text_completion"
     prompt: str | None = None
     dialog: list[Any] | None = None
-    max_new_tokens: PositiveInt | None = None
 
 
 def text(call: Call) -> Answer:
     """Raw text in; the prompt and then each token's text out. max_length counts new tokens."""
     body = _raw_or_prompt(call)
-    tokens = call.tokens(body.prompt.strip())
+    tokens = call.tokens(body.prompt.strip(), body)
     limit = call.behaviour.max_new_tokens or call.behaviour.max_length or 50
-    call.add(tokens, body, max_tokens=min(limit, body.max_new_tokens or limit))
-    return Answer(
-        _echo_then_texts(call, _plain(call, tokens), as_json=body.alternatives is not None), CHUNKS
-    )
+    call.add(tokens, body, _up_to(limit, body))
+    echo, as_json = call.plain_text(tokens), body.alternatives is not None
+    return _framed(_echo_then_texts(call, echo, as_json=as_json), body)
 
 
 def text_json(call: Call) -> Answer:
     body = parsed(_Prompt, call.json())
-    tokens = call.tokens(body.prompt)
+    tokens = call.tokens(body.prompt, body)
     limit = call.behaviour.max_new_tokens or 50
     if call.behaviour.max_length:
         limit = min(limit, room_within(call.behaviour.max_length, tokens))
-    call.add(tokens, body, max_tokens=min(limit, body.max_new_tokens or limit))
-    return Answer(_echo_then_texts(call, _plain(call, tokens), as_json=True), CHUNKS)
+    call.add(tokens, body, _up_to(limit, body))
+    return _framed(_echo_then_texts(call, call.plain_text(tokens), as_json=True), body)
 
 
 def opt(call: Call) -> Answer:
     """Raw text in, and the whole sequence out."""
     body = _raw_or_prompt(call)
-    tokens = call.tokens(body.prompt)
+    tokens = call.tokens(body.prompt, body)
     if call.behaviour.max_new_tokens:  # as in the examples that run on transformers
-        call.add(tokens, body, max_tokens=call.behaviour.max_new_tokens)
+        call.add(tokens, body, _up_to(call.behaviour.max_new_tokens, body))
     else:  # as Neuron's own loop samples
         room = room_within(call.behaviour.max_length or 50, tokens)
-        call.add(tokens, body, max_tokens=room, temperature=1, top_k=50)
-    echo = _plain(call, tokens)
-
-    async def whole() -> AsyncGenerator[str | Json]:
-        (answer,) = await call.answers()
-        logprobs = logprobs_of(answer)
-        yield {"text": echo + answer.text} | logprobs if logprobs else echo + answer.text
-
-    return Answer(whole(), RAW)
+        call.add(tokens, body, _up_to(room, body), temperature=1, top_k=50)
+    echo, as_json = call.plain_text(tokens), body.alternatives is not None
+    return _framed(_echo_then_texts(call, echo, as_json=as_json), body, streams=False)
 
 
 def neuron_batching(call: Call) -> Answer:
     body = parsed(_Prompt, call.json())
-    tokens = call.tokens(body.prompt.strip())
-    wanted = body.max_new_tokens or call.behaviour.max_new_tokens or 25
-    call.add(
-        tokens, body, max_tokens=min(wanted, room_within(call.behaviour.max_length or 100, tokens))
-    )
-    return Answer(_steps(call, "tokens", _plain(call, tokens)), CHUNKS)
+    tokens = call.tokens(body.prompt.strip(), body)
+    room = room_within(call.behaviour.max_length or 100, tokens)
+    call.add(tokens, body, min(room, body.new_tokens(call.behaviour.max_new_tokens or 25) or room))
+    return _framed(_steps(call, "tokens", call.plain_text(tokens)), body)
 
 
 def llama(call: Call) -> Answer:
-    body, behaviour = parsed(_Dialog, call.json()), call.behaviour
+    body = parsed(_Dialog, call.json())
     field, prompt = ("dialog", body.dialog) if body.mode == "chat" else ("prompt", body.prompt)
     if prompt is None:
         raise PayloadError(f"The mode {body.mode} needs the field {field}.")
+    if body.prompt and body.dialog:
+        raise RequestError(f"The mode {body.mode} reads only {field}. Give prompt or dialog.")
     try:
         # As ids, so that a reply keeps the space before its first word.
-        tokens = call.tokens(Conversation(messages=prompt) if body.mode == "chat" else prompt)
+        tokens = call.tokens(Conversation(messages=prompt) if body.mode == "chat" else prompt, body)
     except RequestError as error:
         raise PayloadError(str(error)) from None
-    limit = behaviour.max_new_tokens or 50
-    call.add(
-        tokens,
-        body,
-        max_tokens=min(limit, body.max_new_tokens or limit),
-        temperature=behaviour.temperature,
-        top_p=behaviour.top_p,
-    )
-    return Answer(_steps(call, "ids"), CHUNKS)
+    call.add(tokens, body, _up_to(call.behaviour.max_new_tokens or 50, body))
+    return _framed(_steps(call, "ids"), body)
 
 
 def _raw_or_prompt(call: Call) -> _Prompt:
@@ -113,9 +97,24 @@ def _raw_or_prompt(call: Call) -> _Prompt:
     )
 
 
-def _plain(call: Call, tokens: list[int]) -> str:
-    tokenizer = call.served.runner.prompts.tokenizer
-    return tokenizer.decode(token for token in tokens if not tokenizer.is_special(token))
+def _up_to(limit: int, body: Extras) -> int:
+    """The configured limit is both the default and the most that a request gets."""
+    return min(limit, body.new_tokens(None) or limit)
+
+
+def _framed(parts: AsyncGenerator[Any], body: Extras, *, streams: bool = True) -> Answer:
+    """The old handlers' objects are divided only by HTTP chunks, which a proxy may merge.
+
+    Their clients get just that. None of them asks for logprobs, so those come an object a line.
+    """
+
+    async def whole() -> AsyncGenerator[Any]:
+        async with aclosing(parts):
+            yield joined([part async for part in parts])
+
+    if not (streams if body.stream is None else body.stream):
+        return Answer(whole(), RAW)
+    return Answer(parts, CHUNKS if body.alternatives is None else JSON_LINES)
 
 
 async def _echo_then_texts(call: Call, echo: str, *, as_json: bool) -> AsyncGenerator[str | Json]:

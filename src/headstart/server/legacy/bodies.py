@@ -1,7 +1,7 @@
 """Finds what a client sent, in any of the ways that the old servers took it."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -10,9 +10,23 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from headstart.errors import RequestError
-from headstart.server.handlers.base import PayloadError, parse_json
+from headstart.server.fields import Fields
+from headstart.server.handlers.base import Extras, PayloadError, parse_json, parsed
 
 _FIELDS, _MOST_FIELDS = ("data", "body"), 1000
+
+
+class _BesideInput(Fields):
+    """A query's parameters and a form's other fields, which no handler sees."""
+
+    @classmethod
+    def remedy_for(cls, name: str) -> str | None:
+        remedy = "Options belong in a JSON body, not in a query or a form's fields."
+        return remedy if name in Extras.model_fields else None
+
+
+def check_beside_input(fields: Mapping[str, object]) -> None:
+    parsed(_BesideInput, {name: fields[name] for name in fields if name not in _FIELDS})
 
 
 async def without_form(request: Request, body: bytes) -> bytes:
@@ -23,9 +37,9 @@ async def without_form(request: Request, body: bytes) -> bytes:
                 return body
             pairs = await asyncio.to_thread(parse_qsl, body.decode("latin-1"), encoding="latin-1")
             fields = dict(pairs)
-            return next(
-                (fields[name].encode("latin-1") for name in _FIELDS if name in fields), body
-            )
+            if name := next((name for name in _FIELDS if name in fields), None):
+                check_beside_input(fields)
+                return fields[name].encode("latin-1")
         case "multipart/form-data":
             return await _multipart_field(request, body)
     return body
@@ -58,6 +72,7 @@ async def _multipart_field(request: Request, body: bytes) -> bytes:
         value = next((form[name] for name in _FIELDS if name in form), None)
         if value is None:
             raise RequestError("The form has no field named data or body. Send the input as one.")
+        check_beside_input(form)
         return await value.read() if isinstance(value, UploadFile) else value.encode()
     finally:
         await form.close()

@@ -12,6 +12,7 @@ from starlette.routing import Route
 
 from headstart.deployment.base import Behaviour, Protocol
 from headstart.server.guards.limits import check_choices, check_logprobs
+from headstart.server.handlers.base import joined
 from headstart.server.legacy import bodies, errors, kserve
 from headstart.server.legacy.errors import respond
 from headstart.server.legacy.predictions import Prediction
@@ -22,6 +23,7 @@ from headstart.server.tenants import api_key
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]  # `curl -T` sends PUT
 _MOST_INSTANCES = 256
+_ENVELOPES = {"/v1/models/": "kserve", "/v2/models/": "kservev2"}
 
 
 class Inference:
@@ -33,6 +35,8 @@ class Inference:
             "/predictions/{model}/{version}",
             "/models/{model}/invoke",
             "/invocations",
+            "/{model}/predict",
+            "/{model}/{version}/predict",
         )
         routes = [
             Route("/ping", self._ping, methods=_METHODS),
@@ -64,11 +68,12 @@ class Inference:
         assert behaviour, "these routes are only served for models that have a handler"
         body = await request.body()
         served.check_room()
-        envelope = {"/v1/": "kserve", "/v2/": "kservev2"}.get(path[:4], self._envelope)
+        bodies.check_beside_input(request.query_params)
+        named = (kind for start, kind in _ENVELOPES.items() if path.startswith(start))
+        envelope = next(named, self._envelope)
         if envelope != "body":
-            return await self._predict_each(
-                request, served, behaviour, kserve.open_envelope(envelope, body)
-            )
+            opened = await asyncio.to_thread(kserve.open_envelope, envelope, body)
+            return await self._predict_each(request, served, behaviour, opened)
         body = await bodies.without_form(request, body)
         if not body and behaviour.protocol == "DJL":  # a call to warm the model up
             return Response(status_code=204)
@@ -99,7 +104,7 @@ class Inference:
             return prediction
 
         async def predict(prediction: Prediction) -> object:
-            return kserve.joined([part async for part in prediction.parts()])
+            return joined([part async for part in prediction.parts()])
 
         async def reply() -> Response:
             predictions: list[Prediction] = []

@@ -5,37 +5,53 @@ import json
 import uuid
 from typing import Any, Literal, Protocol
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from headstart.errors import RequestError
-from headstart.server.handlers.base import Json, PayloadError, parse_json, parsed
+from headstart.server.fields import Fields
+from headstart.server.handlers.base import Extras, Json, PayloadError, parse_json, parsed
 from headstart.server.served import Served
 from headstart.validation import Items
 
 
 class Envelope(Protocol):
-    instances: list[Any]
+    @property
+    def instances(self) -> list[Any]: ...
 
     def reply(self, served: Served, predictions: list[Any]) -> Json: ...
 
 
-class _V1(BaseModel):
+class _Wrapping(Fields):
+    """No handler sees what is around an instance, so that can hold only metadata."""
+
+    @classmethod
+    def remedy_for(cls, name: str) -> str | None:
+        remedy = "Options belong in each instance, which is then a JSON object as for /predictions."
+        return remedy if name in Extras.model_fields else None
+
+
+class _V1(_Wrapping):
     instances: list[Any]
 
     def reply(self, served: Served, predictions: list[Any]) -> Json:
         return {"predictions": predictions}
 
 
-class _Input(BaseModel):
+class _Input(_Wrapping):
     name: str = "input-0"
     datatype: Literal["BYTES"] = "BYTES"
     data: Items[str] | str
+    shape: Any = None
 
 
-class _V2(BaseModel):
+class _V2(_Wrapping):
     id: str = Field(default_factory=lambda: str(uuid.uuid4()))
     inputs: Items[_Input] = Field(min_length=1)
-    instances: list[Any] = []
+    outputs: Any = None  # each input has one output, and all are sent
+
+    @property
+    def instances(self) -> list[Any]:
+        return [text for each in self.inputs for text in _texts(each)]
 
     def reply(self, served: Served, predictions: list[Any]) -> Json:
         texts = (each if isinstance(each, str) else json.dumps(each) for each in predictions)
@@ -59,25 +75,10 @@ class _V2(BaseModel):
 def open_envelope(kind: str, body: bytes) -> Envelope:
     try:
         if kind == "kservev2":
-            envelope = parsed(_V2, parse_json(body))
-            envelope.instances = [text for each in envelope.inputs for text in _texts(each)]
-            return envelope
+            return parsed(_V2, parse_json(body))
         return _V1(instances=[*map(_unwrapped, parsed(_V1, parse_json(body)).instances)])
     except PayloadError as error:
         raise RequestError(str(error)) from None
-
-
-def joined(parts: list[Any]) -> Any:
-    """What a stream's parts add up to: texts and lists are joined, field by field."""
-    parts = [part.decode(errors="replace") if isinstance(part, bytes) else part for part in parts]
-    if all(isinstance(part, str) for part in parts):
-        return "".join(parts)
-    if all(isinstance(part, list) for part in parts):
-        return [item for part in parts for item in part]
-    if all(isinstance(part, dict) and "text" in part for part in parts):
-        fields = dict.fromkeys(field for part in parts for field in part)
-        return {field: joined([part[field] for part in parts if field in part]) for field in fields}
-    return parts[0] if len(parts) == 1 else parts
 
 
 def _texts(given: _Input) -> list[str]:
@@ -86,10 +87,12 @@ def _texts(given: _Input) -> list[str]:
 
 def _unwrapped(instance: Any) -> Any:
     match instance:
-        case {"data": inner} | {"body": inner}:
+        case {"data": inner, **beside} | {"body": inner, **beside}:
+            parsed(_Wrapping, beside)
             instance = inner
     match instance:
-        case {"b64": str(encoded)}:
+        case {"b64": str(encoded), **beside}:
+            parsed(_Wrapping, beside)
             try:
                 return base64.b64decode(encoded).decode()
             except ValueError:

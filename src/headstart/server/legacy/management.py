@@ -18,6 +18,8 @@ from headstart.deployment.base import Capacity
 from headstart.deployment.keys import Count, Positive
 from headstart.deployment.torchserve_model import NAME
 from headstart.errors import RequestError
+from headstart.server.field_names import EFFECTS
+from headstart.server.fields import Fields
 from headstart.server.handlers.base import Json, parse_json, parsed
 from headstart.server.legacy import errors
 from headstart.server.legacy.errors import respond
@@ -28,7 +30,11 @@ from headstart.server.served import Served
 _Workers = Annotated[int, Field(ge=0, le=1024)]
 
 
-class Registration(BaseModel):
+class _Parameters(Fields):
+    irrelevant = frozenset(EFFECTS)
+
+
+class Registration(_Parameters):
     model_config = ConfigDict(
         alias_generator=AliasGenerator(
             validation_alias=lambda name: AliasChoices(name, to_camel(name))
@@ -45,13 +51,13 @@ class Registration(BaseModel):
     synchronous: bool = True
 
 
-class _Scaling(BaseModel):
+class _Scaling(_Parameters):
     min_worker: _Workers = 1
     max_worker: _Workers | None = None
     synchronous: bool = False
 
 
-class _Page(BaseModel):
+class _Page(_Parameters):
     limit: Count = 100
     next_page_token: Count = 0
 

@@ -7,6 +7,7 @@ from typing import Any
 from starlette.responses import Response
 
 from headstart.deployment.base import Behaviour
+from headstart.server import lora
 from headstart.server.guards.limits import check_logprobs
 from headstart.server.handlers.base import Answer, Call
 from headstart.server.handlers.table import HANDLERS
@@ -30,6 +31,7 @@ class Prediction:
         """`read` turns the body, or what a plugin made of it, into the handler's content."""
 
         def translate() -> Answer:
+            lora.check_headers(headers)
             hooked = self._hooks.parse_request(body, headers, self.served.name)
             self._call.content = read(body if hooked is None else hooked)
             answer = HANDLERS[self.behaviour.handler](self._call)

@@ -1,40 +1,25 @@
 """Request bodies. Ranges are checked behind the adapter, where every protocol shares them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from headstart.cache.addresses import Tenant
 from headstart.engine.prompts import Prompt
 from headstart.errors import RequestError
-from headstart.sampling.params import Alternatives, SamplingParams
-from headstart.server.formats import Constrained
+from headstart.sampling.params import Alternatives
+from headstart.server.field_names import OF_THE_ANSWER, OF_THE_LOGITS
+from headstart.server.fields import Fields
+from headstart.server.options import Options
+from headstart.server.served import Served
 from headstart.text.conversation import Conversation, Tool, ToolChoice
 from headstart.validation import Items
 
-# Fields that would change the answer but are not implemented, each with the values that ask for
-# nothing. Ignoring one would silently answer a different question. Other unknown fields pass.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "suffix": ("",),
-    "bad_words": ([],),
-    "use_beam_search": (False,),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "chat_template": (),
-    "documents": ([],),
-    "truncation_side": ("left",),
-    "structural_tag": (),
-    "return_token_ids": (False,),
-    "echo": (False,),  # in a chat
-    "tools": ([],),  # outside one
-    "max_completion_tokens": (),
-    "top_logprobs": (0,),
-    "add_special_tokens": (),  # where nothing is generated
-    "truncate_prompt_tokens": (),
-    "choices": (),  # the library's names, which here belong in structured_outputs
-    "grammar": (),
-    "json_schema": (),
-    "regex": (),
+# What a message may carry in OpenAI's and Ollama's APIs, and no template would show the model.
+_UNREAD = {
+    "function_call": "Use tool_calls.",
+    "audio": "Send its transcript as content.",
+    "images": "Send only text.",
 }
 
 
@@ -42,60 +27,27 @@ def _false_as_none(value: object) -> object:
     return None if value is False else value
 
 
-class Body(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
+class Body(Fields):
     model: str | None = None
 
-    def refuse_unsupported(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
-                raise RequestError(f"{name} is not supported here. Leave it out.", name)
 
-
-class StreamOptions(BaseModel):
+class StreamOptions(Fields):
     include_usage: bool | None = None
 
 
-class GenerationBody(Constrained, Body):
+class GenerationBody(Options, Body):
     n: Annotated[int, Field(ge=1, le=128)] | None = None
     best_of: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_progress: bool | None = None
     return_timings: bool | None = None
-
-    # These go to the engine under their own names.
-    add_special_tokens: bool | None = None
-    truncate_prompt_tokens: int | None = None
-    cache_salt: str | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[str, float], Field(max_length=2**14)] | None = None
-    allowed_token_ids: Items[int] | None = None
-    logits_processors: Items[str] | None = None
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    stop: str | Items[str] | None = None
-    stop_token_ids: Items[int] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
     prompt_logprobs: Alternatives | None = None
 
-    def options(self) -> dict[str, object]:
-        self.refuse_unsupported()
+    def options(self, served: Served) -> dict[str, object]:
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is not supported here. Leave it out.", "best_of")
-        shared = GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys()
-        options = {name: getattr(self, name) for name in shared}
-        return options | self.constraint() | {"stop": self.stop or None}
+        return super().options(served) | {"prompt_logprobs": self.prompt_logprobs}
 
 
 class CompletionBody(GenerationBody):
@@ -107,12 +59,11 @@ class CompletionBody(GenerationBody):
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if many else [self.prompt]
 
-    def options(self) -> dict[str, object]:
-        options = super().options()
+    def options(self, served: Served) -> dict[str, object]:
+        options = super().options(served)
         if self.echo and self.logprobs is not None:
             options["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
-        max_tokens = 16 if self.max_tokens is None else self.max_tokens
-        return options | {"max_tokens": max_tokens, "logprobs": self.logprobs}
+        return options | {"max_tokens": self.new_tokens(16), "logprobs": self.logprobs}
 
 
 class ChatMessage(BaseModel):
@@ -120,6 +71,13 @@ class ChatMessage(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[dict[str, Any]] | None = None
+
+    @model_validator(mode="after")
+    def _refuse_unread(self) -> Self:
+        for name, remedy in _UNREAD.items():
+            if (self.model_extra or {}).get(name):
+                raise RequestError(f"A message's {name} is not supported. {remedy}", "messages")
+        return self
 
 
 class _Templating(BaseModel):
@@ -131,36 +89,41 @@ class _Templating(BaseModel):
     continue_final_message: bool | None = None
 
     def conversation(self, messages: list[ChatMessage]) -> Conversation:
-        return Conversation.take_from(dict(self), [message.model_dump() for message in messages])
+        options = dict(self)
+        if options.get("reasoning_effort") == "none":  # the one effort that is not refused
+            switches = self.chat_template_kwargs or {}
+            options["chat_template_kwargs"] = {"enable_thinking": False} | switches
+        return Conversation.take_from(options, [message.model_dump() for message in messages])
 
 
 class ChatBody(GenerationBody, _Templating):
     messages: Items[ChatMessage]
-    max_completion_tokens: Annotated[int, Field(ge=0)] | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
 
     def prompts(self) -> list[Any]:
         return [self.conversation(self.messages)]
 
-    def options(self) -> dict[str, object]:
+    def options(self, served: Served) -> dict[str, object]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs set to true.", "top_logprobs")
-        options = super().options()
-        if self.max_completion_tokens is not None:
-            options["max_tokens"] = self.max_completion_tokens
+        options = super().options(served) | {"max_tokens": self.new_tokens(None)}
         return options | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
 
 
 class PromptBody(Body, _Templating):
-    """For the routes that take one prompt of any kind."""
+    """For the routes that take one prompt of any kind. A client may send a whole chat body."""
+
+    irrelevant = frozenset(OF_THE_ANSWER | OF_THE_LOGITS)
 
     prompt: str | Items[StrictInt] | None = None
     messages: Items[ChatMessage] | None = None
 
     def source(self) -> Prompt | Conversation:
-        self.refuse_unsupported()
         if self.messages is None and self.prompt is not None:
+            for name in ("tools", "chat_template_kwargs", "continue_final_message"):
+                if getattr(self, name):
+                    raise RequestError(f"{name} needs messages, not a prompt.", name)
             return self.prompt
         if self.prompt is None and self.messages is not None:
             return self.conversation(self.messages)

@@ -2,6 +2,7 @@
 
 from fastapi import Request
 
+from headstart.server import lora
 from headstart.server.registry import Registry
 from headstart.server.served import Served
 
@@ -9,11 +10,14 @@ from headstart.server.served import Served
 def chosen(request: Request, name: str | None) -> Served:
     """A path under /predictions names the model itself, and DJL's clients may send any name."""
     registry: Registry = request.app.state.registry
-    name, version = request.scope.get("model") or (name, None)
+    found, version = request.scope.get("model") or (name, None)
     behaviours = [served.deployment.behaviour for served in registry]
     if len(behaviours) == 1 and behaviours[0] and behaviours[0].protocol == "DJL":
-        name = None
-    return registry.find(name, version)
+        found = None
+    served = registry.find(found, version)
+    lora.check_headers(request.headers)
+    lora.check_model_name(served, name)
+    return served
 
 
 def with_room(request: Request, name: str | None) -> Served:

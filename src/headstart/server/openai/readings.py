@@ -15,6 +15,7 @@ from headstart.engine.completion import Completion
 from headstart.engine.read_ahead import read_ahead
 from headstart.engine.readings import LogitsReading, scoring
 from headstart.errors import RequestError
+from headstart.server.field_names import OF_THE_ANSWER
 from headstart.server.openai.accounts import cached_for_all, timings, usage
 from headstart.server.openai.bodies import PrefillBody, ReadingBody
 from headstart.server.openai.choices import Json
@@ -33,7 +34,13 @@ Encoding = Literal["float", "base64", "npy"]
 _MOST_NUMBERS: dict[Encoding, int] = {"float": 2**21, "base64": 2**26, "npy": 2**26}
 
 
-class LogitsBody(ReadingBody):
+class _RawBody(ReadingBody):
+    """Its numbers are the model's own, so an option that would change them is refused."""
+
+    irrelevant = frozenset(OF_THE_ANSWER)
+
+
+class LogitsBody(_RawBody):
     positions: Literal["last", "all"] | Items[StrictInt] | None = None
     token_ids: Annotated[Items[StrictInt], Field(min_length=1)] | None = None
     top: Annotated[int, Field(ge=1)] | None = None
@@ -44,7 +51,7 @@ class LogitsBody(ReadingBody):
         return self.encoding_format or ("float" if self.token_ids or self.top else "base64")
 
 
-class ScoreBody(ReadingBody):
+class ScoreBody(_RawBody):
     continuations: Annotated[Items[str | Items[StrictInt]], Field(min_length=1, max_length=1024)]
 
 

@@ -16,6 +16,7 @@ from headstart.server.openai import accounts
 from headstart.server.openai.bodies import ChatBody, CompletionBody
 from headstart.server.openai.choices import ChatWording, Json, TextWording, Wording
 from headstart.server.openai.errors import describe
+from headstart.server.responses import escape_line_breaks
 from headstart.server.served import Served
 
 
@@ -96,9 +97,8 @@ class Reply:
 
 
 def _requests_for(served: Served, body: CompletionBody | ChatBody, api_key: str) -> list[Request]:
-    options, prompts = body.options(), body.prompts()
+    options, prompts = body.options(served), body.prompts()
     check_choices(len(prompts) * (body.n or 1))
-    options["logits_processors"] = served.processors(body.logits_processors or ())
     try:
         samples = [served.runner.intake.samples(p, options, body.n or 1, api_key) for p in prompts]
     except RequestError as error:
@@ -114,4 +114,4 @@ def json_response(body: Json) -> Response:
 
 
 def _event(body: Json) -> bytes:
-    return b"data: " + to_json(body) + b"\n\n"
+    return b"data: " + escape_line_breaks(to_json(body)) + b"\n\n"
