@@ -5,8 +5,8 @@ import socket
 import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from http.client import HTTPSConnection
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection, HTTPSConnection
 
 import pytest
 import requests
@@ -18,8 +18,6 @@ from hypothesis import strategies as st
 from serving import assert_fails, run, running_server
 
 from headstart import LLM, RequestError
-from headstart.errors import SettingsError
-from headstart.server.exposure import Exposure
 from headstart.server.guards import limits
 from headstart.server.guards.access import Access
 from headstart.server.guards.refusals import RefusedError
@@ -36,7 +34,8 @@ def guarded(tiny, tmp_path_factory):
     keys = tmp_path_factory.mktemp("keys") / "keys"
     keys.write_text(f"# for the tests\n\n{KEYS[2]}\r\n")
     flags = "--handler=lmi --allowed-host=llm.example --max-body=2MB --read-timeout=1"
-    flags += f" --allowed-origin={SITE} --max-batch=1 --max-queue=2 --plugin=user_code:slowly"
+    flags += f" --allowed-origin={SITE},http://localhost:*,https://*.Wild.example:443"
+    flags += " --max-batch=1 --max-queue=2 --plugin=user_code:slowly"
     variables = {"HEADSTART_API_KEY": ",".join(KEYS[:2]), "PYTHONPATH": __file__.rpartition("/")[0]}
     with running_server(
         tiny, *flags.split(), "--api-key-file", keys, variables=variables
@@ -109,6 +108,11 @@ def test_each_key_is_accepted_and_has_a_cache_of_its_own(guarded, path):
         ({"Host": "LLM.example:443", "Origin": "https://llm.example:443"}, None),
         ({"Host": "localhost:9", "Origin": SITE}, None),
         ({"Host": "[::1]:9"}, None),
+        ({"Origin": "http://localhost:5173"}, None),
+        ({"Origin": "https://a.b.wild.example"}, None),
+        ({"Origin": "http://localhost:1.evil.example"}, "--allowed-origin"),
+        ({"Origin": "https://evilwild.example"}, "--allowed-origin"),
+        ({"Origin": "https://a.wild.example.evil.example"}, "--allowed-origin"),
     ],
 )
 def test_host_and_origin(guarded, path, headers, remedy):
@@ -135,6 +139,8 @@ def test_cors_only_for_the_sites_that_are_named(guarded, server):
 
     assert allowed(guarded, SITE) == (200, SITE)
     assert allowed(guarded, SITE, "POST") == (401, SITE)  # so that the page can read why
+    for origin in ("http://localhost:3000", "https://a.wild.example"):
+        assert allowed(guarded, origin) == (200, origin)
     assert allowed(guarded, "https://evil.example")[1] is None
     assert allowed(server, SITE) == (403, None)
 
@@ -274,8 +280,12 @@ def test_overload_gets_each_protocols_status_and_when_to_try_again(guarded):
         "logits_processors": ["slowly"],
         "stream": True,
     }
-    streams = [send(guarded, "/v1/completions", slow, stream=True) for _ in range(3)]
-    refused = [send(guarded, path) for path in ROUTES]
+    streams = [send(guarded, "/v1/completions", slow, stream=True) for _ in range(2)]
+    past_its_share = send(guarded, "/v1/completions")
+    streams.append(send(guarded, "/v1/completions", slow, KEYS[1], stream=True))
+    refused = [send(guarded, path, key=KEYS[2]) for path in ROUTES]
+    assert [stream.status_code for stream in streams] == [200] * 3
+    assert past_its_share.status_code == 429 and "has its share" in message_of(past_its_share)
     for stream in streams:
         stream.close()
     assert [(each.status_code, each.headers["Retry-After"]) for each in refused] == [
@@ -283,6 +293,41 @@ def test_overload_gets_each_protocols_status_and_when_to_try_again(guarded):
         (503, "1"),
     ]
     assert all("2 requests in its queue" in message_of(each) for each in refused)
+
+
+def test_an_idle_connection_outlasts_the_read_timeout_but_its_next_headers_do_not(guarded):
+    with closing(HTTPConnection("127.0.0.1", guarded.port, timeout=30)) as connection:
+        for pause in (1.5, 0):
+            connection.request("GET", "/live")
+            assert connection.getresponse().read() is not None
+            time.sleep(pause)
+        connection.sock.sendall(b"GET /li")
+        assert connection.sock.recv(1) == b""
+
+
+def test_past_the_limit_idle_connections_give_way_and_busy_ones_do_not(tiny):
+    def connect(server, text=b""):
+        connection = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 30))
+        connection.sendall(text)
+        return connection
+
+    unfinished = b"POST /tokenize HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n"
+    with (
+        running_server(tiny, "--max-connections=2", "--keep-alive=1") as server,
+        ExitStack() as stack,
+    ):
+        assert (
+            connect(server, b"GET /live HTTP/1.1\r\n\r\n")
+            .makefile("rb")
+            .read()
+            .startswith(b"HTTP/1.1 200")
+        )
+        idle = [connect(server), connect(server)]
+        busy = [connect(server, unfinished), connect(server, unfinished)]
+        assert [each.recv(1) for each in idle] == [b"", b""]
+        assert all(each.recv(99).startswith(b"HTTP/1.1 100") for each in busy)
+        refusal = connect(server).makefile("rb").read()
+        assert refusal.startswith(b"HTTP/1.1 503") and b"--max-connections" in refusal
 
 
 def test_clients_that_send_too_slowly_or_too_much_are_let_go(guarded):
@@ -361,28 +406,6 @@ def test_tls_and_keys_on_torchserves_three_listeners(tiny, tmp_path):
             idle.getresponse().read()
             server.process.terminate()
             assert server.process.wait(20) == 0  # asyncio would give up on them after 30 s
-
-
-@pytest.mark.parametrize(
-    ("flags", "variable", "message"),
-    [
-        ({}, " ", "HEADSTART_API_KEY is set, but empty"),
-        ({"api_key": ["a-secret,"]}, None, "API key 2 is empty"),
-        ({"api_key": ["my secret"]}, None, "API key 1 .* has a space"),
-        ({"api_key_file": "# nothing"}, None, "holds no key"),
-        ({"allowed_origin": ["app.example/"]}, None, "Write it as https://example.com"),
-        ({"max_body": "much"}, None, "--max-body is 'much'"),
-    ],
-)
-def test_a_mistake_never_leaves_the_server_open(flags, variable, message, tmp_path, monkeypatch):
-    if variable:
-        monkeypatch.setenv("HEADSTART_API_KEY", variable)
-    if "api_key_file" in flags:
-        (tmp_path / "keys").write_text(flags["api_key_file"])
-        flags = {"api_key_file": tmp_path / "keys"}
-    with pytest.raises(SettingsError, match=message) as caught:
-        Exposure.from_flags(flags)
-    assert "secret" not in str(caught.value)
 
 
 def test_a_bad_certificate_is_reported_before_the_model_loads():

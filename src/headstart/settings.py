@@ -1,11 +1,9 @@
 """How a model is loaded and run. Arguments and flags beat `HEADSTART_*` variables, then files."""
 
-import logging
 import os
 from collections.abc import Mapping
-from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self, TypedDict, get_args
+from typing import Annotated, Literal, NamedTuple, Self, TypedDict, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -21,8 +19,7 @@ from pydantic import (
 )
 
 from headstart.errors import SettingsError
-
-logger = logging.getLogger(__name__)
+from headstart.variables import variable_for, warn_of_unknown_variables
 
 Dtype = Literal["int8", "bf16", "fp16", "fp32"]
 
@@ -32,15 +29,7 @@ Method = Literal["dense", "loki", "topk", "h2o", "sparq"]
 
 ALL_DEVICES = 1024  # the most for tensor_parallel. From a file, it means as many as there are
 
-_PREFIX = "HEADSTART_"
-_SERVER_VARIABLES = [
-    _PREFIX + name
-    for name in (
-        *("HOST", "PORT", "MODEL", "HANDLER", "API_KEY", "API_KEY_FILE", "ALLOWED_HOST"),
-        *("ALLOWED_ORIGIN", "TLS_CERT", "TLS_KEY", "MAX_BODY", "MAX_QUEUE", "READ_TIMEOUT"),
-        *("GRACE", "LOG_FORMAT"),
-    )
-]
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class SettingsOptions(TypedDict, total=False):
@@ -116,7 +105,7 @@ class Settings(BaseModel):
     prefix_cache: bool = True
     speculation: bool = True
     cache_dir: _Path | None = None
-    cache_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(10 * 10**9)
+    cache_size: Annotated[ByteSize, Field(gt=0)] | None = None
     pin_tokens: NonNegativeInt | None = None
     max_stall: Annotated[float, Field(gt=0, le=3600)] = 0.2
     attention: Annotated[str, AfterValidator(_known_method)] = "dense"
@@ -143,8 +132,8 @@ class Settings(BaseModel):
         known = SettingsOptions.__annotations__
         if unknown := sorted(given.keys() - known):
             raise SettingsError(f"{unknown[0]} is no setting. Use: {', '.join(known)}.")
-        variables = {_PREFIX + name.upper(): name for name in cls.model_fields}
-        _warn_of_unknown_variables([*variables, *_SERVER_VARIABLES])
+        variables = {variable_for(name): name for name in cls.model_fields}
+        warn_of_unknown_variables(cls.model_fields)
         values = {
             name: Given(os.environ[key], key, firm=True)
             for key, name in variables.items()
@@ -178,18 +167,19 @@ class Settings(BaseModel):
 
     @classmethod
     def _from(cls, given: Mapping[str, Given]) -> Self:
-        try:
-            settings = cls.model_validate({name: each.value for name, each in given.items()})
-        except ValidationError as error:
-            problem = error.errors()[0]
-            origin = given[str(problem["loc"][0])].origin
-            raise SettingsError(f"{origin} is {problem['input']!r}. {problem['msg']}.") from None
+        settings = validated(cls, given)
         settings._given = given
         return settings
 
 
-def _warn_of_unknown_variables(known: list[str]) -> None:
-    for key in os.environ:
-        if key.startswith(_PREFIX) and key not in known:
-            nearest = get_close_matches(key, known, n=1, cutoff=0)[0]
-            logger.warning("%s is not a setting and is ignored. The nearest is %s.", key, nearest)
+def validated(model: type[_Model], given: Mapping[str, Given]) -> _Model:
+    """An error names the flag, variable or file that the bad value came from."""
+    try:
+        return model.model_validate({name: each.value for name, each in given.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        origin, cause = given[str(problem["loc"][0])].origin, problem["msg"]
+        cause = cause.removeprefix("Value error, ")
+        raise SettingsError(
+            f"{origin} is {problem['input']!r}. {cause[0].upper()}{cause[1:]}."
+        ) from None

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -13,7 +14,9 @@ from headstart.cli.chat import chat
 from headstart.cli.compile import compile_model
 from headstart.cli.evaluate import evaluate
 from headstart.cli.generate import generate
+from headstart.cli.help import SectionedCommand
 from headstart.cli.info import info
+from headstart.cli.options import Command
 from headstart.cli.serve import serve
 from headstart.errors import HeadstartError
 
@@ -22,15 +25,33 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(serve)
-app.command()(generate)
-app.command()(chat)
-app.command("compile")(compile_model)
-app.command()(info)
-app.command()(bench)
-app.command("eval")(evaluate)
-app.command()(calibrate)
+_COMMANDS: dict[str, Command] = {
+    "serve": serve,
+    "generate": generate,
+    "chat": chat,
+    "compile": compile_model,
+    "info": info,
+    "bench": bench,
+    "eval": evaluate,
+    "calibrate": calibrate,
+}
+for name, command in _COMMANDS.items():
+    summary = (command.__doc__ or "").partition("\n")[0]  # given, lest it be cut to one line
+    app.command(name, cls=SectionedCommand, short_help=summary)(command)
+
+
+@app.callback(invoke_without_command=True)
+def _common_flags(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        from importlib import metadata
+
+        print(f"headstart {metadata.version('headstart')}")
+        raise typer.Exit
 
 
 def main() -> None:

@@ -19,22 +19,22 @@ _Dtype = Literal["int8", "bf16", "fp16", "fp32"]
 
 # For each flag: its type, its help, and what its absence means.
 _SETTINGS = {
-    "backend": (Literal["cpu", "torch", "xla"], "What runs the model.", "by the hardware"),
-    "tensor_parallel": (int, "Split the model over so many devices or processes.", "1"),
-    "replicas": (int, "Run so many copies on Ray, routed by prefix.", "1"),
-    "ray_address": (str, "An existing Ray cluster for the replicas.", "a local one"),
+    "context": (int, "The most tokens in a prompt and answer.", "the model's"),
     "dtype": (_Dtype, "How weights are stored.", "int8, or 16 bits on an accelerator"),
     "kv_dtype": (_Dtype, "How keys and values are stored.", "--dtype"),
     "threads": (int, "Threads to compute on.", "usable cores"),
-    "context": (int, "The most tokens in a prompt and answer.", "the model's"),
     "kv_tokens": (int, "Tokens that the K/V pool holds.", "fitted to memory"),
     "max_batch": (int, "The most requests that run at once.", "256"),
     "prefix_cache": (bool, "Reuse the beginnings of earlier prompts.", "on"),
     "speculation": (bool, "Guess tokens from the request's own text. Changes speed only.", "on"),
-    "cache_dir": (str, "A folder in which the prefix cache outlives the process.", "none"),
-    "cache_size": (str, "The most that --cache-dir may hold.", "10GB"),
+    "cache_dir": (str, "A folder in which the prefix cache outlives the process.", ""),
+    "cache_size": (str, "The most that --cache-dir may hold.", "as last given, or 10GB"),
     "pin_tokens": (int, "The most tokens that may be pinned.", "half the pool"),
     "max_stall": (float, "Seconds that a stream may pause while prompts are read.", "0.2"),
+    "backend": (Literal["cpu", "torch", "xla"], "What runs the model.", "by the hardware"),
+    "tensor_parallel": (int, "Split the model over so many devices or processes.", "1"),
+    "replicas": (int, "Run so many copies on Ray, routed by prefix.", "1"),
+    "ray_address": (str, "An existing Ray cluster for the replicas.", "a local one"),
     "attention": (str, "dense, loki, topk, h2o, sparq, or your own MODULE:FUNCTION.", "dense"),
     "keep": (float, "Tokens that sparse attention keeps: a share up to 1, or a count.", "0.25"),
     "keep_least": (int, "The fewest tokens that a share may come to.", "256"),
@@ -55,22 +55,25 @@ _SAMPLING = {
     "min_p": (float, "Drop tokens less than this share as likely as the best.", "the model's"),
     "repetition_penalty": (float, "Above 1, discourages repeating a token.", "the model's"),
     "seed": (int, "Makes sampling repeatable.", "random"),
-    "stop": (list[str], "End before this text. Repeatable.", "none"),
+    "stop": (list[str], "End before this text. Repeatable.", ""),
 }
-_EXPOSURE = {  # each also has a variable
-    "api_key": (list[str], "A key that requests must carry. Repeatable.", "none"),
-    "api_key_file": (Path, "More keys, one on each line.", "none"),
+_EXPOSURE = {
+    "api_key": (list[str], "A key that requests must carry. Repeatable.", ""),
+    "api_key_file": (Path, "More keys, one on each line.", ""),
+    "allow_anonymous": (bool, "Serve the network without a key.", "", "--allow-anonymous"),
     "allowed_host": (
         list[str],
         "A name that clients call this server by. Repeatable.",
-        "see the docs",
+        "on loopback, localhost; elsewhere, any",
     ),
     "allowed_origin": (list[str], "A site whose pages may call it, or *. Repeatable.", "its own"),
-    "tls_cert": (Path, "Serve HTTPS, with this PEM certificate.", "none"),
+    "tls_cert": (Path, "Serve HTTPS, with this PEM certificate.", ""),
     "tls_key": (Path, "Its private key.", "in the same file"),
     "max_body": (str, "The largest body of a request.", "8MiB"),
     "max_queue": (int, "The most requests that may wait for a place in the batch.", "1024"),
+    "max_connections": (int, "The most connections that may be open.", "4096"),
     "read_timeout": (float, "Seconds for headers, for a body, or for a client to read on.", "60"),
+    "keep_alive": (int, "Seconds that an idle connection stays open.", "75"),
     "grace": (float, "Seconds that running requests get after SIGTERM.", "25"),
     "log_format": (Literal["text", "json"], "How the log is written.", "text"),
 }
@@ -88,6 +91,12 @@ _TORCHSERVE = {  # then its spellings
     "log_config": (str, "Accepted, and ignored.", ""),
     "cpp_log_config": (str, "Accepted, and ignored.", ""),
     "plugins_path": (str, "Accepted, and ignored.", "", "--plugins-path", "--ppath"),
+}
+_SECTIONS = {
+    "settings": "The engine (each flag is also a variable, such as HEADSTART_DTYPE)",
+    "sampling": "Sampling",
+    "exposure": "Access and limits (each flag is also a variable, such as HEADSTART_API_KEY)",
+    "torchserve": "TorchServe's flags",
 }
 
 
@@ -115,13 +124,12 @@ def _group(argument: str, flags: dict[str, Any]) -> Callable[[Command], Command]
     def parameter(
         name: str, kind: Any, summary: str, default: str, *spellings: str
     ) -> inspect.Parameter:
-        panel = "TorchServe's flags" if argument == "torchserve" else argument.title()
+        panel = "Sparse attention" if name in SPARSE else _SECTIONS[argument]
         option = Option(
             *spellings,
-            help=summary,
-            show_default=default or False,
+            help=f"{summary} Default: {default}." if default else summary,
+            show_default=False,
             rich_help_panel=panel,
-            envvar=f"HEADSTART_{name.upper()}" if argument == "exposure" else None,
         )
         annotation = Annotated[kind | None, option]
         return inspect.Parameter(

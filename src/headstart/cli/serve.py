@@ -16,17 +16,17 @@ _Handler = Literal[
 ]
 
 
+@options.with_torchserve()
 @options.with_settings()
 @options.with_exposure()
-@options.with_torchserve()
 def serve(
     model: Annotated[
         list[str] | None,
-        Argument(metavar="MODEL", help=options.MODEL_HELP, show_default="HEADSTART_MODEL"),
+        Argument(metavar="MODEL", help=f"{options.MODEL_HELP} Default: HEADSTART_MODEL."),
     ] = None,
     host: Annotated[
         str | None,
-        Option(envvar="HEADSTART_HOST", help="Where to listen.", show_default="127.0.0.1"),
+        Option(envvar="HEADSTART_HOST", help="Where to listen. Default: 127.0.0.1."),
     ] = None,
     port: Annotated[
         int | None,
@@ -34,8 +34,7 @@ def serve(
             envvar=["HEADSTART_PORT", "SAGEMAKER_BIND_TO_PORT"],
             min=0,
             max=65535,
-            help="0 takes any free port.",
-            show_default="8080",
+            help="0 takes any free port. Default: 8080.",
         ),
     ] = None,
     plugin: Annotated[
@@ -57,8 +56,7 @@ def serve(
         Option(
             envvar="HEADSTART_HANDLER",
             metavar="NAME",
-            help="How to answer TorchServe's or DJL's clients.",
-            show_default="by the deployment's files",
+            help="How to answer TorchServe's or DJL's clients. Default: by the deployment's files.",
         ),
     ] = None,
     defaults: Annotated[

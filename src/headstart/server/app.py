@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headstart.server.exposure import Exposure
 from headstart.server.front import Front
-from headstart.server.guards.connections import patient_for
+from headstart.server.guards.connections import allowed_connections, bounded_connection
 from headstart.server.openai.app import create_app
 from headstart.server.registry import Registry
 from headstart.server.stopping import GracefulServer
@@ -41,9 +41,11 @@ def serve(
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         await by_port[scope["server"][1]](scope, receive, send)
 
+    connections = allowed_connections(exposure.max_connections)
     config = uvicorn.Config(
         dispatch,
-        http=patient_for(exposure.read_timeout),
+        http=bounded_connection(exposure.read_timeout, connections),
+        timeout_keep_alive=exposure.keep_alive,
         lifespan="off",
         ws="none",
         log_config=None,

@@ -1,50 +1,77 @@
 """Who may reach the server, and how much they may ask of it."""
 
 import os
-import re
 import ssl
 from collections.abc import Mapping
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, PositiveInt
 
 from headstart.errors import SettingsError
-from headstart.text.files import read_text
+from headstart.server.api_keys import checked_key, read_keys
+from headstart.server.sites import checked_host, checked_origin
+from headstart.settings import Given, validated
+from headstart.variables import check_security_variables, variable_for
 
 _Seconds = Annotated[float, Field(gt=0, le=86_400)]
-_ORIGIN = r"^(\*|null|[a-z][a-z0-9+.-]*://[^/\s]+)$"
+_LISTS = "api_key", "allowed_host", "allowed_origin"
+# SageMaker's hosting sets these. It checks every caller itself, and passes no key on.
+_SAGEMAKER_VARIABLES = "SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_SAFE_PORT_RANGE", "SAGEMAKER_BATCH"
 
 
 class Exposure(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    api_key: list[str] = Field([], repr=False)
-    allowed_host: list[str] = []
-    allowed_origin: list[Annotated[str, Field(pattern=_ORIGIN)]] = []
+    api_key: list[str] = Field([], repr=False)  # with those of the file
+    api_key_file: Path | None = None
+    allow_anonymous: bool = False
+    allowed_host: list[Annotated[str, AfterValidator(checked_host)]] = []
+    allowed_origin: list[Annotated[str, AfterValidator(checked_origin)]] = []
     tls_cert: Path | None = None
     tls_key: Path | None = None
     max_body: Annotated[ByteSize, Field(gt=0)] | None = None
     max_queue: PositiveInt | None = None
+    max_connections: PositiveInt = 4096
     read_timeout: _Seconds = 60
+    keep_alive: PositiveInt = 75  # longer than the 60 s for which AWS's load balancers reuse one
     grace: _Seconds = 25  # container runtimes send SIGKILL 30 s after SIGTERM
     log_format: Literal["text", "json"] = "text"
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, object]) -> Self:
-        given = {name: value for name, value in flags.items() if value not in (None, [])}
-        for name in ("api_key", "allowed_host", "allowed_origin"):
-            listed = given.get(name)
-            if isinstance(listed, list):
-                given[name] = [word.strip() for each in listed for word in each.split(",")]
-        given["api_key"] = _keys(given.get("api_key", []), given.pop("api_key_file", None))
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            flag = "--" + str(problem["loc"][0]).replace("_", "-")
-            advice = "Write it as https://example.com" if "origin" in flag else problem["msg"]
-            raise SettingsError(f"{flag} is {problem['input']!r}. {advice}.") from None
+        """A flag that is left out is taken from its variable, and then read in the same way."""
+        check_security_variables()
+        given: dict[str, Given] = {}
+        for name in cls.model_fields:
+            if flags.get(name) not in (None, []):
+                given[name] = Given(flags[name], "--" + name.replace("_", "-"))
+            elif text := os.environ.get(variable := variable_for(name)):
+                given[name] = Given([text] if name in _LISTS else text, variable)
+        for name in given.keys() & _LISTS:
+            given[name] = given[name]._replace(value=_split_at_commas(given[name].value))
+        exposure = validated(cls, given)
+
+        keys = [
+            checked_key(key, f"Key {number} of {given['api_key'].origin}")
+            for number, key in enumerate(exposure.api_key, 1)
+        ]
+        if exposure.api_key_file:
+            keys += read_keys(exposure.api_key_file, given["api_key_file"].origin)
+        return exposure.model_copy(update={"api_key": keys})
+
+    def check_address(self, address: str) -> None:
+        """Raises if listening there would open the server to strangers without being asked to."""
+        if ip_address(address).is_loopback:
+            return
+        in_sagemaker = any(map(os.environ.get, _SAGEMAKER_VARIABLES))
+        if not (self.api_key or self.allow_anonymous or in_sagemaker):
+            raise SettingsError(
+                f"On {address}, anyone on the network could use this server, since it has no key. "
+                "Set HEADSTART_API_KEY or give --api-key-file. If a proxy or a private network "
+                "keeps strangers out, give --allow-anonymous or set HEADSTART_ALLOW_ANONYMOUS=1."
+            )
 
     def tls(self) -> ssl.SSLContext | None:
         if not (self.tls_cert or self.tls_key):
@@ -60,21 +87,6 @@ class Exposure(BaseModel):
         return context
 
 
-def _keys(given: object, file: object) -> list[str]:
-    """A source that turns out to be empty must not leave the server open."""
-    keys = list(given) if isinstance(given, list) else []
-    variables = "HEADSTART_API_KEY", "HEADSTART_API_KEY_FILE"
-    if empty := [name for name in variables if not os.environ.get(name, "unset").strip()]:
-        raise SettingsError(f"{empty[0]} is set, but empty. Fill it in, or unset it.")
-    if isinstance(file, Path):
-        lines = (line.strip() for line in read_text(file, "--api-key-file").splitlines())
-        if not (listed := [line for line in lines if line and not line.startswith("#")]):
-            raise SettingsError(f"{file} holds no key. Write one on each line.")
-        keys += listed
-    for number, key in enumerate(keys, 1):
-        if not re.fullmatch(r"[!-~]+", key):
-            raise SettingsError(
-                f"API key {number} is empty, or has a space or a character outside ASCII. "
-                "No client could send it: choose another."
-            )
-    return keys
+def _split_at_commas(values: object) -> list[str]:
+    assert isinstance(values, list)
+    return [word.strip() for value in values for word in value.split(",")]

@@ -12,6 +12,7 @@ from headstart.server.guards.access import Access
 from headstart.server.guards.limits import USUAL_BODY_BYTES
 from headstart.server.metrics import Metrics
 from headstart.server.registry import Registry
+from headstart.server.sites import pattern_for
 from headstart.server.visits import Recorder, observed
 
 
@@ -47,5 +48,5 @@ class Front:
         app = gate.excusing(app, only_openai=only_openai)
         app = gate.admitting(own_keys(app) if own_keys else app, access, only_openai=only_openai)
         if cors["allow_origins"]:  # outside the keys, since a browser's preflight has none
-            app = CORSMiddleware(app, **cors)
+            app = CORSMiddleware(app, allow_origin_regex=pattern_for(cors["allow_origins"]), **cors)
         return observed(app, self.metrics, record)

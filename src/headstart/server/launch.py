@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from headstart.errors import SettingsError
 from headstart.server import doorman
 from headstart.server.exposure import Exposure
-from headstart.server.listener import is_loopback, listen, url_of
+from headstart.server.listener import address_of, is_loopback, listen, url_of
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -49,7 +49,9 @@ class Launch:
     def serve_model(self, model: str) -> None:
         with ExitStack() as stack:
             port = 8080 if self.port is None else self.port
-            listener = stack.enter_context(listen(self.host or _LOOPBACK, port))
+            host = address_of(self.host or _LOOPBACK)
+            self.exposure.check_address(host)
+            listener = stack.enter_context(listen(host, port))
             with doorman.minding([listener], self.exposure.tls()):
                 from headstart.deployment.opening import open_deployment
                 from headstart.server.registry import Registry
@@ -69,7 +71,6 @@ class Launch:
                 )
                 for preload in preloads:
                     preload.run(registry)
-            self._warn_if_open(listener, has_keys=False)
             self._serve(registry, {listener: routes}, stack)
 
     def serve_store(self, flags: dict[str, Any]) -> None:
@@ -102,7 +103,6 @@ class Launch:
                 )
             for name, listener in listeners.items():
                 logger.info("%s API at %s", name.title(), self._url_of(listener))
-                self._warn_if_open(listener, has_keys=name in apis.keyed)
             apps = {each: apis.apps[name] for name, each in listeners.items()}
             self._serve(registry, apps, stack)
 
@@ -119,13 +119,6 @@ class Launch:
 
     def _url_of(self, listener: socket.socket) -> str:
         return url_of(listener, tls=bool(self.exposure.tls_cert))
-
-    def _warn_if_open(self, listener: socket.socket, *, has_keys: bool) -> None:
-        if not (has_keys or self.exposure.api_key or is_loopback(listener)):
-            logger.warning(
-                "Anyone who can reach %s may use it, since it asks for no key. Set --api-key-file.",
-                self._url_of(listener),
-            )
 
     def _listeners(self, config: "ServerConfig", stack: ExitStack) -> dict[str, socket.socket]:
         port = config.inference.port if self.port is None else self.port

@@ -8,9 +8,8 @@ from headstart.errors import SettingsError
 
 
 def listen(host: str, port: int, setting: str = "--port") -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=_family(host), backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SettingsError(
@@ -24,6 +23,18 @@ def listen(host: str, port: int, setting: str = "--port") -> socket.socket:
     # token could wait 40 ms for the acknowledgement of the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def address_of(host: str) -> str:
+    """The IP address that listening on this host would take."""
+    try:
+        return str(socket.getaddrinfo(host, None, _family(host))[0][4][0])
+    except (OSError, UnicodeError) as error:
+        raise SettingsError(f"Cannot listen on {host} ({error}). Check --host.") from None
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 def is_loopback(listener: socket.socket) -> bool:

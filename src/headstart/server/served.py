@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from headstart.cluster.starting import start_runner
 from headstart.deployment.base import Capacity, Deployment
+from headstart.engine.runner import caller
 from headstart.errors import Fault, RequestError
 from headstart.server.plugins import Plugins
 from headstart.settings import Settings
@@ -50,9 +51,17 @@ class Served:
                 f'Model "{self.name}" has no engine running. Try again shortly.',
                 fault=Fault.UNAVAILABLE,
             )
-        if limit and self.runner.queued >= limit:
+        queued, key = self.runner.queued, caller.get()
+        if limit and queued >= limit:
             raise RequestError(
                 f'Model "{self.name}" already has {limit} requests in its queue. '
+                "Try again later, or raise --max-queue or job_queue_size.",
+                fault=Fault.BUSY,
+            )
+        # No key may have more waiting than there is room left, so there is always some for others.
+        if limit and key and min(queued, self.runner.unfinished[key]) >= limit - queued:
+            raise RequestError(
+                f"This API key has its share of the {limit} places in the model's queue. "
                 "Try again later, or raise --max-queue or job_queue_size.",
                 fault=Fault.BUSY,
             )

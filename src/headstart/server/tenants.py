@@ -1,15 +1,35 @@
-"""Whose cache a request may use."""
+"""Whose cache a request may use: that of the requests which carry the same credentials."""
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
 _SHARED = "one tenant"
+# Where clients send a key, and where proxies that have checked a login name its user.
+_OTHER_CREDENTIALS = (
+    *("api-key", "apikey", "x-api-key", "x-auth-token", "x-goog-api-key"),
+    *("ocp-apim-subscription-key", "proxy-authorization"),
+    *("remote-user", "x-forwarded-user", "x-auth-request-user", "x-consumer-id"),
+)
+
+
+def bearer_token(scope: Scope) -> str:
+    scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
 
 
 def api_key(scope: Scope) -> str:
-    """Without --api-key, any will do: a proxy may have checked it, and none can be guessed."""
-    scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-    return key.strip() if scheme.lower() == "bearer" and _SHARED not in scope else ""
+    """All of a request's credentials, whether or not anything checked them: a proxy may have.
+
+    Each takes a line, and no header can hold a line break, so different ones never give the same.
+    """
+    headers, token = Headers(scope=scope), bearer_token(scope)
+    names = [*_OTHER_CREDENTIALS]
+    if _SHARED in scope:
+        token = ""
+    elif not token:
+        names.append("authorization")
+    others = [f"{name}: {value}" for name in names for value in headers.getlist(name)]
+    return "\n".join([token, *others])
 
 
 def ignore_key(scope: Scope) -> None:

@@ -1,5 +1,6 @@
 """Host, Origin and keys."""
 
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from starlette.types import Scope
 
 from headstart.server import paths
 from headstart.server.guards.refusals import RefusedError
-from headstart.server.tenants import api_key
+from headstart.server.sites import pattern_for
+from headstart.server.tenants import bearer_token
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Access:
         self._check_host(host)
         if origin := headers.get("origin"):
             self._check_origin(origin.lower(), host)
-        if self.keys and not paths.is_playground(path) and not self._accepts(api_key(scope)):
+        if self.keys and not paths.is_playground(path) and not self._accepts(bearer_token(scope)):
             raise RefusedError(
                 401, "Send a valid API key, in the header Authorization: Bearer KEY."
             )
@@ -41,7 +43,7 @@ class Access:
             return
         try:
             name = urlsplit(f"//{host}").hostname or "localhost"
-            if name != "localhost" and name not in map(str.lower, self.hosts):
+            if name != "localhost" and not re.fullmatch(pattern_for(self.hosts), name):
                 ip_address(name)
         except ValueError:
             raise RefusedError(
@@ -53,7 +55,7 @@ class Access:
     def _check_origin(self, origin: str, host: str) -> None:
         """CORS alone would hide the answer from another site's page, but still do the work."""
         is_own = origin.partition("://")[2] == host
-        if not is_own and not {"*", origin} & set(map(str.lower, self.origins)):
+        if not is_own and not re.fullmatch(pattern_for(self.origins), origin):
             raise RefusedError(
                 403,
                 f"Pages from {origin[:100]!r} may not use this server. "

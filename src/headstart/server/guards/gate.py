@@ -4,11 +4,13 @@ import asyncio
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from headstart.engine.runner import caller
 from headstart.errors import RequestError
 from headstart.server import paths
 from headstart.server.guards import limits
 from headstart.server.guards.access import Access
 from headstart.server.guards.refusals import RefusedError
+from headstart.server.tenants import bearer_token
 
 _SMALL_BODY = 2**16  # which is checked sooner than a thread could be woken
 
@@ -20,6 +22,7 @@ def admitting(app: ASGIApp, access: Access, *, only_openai: bool) -> ASGIApp:
         except RefusedError as refusal:
             as_openai = only_openai or paths.is_openai(scope["path"])
             return await refusal.response(as_openai=as_openai)(scope, receive, send)
+        caller.set(bearer_token(scope) if len(set(access.keys)) > 1 else None)
         return await app(scope, receive, send)
 
     return admit

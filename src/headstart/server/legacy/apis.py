@@ -42,14 +42,14 @@ class Apis:
         keyless = config.disable_keys or (config.disable_keys is None and is_old and is_private)
         # Those that ask for TorchServe's keys. Old clients have none, but nothing may be changed
         # without one unless keys are off. Our API keys never stand in for the management key.
-        self.keyed = {"inference"} if not (keyless or exposure.api_key) else set()
+        keyed = set() if keyless or exposure.api_key or exposure.allow_anonymous else {"inference"}
         if not keyless or (config.enable_model_api and not config.disable_keys):
-            self.keyed.add("management")
-        self._keys = keys = KeyFile(config.key_minutes) if self.keyed else None
+            keyed.add("management")
+        self._keys = keys = KeyFile(config.key_minutes) if keyed else None
         if keys:
             which = (
                 "Requests need their keys"
-                if "inference" in self.keyed
+                if "inference" in keyed
                 else "The management API needs its key"
             )
             logger.info("%s from %s. --disable-token-auth turns that off.", which, FILE)
@@ -68,7 +68,7 @@ class Apis:
         own_keys: dict[str, Callable[[ASGIApp], ASGIApp]] = {
             kind: partial(gates.keyed, keys=keys, kind=kind)
             for kind in _KINDS
-            if keys and kind in self.keyed
+            if keys and kind in keyed
         }
         self.apps = {
             name: front.before(

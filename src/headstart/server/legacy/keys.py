@@ -4,17 +4,21 @@ import json
 import os
 import secrets
 import tempfile
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Literal
 
 from headstart.errors import SettingsError
+from headstart.locks import locked
 
 Kind = Literal["inference", "management", "API"]
 
 FILE = Path("key_file.json")
 REFUSAL = "Token Authorization failed. Token either incorrect, expired, or not provided correctly"
 
+# Held while the server runs. One that a killed server left shows that its key file is ours.
+_LOCK = Path(".key_file.lock")
 _EXPIRY = "expiration time"
 
 
@@ -26,6 +30,8 @@ class KeyFile:
             "inference": self._new(),
             "API": {"key": secrets.token_urlsafe(24)},
         }
+        self._cleanup = ExitStack()
+        self._claim()
         self._write()
 
     def accepts(self, kind: Kind, authorization: str) -> bool:
@@ -40,7 +46,25 @@ class KeyFile:
         return self._keys[kind]
 
     def remove(self) -> None:
-        FILE.unlink(missing_ok=True)
+        self._cleanup.close()
+
+    def _claim(self) -> None:
+        remedy = "Stop that one, or start this one in another folder"
+        if os.path.lexists(FILE) and not os.path.lexists(_LOCK):
+            raise SettingsError(
+                f"{FILE.absolute()} holds another server's keys. {remedy}. "
+                "If that server has ended, delete the file."
+            )
+        try:
+            self._cleanup.enter_context(locked(_LOCK, wait=False, mode=0o600))
+        except BlockingIOError:
+            raise SettingsError(
+                f"A running server keeps its keys in {FILE.absolute()}. {remedy}."
+            ) from None
+        except OSError as error:
+            raise _unwritable(error) from None
+        for path in (_LOCK, FILE):
+            self._cleanup.callback(path.unlink, missing_ok=True)
 
     def _new(self) -> dict[str, str]:
         expiry = (datetime.now(UTC) + self._lifetime).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
@@ -54,7 +78,11 @@ class KeyFile:
                 json.dump(self._keys, file, indent=2)
             Path(partial).replace(FILE)
         except OSError as error:
-            raise SettingsError(
-                f"Cannot write {FILE}: {error.strerror}. Start in a folder that can be written "
-                "to, or give --disable-token-auth."
-            ) from None
+            raise _unwritable(error) from None
+
+
+def _unwritable(error: OSError) -> SettingsError:
+    return SettingsError(
+        f"Cannot write {FILE}: {error.strerror}. Start in a folder that can be written to, "
+        "or give --disable-token-auth."
+    )
