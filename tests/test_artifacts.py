@@ -118,8 +118,15 @@ def test_writers_of_one_path_take_turns(tiny, tmp_path, llm):
         assert np.array_equal(loaded.logits(TOKENS), llm.logits(TOKENS))
 
 
-def test_the_command_overwrites_only_artifacts(editable):
+def test_the_command_overwrites_only_an_artifact_that_it_was_told_to(editable, tiny, tmp_path):
     assert_fails(run("compile", editable, editable / "model.safetensors"), "is no artifact")
+    assert run("compile", tiny, tmp_path).returncode == 0
+    before = (path := tmp_path / "model.headstart").read_bytes()
+    checkpoints.edit_tensors(editable, lambda tensors: tensors["model.norm.weight"].add_(1))
+    assert_fails(run("compile", editable, tmp_path), f"name {path} itself")
+    assert path.read_bytes() == before
+    assert run("compile", editable, path).returncode == 0
+    assert path.read_bytes() != before
 
 
 def test_info_says_what_a_load_would_do_and_why(editable):

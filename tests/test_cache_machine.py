@@ -35,7 +35,7 @@ class Cache(RuleBasedStateMachine):
     def set_up(self, chunks, max_batch, has_disk):
         self.options = {"chunks": chunks, "max_batch": max_batch, "pin_tokens": PINNED_PAGES * PAGE}
         self.folder = Path(tempfile.mkdtemp()) if has_disk else None
-        self.asked, self.now = [], 0
+        self.asked, self.now, self.has_damage = [], 0, False
         self.start()
 
     def start(self):
@@ -99,6 +99,12 @@ class Cache(RuleBasedStateMachine):
         common = [common_length(t, request.tokens) for t in own if t is not request.tokens]
         assert last.cached_tokens <= min(max(common, default=0), last.prompt_tokens - 1)
         if request.pin_seconds is not None:
+            if request.pin_seconds:  # it may have displaced the pins of a key above its share
+                self.pinned = {
+                    (tenant, prompt): expiry
+                    for (tenant, prompt), expiry in self.pinned.items()
+                    if tenant.api_key == request.tenant.api_key
+                }
             self.pinned[request.tenant, tuple(request.tokens)] = self.now + request.pin_seconds
 
     @rule()
@@ -128,6 +134,10 @@ class Cache(RuleBasedStateMachine):
         self.drain()
         if restart and self.folder:
             self.restart()
+            if self.has_damage:  # which shows only once a prompt reads that page
+                self.submit(first.tokens, 1, tenant=tenant)
+                self.drain()
+                self.restart()
         second = self.submit(first.tokens, 1, tenant=tenant)
         self.drain()
         assert second.cached_tokens == len(first.tokens) - 1
@@ -142,10 +152,11 @@ class Cache(RuleBasedStateMachine):
     @rule(index=indices, offset=st.integers(0, 999))
     def damage_a_file_and_restart(self, index, offset):
         self.engine.close()
-        if files := sorted(self.folder.glob("*/*")):
+        if files := sorted(self.folder.glob("*/*.pa*")):
             content = bytearray((path := files[index % len(files)]).read_bytes())
             content[offset % len(content)] ^= 1
             path.write_bytes(content)
+            self.has_damage = True
         self.start()
 
     @invariant()
@@ -159,7 +170,9 @@ class Cache(RuleBasedStateMachine):
         if hasattr(self, "engine"):
             self.engine.close()
             if self.folder:
-                assert sum(path.stat().st_size for path in self.folder.glob("*/*")) <= DISK_BYTES
+                assert (
+                    sum(path.stat().st_size for path in self.folder.glob("*/*.pa*")) <= DISK_BYTES
+                )
                 shutil.rmtree(self.folder)
 
 

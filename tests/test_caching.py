@@ -1,6 +1,7 @@
 """Reuse, tenants, reading ahead, timings and progress, as users meet them."""
 
 import asyncio
+import itertools
 import json
 import os
 import pty
@@ -10,10 +11,12 @@ from contextlib import suppress
 import checkpoints
 import pytest
 import requests
+import toy_engine
 from checkpoints import PROSE, random_tokens
-from serving import HEADSTART, chat, complete, post, refusal, running_server
+from serving import HEADSTART, chat, complete, post, refusal, running_server, wait_until
 
 from headstart import LLM, AsyncLLM, RequestError, SettingsError
+from headstart.cache.addresses import Tenant
 from headstart.server.preload import read_preloads
 
 SYSTEM = {"role": "system", "content": PROSE[:500]}
@@ -72,6 +75,18 @@ def test_tenants_never_share(server, path):
     for expected in (0, 89):
         replies = [ask(server, path, key, cache_salt=salt, **body) for key, salt in tenants]
         assert [*map(cached, replies)] == [expected] * len(tenants)
+
+
+def test_nor_with_credentials_of_any_kind(server):
+    tenants = [{}, *({"Authorization": each} for each in ("Basic YQ==", "Basic Yg==", "a", "b"))]
+    tenants += [
+        {name: key} for name in ("X-Api-Key", "api-key", "X-Forwarded-User") for key in "ab"
+    ]
+    tenants += [{"Authorization": "Bearer EMPTY", "X-Api-Key": key} for key in "ab"]
+    body = {"prompt": random_tokens(30, seed=65), "cache_salt": "credentials"}
+    for expected in (0, 29):
+        replies = [requests.post(f"{server.url}/v1/prefill", json=body, headers=h) for h in tenants]
+        assert [cached(reply.json()) for reply in replies] == [expected] * len(tenants)
 
 
 @pytest.mark.parametrize("nested", [True, False])
@@ -157,6 +172,64 @@ def test_preloaded_prompts_stay_and_serve_every_key_with_their_salt(preloaded, l
     assert (hits(private, "three") < 5, hits(private, "three", "team")) == (True, len(private))
     reply = chat(preloaded, [SYSTEM, QUESTION], max_tokens=1)
     assert reply.usage.prompt_tokens_details.cached_tokens > len(llm.tokenize(SYSTEM["content"]))
+
+
+def test_a_preload_serves_only_a_prompt_that_has_all_its_text(preloaded, llm):
+    text = PROSE[1000:1400]
+    document = llm.tokenize(text)
+    for length in (1, 63, 64, 65, len(document) - 1):  # each would confirm a guess
+        assert cached(ask(preloaded, key=f"guess {length}", prompt=[*document[:length], 5, 5])) == 0
+    (last,) = llm.tokenize(text[-1], add_special_tokens=False)
+    split = [*llm.tokenize(text[:-1]), last, 5]
+    assert cached(ask(preloaded, key="split", prompt=split)) >= len(document) - 3
+
+
+def test_a_preloads_last_tokens_may_merge_with_what_follows():
+    spellings = [b"a", b"\n", b"\n\n", b"b", b"\nb"]
+    engine = toy_engine.new_engine(16, spell=spellings.__getitem__)
+    for preload in ([0] * 9 + [1], [0] * 9 + [1] + [3] * 9):
+        toy_engine.answer(engine, preload, 0, tenant=Tenant(None), read_ahead=True)
+    tails = {(2, 0): 9, (4, 0): 9, (1, 0): 10, (3, 0): 0, (1, 3, 3, 3, 3, 0): 10, (): 0}
+    for tail, expected in tails.items():
+        request = toy_engine.answer(engine, [0] * 9 + [*tail], tenant=Tenant(str(tail)))
+        assert request.cached_tokens == expected, tail
+
+
+def test_a_preload_that_gave_way_comes_back(tiny, tmp_path, llm):
+    (tmp_path / "p.ndjson").write_text(json.dumps({"prompt": PROSE[:400]}))
+    document, keys = llm.tokenize(PROSE[:400]), map(str, itertools.count())
+    with running_server(tiny, "--preload", tmp_path / "p.ndjson", "--kv-tokens=1024") as server:
+        for seed in range(2):
+            complete(server, random_tokens(1010, seed), max_tokens=1)
+            wait_until(
+                lambda: cached(ask(server, key=next(keys), prompt=[*document, 5])) == len(document)
+            )
+    assert server.last_log.count("needed the room of a preloaded prompt") == 2
+
+
+def test_each_key_can_claim_its_share_of_the_pins():
+    engine = toy_engine.new_engine(16)  # 8 pages may be pinned
+
+    def pin(key, pages, token):
+        prompt = [token] * pages * toy_engine.PAGE
+        toy_engine.answer(engine, prompt, 0, tenant=Tenant(key), read_ahead=True, pin_seconds=99)
+        held = engine.pager.pins._pins.values()
+        return [(each.api_key, len(each.pages)) for each in held]
+
+    pin(None, 2, 9)
+    pin("a", 3, 0)
+    assert pin("a", 3, 1) == [(None, 2), ("a", 3), ("a", 3)]
+    with pytest.raises(RequestError, match="share equally"):
+        pin("b", 4, 0)
+    assert pin("b", 3, 0) == [(None, 2), ("a", 3), ("b", 3)]
+    with pytest.raises(RequestError, match="share equally"):
+        pin("a", 1, 2)
+
+
+def test_json_under_another_name_is_not_taken_for_a_prompt(tmp_path):
+    (tmp_path / "prompts.txt").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
+    with pytest.raises(SettingsError, match=r"holds JSON.*Name it \.jsonl"):
+        read_preloads(tmp_path / "prompts.txt")
 
 
 @pytest.mark.parametrize(

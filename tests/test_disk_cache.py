@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import stat
+import threading
 from pathlib import Path
 
 import checkpoints
@@ -13,6 +14,9 @@ from checkpoints import random_tokens
 from serving import post, running_server, wait_until
 
 from headstart import LLM, SettingsError, _native
+from headstart.backends.cpu.backend import CpuBackend
+from headstart.cache import limit
+from headstart.cache.folder import Folder
 from headstart.locks import locked
 
 PROMPT = random_tokens(200, seed=61)
@@ -44,7 +48,7 @@ def checked(llm, cold, **options):
 
 def pages(folder):
     """From the prompt's first to its last, since the end is marked as used first."""
-    return sorted((folder / "pages").iterdir(), key=lambda path: -path.stat().st_mtime_ns)
+    return sorted((folder / "pages").glob("*.pa*"), key=lambda path: -path.stat().st_mtime_ns)
 
 
 def test_a_restart_loses_nothing_and_only_the_owner_can_read(cached, tmp_path, tiny, cold):
@@ -125,11 +129,60 @@ def test_the_limit_evicts_the_least_recently_used_and_spares_other_files(cached,
     (tmp_path / "pages/notes.txt").write_text("mine")
     with LLM(tiny, cache_dir=tmp_path, cache_size=6 * size) as llm:
         llm.generate(random_tokens(250, seed=62), max_tokens=1)
-    assert len(pages(tmp_path)) == 6 + 1
+    assert len(pages(tmp_path)) == 6
     assert cached(cache_size=6 * size) == 128
     assert [cached(cache_size=2 * size), cached(cache_size=2 * size)] == [128, 128]
-    assert cached(cache_size="1kB") == 0
-    assert [path.name for path in pages(tmp_path)] == ["notes.txt"]
+    with pytest.raises(SettingsError, match=r"cache_size is 50 bytes, but one page .* 50GB"):
+        cached(cache_size="50")
+    assert (len(pages(tmp_path)), (tmp_path / "pages/notes.txt").read_text()) == (2, "mine")
+
+
+def test_the_folder_keeps_its_limit(cached, tiny, tmp_path, monkeypatch):
+    cached()
+    size = pages(tmp_path)[0].stat().st_size
+    monkeypatch.setattr("headstart.cache.folder._USUAL_LIMIT", size)
+    assert cached() == 199  # it was never given one, and keeps what it holds
+    cached(cache_size=6 * size)
+    with LLM(tiny, cache_dir=tmp_path) as llm:
+        llm.generate(random_tokens(250, seed=62), max_tokens=1)
+        wait_until(lambda: len(pages(tmp_path)) == 6)
+        cached(cache_size=2 * size)
+        disk = llm._runner.dispatcher._engine.pager.disk
+        wait_until(lambda: disk.most_pages == 2)
+
+
+def test_a_limit_of_version_1_still_opens():
+    assert limit.read(Path(__file__).parent / "disk_caches/limit-1") == 50 * 10**9
+
+
+def test_a_folder_of_the_users_own_pages_is_left_alone(cached, tmp_path):
+    (own := tmp_path / "pages").mkdir(0o755)
+    (own / "index.html").touch()
+    with pytest.raises(SettingsError, match="holds files that are no cache's"):
+        cached()
+    assert (stat.S_IMODE(own.stat().st_mode), len(list(own.iterdir()))) == (0o755, 1)
+
+
+def test_a_disk_that_hangs_costs_only_a_recomputation(cached, tiny, tmp_path, cold, monkeypatch):
+    cached()
+    monkeypatch.setattr("headstart.cache.disk._PATIENCE_SECONDS", 0.05)
+    answers, imported = threading.Event(), []
+
+    def hanging(call):
+        return lambda *arguments: answers.wait() and call(*arguments)
+
+    monkeypatch.setattr(CpuBackend, "import_page", lambda *arguments: imported.append(arguments))
+    try:
+        with LLM(tiny, cache_dir=tmp_path) as llm:
+            disk = llm._runner.dispatcher._engine.pager.disk
+            for name in ("read", "write", "touch", "rescan"):
+                monkeypatch.setattr(Folder, name, hanging(getattr(Folder, name)))
+            assert [checked(llm, cold), checked(llm, cold, cache_salt="a")] == [0, 0]
+    finally:
+        answers.set()
+    disk._reading.shutdown()
+    disk._writer.join()
+    assert not imported  # a late page must not land in memory that has a new owner
 
 
 def test_only_a_dead_writers_leftovers_are_removed(cached, tmp_path):

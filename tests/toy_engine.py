@@ -30,7 +30,7 @@ def checksum(tokens):
 class ChecksumBackend:
     """Like real K/V, what a slot holds depends on every token before it."""
 
-    page_tokens, policy, pads = PAGE, Policy(), False
+    page_tokens, policy, pads, vocab_size = PAGE, Policy(), False, 100
 
     def __init__(self, pages):
         self.pages = pages

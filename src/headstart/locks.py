@@ -21,12 +21,14 @@ def locked(path: Path, *, wait: bool = True, mode: int = 0o644) -> Iterator[Bina
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, mode: int = 0o644) -> Iterator[BinaryIO]:
     """Writers of one path take turns at one partial file, so a killed one leaves no pile behind."""
     partial = path.with_name(f".{path.name}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with locked(partial) as out:
+    with locked(partial, mode=mode) as out:
         try:
+            with suppress(OSError):  # some file systems have no modes
+                os.fchmod(out.fileno(), os.fstat(out.fileno()).st_mode & mode)
             out.truncate(0)
             yield out
             out.flush()

@@ -80,7 +80,7 @@ class Backend(ABC):
         settings = job.settings
         self.name, self.ranks = settings.backend or "cpu", settings.tensor_parallel
         self.dtype, self.kv_dtype = settings.dtype, settings.kv_dtype or settings.dtype
-        self.threads = job.threads
+        self.threads, self.vocab_size = job.threads, model.tokens.shape[0]
         self._keys = KeyStatistics(model.config, job.after_rope) if job.observes_keys else None
 
     @property

@@ -10,7 +10,7 @@ TOKEN_BYTES = 4
 
 
 class Tenant(NamedTuple):
-    api_key: str | None = ""  # None: the operator, whose pages serve any key with the same salt
+    api_key: str | None = ""  # None: the operator, whose preloads serve any key with the same salt
     salt: str = ""
 
     def scopes(self, numerics: bytes) -> list[bytes]:
@@ -31,8 +31,12 @@ class Address(NamedTuple):
 class Trail:
     """The addresses of one sequence's pages. `tokens` may grow, but not change."""
 
-    def __init__(self, tokens: list[int], scopes: Sequence[bytes], page_tokens: int) -> None:
+    def __init__(
+        self, tokens: list[int], scopes: Sequence[bytes], page_tokens: int, preloaded: int = 0
+    ) -> None:
+        """The scopes after the first may be read only for the first `preloaded` tokens."""
         self._tokens, self._scopes, self._page_tokens = tokens, scopes, page_tokens
+        self._preloaded = preloaded
         self._chain = [b""]  # for each page, a digest of those before
 
     def address(self, page: int, end: int) -> Address:
@@ -40,9 +44,11 @@ class Trail:
         return Address(self._place(self._scopes[0], page), self._packed(page, end))
 
     def readable(self, page: int, end: int) -> list[Address]:
-        """The same in every scope, its own first."""
-        tokens = self._packed(page, end)
-        return [Address(self._place(scope, page), tokens) for scope in self._scopes]
+        """The same in every scope that it may read, its own first. The others may be shorter."""
+        addresses = [self.address(page, end)]
+        if tokens := self._packed(page, min(end, self._preloaded)):
+            addresses += [Address(self._place(scope, page), tokens) for scope in self._scopes[1:]]
+        return addresses
 
     def _place(self, scope: bytes, page: int) -> bytes:
         for before in range(len(self._chain) - 1, page):

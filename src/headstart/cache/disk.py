@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from queue import Empty, Queue
 
@@ -18,7 +18,10 @@ logger = logging.getLogger(__name__)
 # Pages that a slow disk has no time for are not kept, rather than fill the memory. An accelerator
 # computes a long prompt in one step, so more may wait if the pages are large and memory allows.
 _MOST_BACKLOG_BYTES, _PAGES_OF_A_STEP, _MOST_SHARE_OF_MEMORY = 256 * 2**20, 64, 1 / 16
+_MOST_JOBS = 100_000
 _SECONDS_AFTER_FAILURE = 5.0
+# A disk that is slower than this counts as hung, and the engine goes on without it.
+_PATIENCE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 2.0, 50e6
 _SECONDS_BETWEEN_SCANS = 0.5
 _SCANNING_SHARE = 0.02  # of the time, however many files there are
 
@@ -27,8 +30,8 @@ class DiskTier:
     def __init__(self, folder: Folder, numerics: bytes, readers: int) -> None:
         """`numerics` names the weights and all else that decides a page's bits."""
         self._folder, self.numerics, self.readers = folder, numerics, readers
-        self.find, self.most_pages = folder.find, folder.most_pages
         self._reading = ThreadPoolExecutor(readers, "headstart-disk-reader")
+        self._overdue: set[Future[bool]] = set()  # reads that were given up
         self._jobs: Queue[tuple[Address, PageBytes | None] | None] = Queue()  # None: stop
         self._unwritten: set[Address] = set()
         step_bytes = _PAGES_OF_A_STEP * folder.page_bytes
@@ -42,27 +45,51 @@ class DiskTier:
     def stored_bytes(self) -> int:
         return self._folder.bytes
 
+    @property
+    def most_pages(self) -> int:
+        return self._folder.most_pages
+
+    def find(self, wanted: Sequence[Address]) -> tuple[Address, int] | None:
+        """As the folder's, but nothing while the disk hangs."""
+        self._overdue = {job for job in self._overdue if not job.done()}
+        return None if self._overdue else self._folder.find(wanted)
+
     def read(self, pages: Sequence[tuple[Address, Callable[[PageBytes], None]]]) -> list[bool]:
-        """Give each page to its function, unless it turns out to be gone or damaged.
+        """Give each page to its function, unless it turns out to be gone, damaged or too slow.
 
         The readers call those too: to touch new memory can take longer than to read and check it.
         """
+        # Whoever takes a page's claim first decides its fate: the reader, or this thread once it
+        # has stopped waiting. A late reader must not write to memory that has a new owner.
+        claims = [threading.Lock() for _ in pages]
 
-        def load(address: Address, take: Callable[[PageBytes], None]) -> bool:
-            if (content := self._folder.read(address)) is not None:
-                take(content)
-            return content is not None
+        def load(index: int) -> bool:
+            address, take = pages[index]
+            content = self._folder.read(address)
+            if content is None or not claims[index].acquire(blocking=False):
+                return False
+            take(content)
+            return True
 
         try:
-            jobs = [self._reading.submit(load, *page) for page in pages]
+            jobs = [self._reading.submit(load, index) for index in range(len(pages))]
         except RuntimeError:  # executors close when the main thread ends, though others may go on
-            return [load(*page) for page in pages]
-        return [job.result() for job in jobs]
+            return [load(index) for index in range(len(pages))]
+        _, late = wait(jobs, self._patience(len(pages)))
+        self._overdue = {job for job in late if claims[jobs.index(job)].acquire(blocking=False)}
+        if self._overdue:
+            logger.warning(
+                "The disk of %s does not answer. Until it does, prompts are computed again.",
+                self._folder.path,
+            )
+        return [job not in self._overdue and job.result() for job in jobs]
 
     def keep(self, address: Address, export: Callable[[], PageBytes]) -> None:
         """Have a page written or, if it is there already, marked as used."""
-        if address in self._unwritten or self._folder.use(address):
-            self._jobs.put((address, None))
+        is_stored = self._folder.use(address) and not self._folder.lost_files
+        if is_stored or address in self._unwritten:
+            if self._jobs.qsize() < _MOST_JOBS:
+                self._jobs.put((address, None))
         elif self._has_room():
             self._unwritten.add(address)
             self._jobs.put((address, export()))
@@ -71,10 +98,15 @@ class DiskTier:
         self._jobs.join()
 
     def close(self) -> None:
-        """Writes what is waiting first."""
+        """Writes what is waiting first, for as long as the disk makes progress."""
         self._jobs.put(None)
-        self._writer.join()
-        self._reading.shutdown()
+        waiting = None
+        while self._writer.is_alive() and waiting != (waiting := self._jobs.qsize()):
+            self._writer.join(5 * self._patience(1))
+        self._reading.shutdown(wait=False)
+
+    def _patience(self, pages: int) -> float:
+        return _PATIENCE_SECONDS + pages * self._folder.page_bytes / _SLOWEST_BYTES_PER_SECOND
 
     def _has_room(self) -> bool:
         if self._failed_at and time.monotonic() - self._failed_at < _SECONDS_AFTER_FAILURE:

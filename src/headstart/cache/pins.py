@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from headstart.cache.addresses import Address
@@ -13,56 +13,92 @@ from headstart.errors import Fault, RequestError
 logger = logging.getLogger(__name__)
 
 
-class _Pin(NamedTuple):
+class Pin(NamedTuple):
     expiry: float
     pages: list[int]
+    api_key: str | None  # None: a preload
 
 
 class Pins:
-    """A prompt is named by the address of its last page."""
+    """A prompt is named by the address of its last page.
+
+    One API key may use the whole limit while no other wants it. Each can claim an equal share.
+    """
 
     def __init__(
         self, pool: PagePool, most_tokens: int | None, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._pool, self._clock = pool, clock
         self._most_pages = pool.pages // 2 if most_tokens is None else pool.pages_for(most_tokens)
-        self._pins: dict[Address, _Pin] = {}
+        self._pins: dict[Address, Pin] = {}
 
     @property
     def pages(self) -> set[int]:
-        return {page for pin in self._pins.values() for page in pin.pages}
+        return _pages_of(self._pins.values())
 
-    def hold(self, prompt: Address, pages: Sequence[int], seconds: float) -> None:
+    def hold(
+        self, prompt: Address, pages: Sequence[int], seconds: float, api_key: str | None
+    ) -> None:
         """Pin held pages, or give a pinned prompt a new lifetime. One of zero unpins it."""
         self.expire()
         if prompt in self._pins:
             self._pins[prompt] = self._pins[prompt]._replace(expiry=self._clock() + seconds)
         elif seconds:
-            self._check_room(pages)
+            pin = Pin(self._clock() + seconds, list(pages), api_key)
+            for displaced in self._displaced_by(pin):
+                self._drop(displaced)
             self._pool.acquire(0, pages)
-            self._pins[prompt] = _Pin(self._clock() + seconds, list(pages))
+            self._pins[prompt] = pin
 
     def expire(self) -> None:
         now = self._clock()
         for prompt in [prompt for prompt, pin in self._pins.items() if pin.expiry <= now]:
-            self._pool.release(self._pins.pop(prompt).pages)
+            self._drop(prompt)
 
-    def give_way(self) -> bool:
+    def give_way(self) -> Address | None:
         """Drop the pin that would end soonest, for a request that could not run even alone."""
         if not self._pins:
-            return False
-        pin = self._pins.pop(min(self._pins, key=self._pins.__getitem__))
-        self._pool.release(pin.pages)
-        kind = "preloaded" if math.isinf(pin.expiry) else "pinned"
+            return None
+        prompt = min(self._pins, key=lambda each: self._pins[each].expiry)
+        kind = "preloaded" if math.isinf(self._pins[prompt].expiry) else "pinned"
         logger.warning("A request needed the room of a %s prompt. Raise kv_tokens.", kind)
-        return True
+        self._drop(prompt)
+        return prompt
 
-    def _check_room(self, pages: Sequence[int]) -> None:
-        if len(self.pages.union(pages)) > self._most_pages:
-            raise RequestError(
-                "The prompt was read and is cached, but not pinned: pinned prompts may hold "
-                f"{self._most_pages * self._pool.page_tokens} tokens in all. Unpin another, or "
-                "raise pin_tokens.",
-                "pin_seconds",
-                Fault.CONFLICT,
-            )
+    def _drop(self, prompt: Address) -> None:
+        self._pool.release(self._pins.pop(prompt).pages)
+
+    def _displaced_by(self, new: Pin) -> list[Address]:
+        """The pins to drop so that a new one fits: those of keys that hold more than their share.
+
+        Preloads come before all shares. Raises RequestError if the pin's own key has had its share.
+        """
+        kept = dict(self._pins)
+        while len(_pages_of([*kept.values(), new])) > self._most_pages:
+            held = _pages_by_key([*kept.values(), new])
+            preloaded = held.pop(None, set())
+            sizes = {key: len(pages - preloaded) for key, pages in held.items()}
+            share = (self._most_pages - len(preloaded)) / max(1, len(sizes))
+            if share < 0 or sizes.get(new.api_key, 0) > share:
+                raise RequestError(
+                    "The prompt was read and is cached, but not pinned: pinned prompts may hold "
+                    f"{self._most_pages * self._pool.page_tokens} tokens in all, which API keys "
+                    "share equally. Unpin another, or raise pin_tokens.",
+                    "pin_seconds",
+                    Fault.CONFLICT,
+                )
+            largest = max(sizes, key=sizes.__getitem__)
+            theirs = [prompt for prompt, pin in kept.items() if pin.api_key == largest]
+            del kept[min(theirs, key=lambda prompt: kept[prompt].expiry)]
+        return [prompt for prompt in self._pins if prompt not in kept]
+
+
+def _pages_of(pins: Iterable[Pin]) -> set[int]:
+    return {page for pin in pins for page in pin.pages}
+
+
+def _pages_by_key(pins: Iterable[Pin]) -> dict[str | None, set[int]]:
+    held: dict[str | None, set[int]] = {}
+    for pin in pins:
+        held.setdefault(pin.api_key, set()).update(pin.pages)
+    return held

@@ -45,7 +45,8 @@ class PagePool:
     def find(self, addresses: Sequence[Address]) -> int | None:
         """A whole page at one of these addresses, or one that is promised at the first."""
         for address in addresses:
-            if (page := self._index.covering(address)) is not None:
+            is_whole = address.length == self.page_tokens
+            if is_whole and (page := self._index.covering(address)) is not None:
                 return page
         return self._promised.get(addresses[0])
 

@@ -11,12 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
 from headstart import machine
 from headstart.checkpoint.base import Checkpoint, PackedMatrix
 from headstart.checkpoint.files import Files
 from headstart.checkpoint.tensors import FLOAT_DTYPES, Extent, StoredTensor
+from headstart.checkpoint.watch import MappedFile
 from headstart.errors import ModelError
 from headstart.locks import replacing
 
@@ -60,8 +63,15 @@ class _Index(BaseModel):
 
 def read(path: Path) -> Checkpoint:
     whole = Extent.whole(path)
-    index = _read_index(whole)
+    index, content = _read_index(whole), whole.array()
     blobs = index.files | index.tensors | index.matrices
+
+    def is_mapping_intact() -> bool:
+        return all(
+            zlib.crc32(content[b.start :][: b.size].data) == b.checksum for b in blobs.values()
+        )
+
+    file = MappedFile(path, is_mapping_intact)
     with ThreadPoolExecutor(machine.usable_cores()) as pool:
         verdicts = pool.map(lambda blob: _is_intact(whole, blob), blobs.values())
         for name, intact in zip(blobs, verdicts, strict=True):
@@ -75,20 +85,21 @@ def read(path: Path) -> Checkpoint:
         if matrix.inputs * matrix.outputs > matrix.size:
             raise damaged(path, f"{name} has the wrong size")
 
-    content = whole.array()
     files = {name: content[b.start : b.start + b.size].tobytes() for name, b in index.files.items()}
-    tensors = {
-        name: StoredTensor.at(Extent(path, t.start, t.size), name, t.dtype, t.shape)
-        for name, t in index.tensors.items()
-    }
+    tensors = {name: _tensor_in(content, name, t) for name, t in index.tensors.items()}
     matrices = {
-        name: PackedMatrix(m.dtype, m.inputs, m.outputs, m.gated, content[m.start :][: m.size])
+        name: PackedMatrix(
+            m.dtype, m.inputs, m.outputs, m.gated, content[m.start :][: m.size], file
+        )
         for name, m in index.matrices.items()
     }
     layout = f"compiled artifact, version {VERSION}"
-    return Checkpoint(
-        layout, Files(path, files), tensors, [path], matrices, index.dtype, index.fingerprint
-    )
+    return Checkpoint(layout, Files(path, files), tensors, [path], matrices, index.dtype)
+
+
+def fingerprint_of(path: Path) -> str | None:
+    """Of the checkpoint that it was compiled from. Reads only the index."""
+    return _read_index(Extent.whole(path)).fingerprint
 
 
 def write(
@@ -99,9 +110,10 @@ def write(
     *,
     dtype: str,
     fingerprint: str | None = None,
+    mode: int = 0o644,
 ) -> None:
     """Holds one matrix at a time. Until all is on disk, whatever was at `path` stays."""
-    with replacing(path) as out:
+    with replacing(path, mode=mode) as out:
         out.write(bytes(_HEADER.size))
         index = {
             "dtype": dtype,
@@ -158,6 +170,11 @@ def _read_index(whole: Extent) -> _Index:
         return _Index.model_validate_json(index.tobytes())
     except ValidationError:
         raise damaged(path, "its index is malformed") from None
+
+
+def _tensor_in(content: NDArray[np.uint8], name: str, entry: _Tensor) -> StoredTensor:
+    values = content[entry.start :][: entry.size].view(FLOAT_DTYPES[entry.dtype])
+    return StoredTensor(name, entry.dtype, entry.shape, values.reshape(entry.shape).__getitem__)
 
 
 def _is_intact(whole: Extent, blob: _Blob) -> bool:

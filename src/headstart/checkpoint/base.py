@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from headstart.checkpoint.files import Files
 from headstart.checkpoint.tensors import StoredTensor
+from headstart.checkpoint.watch import MappedFile, Snapshot
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class PackedMatrix:
     outputs: int
     gated: bool
     memory: NDArray[np.uint8]
+    file: MappedFile | None = None  # if the memory is an artifact's
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,10 @@ class Checkpoint:
     files: Files
     tensors: Mapping[str, StoredTensor]
     weight_files: Collection[Path] = ()
-    # The rest belongs to compiled artifacts.
+    # These two belong to compiled artifacts.
     matrices: Mapping[str, PackedMatrix] = field(default_factory=dict)
     dtype: str | None = None
-    fingerprint: str | None = None  # of what it was compiled from
+    snapshot: Snapshot = field(init=False)  # of the weights' files, when they were opened
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "snapshot", Snapshot(self.weight_files))

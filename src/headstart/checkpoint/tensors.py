@@ -61,6 +61,11 @@ class Extent(NamedTuple):
             return np.empty(0, np.uint8)
         return np.frombuffer(self.mapping(), np.uint8)[-self.size :]
 
+    def slabs(self) -> Iterator[NDArray[np.uint8]]:
+        """Its bytes in runs, so that no more than one is ever in memory."""
+        for done in range(0, self.size, _SLAB_BYTES):
+            yield Extent(self.path, self.start + done, min(_SLAB_BYTES, self.size - done)).array()
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -82,6 +87,10 @@ class StoredTensor:
             return whole[wanted]
 
         return cls(name, dtype, shape, rows)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * FLOAT_DTYPES[self.dtype].itemsize
 
     def read(self) -> NDArray[Any]:
         """Mapped in place, if the file holds it row after row."""

@@ -21,6 +21,7 @@ def compile_model(
 ) -> None:
     """Pack a model once into one file, which starts at once on any processor."""
     from headstart.checkpoint import artifact
+    from headstart.checkpoint.fingerprints import Fingerprint
     from headstart.checkpoint.layouts import first_weights
     from headstart.deployment.opening import open_deployment
     from headstart.engine.compiling import compile_artifact
@@ -35,8 +36,15 @@ def compile_model(
     with open_deployment(model) as deployment:
         given = deployment.settings(Settings.resolve(**settings))
         checkpoint, chosen = open_fitted(deployment.source, given)
+        fingerprint = Fingerprint(checkpoint, chosen.dtype)
+        is_taken = path != out and path.exists()
+        if is_taken and not fingerprint.matches(artifact.fingerprint_of(path)):
+            raise SettingsError(
+                f"{out} already holds an artifact of another model or dtype. "
+                f"Choose another folder, or name {path} itself to replace it."
+            )
         try:
-            compile_artifact(path, checkpoint, chosen)
+            compile_artifact(path, checkpoint, chosen, fingerprint.content)
         except OSError as error:
             raise SettingsError(
                 f"Cannot write {path}: {error.strerror}. Check its folder and the free space."

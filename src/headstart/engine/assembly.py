@@ -10,6 +10,7 @@ from headstart.checkpoint.base import Source
 from headstart.engine.budget import TimedBudget
 from headstart.engine.engine import Engine
 from headstart.engine.pager import Pager
+from headstart.engine.preloads import Spell
 from headstart.imports import require
 from headstart.model.weights import Model
 from headstart.settings import Settings
@@ -43,7 +44,7 @@ def make_backend(source: Source, model: Model, job: Job) -> Backend:
     return backend
 
 
-def make_engine(backend: Backend, settings: Settings) -> Engine:
+def make_engine(backend: Backend, settings: Settings, spell: Spell | None = None) -> Engine:
     disk = None
     if settings.cache_dir and settings.caches_prefixes:
         folder = Folder(
@@ -55,7 +56,11 @@ def make_engine(backend: Backend, settings: Settings) -> Engine:
     elif settings.cache_dir:
         logger.warning("cache_dir has no effect with h2o, or while prefix_cache is off.")
     pager = Pager(
-        backend, prefix_cache=settings.caches_prefixes, pin_tokens=settings.pin_tokens, disk=disk
+        backend,
+        prefix_cache=settings.caches_prefixes,
+        pin_tokens=settings.pin_tokens,
+        disk=disk,
+        spell=spell,
     )
     budget = TimedBudget(settings.max_stall, backend.weight_bytes, backend.step_tokens)
     return Engine(backend, pager, budget, settings.max_batch)

@@ -1,14 +1,18 @@
 """Writes compiled artifacts: on request, or to make a deployment's next start quick."""
 
+import errno
 import logging
-from hashlib import sha256
+import os
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from headstart.backends.base import Job
 from headstart.backends.cpu.packing import pack_each
 from headstart.backends.cpu.sizing import Sizing
 from headstart.checkpoint import artifact
-from headstart.checkpoint.base import Checkpoint
+from headstart.checkpoint.base import Checkpoint, PackedMatrix
+from headstart.checkpoint.fingerprints import Fingerprint
 from headstart.errors import ModelError
 from headstart.model.reader import read_model
 from headstart.settings import Settings
@@ -16,32 +20,45 @@ from headstart.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_Named = tuple[str, PackedMatrix]
+_WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
+
 
 def compile_artifact(
     path: Path, checkpoint: Checkpoint, settings: Settings, fingerprint: str | None = None
 ) -> None:
-    """Raises OSError if it cannot be written."""
+    """Raises OSError if it cannot be written. It is as private as the weights are."""
     model, files, dtype = read_model(checkpoint), checkpoint.files, settings.dtype
     Tokenizer(files)  # refuses now what could never be served
     matrices = pack_each(Sizing(model, Job(settings, model.config.context)).runtime, model, dtype)
+    is_public = all(file.stat().st_mode & stat.S_IROTH for file in checkpoint.weight_files)
     artifact.write(
-        path, files, model.unpacked.items(), matrices, dtype=dtype, fingerprint=fingerprint
+        path,
+        files,
+        model.unpacked.items(),
+        _then_checked(matrices, checkpoint),
+        dtype=dtype,
+        fingerprint=fingerprint,
+        mode=0o644 if is_public else 0o600,
     )
 
 
 def kept_artifact(path: Path, checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     """The artifact at `path`, made anew unless it matches; or, failing that, the checkpoint."""
-    fingerprint = _fingerprint(checkpoint, settings.dtype)
+    fingerprint = Fingerprint(checkpoint, settings.dtype)
     if path.exists():
         try:
-            if (kept := artifact.read(path)).fingerprint == fingerprint:
+            _check_trusted(path, checkpoint)
+            if fingerprint.matches(artifact.fingerprint_of(path)):
+                kept = artifact.read(path)
                 logger.info("Using the packed weights in %s", path)
                 return kept
             logger.info("The checkpoint or dtype has changed since %s was packed", path)
-        except ModelError as error:
+        except (ModelError, OSError) as error:
             logger.warning("Packing the weights again. %s", error)
     try:
-        compile_artifact(path, checkpoint, settings, fingerprint)
+        compile_artifact(path, checkpoint, settings, fingerprint.with_stamps())
+        _check_trusted(path, checkpoint)
     except OSError as error:
         logger.warning(
             "Cannot keep the packed weights in %s (%s), so every start packs them.",
@@ -53,12 +70,16 @@ def kept_artifact(path: Path, checkpoint: Checkpoint, settings: Settings) -> Che
     return artifact.read(path)
 
 
-def _fingerprint(checkpoint: Checkpoint, dtype: str) -> str:
-    """Small files count by content. Weights count by size and time, as reading them is slow."""
-    digest = sha256(dtype.encode())
-    for name in checkpoint.files.used:
-        digest.update(name.encode() + checkpoint.files.data(name))
-    for path in sorted(checkpoint.weight_files):
-        status = path.stat()
-        digest.update(repr((path.name, status.st_size, status.st_mtime_ns)).encode())
-    return digest.hexdigest()
+def _check_trusted(path: Path, checkpoint: Checkpoint) -> None:
+    """Whoever can write the packed weights decides the answers, as the checkpoint's writers do."""
+    packed, sources = path.stat(), [file.stat() for file in checkpoint.weight_files]
+    has_owner = packed.st_uid in {0, os.geteuid(), *(source.st_uid for source in sources)}
+    writers = packed.st_mode & _WRITABLE_BY_OTHERS
+    if not has_owner or any(writers & ~source.st_mode for source in sources):
+        raise PermissionError(errno.EPERM, "Another user could have written them", str(path))
+
+
+def _then_checked(matrices: Iterator[_Named], checkpoint: Checkpoint) -> Iterator[_Named]:
+    """The matrices are read last, and the artifact appears only once they end."""
+    yield from matrices
+    checkpoint.snapshot.check_unchanged()

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from headstart.backends.base import Backend, Batch
+from headstart.engine import safety
 from headstart.engine.budget import Budget
 from headstart.engine.completion import Completion, Progress
 from headstart.engine.costs import work_of
@@ -25,7 +26,7 @@ _HEAD_ROWS = 48
 class Engine:
     def __init__(self, backend: Backend, pager: Pager, budget: Budget, max_batch: int) -> None:
         self.backend, self.pager, self._budget = backend, pager, budget
-        self.scheduler = Scheduler(pager, max_batch)
+        self.scheduler = Scheduler(pager, max_batch, backend.vocab_size)
 
     def step(self) -> list[tuple[Request, Outcome]]:
         """Advance the scheduled requests by one forward pass."""
@@ -96,11 +97,12 @@ class Engine:
             return None
         try:
             piece = request.consume(request, position, logits)
+            safety.check_tokens(piece.token_ids if piece else (), self.backend.vocab_size)
             if piece and request.pin_seconds is not None:
                 self.pager.pin(request, request.pin_seconds)
-        except Exception as error:  # fails this request alone
+        except BaseException as error:  # fails this request alone
             self.scheduler.remove(request)
-            return error
+            return safety.request_failure(error)
         request.next_output = position + 1
         if piece is None:
             return None

@@ -67,6 +67,8 @@ def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
         policy_for(settings, model)  # refuses a bad setting before the wait
         job = job._replace(bases=calibration_for(source, model, prompts, job).bases)
     backend = make_backend(source, model, job)
+    if not checkpoint.matrices:  # an artifact is one mapping, which the backend watches
+        checkpoint.snapshot.check_unchanged()
 
     # The scheduler relies on any one request fitting in the pool.
     room = backend.pages * backend.page_tokens

@@ -9,6 +9,7 @@ from headstart.cache.addresses import Address, Trail
 from headstart.cache.disk import DiskTier
 from headstart.cache.pins import Pins
 from headstart.cache.pool import PagePool
+from headstart.engine.preloads import Preloads, Spell
 from headstart.engine.request import Request
 from headstart.engine.tally import Tally
 
@@ -21,11 +22,13 @@ class Pager:
         prefix_cache: bool,
         pin_tokens: int | None = None,
         disk: DiskTier | None = None,
+        spell: Spell | None = None,
     ) -> None:
         self._backend, self._size, self._policy = backend, backend.page_tokens, backend.policy
         self._prefix_cache, self.disk = prefix_cache, disk
         self.pool = PagePool(backend.pages, backend.page_tokens)
         self.pins, self.tally = Pins(self.pool, pin_tokens), Tally()
+        self.preloads = Preloads(spell)
 
     def open(self, request: Request) -> None:
         """Prepare a new request, and see how much of it is known."""
@@ -36,7 +39,10 @@ class Pager:
         scopes = [b"%d" % request.family]
         if self._prefix_cache:
             scopes = request.tenant.scopes(self.disk.numerics if self.disk else b"")
-        request.trail = Trail(request.tokens, scopes, self._size)
+        preloaded = self.preloads.readable_by(request)
+        request.trail = Trail(request.tokens, scopes, self._size, preloaded)
+        if request.tenant.api_key is None:
+            self.preloads.add(self._last_address(request), request)
         for index in range(self.pool.pages_for(request.reusable)):
             addresses = request.trail.readable(index, request.reusable)
             held = self.pool.longest(addresses)
@@ -129,8 +135,7 @@ class Pager:
             self._keep(request.pages[first : min(last, self.disk.most_pages)], self.disk)
 
     def pin(self, request: Request, seconds: float) -> None:
-        last = request.trail.address(len(request.pages) - 1, request.computed)
-        self.pins.hold(last, request.pages, seconds)
+        self.pins.hold(self._last_address(request), request.pages, seconds, request.tenant.api_key)
 
     def release(self, request: Request) -> None:
         if self.disk:
@@ -145,6 +150,11 @@ class Pager:
         self.pins.expire()
         if not self._prefix_cache:
             self.pool.forget_idle()
+
+    def _last_address(self, request: Request) -> Address:
+        """That of its last page, which names the whole prompt."""
+        length = len(request.tokens)
+        return request.trail.address(self.pool.pages_for(length) - 1, length)
 
     def _free_evicted(self, request: Request) -> None:
         """The step has moved what it kept into the first slots."""

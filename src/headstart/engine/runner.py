@@ -2,8 +2,9 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from contextlib import AbstractContextManager, aclosing, closing, nullcontext
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, aclosing, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import NamedTuple, Self, TypeVar
@@ -28,6 +29,8 @@ Prepared = TypeVar("Prepared")
 Put = Callable[[Delivery], None]
 Watcher = Callable[[Sequence[Request], Put], AbstractContextManager[Put]]
 watcher = ContextVar[Watcher | None]("watcher", default=None)
+# Set by a server that has several API keys, so that it can share the queue among them.
+caller = ContextVar[str | None]("caller", default=None)
 
 
 class Sizes(NamedTuple):
@@ -51,6 +54,7 @@ class Runner:
         self.max_batch, self._replicas = settings.max_batch, settings.replicas
         self.prefix_cache, self.sizes = settings.caches_prefixes, sizes
         self._preparing = 0
+        self.unfinished = Counter[str | None]()  # requests from event loops, by `caller`
         # Also runs at exit, which must not find an engine's thread inside a native call.
         self.close = weakref.finalize(self, dispatcher.close)
 
@@ -58,7 +62,8 @@ class Runner:
     def in_this_process(cls, source: Source, settings: Settings, taken: int = 0) -> Self:
         _, intake, backend = load(source, settings, taken)
         sizes = Sizes(backend.weight_bytes, backend.reserved_bytes, backend.pages)
-        return cls(intake, EngineThread(make_engine(backend, settings)), settings, sizes)
+        engine = make_engine(backend, settings, intake.prompts.tokenizer.spell)
+        return cls(intake, EngineThread(engine), settings, sizes)
 
     @property
     def healthy(self) -> bool:
@@ -91,6 +96,7 @@ class Runner:
         inbox: asyncio.Queue[Delivery] = asyncio.Queue()
         watch, loop = watcher.get(), asyncio.get_running_loop()
         with (
+            self._counted(len(requests)),
             watch(requests, inbox.put_nowait) if watch else nullcontext(inbox.put_nowait) as put,
             _Submission(
                 self.dispatcher, requests, Mailbox(put, loop), with_progress, streams
@@ -126,9 +132,19 @@ class Runner:
         self.dispatcher.check()
         self._preparing += 1
         try:
-            return await asyncio.to_thread(make)
+            with self._counted(1):
+                return await asyncio.to_thread(make)
         finally:
             self._preparing -= 1
+
+    @contextmanager
+    def _counted(self, requests: int) -> Iterator[None]:
+        key = caller.get()
+        self.unfinished[key] += requests
+        try:
+            yield
+        finally:
+            self.unfinished[key] -= requests
 
 
 class _Submission:

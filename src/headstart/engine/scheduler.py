@@ -1,10 +1,12 @@
 """Decides which requests run, and which of their tokens each step computes. No tensors here."""
 
+import math
 from bisect import bisect_right, insort
 from heapq import nsmallest
 from itertools import accumulate
 from operator import attrgetter
 
+from headstart.engine import safety
 from headstart.engine.budget import Allowance, Budget
 from headstart.engine.pager import Pager
 from headstart.engine.request import TOKENS_OVERTAKEN_PER_TOKEN_AGED, Chunk, Request
@@ -19,17 +21,22 @@ _by_arrival = attrgetter("arrival")
 class Scheduler:
     """The oldest running request always advances, provided that each fits in the pool alone."""
 
-    def __init__(self, pager: Pager, max_batch: int) -> None:
-        self._pager, self.max_batch = pager, max_batch
+    def __init__(self, pager: Pager, max_batch: int, vocab_size: int) -> None:
+        self._pager, self.max_batch, self._vocab_size = pager, max_batch, vocab_size
         self.running: list[Request] = []  # oldest first
         self.waiting: list[Request] = []
         self._arrived = self._ended = 0
 
     def add(self, request: Request) -> None:
-        """Raises RequestError for a read-ahead that would have to displace a pinned prompt."""
-        request.arrival = self._arrived
-        self._arrived += 1
-        self._pager.open(request)
+        """Raises RequestError if it could never run, or would read ahead over a pinned prompt."""
+        safety.check_tokens(request.tokens, self._vocab_size)
+        pool = self._pager.pool
+        if not 0 < pool.pages_for(len(request.tokens)) <= pool.pages:
+            raise RequestError(
+                f"The prompt has {len(request.tokens)} tokens, but the K/V pool takes from 1 to "
+                f"{pool.pages * pool.page_tokens}."
+            )
+        self._open(request)
         if request.known == request.next_output:  # so that a busy server still renews pins
             request.read_ahead = False
         if request.read_ahead and not self._pager.fits_beside_pins(request):
@@ -65,9 +72,24 @@ class Scheduler:
             chunks += self._prompt_chunks(prompts, allowance)
         return chunks
 
+    def _open(self, request: Request) -> None:
+        request.arrival = self._arrived
+        self._arrived += 1
+        self._pager.open(request)
+
+    def _drop_a_pin(self) -> bool:
+        """A preload is pinned for good, so it is read again once the engine is idle."""
+        if (prompt := self._pager.pins.give_way()) is None:
+            return False
+        preload = self._pager.preloads.request_for(prompt)
+        if preload and preload.pin_seconds == math.inf:
+            self._open(preload)
+            self.waiting.append(preload)
+        return True
+
     def _decoding_chunk(self, request: Request, streams: int) -> Chunk:
         if request.guess:
-            request.draft = request.guess(request.tokens, streams)
+            request.draft = safety.draft_for(request, streams, self._vocab_size)
             # A guess never causes a preemption, nor holds a page that a waiting request needs.
             wanted = len(request.tokens) + len(request.draft)
             if self.waiting or not self._pager.grow(request, wanted):
@@ -105,7 +127,7 @@ class Scheduler:
             request = self.running[index]
             if self._pager.grow(request, len(request.tokens)):
                 index += 1
-            elif len(self.running) > 1 or not self._pager.pins.give_way():
+            elif len(self.running) > 1 or not self._drop_a_pin():
                 self._suspend_youngest().preempted_at = self._ended
                 self._pager.tally.preemptions += 1
 
@@ -129,7 +151,7 @@ class Scheduler:
         if request.preempted_at == self._ended or (request.read_ahead and self.running):
             return False
         while not self._pager.admit(request):
-            if self.running or not self._pager.pins.give_way():
+            if self.running or not self._drop_a_pin():
                 return False
         self.waiting.remove(request)
         insort(self.running, request, key=_by_arrival)

@@ -1,6 +1,7 @@
 """Runs the engine on a thread of its own. Only that thread ever touches the scheduler."""
 
 import logging
+import os
 import sys
 import threading
 import traceback
@@ -9,11 +10,13 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
+from headstart.checkpoint.watch import ArtifactChangedError
+from headstart.engine import safety
 from headstart.engine.dispatch import Mailbox, is_last, post
 from headstart.engine.engine import Engine, Outcome
 from headstart.engine.request import Request
 from headstart.engine.tally import Tally
-from headstart.errors import EngineError, RequestError
+from headstart.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +31,7 @@ class EngineThread:
         self._addresses: dict[Request, tuple[Mailbox, int]] = {}
         # No request slips in behind the end. Re-entrant, since a finalizer may close it anywhere.
         self._accepting = threading.RLock()
-        self._steps = 0
+        self._steps, self._process = 0, os.getpid()
         self.end_reason: str | None = None
         self.failure: str | None = None
         engine.backend.watch(self._fail)
@@ -38,12 +41,14 @@ class EngineThread:
         self._watchdog.start()
 
     def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
+        self._check_process()  # before the lock, which a fork may have copied while it was held
         with self._accepting:
             self.check()
             self._addresses.update({each: (mailbox, index) for index, each in enumerate(requests)})
             self._commands.put(partial(self._add, requests))
 
     def check(self) -> None:
+        self._check_process()
         if self.end_reason:
             raise EngineError(self.end_reason)
         if threading.current_thread() is self._thread:
@@ -70,10 +75,19 @@ class EngineThread:
 
     def close(self) -> None:
         """Requests get their errors at once. It then waits for the step, unless that is stuck."""
+        if os.getpid() != self._process:  # the parent's engine goes on
+            return
         self._end("The engine is closed.")
         # A finalizer can run anywhere, even on this thread or on one that it has to wait for.
         if not threading.current_thread().name.startswith("headstart-"):
             self._watchdog.join()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise EngineError(
+                "The model was loaded before this process was forked, and a fork copies no "
+                "threads. Load it in this process, after the fork."
+            )
 
     def _fail(self, reason: str) -> None:
         logger.error("%s", reason)
@@ -108,8 +122,10 @@ class EngineThread:
             while self._obey_commands():
                 self._deliver(self._engine.step())
                 self._steps += 1
-        except BaseException:  # as a panic in a Rust library is
-            if not self.end_reason:
+        except BaseException as error:  # as a panic in a Rust library is
+            if isinstance(error, ArtifactChangedError):
+                self._fail(str(error))
+            elif not self.end_reason:
                 logger.exception("The engine failed")
                 self.failure = "The engine failed, and the log says why."
                 self._end(self.failure)
@@ -135,8 +151,8 @@ class EngineThread:
         for request in requests:
             try:
                 self._engine.scheduler.add(request)
-            except RequestError as error:
-                self._deliver([(request, error)])
+            except BaseException as error:
+                self._deliver([(request, safety.request_failure(error))])
 
     def _drop(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -149,6 +165,8 @@ class EngineThread:
             if self.end_reason:  # they have all had their errors
                 return
             for request, outcome in outcomes:
+                if request not in self._addresses:  # a preload that the scheduler reads again
+                    continue
                 mailbox, index = self._addresses[request]
                 letters.append((mailbox, (index, outcome)))
                 if is_last(outcome):

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,9 @@ from headstart.text.files import read_text
 
 logger = logging.getLogger(__name__)
 
+_JSON_SUFFIXES = ".json", ".jsonl", ".ndjson", ".jsonlines"
+_START_OF_A_BODY = re.compile(r'[\s\[]*\{\s*"(prompt|messages|role)"\s*:')
+_NOT_SPACE = re.compile(r"\S")
 _FORMS = 'Write {"prompt": "..."}, {"messages": [...]}, or a list of such objects or of messages.'
 
 
@@ -44,9 +48,14 @@ class Preload(NamedTuple):
 
 
 def read_preloads(path: Path) -> list[Preload]:
-    """A .json or .jsonl file has bodies for /v1/prefill. Any other is one prompt, as it stands."""
+    """A JSON file has bodies for /v1/prefill. Any other is one prompt, as it stands."""
     text = read_text(path, "--preload")
-    if path.suffix.lower() not in (".json", ".jsonl"):
+    if path.suffix.lower() not in _JSON_SUFFIXES:
+        if _START_OF_A_BODY.match(text):
+            raise SettingsError(
+                f"{path} holds JSON, but its name says that it is one prompt. Name it .jsonl. "
+                'If that JSON is itself the prompt, write it there as {"prompt": "..."}.'
+            )
         return [Preload(str(path), PrefillBody(prompt=text))]
     found = list(_bodies(path, text))
     if not found:
@@ -61,9 +70,9 @@ def read_preloads(path: Path) -> list[Preload]:
 def _bodies(path: Path, text: str) -> Iterator[object]:
     """JSON values, one after another, on lines of their own or not."""
     decoder, position = json.JSONDecoder(), 0
-    while (position := len(text) - len(text[position:].lstrip())) < len(text):
+    while start := _NOT_SPACE.search(text, position):
         try:
-            value, position = decoder.raw_decode(text, position)
+            value, position = decoder.raw_decode(text, start.start())
         except (ValueError, RecursionError) as error:
             raise SettingsError(f"{path} is not valid JSON ({error}). {_FORMS}") from None
         match value:

@@ -32,11 +32,12 @@ class CpuBackend(Backend):
         )
         self.weight_bytes, self.page_bytes = sizing.weight_bytes, sizing.page_bytes
         self.pages = sizing.pages
-        sizing.memory.check_fit(self.weight_bytes, self.pages * self.page_bytes)
+        sizing.memory.check_fit(sizing.held_bytes, self.pages * self.page_bytes)
 
         self._plan = _native.Plan(sizing.runtime, sizing.shape, self.pages)
         self._store = self._plan.pages().reshape(self.pages, self.page_bytes)
         self._matrices = pack_together(sizing.runtime, model, self.dtype)
+        self._artifacts = {each.file for each in self._matrices.values() if each.file}
         decode(model, Recorder(self._plan, sizing, self._matrices, job, self._keys))
         if sizing.widened_layers:
             layers = ", ".join(
@@ -47,14 +48,17 @@ class CpuBackend(Backend):
     def step(self, batch: Batch) -> None:
         sequences = batch.row_starts, batch.lengths, batch.page_starts, batch.pages
         keep = keep_counts(self.policy, batch)
+        self._check_weights()
         self._plan.step(
             batch.tokens, batch.positions, batch.slots, *sequences, batch.output_rows, keep
         )
+        self._check_weights()  # before any page of this step is cached
 
     def head(self, first: int, count: int) -> Floats:
         width = self._model.head.outputs
         logits = np.empty((count, width + -width % _native.BLOCK), np.float32)
         self._plan.head(first, logits)
+        self._check_weights()
         return logits[:, :width]
 
     def copy_page(self, source: int, target: int) -> None:
@@ -82,3 +86,7 @@ class CpuBackend(Backend):
 
     def take_stages(self) -> dict[str, float]:
         return {name: seconds / self.threads for name, seconds in self._plan.take_stages().items()}
+
+    def _check_weights(self) -> None:
+        for file in self._artifacts:
+            file.check_unchanged()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from headstart import _native
 from headstart.backends.base import not_finite
 from headstart.checkpoint.base import PackedMatrix
+from headstart.checkpoint.tensors import StoredTensor
 from headstart.model.weights import Linear, Model
 from headstart.progress import progress
 
@@ -64,6 +65,15 @@ def pack_each(
                     advance(slab.size)
             sizes = linear.inputs, linear.outputs, linear.gated
             yield linear.name, PackedMatrix(packed_dtype(linear, dtype), *sizes, memory)
+
+
+def own_copy(table: StoredTensor) -> NDArray[np.uint8]:
+    """An embedding in memory of its own, so that its checkpoint may be overwritten."""
+    memory, done = _native.allocate(table.bytes), 0
+    for slab in table.slabs():
+        memory[done : done + slab.nbytes] = slab.view(np.uint8).ravel()
+        done += slab.nbytes
+    return memory.reshape(table.shape[0], -1)
 
 
 def as_tensor(array: NDArray[Any], dtype: str) -> _native.Tensor:

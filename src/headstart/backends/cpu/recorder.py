@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from headstart import _native
 from headstart.backends.base import Job
-from headstart.backends.cpu.packing import as_tensor, layout_of
+from headstart.backends.cpu.packing import as_tensor, layout_of, own_copy
 from headstart.backends.cpu.policies import native_scoring
 from headstart.backends.cpu.sizing import Sizing
 from headstart.checkpoint.base import PackedMatrix
@@ -49,7 +49,9 @@ class Recorder:
     def embed(
         self, table: StoredTensor, *, by_position: bool = False, residual: Buffer | None = None
     ) -> Buffer:
-        out, rows = Buffer(self._in_use), as_tensor(table.read(), table.dtype)
+        is_watched = any(matrix.file for matrix in self._matrices.values())
+        memory = table.read() if is_watched else own_copy(table)
+        out, rows = Buffer(self._in_use), as_tensor(memory, table.dtype)
         self._plan.add_embed(rows, by_position, _number(residual), out.number)
         return out
 

@@ -1,5 +1,6 @@
 """What a model will run on and how much memory it will take, known before any is taken."""
 
+import os
 from functools import cache
 
 from headstart import _native
@@ -12,15 +13,19 @@ from headstart.model.attention import policy_for
 from headstart.model.outliers import fine_enough
 from headstart.model.weights import Model
 
+
 # Models that run alike share their threads, rather than compete for the cores.
-_shared_runtime = cache(_native.Runtime)
+# A forked child has none of its parent's threads, so the process id is a part of the key.
+@cache
+def _shared_runtime(isa: str, threads: int, process: int) -> _native.Runtime:
+    return _native.Runtime(isa, threads)
 
 
 class Sizing:
     def __init__(self, model: Model, job: Job) -> None:
         config, settings = model.config, job.settings
         self.isa, self.threads = choose_isa(settings.isa), job.threads
-        self.runtime = _shared_runtime(self.isa, self.threads)
+        self.runtime = _shared_runtime(self.isa, self.threads, os.getpid())
         self.weight_bytes = packed_bytes(model, settings.dtype)
 
         self.kv_dtype = settings.kv_dtype or settings.dtype
@@ -34,7 +39,8 @@ class Sizing:
         )
         self.page_bytes = self.runtime.page_bytes(self.shape)
         self.memory = Memory.of_host(job)
-        self.pages = self.memory.pool_pages(job, self.weight_bytes, self.page_bytes)
+        self.held_bytes = self.weight_bytes + sum(table.bytes for table in model.tables)
+        self.pages = self.memory.pool_pages(job, self.held_bytes, self.page_bytes)
 
 
 def choose_isa(wanted: str | None) -> str:

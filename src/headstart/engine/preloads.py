@@ -1,0 +1,70 @@
+"""The prompts that the operator preloaded, which serve every API key.
+
+A client that could match a part of one would learn its text from `cached_tokens`, a token at a
+time. So a request reads a preload's pages only if its own prompt starts with the whole of it.
+"""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+from headstart.cache.addresses import Address
+from headstart.engine.request import Request
+
+Spell = Callable[[int], bytes]
+
+# A preload's last tokens may merge with the text that follows them, as "\n" does with "\n".
+_MOST_MERGED_TOKENS = 8
+
+
+class Preloads:
+    def __init__(self, spell: Spell | None = None) -> None:
+        """`spell` gives a token's text. Without it, a prompt has to match token for token."""
+        self._spell = spell
+        self._unstarted: dict[Address, Request] = {}  # by the address of the last page
+
+    def add(self, address: Address, request: Request) -> None:
+        self._unstarted[address] = _copy(request)
+
+    def request_for(self, address: Address) -> Request | None:
+        """A new request that reads this preload and pins it again."""
+        preload = self._unstarted.get(address)
+        return preload and _copy(preload)
+
+    def readable_by(self, request: Request) -> int:
+        """How many of the request's first tokens it may take from the operator's pages."""
+        return max(
+            (
+                self._shared(preload.tokens, request.tokens)
+                for preload in self._unstarted.values()
+                if preload.tenant.salt == request.tenant.salt
+            ),
+            default=0,
+        )
+
+    def _shared(self, preload: list[int], prompt: list[int]) -> int:
+        """The tokens that they have in common, or 0 unless the prompt has all the other's text."""
+        common = max(0, len(preload) - _MOST_MERGED_TOKENS)
+        if prompt[:common] != preload[:common]:
+            return 0
+        while common < min(len(preload), len(prompt)) and preload[common] == prompt[common]:
+            common += 1
+        if common == len(preload):
+            return common
+        if not self._spell:
+            return 0
+        missing = b"".join(map(self._spell, preload[common:]))
+        for text in accumulate(map(self._spell, prompt[common:])):
+            if len(text) >= len(missing):
+                return common if text.startswith(missing) else 0
+        return 0
+
+
+def _copy(request: Request) -> Request:
+    return Request(
+        list(request.tokens),
+        request.consume,
+        len(request.tokens) - 1,
+        tenant=request.tenant,
+        read_ahead=True,
+        pin_seconds=request.pin_seconds,
+    )

@@ -1,0 +1,92 @@
+"""No request can end the engine, and no fork can hang on it."""
+
+import subprocess
+import sys
+
+import pytest
+import toy_engine
+
+from headstart import EngineError, RequestError
+from headstart.engine.completion import Completion
+
+
+class Panic(BaseException):
+    """As a Rust library raises."""
+
+
+def panic(*_):
+    raise Panic
+
+
+def answering(token):
+    return lambda *_: Completion(
+        text="", token_ids=[token], finish_reason=None, prompt_tokens=1, cached_tokens=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "message"),
+    [
+        ({"tokens": [5, 10**6]}, RequestError, "Token 1000000 is not in the model's vocabulary"),
+        ({"tokens": [-1]}, RequestError, "Token -1 is not"),
+        ({"tokens": []}, RequestError, "has 0 tokens"),
+        ({"tokens": [5] * 10**6}, RequestError, "the K/V pool takes"),
+        ({"tenant": None}, AttributeError, "salt|scopes"),
+        ({"consume": panic}, EngineError, "failed with Panic"),
+        ({"consume": answering(10**6)}, RequestError, "Token 1000000 is not"),
+        ({"guess": panic}, None, ""),
+        ({"guess": lambda *_: [5, 10**6]}, None, ""),
+    ],
+)
+def test_a_broken_request_fails_alone(llm, fields, error, message):
+    options = {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
+    expected, runner = llm.generate("An", **options), llm._runner
+    other, broken = (runner.intake.request("An", options) for _ in range(2))
+    for name, value in fields.items():
+        setattr(broken, name, value)
+    pieces = runner.pieces([other])
+    tokens = next(pieces)[1].token_ids
+    if error:
+        with pytest.raises(error, match=message):
+            runner.complete([broken])
+    else:
+        assert runner.complete([broken])[0].token_ids == expected.token_ids
+    assert tokens + [each for _, piece in pieces for each in piece.token_ids] == expected.token_ids
+    assert runner.healthy
+
+
+def test_ctrl_c_still_stops_an_engine_on_the_main_thread():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    engine = toy_engine.new_engine(4)
+    toy_engine.add(engine, [1], 1).consume = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+
+
+FORK = """
+import os, sys, headstart
+
+def ask(llm):
+    return llm.generate("An", max_tokens=5, temperature=0).token_ids
+
+llm = headstart.LLM(sys.argv[1], threads=2)
+expected = ask(llm)
+if os.fork() == 0:
+    try:
+        ask(llm)
+    except headstart.EngineError as error:
+        print(error)
+    with headstart.LLM(sys.argv[1], threads=2) as own:
+        print(ask(own) == expected)
+else:
+    print(os.wait()[1], ask(llm) == expected)
+"""
+
+
+def test_after_a_fork_the_child_gets_an_error_and_can_load_its_own(tiny):
+    done = subprocess.run([sys.executable, "-c", FORK, tiny], capture_output=True, timeout=60)
+    error, *rest = done.stdout.decode().splitlines()
+    assert "Load it in this process, after the fork" in error
+    assert rest == ["True", "0 True"]
