@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -99,3 +100,14 @@ def test_a_signal_lets_running_requests_finish(tiny, number):
 
 def test_the_flag_offers_every_handler():
     assert get_args(_Handler) == get_args(HandlerName) == tuple(HANDLERS)
+
+
+def test_info_lines_up_its_settings_whatever_their_length(tiny, tmp_path):
+    flags = "--cache-dir", tmp_path / "a-folder-with-a-long-name"
+    settings = json.loads(run("info", tiny, *flags, "--json").stdout)["settings"]
+    lines = run("info", tiny, *flags).stdout.decode().partition("Settings\n")[2].splitlines()
+    assert [line.split(maxsplit=2) for line in lines] == [
+        [name, "none" if each["value"] is None else str(each["value"]), each["from"]]
+        for name, each in settings.items()
+    ]
+    assert len({re.match(r" +\S+ +\S+ +", line).end() for line in lines}) == 1

@@ -1,11 +1,12 @@
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from headstart.cli import options
 
 _MEMORY = {
     "weights": "packed weights",
-    "embeddings": "embeddings, mapped",
+    "embeddings": "embeddings",
     "kv_for_context": "K/V for one full context",
     "needed": "needed for that context",
     "kv_pool": "whole K/V pool, taken as used",
@@ -36,17 +37,26 @@ def _as_text(report: dict[str, Any]) -> str:
         "kernels": f"{report['kernels']} on {report['processor']}",
         "wider K/V": ", ".join(f"layer {i} {to}" for i, to in report["wider_kv_layers"].items()),
     }
-    memory = report["memory_bytes"]
+    megabytes = {name: f"{size / 1e6:,.1f} MB" for name, size in report["memory_bytes"].items()}
+    width = max(map(len, megabytes.values()))
+    memory = [(title, megabytes[name].rjust(width)) for name, title in _MEMORY.items()]
+    settings = [
+        (name, "none" if each["value"] is None else str(each["value"]), each["from"])
+        for name, each in report["settings"].items()
+    ]
     return "\n".join(
         [
-            *(f"{name:<11}{value}" for name, value in facts.items() if value),
+            *_aligned([(name, value) for name, value in facts.items() if value]),
             "\nMemory",
-            *(f"  {title:<31}{memory[name] / 1e6:>10,.1f} MB" for name, title in _MEMORY.items()),
+            *_aligned(memory, indent="  "),
             f"  This context {'fits' if report['fits'] else 'does not fit'} here.",
             "\nSettings",
-            *(
-                f"  {name:<14}{each['value']!s:<13}{each['from']}"
-                for name, each in report["settings"].items()
-            ),
+            *_aligned(settings, indent="  "),
         ]
     )
+
+
+def _aligned(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+    """Each column is as wide as its widest cell."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
