@@ -60,7 +60,7 @@ def test_token_ids_in_any_container(llm, kind):
         (lambda llm: llm.generate([[10**6], "a"]), r"prompt\[0\]: The token id"),
         (lambda llm: llm.logits([[1, 2], [1]], positions=[1]), r"prompt\[1\]: The prompt has 1"),
         (lambda llm: llm.score(["a", "b", [5] * 2000], ["a"]), r"prompt\[2\]: The prompt has"),
-        (lambda llm: llm.chat([MESSAGES, [{"content": "a"}]]), r"messages\[1\]: "),
+        (lambda llm: llm.chat([MESSAGES, [{"content": "a"}]]), r"prompt\[1\]: messages\[0\]"),
         (lambda llm: llm.parse(["a", "b"], Verdict, max_tokens=1), r"prompt\[0\]: The answer"),
         (lambda llm: llm.generate(["a", "b"], temperature=-1), "temperature"),
         (lambda llm: llm.generate([10**6]), "The token id"),

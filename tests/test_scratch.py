@@ -1,6 +1,7 @@
 """What is unpacked: who may read it, and that it does not outlast its process for long."""
 
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -63,6 +64,14 @@ def unpacked_modes(tmp_path, name, mode, group=-1):
 )
 def test_unpacked_files_are_no_more_open_than_their_archive(tmp_path, name, mode, files):
     assert unpacked_modes(tmp_path, name, mode) == {files, "drwx------"}
+
+
+def test_and_so_are_the_weights_packed_from_them(tiny, tmp_path):
+    folder = write_archive(tmp_path / "m", "handler: {model_path: weights}")
+    shutil.copytree(tiny, folder / "weights")
+    (archive := pack(folder, tmp_path / "m.mar")).chmod(0o600)
+    LLM(archive).close()
+    assert stat.filemode((tmp_path / "m.mar.headstart").stat().st_mode) == "-rw-------"
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a file to any group")

@@ -105,9 +105,7 @@ class _Loaded:
         def prepare(prompt: Prompt) -> Prepared[Completion]:
             return Prepared([self._request(prompt, options, chat)], itemgetter(0))
 
-        if chat:
-            return prepare_each(prompts, prepare, "messages")
-        return prepare_each(prompts, prepare, may_be_empty=True)
+        return prepare_each(prompts, prepare, may_be_empty=not chat)
 
     def _parse(
         self, prompts: Any, model: type[Parsed], options: Mapping[str, object]

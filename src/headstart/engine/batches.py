@@ -22,13 +22,9 @@ class Prepared(NamedTuple, Generic[Result]):
 
 
 def prepare_each(
-    given: Any,
-    prepare: Callable[[Any], Prepared[Result]],
-    name: str = "prompt",
-    *,
-    may_be_empty: bool = False,
+    given: Any, prepare: Callable[[Any], Prepared[Result]], *, may_be_empty: bool = False
 ) -> Prepared[Result | list[Result]]:
-    """Nothing runs until every prompt has been checked. `name` is that of the argument.
+    """Nothing runs until every prompt has been checked.
 
     An empty list is one empty prompt, unless the list of prompts `may_be_empty`.
     """
@@ -37,13 +33,13 @@ def prepare_each(
         return Prepared(one.requests, one.result)
     parts = []
     for index, prompt in enumerate(given):
-        with naming_prompt(index, name):
+        with naming_prompt(index):
             parts.append(prepare(prompt))
 
     def result(answers: list[Completion]) -> list[Result]:
         rest, results = iter(answers), []
         for index, part in enumerate(parts):
-            with naming_prompt(index, name, always=True):
+            with naming_prompt(index, always=True):
                 results.append(part.result(list(islice(rest, len(part.requests)))))
         return results
 
@@ -51,7 +47,7 @@ def prepare_each(
 
 
 @contextmanager
-def naming_prompt(index: int, name: str = "prompt", *, always: bool = False) -> Iterator[None]:
+def naming_prompt(index: int, *, always: bool = False) -> Iterator[None]:
     """Begins an error with the prompt's place in its list.
 
     An option that all the prompts share fails at the first of them, which is not to blame.
@@ -60,7 +56,7 @@ def naming_prompt(index: int, name: str = "prompt", *, always: bool = False) -> 
         yield
     except RequestError as error:
         if always or index or (error.param or "").startswith(_ABOUT_A_PROMPT):
-            error.args = (f"{name}[{index}]: {error}",)
+            error.args = (f"prompt[{index}]: {error}",)
         raise
 
 
