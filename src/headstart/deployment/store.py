@@ -109,5 +109,6 @@ def _fetch(url: str, target: Path, allowed: Sequence[Pattern[str]]) -> None:
             shutil.copyfileobj(response, out)
     except (OSError, HTTPException, ValueError) as error:
         raise ModelError(
-            f"Cannot download {url}: {error}. Check it, and that allowed_urls covers any redirect."
+            f"Cannot download {url.partition('?')[0]}: {error}. "  # the query may be a signature
+            "Check the URL, and that allowed_urls covers any redirect."
         ) from None
