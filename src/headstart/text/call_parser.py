@@ -1,7 +1,8 @@
 """Separates tool calls from prose as a reply streams, in the Hermes and Llama 3 formats.
 
 A call is a JSON object that names an offered function. It follows <tool_call>, or another call, or
-opens the reply. Whatever turns out not to be one is passed on as prose, unchanged.
+opens the reply. Whatever turns out not to be one is passed on as prose, without the tags of calls
+and results. A <think> block holds no calls, and is passed on unchanged.
 """
 
 import json
@@ -11,46 +12,81 @@ from collections.abc import Callable, Collection
 
 from headstart.text.conversation import Conversation
 from headstart.text.stream import unfinished_match
-from headstart.text.tools import CLOSING_TAG, OPENING_TAG, CallFormat, ToolCall, join_calls
+from headstart.text.tools import (
+    CLOSING_RESULT,
+    CLOSING_TAG,
+    CLOSING_THOUGHT,
+    OPENING_RESULT,
+    OPENING_TAG,
+    OPENING_THOUGHT,
+    CallFormat,
+    ToolCall,
+    join_calls,
+)
 
-_LEAD = re.compile(rf"\s*(?P<tag>{OPENING_TAG}\s*)?")
+_TAGS = OPENING_TAG, CLOSING_TAG, OPENING_RESULT, CLOSING_RESULT, OPENING_THOUGHT
+_ANY_TAG = re.compile("|".join(_TAGS))
+_LEAD = re.compile(rf"(?P<space>\s*)(?P<tag>{OPENING_TAG}\s*)?")
 _NAME = r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"(?P<name>[^"]*)"'
 _NAMED = re.compile(_NAME)
 _UP_TO_ARGUMENTS = re.compile(_NAME + r'\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _NO_CALL = re.compile(r'[^{]|\{\s*(?:[^\s"]|"(?!(?:name|type|arguments|parameters)")[^"]*")')
-_TRAIL = re.compile(rf"\s*(?:{CLOSING_TAG})?[\s;]*")
+# Models often leave a comma or a bracket too many at the end of a call.
+_TRAIL = re.compile(rf"""[\s,;"')\]}}]*(?:{CLOSING_TAG}[\s,;]*)?""")
 
 
 def parser_for(
-    conversation: Conversation, form: CallFormat, *, is_constrained: bool
+    conversation: Conversation, form: CallFormat, prompt_end: str = "", *, is_constrained: bool
 ) -> "CallParser | None":
-    if not (names := {function.name for function in conversation.functions}):
-        return None
-    only = form if is_constrained else None
-    return CallParser(names, several=conversation.may_call_several, only=only)
+    """`prompt_end` is the text of the prompt's last few tokens."""
+    thinking = not (is_constrained or conversation.must_call) and _starts_in_thought(
+        conversation, prompt_end
+    )
+    if names := {function.name for function in conversation.functions}:
+        several, only = conversation.may_call_several, form if is_constrained else None
+        return CallParser(names, several=several, only=only, thinking=thinking)
+    if not is_constrained and (names := conversation.known_names):
+        return CallParser(names, several=True, thinking=thinking, discard=True)
+    return None
+
+
+def _starts_in_thought(conversation: Conversation, prompt_end: str) -> bool:
+    """Some templates open the <think> block themselves, and so may a message to be continued."""
+    if conversation.continue_final_message:
+        begun = str(conversation.messages[-1].get("content"))
+        return begun.rfind(OPENING_THOUGHT) > begun.rfind(CLOSING_THOUGHT)
+    return prompt_end.rstrip().endswith(OPENING_THOUGHT)
 
 
 class CallParser:
     """Each `_read_*` method is a state. It returns whether the next state should run at once.
 
     Where the answer is itself JSON, `only` is the one format in which an object counts as a call.
+    With `thinking`, the reply starts inside a <think> block. With `discard`, no call is allowed,
+    and one in tags is left out.
     """
 
     def __init__(
-        self, names: Collection[str], *, several: bool, only: CallFormat | None = None
+        self,
+        names: Collection[str],
+        *,
+        several: bool,
+        only: CallFormat | None = None,
+        thinking: bool = False,
+        discard: bool = False,
     ) -> None:
-        self._names, self._several, self._only = names, several, only
-        self._state: Callable[[bool], bool] = self._read_prose
+        self._names, self._several, self._only, self._discard = names, several, only, discard
+        self._state: Callable[[bool], bool] = self._read_thought if thinking else self._read_prose
         self._unread, self._prose = "", ""
         self._pieces: list[ToolCall] = []
         self._nesting = _Nesting()
-        self._in_prose = False  # where only a tag can open a call
+        self._in_prose = discard  # where only a tag can open a call
         self.calls = 0
         self.finished = False  # the one call that was allowed is complete
 
     @property
     def has_whole_calls(self) -> bool:
-        return self.calls > 0 and self._state != self._read_arguments
+        return self.calls > 0 and not self._discard and self._state != self._read_arguments
 
     def push(self, text: str, *, last: bool) -> tuple[str, list[ToolCall]]:
         """The prose and the pieces of calls that may now be sent."""
@@ -58,18 +94,46 @@ class CallParser:
         self._prose, self._pieces = "", []
         while not self.finished and self._state(last):
             pass
-        return self._prose, join_calls(self._pieces)
+        return self._prose, [] if self._discard else join_calls(self._pieces)
 
     def _read_prose(self, last: bool) -> bool:
         text = self._unread
         if not self._in_prose and text.lstrip().startswith("{"):
             return self._enter(self._read_head)
-        if OPENING_TAG in text:
-            self._pass_on(len(text[: text.index(OPENING_TAG)].rstrip()))
+        if self._only and (self._in_prose or text.lstrip()[:1] not in ("", "<")):
+            self._pass_on(len(text))  # the JSON answer, in whose strings a tag is only text
+            return False
+        if not (tag := _ANY_TAG.search(text)):
+            # Whitespace is held too, since it is dropped if a call follows.
+            end = min(unfinished_match(text, each) for each in _TAGS)
+            self._pass_on(len(text if last else text[:end].rstrip()))
+            return False
+        before = len(text[: tag.start()].rstrip())
+        if tag[0] == OPENING_TAG:
+            self._pass_on(before)
             return self._enter(self._read_head)
-        # Whitespace is held too, since it is dropped if a call follows.
-        safe = text if last else text[: unfinished_match(text, OPENING_TAG)].rstrip()
-        self._pass_on(len(safe))
+        if tag[0] == OPENING_THOUGHT:
+            self._pass_on(tag.end())
+            return self._enter(self._read_thought)
+        # A stray tag is dropped with the whitespace on its inner side.
+        if tag[0] == OPENING_RESULT:
+            self._pass_on(tag.start())
+            self._drop(len(tag[0]))
+            return self._enter(self._read_space)
+        self._pass_on(before)
+        self._drop(tag.end() - before)
+        return True
+
+    def _read_space(self, last: bool) -> bool:
+        self._unread = self._unread.lstrip()
+        return bool(self._unread) and self._enter(self._read_prose)
+
+    def _read_thought(self, last: bool) -> bool:
+        text = self._unread
+        if CLOSING_THOUGHT in text:
+            self._pass_on(text.index(CLOSING_THOUGHT) + len(CLOSING_THOUGHT))
+            return self._enter(self._read_prose)
+        self._pass_on(len(text) if last else unfinished_match(text, CLOSING_THOUGHT))
         return False
 
     def _read_head(self, last: bool) -> bool:
@@ -89,7 +153,11 @@ class CallParser:
             if end and not self._only and (call := self._whole_call(body[:end])):
                 self._open(*call, lead.end() + end)
                 return self._end_call()
-        self._pass_on(lead.end() if lead["tag"] else lead.end() + 1)
+        if lead["tag"]:
+            self._pass_on(len(lead["space"]))
+            self._drop(len(lead["tag"]))
+        else:
+            self._pass_on(lead.end() + 1)
         return self._enter(self._read_prose)
 
     def _read_arguments(self, last: bool) -> bool:
@@ -138,6 +206,10 @@ class CallParser:
     def _pass_on(self, length: int) -> None:
         self._prose += self._take(length)
         self._in_prose |= length > 0
+
+    def _drop(self, length: int) -> None:
+        self._take(length)
+        self._in_prose = True
 
     def _take(self, length: int | None) -> str:
         taken = self._unread[:length]

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from headstart.errors import RequestError
-from headstart.validation import checked
+from headstart.validation import Items, checked
 
 Message = Mapping[str, Any]
 
@@ -23,7 +23,35 @@ class Tool(BaseModel):
     function: Function
 
 
-ToolChoice = Literal["none", "auto", "required"] | Tool
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: Items[Tool]
+
+
+class AllowedToolsChoice(BaseModel):
+    """The model is shown all the tools, so the prompt stays cached, but may call only these."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+def _by_shape(choice: object) -> object:
+    """Checks a choice against the shape that was meant. A union would report on all of them."""
+    match choice:
+        case "none" | "auto" | "required" | Tool() | AllowedToolsChoice():
+            return choice
+        case {"type": "function"}:
+            return Tool.model_validate(choice)
+        case {"type": "allowed_tools"}:
+            return AllowedToolsChoice.model_validate(choice)
+    raise ValueError(
+        'give "none", "auto", "required", or an object whose type is "function" or "allowed_tools"'
+    )
+
+
+ToolChoice = Annotated[
+    Literal["none", "auto", "required"] | Tool | AllowedToolsChoice, BeforeValidator(_by_shape)
+]
 
 
 class Conversation(BaseModel):
@@ -36,6 +64,7 @@ class Conversation(BaseModel):
     chat_template_kwargs: Mapping[str, Any] = {}
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
     continue_final_message: bool = False
+    _answer_is_json: bool = False
 
     @classmethod
     def take_from(cls, options: dict[str, object], messages: object) -> Self:
@@ -43,17 +72,46 @@ class Conversation(BaseModel):
         own = {name: options.pop(name, None) for name in cls.model_fields}
         return checked(cls, own | {"messages": messages})
 
+    def with_json_answer(self) -> Self:
+        copy = self.model_copy()
+        copy._answer_is_json = True
+        return copy
+
+    @property
+    def reminder(self) -> str:
+        """What to add after a result, for a model that was not trained on tools.
+
+        Its grammar offers it a call or JSON. Unless it is asked for JSON, it calls for ever.
+        """
+        is_due = self._answer_is_json and self.functions and self.messages[-1]["role"] == "tool"
+        return "\n\nAnswer with a JSON object." if is_due else ""
+
     @property
     def functions(self) -> list[Function]:
         """Those that the reply may call."""
-        offered = [tool.function for tool in self.tools if self.tool_choice != "none"]
-        if isinstance(self.tool_choice, Tool):
-            return [each for each in offered if each.name == self.tool_choice.function.name]
-        return offered
+        allowed = self._allowed_names()
+        return [tool.function for tool in self.tools if tool.function.name in allowed]
+
+    @property
+    def known_names(self) -> set[str]:
+        """Those of all the functions that are offered or were called, allowed now or not."""
+        calls = (call for message in self.messages for call in message.get("tool_calls") or ())
+        called = {str(call["function"]["name"]) for call in calls}
+        return called | {tool.function.name for tool in self.tools}
 
     @property
     def must_call(self) -> bool:
+        if isinstance(self.tool_choice, AllowedToolsChoice):
+            return self.tool_choice.allowed_tools.mode == "required"
         return self.tool_choice not in ("none", "auto")
+
+    @property
+    def enforces_calls(self) -> bool:
+        """Whether something is promised of the calls that only a grammar can ensure."""
+        functions = self.functions
+        return (
+            self.must_call or len(functions) < len(self.tools) or any(f.strict for f in functions)
+        )
 
     @property
     def may_call_several(self) -> bool:
@@ -63,13 +121,29 @@ class Conversation(BaseModel):
     def opens_reply(self) -> bool:
         return self.add_generation_prompt is not False and not self.continue_final_message
 
+    def _allowed_names(self) -> set[str]:
+        match self.tool_choice:
+            case Tool(function=function):
+                return {function.name}
+            case AllowedToolsChoice(allowed_tools=allowed):
+                return {tool.function.name for tool in allowed.tools}
+        return {tool.function.name for tool in self.tools if self.tool_choice != "none"}
+
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+        offered = {tool.function.name for tool in self.tools}
+        if len(offered) < len(self.tools):
             raise RequestError("Two tools have the same name. Rename one.", "tools")
-        if self.must_call and not self.functions:
+        if missing := self._allowed_names() - offered:
             raise RequestError(
-                "tool_choice asks for a function that is not in tools. Add it there.", "tool_choice"
+                f"tool_choice names {min(missing)}, which is not in tools. Add it there.",
+                "tool_choice",
+            )
+        if self.must_call and not self.functions:
+            where = "allowed_tools" if self.tools else "tools"
+            raise RequestError(
+                f"tool_choice asks for a function that is not in {where}. Add it there.",
+                "tool_choice",
             )
         if self.add_generation_prompt and self.continue_final_message:
             raise RequestError(

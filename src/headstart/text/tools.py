@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 OPENING_TAG, CLOSING_TAG = "<tool_call>", "</tool_call>"
+OPENING_RESULT, CLOSING_RESULT = "<tool_response>", "</tool_response>"
+OPENING_THOUGHT, CLOSING_THOUGHT = "<think>", "</think>"
 
 
 class CallFormat(NamedTuple):
@@ -44,25 +46,62 @@ def join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
 def as_plain_messages(
     messages: Sequence[dict[str, Any]], tools: Sequence[object]
 ) -> list[dict[str, Any]]:
-    """The tools, calls and results written into the messages' text, in the Hermes format."""
+    """The tools, calls and results written into the messages' text.
+
+    A model that was not trained on tools imitates the turns before its own: it makes its last call
+    again, and echoes any tags around a result. So a call that has a result is not shown as the
+    assistant's turn. Both are added to the user's turn, in plain words.
+    """
     plain: list[dict[str, Any]] = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        role, content = message["role"], message["content"]
-        if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-            if before and before["role"] == "tool":  # templates often insist that roles alternate
-                content = f"{plain.pop()['content']}\n{content}"
-        calls = [_written(call["function"]) for call in message.get("tool_calls", ())]
-        plain.append({"role": role, "content": "\n".join(filter(None, [content, *calls]))})
+    for message, results in _with_results(messages):
+        calls = list(message.get("tool_calls", ()))
+        reports = [_report(result, calls) for result in results]
+        text = "\n".join(filter(None, [message["content"], *map(_written, calls)]))
+        if text or not results:
+            _add_turn(plain, message["role"], text)
+        for report in reports:
+            _add_turn(plain, "user", report)
     if not tools:
         return plain
     system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = _written({"name": "FUNCTION", "arguments": {"PARAMETER": "VALUE"}})
+    example = _written({"function": {"name": "FUNCTION", "arguments": {"PARAMETER": "VALUE"}}})
     offer = f"You can call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, write:"
     return [{"role": "system", "content": "\n\n".join([*system, f"{offer}\n{example}"])}, *plain]
 
 
-def _written(function: dict[str, Any]) -> str:
-    call = {"name": function["name"], HERMES.arguments_key: function["arguments"]}
-    return HERMES.opening + json.dumps(call, ensure_ascii=False) + HERMES.closing
+def _with_results(
+    messages: Sequence[dict[str, Any]],
+) -> list[tuple[dict[str, Any], list[dict[str, Any]]]]:
+    """Each message that is not a result, with the results that follow it."""
+    groups: list[tuple[dict[str, Any], list[dict[str, Any]]]] = []
+    for message in messages:
+        if message["role"] != "tool":
+            groups.append((message, []))
+        elif groups:
+            groups[-1][1].append(message)
+        else:
+            groups.append(({"role": "user", "content": ""}, [message]))
+    return groups
+
+
+def _report(result: dict[str, Any], calls: list[dict[str, Any]]) -> str:
+    """Takes the result's call out of `calls`. Without ids, results are in the order of calls."""
+    for index, call in enumerate(calls):
+        if result.get("tool_call_id") in (None, call.get("id")):
+            function = calls.pop(index)["function"]
+            arguments = json.dumps(function["arguments"], ensure_ascii=False)
+            return f"Result of {function['name']}({arguments}):\n{result['content']}"
+    return f"Result of a function:\n{result['content']}"
+
+
+def _add_turn(turns: list[dict[str, Any]], role: str, text: str) -> None:
+    if turns and turns[-1]["role"] == role == "user":  # templates often insist that roles alternate
+        text = f"{turns.pop()['content']}\n\n{text}"
+    turns.append({"role": role, "content": text})
+
+
+def _written(call: dict[str, Any]) -> str:
+    function = call["function"]
+    fields = {"name": function["name"], HERMES.arguments_key: function["arguments"]}
+    return HERMES.opening + json.dumps(fields, ensure_ascii=False) + HERMES.closing
