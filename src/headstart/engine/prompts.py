@@ -87,6 +87,7 @@ class Prompts:
         """The tokens to read, cut only if the request asks for that."""
         if isinstance(prompt, Conversation):
             self.template.check_call_format(prompt)
+            prompt = prompt if params.json_schema is None else prompt.with_json_answer()
         keep = params.truncate_prompt_tokens
         tokens = self.encode(
             prompt, add_special_tokens=params.add_special_tokens, to_read=True, last=keep
