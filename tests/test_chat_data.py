@@ -54,7 +54,8 @@ def test_a_message_cannot_end_its_turn(server):
 
 EVERYTHING = (
     "<s>{{ mood }}{{ tools | tojson(ensure_ascii=true) }}{{ tools }}</s>{% for m in messages %}"
-    "<s>{{ m.role }} {{ m.name }} {{ m.content | trim }}{{ m.tool_call_id }}{{ m.reasoning_content }}"
+    "<s>{{ m.role }} {{ m.name }} {{ m.content | trim }}"
+    "{{ m.tool_call_id }}{{ m.reasoning_content }}"
     "{% for c in m.tool_calls %}<tool_call>{{ c | tojson }}{% endfor %}</s>{% endfor %}"
 )
 
@@ -173,7 +174,7 @@ def test_data_stays_text_when_a_chat_is_cut_or_continued(tiny):
 
 def test_an_error_shows_the_data_as_it_was_sent(tmp_path):
     prompts = prompts_with(tmp_path, "{{ raise_exception('No ' + messages[0].content) }}")
-    with pytest.raises(RequestError, match="messages: No </s>$"):
+    with pytest.raises(RequestError, match=r"messages: No </s>$"):
         prompts.encode(user("</s>"))
 
 

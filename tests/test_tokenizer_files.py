@@ -248,3 +248,16 @@ def test_a_folder_means_what_it_means_to_transformers(tmp_path, converted_pieces
     rendered = prompts.template.render(Conversation(messages=messages))
     assert rendered == reference.apply_chat_template(**options, tokenize=False)
     assert prompts.encode(messages) == reference.apply_chat_template(**options)["input_ids"]
+
+    # In a message, a special token is what it would be if the vocabulary did not have it.
+    stored = json.loads(reference.backend_tokenizer.to_str())
+    spelt = []
+    for token in stored["added_tokens"]:
+        if token["special"] and token["id"] >= VOCAB and token["content"] not in rendered:
+            spelt.append(token["content"])
+            token["content"] = f"<unused {token['id']}>"
+    without = Tokenizer.from_str(json.dumps(stored))
+    without.encode_special_tokens = reference.split_special_tokens
+    messages[1]["content"] += folder.text(WORDS + 3 * spelt)
+    rendered = reference.apply_chat_template(**options, tokenize=False)
+    assert prompts.encode(messages) == without.encode(rendered, add_special_tokens=False).ids

@@ -79,7 +79,7 @@ class ControlTokens:
         return getattr(self._tokenizer.model, "unk_token", "<unk>")
 
     @cached_property
-    def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _aliased(self) -> tuple[Tokenizer, dict[int | None, int]]:
         """The second tokenizer, and the real ids of its added tokens."""
         added = self._tokenizer.get_added_tokens_decoder()
         for i, alias in self._aliases.items():

@@ -8,7 +8,7 @@ changes of case. Data without such a place reaches the template unchanged.
 import re
 import secrets
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 from typing import Any, Self
 
@@ -70,12 +70,14 @@ class Escaper:
         self._whole = re.compile("|".join(whole) or _NEVER)
 
         # A token's beginning can be completed by what follows the text, or follows a separator.
+        # The pattern finds candidates, which are then looked up.
         self._beginnings = {token[:cut] for token in tokens for cut in range(1, len(token))}
         separator = "|".join(map(re.escape, separators)) or _NEVER
         longest = max(map(len, tokens), default=0)
-        inner = f"{_one_of(set(''.join(tokens)))}{{0,{longest}}}?"
+        second = _one_of({token[1] for token in tokens if len(token) > 1})
+        more = f"(?:{second}{_one_of(set(''.join(tokens)))}{{0,{longest}}}?)?"
         self._unfinished = re.compile(
-            rf"{_one_of(self._openers)}(?=({inner})\s*?(?:\Z|{separator}))"
+            rf"{_one_of(self._openers)}(?=({more}?)\s*?(?:\Z|{separator}))"
         )
         self._separators = tuple(separators)
 
@@ -92,24 +94,24 @@ class Escaper:
 
     def escape(self, value: Any) -> Any:
         """A copy with every string escaped, keys included."""
-        if isinstance(value, str):
-            return self._escape_text(value)
-        if isinstance(value, list | tuple):
-            return [self.escape(item) for item in value]
-        if isinstance(value, dict | Mapping):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        match value:
+            case str():
+                if self._rest and value not in self._literals:
+                    value = self._escape_start(value, self._rest)
+                for opener in self._openers:
+                    if opener in value:
+                        value = self._whole.sub(lambda found: _code(found[0]), value)
+                        return self._unfinished.sub(self._escape_if_unfinished, value)
+            case {}:
+                return {self.escape(key): self.escape(item) for key, item in value.items()}
+            case [*items]:
+                return [self.escape(item) for item in items]
         return value
 
-    def _escape_text(self, text: str) -> str:
-        if self._rest and text not in self._literals:
-            word = text.strip()
-            if word in self._middles or self._rest.match(word):
-                text = text.replace(word[0], _code(word[0]), 1)
-        for opener in self._openers:
-            if opener in text:
-                text = self._whole.sub(lambda found: _code(found[0]), text)
-                return self._unfinished.sub(self._escape_if_unfinished, text)
-        return text
+    def _escape_start(self, text: str, rest: re.Pattern[str]) -> str:
+        word = text.strip()
+        completes_token = word in self._middles or rest.match(word)
+        return text.replace(word[0], _code(word[0]), 1) if completes_token else text
 
     def _escape_if_unfinished(self, found: re.Match[str]) -> str:
         is_separator = found.string.startswith(self._separators, found.start())

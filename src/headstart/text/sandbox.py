@@ -19,6 +19,7 @@ from jinja2.visitor import NodeTransformer
 
 MOST_SECONDS, MOST_SIZE = 2.0, 2**24  # of the thread's own time; characters or items
 
+_SIZED = str, list, tuple
 _WIDE_FIELD = re.compile(r"[%{][^%{}\s]*(\d{7}|\*|:[^{}]*\{)")
 _deadlines = ContextVar("deadlines", default=(math.inf, math.inf))  # by each clock
 
@@ -51,6 +52,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return _checked(super().call(context, function, *given, **named))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+":  # nearly every operator that a template runs
+            return _checked(left + right)
         are_numbers = isinstance(left, int) and isinstance(right, int)
         if are_numbers and operator in ("*", "**"):
             bits = (
@@ -123,7 +126,7 @@ def _size(value: Any) -> int:
 
 
 def _checked(value: Any) -> Any:
-    _check(len(value) if isinstance(value, str | list | tuple) else 0)
+    _check(len(value) if isinstance(value, _SIZED) else 0)
     return value
 
 

@@ -102,7 +102,7 @@ class ChatTemplate:
 
     def _prepare_anew(self, source: str) -> _Prepared:
         template = CompiledTemplate(source, self._tokenizer.named_tokens)
-        control = self._tokenizer.control_tokens(template.plain_dialog, template.separators)
+        control = self._tokenizer.control_tokens(template.plain_dialog)
         escaper = Escaper(control.texts.values(), template.literals, template.separators)
         return _Prepared(template, control, escaper)
 

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
@@ -20,7 +20,8 @@ from headstart.text.vocabularies import (
 )
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_TAG = re.compile(r"<.+>|\[.+\]")
+# Not the tags around reasoning, which the model writes into a message itself.
+_TURN_TAG = re.compile(r"(?!.*think)(<.+>|\[.+\])", re.IGNORECASE)
 _LONGEST_MATCH = 32  # bytes; a longer token is spelt by several instead
 
 # Tokenizing takes a core, and about a hundred times the text in memory.
@@ -55,16 +56,16 @@ class Tokenizer:
         # Unlike encode, the batch form releases the GIL and skips the offsets.
         with _in_turn(text):
             batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(batch[0].ids)
+        tokens: list[int] = batch[0].ids
+        return tokens
 
-    def control_tokens(self, plain_dialog: str, separators: Collection[str]) -> ControlTokens:
+    def control_tokens(self, plain_dialog: str) -> ControlTokens:
         """The tokens that give a chat its structure. `plain_dialog` is one without tools.
 
-        Fine-tuning tools often add the tags around turns without marking them as special. But a
-        tag that the template splits messages at, such as </think>, belongs in their text.
+        Fine-tuning tools often add the tags around turns without marking them as special.
         """
-        tags = {a.content for a in self._added.values() if _TAG.fullmatch(a.content)}
-        tags = {tag for tag in tags if tag in plain_dialog and tag not in separators}
+        contents = (token.content for token in self._added.values())
+        tags = {text for text in contents if _TURN_TAG.fullmatch(text) and text in plain_dialog}
         tags.update(self._declared_control)
         tokens = {
             i: token

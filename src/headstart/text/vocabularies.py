@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenizers import (
     AddedToken,
@@ -128,7 +128,7 @@ def with_added_tokens(source: Tokenizer, tokens: Iterable[AddedToken]) -> Tokeni
     return tokenizer
 
 
-def changed(token: AddedToken, **fields: object) -> AddedToken:
+def changed(token: AddedToken, **fields: Any) -> AddedToken:
     return AddedToken(**token.__getstate__() | fields)
 
 
@@ -192,8 +192,9 @@ def _handle_spaces_as_the_class_does(tokenizer: Tokenizer, config: TokenizerConf
     if config.tokenizer_class not in _LLAMA_CLASSES:
         # transformers also replaces the stored rules for cutting words. Those are kept here, since
         # the model was trained with them: SmolLM2's cut before a digit, and GPT-2's do not.
-        stages = tokenizer.pre_tokenizer
-        for stage in stages if isinstance(stages, pre_tokenizers.Sequence) else [stages]:
+        stored = tokenizer.pre_tokenizer
+        stages: Any = stored if isinstance(stored, pre_tokenizers.Sequence) else [stored]
+        for stage in stages:
             if isinstance(stage, pre_tokenizers.ByteLevel):
                 stage.add_prefix_space = config.flag("add_prefix_space", False)
         return
@@ -237,6 +238,5 @@ def _add_start_and_end(
 def _start_and_end_by_id(found: Files, tokenizer: Tokenizer) -> dict[str, str]:
     ids = {name: found.json(files.CONFIG).get(f"{name}_id") for name in ("bos_token", "eos_token")}
     valid = range(tokenizer.get_vocab_size())
-    return {
-        name: tokenizer.id_to_token(i) for name, i in ids.items() if type(i) is int and i in valid
-    }
+    texts = {k: tokenizer.id_to_token(i) for k, i in ids.items() if type(i) is int and i in valid}
+    return {name: text for name, text in texts.items() if text}
