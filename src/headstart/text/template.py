@@ -111,6 +111,8 @@ class ChatTemplate:
         shown = conversation.tools if conversation.functions else ()
         tools = escaper.escape([tool.model_dump(exclude_none=True) for tool in shown])
         messages = _with_tools_as_text(template, [_escaped(m, escaper) for m in messages], tools)
+        if conversation.reminder and not template.knows_tools:
+            messages[-1]["content"] += conversation.reminder
         for message in messages:
             message["content"] = template.content(message["role"], message["content"])
         variables = conversation.chat_template_kwargs
