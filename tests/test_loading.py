@@ -98,6 +98,12 @@ def test_ignored_tensors_are_named(editable, caplog):
     assert "Ignoring layers.1.mlp.up_proj.bias and 1 more" in caplog.text
 
 
+def test_a_head_that_is_neither_stored_nor_tied(editable):
+    checkpoints.edit_tensors(editable, lambda tensors: tensors.pop("lm_head.weight"))
+    with pytest.raises(ModelError, match="set tie_word_embeddings to true"):
+        LLM(editable)
+
+
 def test_a_tensor_under_two_names(editable):
     second = {"norm.weight": torch.ones(132)}
     checkpoints.edit_tensors(editable, lambda tensors: tensors.update(second))

@@ -140,18 +140,24 @@ def _complete(source: Source, snapshot: Path) -> None:
 
 def _list_files(model: str, revision: str | None) -> list[str]:
     """As `model_info` would, but that has neither a timeout nor retries."""
-    from huggingface_hub import constants, utils
+    from huggingface_hub import constants
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]  # public, without __all__
+        build_hf_headers,
+        hf_raise_for_status,
+        http_backoff,
+        validate_repo_id,
+    )
 
-    utils.validate_repo_id(model)
+    validate_repo_id(model)
     path = f"{model}/revision/{quote(revision, safe='')}" if revision else model
-    reply = utils.http_backoff(
+    reply = http_backoff(
         "GET",
         f"{constants.ENDPOINT}/api/models/{path}",
-        headers=utils.build_hf_headers(),
+        headers=build_hf_headers(),
         timeout=constants.HF_HUB_ETAG_TIMEOUT,
         max_retries=_RETRIES,
     )
-    utils.hf_raise_for_status(reply)
+    hf_raise_for_status(reply)
     return [file["rfilename"] for file in reply.json().get("siblings") or ()]
 
 

@@ -2,7 +2,16 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
@@ -36,14 +45,20 @@ class Config(BaseModel, allow_inf_nan=False):
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
     rope_parameters: Rope | None = None
+    use_sliding_window: bool = Field(default=True, exclude=True)  # if not, sliding_window is None
     sliding_window: PositiveInt | None = None
     max_window_layers: int = 0  # so many of the first layers have no window
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None  # wins
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None  # or by layer
     # These only choose among the stored tensors. They stay out of a dump, which names stored K/V
     # together with the tensors that were chosen.
     attention_bias: bool = Field(default=True, exclude=True)
     mlp_bias: bool = Field(default=True, exclude=True)
     affine_norms: bool = Field(default=True, exclude=True)  # or else no gain and no bias
+
+    @field_validator("sliding_window", mode="before")
+    @classmethod
+    def _drop_unused_window(cls, window: object, info: ValidationInfo) -> object:
+        return window if info.data.get("use_sliding_window") else None
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -93,8 +108,6 @@ def read_config(found: Files) -> tuple[Family, Config]:
             values[field] = stored[key]
         elif key in stored and field in _NULLABLE:
             values.pop(field, None)
-    if not values.pop("use_sliding_window", True):
-        values["sliding_window"] = None
     for field, info in Config.model_fields.items():
         if info.is_required() and field not in values:
             raise ModelError(f"{path} lacks {keys[field]}. Add it, or replace the file.")

@@ -67,8 +67,15 @@ class _Reader:
         """Tied weights may be stored under either name. If both are stored, both are used."""
         config = self._config
         table, head = (f"{self._family.modules[role][0]}.weight" for role in ("tokens", "head"))
-        if config.tie_word_embeddings and table not in self._unused and head in self._unused:
-            self._unused[table] = self._unused.pop(head)
+        stored = [name for name in (table, head) if name in self._unused]
+        if len(stored) == 1 and not self._checkpoint.matrices:  # an artifact holds its head apart
+            if not config.tie_word_embeddings:
+                raise ModelError(
+                    f"The checkpoint in {self._place} has only one of {table} and {head}. "
+                    "If they are tied, set tie_word_embeddings to true in its config. "
+                    "Otherwise, check that no file of it is missing."
+                )
+            self._unused[table] = self._unused.pop(stored[0])
         tokens = self._keep(table, config.vocab_size, config.embedding_width)
         shared = tokens if config.tie_word_embeddings and head not in self._unused else None
         return tokens, self._linear(
