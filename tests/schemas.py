@@ -1,10 +1,19 @@
-"""Random JSON Schemas, some of which use a keyword that cannot be enforced."""
+"""Random JSON Schemas, some with a keyword that cannot be enforced, and random answers to them."""
 
 import random
 
+import numpy as np
+from checkpoints import VOCAB
+
+from headstart.checkpoint.files import Files
+from headstart.constraints.grammars import for_answer
+from headstart.constraints.matching import Compiler
+from headstart.sampling.params import SamplingParams
+from headstart.text.tokenizer import Tokenizer
+
 NAMES = ["a", "name", "größe", "two words", 'q"uote', "世界", "type", "items"]
 FORMATS = ["date", "uuid", "ipv4", "ipv6", "email"]
-PATTERNS = ["^[a-f]{2,5}$", r"^\d{3}-\w$", "ab", "^(x|yz)+$"]
+PATTERNS = ["^[a-f]{2,5}$", r"^\d{3}-\w$", "ab", "^(x|yz)+$", "^(?!a)(?=.*c)[a-c]{2}$"]
 VALUES = [None, True, 0, -1.5, "", "é\n", "</s>", [1, [2]], {"k": {}}]
 
 UNENFORCEABLE = [
@@ -12,11 +21,11 @@ UNENFORCEABLE = [
     ("contains", {"type": "array", "contains": {"const": 1}}),
     ("not", {"not": {"type": "null"}}),
     ("if", {"if": {"type": "string"}}),
-    ("propertyNames", {"type": "object", "propertyNames": {"maxLength": 2}}),
+    ("propertyNames", {"propertyNames": {"maxLength": 2}, "required": ["a"]}),
     ("dependentRequired", {"type": "object", "dependentRequired": {"a": ["b"]}}),
     ("minProperties", {"type": "object", "minProperties": 2}),
     ("oneOf", {"oneOf": [{"type": "number"}, {"type": "integer"}]}),
-    ("pattern", {"type": "string", "pattern": "^(?!a)."}),
+    ("pattern", {"type": "string", "pattern": "(?<!a)b"}),
     ("format", {"type": "string", "format": "postcode"}),
     ("$ref", {"$ref": "#/$defs/absent"}),
 ]
@@ -75,7 +84,7 @@ class Generator:
         return {
             "type": "object",
             "properties": {name: self.any(depth) for name in names},
-            "required": names[: self.random.randint(1, 3)],
+            "required": names[: self.random.randint(0, 3)],
         } | self.some(additionalProperties=self.random.random() < 0.3)
 
     def mapping(self, depth):
@@ -99,3 +108,41 @@ class Generator:
         itself = {"$ref": f"#/$defs/{name}"}
         self.definitions[name] = {"anyOf": [self.any(depth), {"type": "array", "items": itself}]}
         return itself
+
+
+class Walker:
+    """Follows a schema's grammar as the engine does, but without a model, which is far quicker."""
+
+    def __init__(self, model):
+        self.tokenizer = Tokenizer(Files.find(model))
+        self.compiler = Compiler(self.tokenizer, VOCAB)
+        spellings = [self.tokenizer.spell(token) for token in range(VOCAB)]
+        closes = np.array([spelt in (b'"', b"]", b"}") for spelt in spellings])
+        self.bias = 3.0 * closes - 3.0 * np.array([spelt.isspace() for spelt in spellings])
+
+    def judge(self, schema):
+        """A function that says whether a model could write a text, token for token."""
+        grammar = for_answer(SamplingParams(json_schema=schema))
+
+        def allows(text):
+            constraint = self.compiler.start(grammar)
+            for token in self.tokenizer.encode_exactly(text):
+                if not constraint.allows(token):
+                    return False
+                constraint.accept(token)
+            return constraint.may_end()
+
+        return allows
+
+    def answers(self, schema, count):
+        """Those of `count` random walks that come to an end."""
+        grammar, rng = for_answer(SamplingParams(json_schema=schema)), np.random.default_rng(0)
+        for _ in range(count):
+            constraint, tokens = self.compiler.start(grammar), []
+            while len(tokens) < 400:
+                constraint.mask(logits := (self.bias + rng.gumbel(size=VOCAB)).astype(np.float32))
+                tokens.append(int(logits.argmax()))
+                if constraint.accept(tokens[-1]):
+                    plain = (token for token in tokens if not self.tokenizer.is_special(token))
+                    yield self.tokenizer.decode(plain)
+                    break

@@ -59,10 +59,11 @@ def favouring(llm, text, amount):
 
 def test_200_random_schemas_are_enforced_or_refused_by_keyword(server, llm):
     bias = favouring(llm, '"}]', 3)  # or few strings would ever end
+    bias |= {token: -3 for token in range(VOCAB) if llm.detokenize([token]).isspace()}
 
     def outcome(seed):
         made = schemas.Generator(seed)
-        form = {"type": "json_schema", "json_schema": {"name": "x", "schema": made.schema}}
+        form = {"type": "json_schema", "json_schema": {"strict": True, "schema": made.schema}}
         options = {"temperature": 1, "seed": seed, "max_tokens": 600, "logit_bias": bias}
         try:
             (choice,) = chat(server, response_format=form, **options).choices
@@ -172,9 +173,10 @@ def test_an_answer_is_the_same_alone_or_batched_cached_and_drafted(tiny, llm):
 
 
 def test_forced_tokens_are_read_as_one_chunk_and_scored_like_any_other(tiny, monkeypatch):
-    text, prompt = "The object is the value of a type, and its name.", random_tokens(60)
+    text = "The object is the value of a type, and its name."
     steps = record_steps(monkeypatch)
     with LLM(tiny, speculation=False) as llm:
+        prompt = [*random_tokens(59), *favouring(llm, "\n", 0)]
         answer = llm.generate(prompt, choices=[text], logprobs=0)
         assert [len(batch.tokens) for batch in steps] == [60, len(answer.token_ids)]
         assert answer.token_ids == llm.tokenize(text, add_special_tokens=False)
@@ -184,10 +186,11 @@ def test_forced_tokens_are_read_as_one_chunk_and_scored_like_any_other(tiny, mon
 
 
 def test_generation_stops_when_the_value_is_complete(llm):
-    length = len(llm.generate("a", json_schema={"const": [1, 2]}).token_ids)
+    constraint = {"json_schema": {"const": [1, 2]}, "temperature": 0}
+    length = len(llm.generate("a", **constraint).token_ids)
     for options in ({"ignore_eos": True}, {"min_tokens": 50}, {"max_tokens": length}):
-        answer = llm.generate("a", json_schema={"const": [1, 2]}, **options)
-        assert (answer.text, answer.finish_reason) == ("[1, 2]", "stop")
+        answer = llm.generate("a", **constraint, **options)
+        assert (json.loads(answer.text), answer.finish_reason) == ([1, 2], "stop")
         assert EOS not in answer.token_ids
 
 
@@ -242,7 +245,8 @@ def test_asking_about_one_token_agrees_with_the_mask(tiny, options):
         np.random.default_rng(0),
     )
     for _ in range(3):
-        constraint = compiler.start(for_answer(SamplingParams(**options)))
+        grammar = for_answer(SamplingParams(**options))
+        constraint = compiler.start(grammar, after_word=True, ends_with_line=True)
         for _ in range(90):
             asked = [token for token in range(VOCAB + 5) if constraint.allows(token)]
             constraint.mask(logits := np.zeros(VOCAB + 5, np.float32))
@@ -256,7 +260,7 @@ def test_a_grammar_is_compiled_once(llm, monkeypatch):
     monkeypatch.setattr(
         matching, "LLMatcher", lambda *a, **k: compiled.append(a) or compile_(*a, **k)
     )
-    assert len({a.text for a in llm.generate(["a"] * 9, regex="once[0-9]{9}")}) == 9
+    assert len({a.text for a in llm.generate(["a\n"] * 9, regex="once[0-9]{9}")}) == 9
     assert len(compiled) == 1
 
 
@@ -280,7 +284,7 @@ LENIENT = {"uniqueItems": True, "x-guidance": {"lenient": True}}
     ("field", "value", "message"),
     [
         ("guided_json", LENIENT, "uniqueItems at #:"),
-        ("guided_json", {"type": "integer", "minimum": 5, "maximum": 3}, "minimum at #:"),
+        ("guided_json", {"type": "integer", "minimum": 5, "maximum": 3}, "maximum at #:"),
         ("guided_json", {"type": "text"}, "type at #:"),
         ("guided_json", {"$ref": "urn:elsewhere"}, r"\$ref at #:"),
         ("guided_json", {"$ref": "#"}, "cannot be enforced"),
@@ -297,10 +301,9 @@ LENIENT = {"uniqueItems": True, "x-guidance": {"lenient": True}}
         ("guided_grammar", f"start: %json {json.dumps(LENIENT)}", "uniqueItems"),
         ("guided_grammar", "start: a\na[temperature=0]: /a+/", "option temperature"),
         ("guided_grammar", "root ::= (", "GBNF grammar is invalid"),
-        ("response_format", {"type": "json_schema"}, "needs json_schema.schema"),
+        ("response_format", {"type": "json_schema"}, "but no json_schema"),
         ("response_format", {"type": "yaml"}, "json_object"),
         ("structured_outputs", {"structural_tag": "{}"}, "structural_tag"),
-        ("json_schema", {}, "not supported"),
     ],
     ids=lambda value: str(value)[:20],
 )

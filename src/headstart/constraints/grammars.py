@@ -1,6 +1,6 @@
 """Writes each kind of constraint in llguidance's dialect of Lark."""
 
-import json
+import logging
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,37 +8,46 @@ from typing import NamedTuple
 from llguidance import regex_to_lark
 
 from headstart.constraints import gbnf
-from headstart.constraints.schemas import prepared
+from headstart.constraints.json_schema.rules import TERMINALS, rules_for
+from headstart.constraints.json_schema.scalars import literal
+from headstart.constraints.json_schema.sources import Loose
+from headstart.constraints.stack import check_length
 from headstart.errors import RequestError
 from headstart.sampling.params import SamplingParams
 from headstart.text.conversation import Conversation, Function
 from headstart.text.tools import OPENING_TAG, CallFormat
+
+logger = logging.getLogger(__name__)
 
 # Rule options that llguidance accepts, but leaves to the engine to carry out.
 _IGNORED_OPTION = re.compile(
     r"^[ \t]*[?!]?[\w-]+\s*\[[^\]\n]*\b(stop|temperature)\s*=", re.MULTILINE
 )
 
-# In the pieces that llguidance cuts JSON into, so that a call and a JSON answer can begin alike.
-_NAME_KEY = r'"{" "\"name\"" ": "'
 _OUTLINE = {"type", "title", "description", "properties", "required"}
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_JSON_WHITESPACE = b" \t\r\n"
 
 
 class Grammar(NamedTuple):
     lark: str
     param: str  # the option that it comes from
+    padding: bytes = b""  # whitespace that may come before the answer, and is no part of it
+    spaced: "Grammar | None" = None  # the same answer behind an optional space
+
+    @property
+    def is_json(self) -> bool:
+        return self.param in ("json_schema", "tools")
 
 
 def for_answer(params: SamplingParams) -> Grammar | None:
     if params.json_schema is not None:
-        return Grammar(f"start: %json {prepared(params.json_schema, 'json_schema')}", "json_schema")
+        lark = f"start: SPACE answer\n{_answer_rules(params)}{TERMINALS}"
+        return Grammar(lark, "json_schema", _JSON_WHITESPACE)
     if params.regex:
         # \d would otherwise admit the digits of every script.
-        return Grammar(f"start: /{regex_to_lark(params.regex, use_ascii='d')}/", "regex")
+        return _one_terminal(f"/{regex_to_lark(params.regex, use_ascii='d')}/", "regex")
     if params.choices:
-        alternatives = " | ".join(map(_literal, params.choices))
-        return Grammar(f"start: CHOICE\nCHOICE: {alternatives}", "choices")
+        return _one_terminal(" | ".join(map(literal, params.choices)), "choices")
     return Grammar(_as_lark(params.grammar), "grammar") if params.grammar else None
 
 
@@ -46,55 +55,78 @@ def for_reply(
     params: SamplingParams, conversation: Conversation, form: CallFormat
 ) -> Grammar | None:
     """Calls are enforced if one is required, a function is strict, or the answer has a schema."""
-    answer, functions = for_answer(params), conversation.functions
-    if not functions or not (answer or conversation.must_call or any(f.strict for f in functions)):
-        return answer
+    functions, padding = conversation.functions, b""
+    is_enforced = params.constraints or conversation.must_call or any(f.strict for f in functions)
+    if not functions or not is_enforced:
+        return for_answer(params)
     if conversation.must_call:
         start = "start: opening calls"
-    elif not answer:
+    elif not params.constraints:
         # Prose that opened with a brace could be taken for a call, and so escape the grammar.
         start = r"start: PROSE | lead calls" + "\n" + r"PROSE: /\s*[^\s{](?s:.*)/"
-        tagged = f"lead: tag {_literal(form.opening.removeprefix(OPENING_TAG))}\n"
-        tagged += f"tag[lazy]: PROSE? {_literal(OPENING_TAG)}"
+        tagged = f"lead: tag {literal(form.opening.removeprefix(OPENING_TAG))}\n"
+        tagged += f"tag[lazy]: PROSE? {literal(OPENING_TAG)}"
         start += "\n" + (tagged if form.opening else "lead: opening")
-    elif answer.param == "json_schema":
-        start = "start: answer | opening calls\n" + answer.lark.replace("start", "answer", 1)
+    elif params.json_schema is not None:
+        start = f"start: SPACE answer | opening calls\n{_answer_rules(params)}"
+        padding = _JSON_WHITESPACE
     else:
+        (param,) = params.constraints
         raise RequestError(
-            f"{answer.param} cannot be combined with tools. Use a JSON Schema, or set tool_choice "
-            "to none.",
-            answer.param,
+            f"{param} cannot be combined with tools. Use a JSON Schema, or set tool_choice to "
+            "none.",
+            param,
         )
-    return Grammar(
-        f"{start}\n{_call_rules(functions, form, conversation.may_call_several)}", "tools"
-    )
+    calls = _call_rules(functions, form, conversation.may_call_several)
+    return Grammar(f"{start}\n{calls}{TERMINALS}", "tools", padding)
+
+
+def _answer_rules(params: SamplingParams) -> str:
+    return rules_for(params.json_schema, "answer", "json_schema")
+
+
+def _one_terminal(terminal: str, param: str) -> Grammar:
+    _check_length(terminal, param)
+    spaced = Grammar(f'start: ANSWER\nANSWER: " "? ({terminal})', param, b" ")
+    return Grammar(f"start: ANSWER\nANSWER: {terminal}", param, spaced=spaced)
 
 
 def _call_rules(functions: Sequence[Function], form: CallFormat, several: bool) -> str:
-    more = f" ({_literal(form.separator)} opening call)*" if several and form.separator else ""
+    more = f" ({literal(form.separator)} opening call)*" if several and form.separator else ""
     names = [f"function{index}" for index in range(len(functions))]
     rules = [
-        f"opening: {_literal(form.opening)}",
+        f"opening: {literal(form.opening)}",
         f"calls: call{more}",
-        f"call: {_NAME_KEY} ({' | '.join(names)}) {_literal('}' + form.closing)}",
+        # In the pieces that JSON is cut into, so that a call and a JSON answer can begin alike.
+        rf'call: "{{" "\"name\"" ": " ({" | ".join(names)}) {literal("}" + form.closing)}',
     ]
     for name, function in zip(names, functions, strict=True):
-        head = _literal(f'"{function.name}", "{form.arguments_key}": ')
-        rules.append(f"{name}: {head} %json {_arguments(function)}")
+        head = f'"{function.name}"', ", ", f'"{form.arguments_key}"', ": "
+        rules.append(f"{name}: {' '.join(map(literal, head))} {name}_arguments")
+        rules.append(_argument_rules(function, f"{name}_arguments"))
     return "\n".join(rules)
 
 
-def _arguments(function: Function) -> str:
+def _argument_rules(function: Function, name: str) -> str:
+    """Only a strict function promises its whole schema, and so only that can fail the request."""
     title, schema = f"The schema of {function.name}'s parameters", function.parameters or {}
-    if schema.get("type", "object") != "object":
-        raise RequestError(f"{title} must have the type object.", "tools")
     lists_none = not schema or (schema.get("properties") == {} and not schema.get("required"))
     if lists_none and schema.keys() <= _OUTLINE:
-        schema = _NO_ARGUMENTS
-    return prepared(schema | {"type": "object"}, "tools", title)
+        schema = schema | {"additionalProperties": False}
+    as_object = schema | {"type": "object", "nullable": False}
+    if function.strict:
+        if schema.get("type", "object") != "object":
+            raise RequestError(f"{title} must have the type object.", "tools")
+        return rules_for(as_object, name, "tools", title)
+    try:
+        return rules_for(Loose(as_object), name, "tools", title)
+    except RequestError as error:
+        logger.warning("%s is not strict, so any object is allowed: %r", title, str(error)[:500])
+        return rules_for({"type": "object"}, name, "tools", title)
 
 
 def _as_lark(grammar: str) -> str:
+    _check_length(grammar, "grammar")
     if gbnf.is_gbnf(grammar):
         return gbnf.to_lark(grammar)
     if option := _IGNORED_OPTION.search(grammar):
@@ -105,5 +137,8 @@ def _as_lark(grammar: str) -> str:
     return grammar
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+def _check_length(source: str, param: str) -> None:
+    try:
+        check_length(source)
+    except RequestError as error:
+        raise RequestError(f"The constraint from {param} is too long. {error}", param) from None

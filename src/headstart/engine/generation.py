@@ -15,7 +15,7 @@ from headstart.text.tokenizer import Tokenizer
 from headstart.text.tools import ToolCall
 
 if TYPE_CHECKING:
-    from headstart.constraints.matching import Constraint
+    from headstart.constraints.constraint import Constraint
 
 # A longer run of forced tokens takes several steps, or it would stall the other streams.
 _MOST_FORCED = 64
@@ -48,8 +48,11 @@ class Generation:
 
     def guess(self, tokens: list[int], streams: int) -> list[int]:
         """What a grammar forces is a draft that cannot fail, and needs no path of its own."""
-        if self.constraint and (forced := self.constraint.forced_tokens()):
-            return forced[: max(0, min(_MOST_FORCED, self.final_length - len(tokens) - 1))]
+        if constraint := self.constraint:
+            most = max(0, min(_MOST_FORCED, self.final_length - len(tokens) - 1))
+            known = constraint.likely_tokens(most) if self.drafter else constraint.forced_tokens()
+            if known:
+                return known[:most]
         return self.drafter.propose(tokens, streams) if self.drafter else []
 
     def consume(self, request: Request, position: int, logits: Logits) -> Completion | None:
@@ -86,17 +89,18 @@ class Generation:
         )
 
     def _write(self, token: int, length: int) -> tuple[str, list[ToolCall], FinishReason | None]:
-        params, ended = self.params, token in self.end_tokens
-        complete = False
-        if self.constraint:  # where the value is unfinished, a stop token is a part of it
-            ended = (ended or token in self.tokenizer.end_tokens) and self.constraint.may_end()
-            complete = self.constraint.accept(token)
-        silent = (ended and not params.include_stop_str_in_output) or (
+        params, ended, constraint = self.params, token in self.end_tokens, self.constraint
+        complete = silent = False
+        if constraint:  # where the value is unfinished, a stop token is a part of it
+            ended = (ended or token in self.tokenizer.end_tokens) and constraint.may_end()
+            silent, complete = constraint.ends_at(token), constraint.accept(token)
+        silent |= (ended and not params.include_stop_str_in_output) or (
             params.skip_special_tokens and self.tokenizer.is_special(token)
         )
+        spelt = b"" if silent else self.tokenizer.spell(token)
         full = length == self.final_length
         text = self.text.push(
-            b"" if silent else self.tokenizer.spell(token),
+            constraint.unpadded(spelt) if constraint else spelt,
             last=ended or complete or full,
             may_stop=length - self.prompt_tokens > params.min_tokens,
         )

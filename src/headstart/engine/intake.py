@@ -19,7 +19,8 @@ from headstart.text.conversation import Conversation
 from headstart.text.stream import TextStream
 
 if TYPE_CHECKING:
-    from headstart.constraints.matching import Compiler, Constraint
+    from headstart.constraints.constraint import Constraint
+    from headstart.constraints.matching import Compiler
 
 
 class Intake:
@@ -48,7 +49,7 @@ class Intake:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.prompts.check_range(getattr(params, name) or (), name)
         tokens = self.prompts.fit(prompt, params)
-        start_constraint = self._constraint_maker(params, conversation)
+        start_constraint = self._constraint_maker(params, tokens, conversation)
 
         requests = []
         for index in range(count):
@@ -73,7 +74,7 @@ class Intake:
         conversation: Conversation | None,
         api_key: str,
     ) -> Request:
-        constraint = self._constraint_maker(params, conversation)()
+        constraint = self._constraint_maker(params, tokens, conversation)()
         return self._answer(params, tokens, conversation, api_key, constraint)
 
     def _answer(
@@ -112,12 +113,12 @@ class Intake:
         processors = self._defaults.processors(params, prompt, end_tokens)
 
         # A reply is a text of its own, where a continuation needs the space before its first word.
-        # Under a constraint, a space is there only if the grammar has it.
+        # Under a constraint, the grammar decides whether a space is a part of the answer.
         is_reply = conversation is not None and conversation.opens_reply
         text = TextStream(
             params.stop,
             keep_stop=params.include_stop_str_in_output,
-            drop_first_space=is_reply and tokenizer.pads_first_word and not constraint,
+            drop_first_space=is_reply and tokenizer.pads_first_word and not params.constraints,
             may_end=constraint.is_whole if constraint else None,
         )
         calls = None
@@ -139,7 +140,7 @@ class Intake:
         )
 
     def _constraint_maker(
-        self, params: SamplingParams, conversation: Conversation | None
+        self, params: SamplingParams, prompt: list[int], conversation: Conversation | None
     ) -> Callable[[], "Constraint | None"]:
         if not params.constraints and not (conversation and conversation.functions):
             return lambda: None
@@ -155,4 +156,16 @@ class Intake:
         with self._making_compiler:
             if self._compiler is None:
                 self._compiler = matching.Compiler(self.prompts.tokenizer, self.prompts.vocab_size)
-        return partial(self._compiler.start, grammar)
+        return partial(
+            self._compiler.start,
+            grammar,
+            after_word=self._expects_space(prompt, conversation),
+            ends_with_line=grammar.param not in ("grammar", "tools") and not params.min_tokens,
+        )
+
+    def _expects_space(self, prompt: list[int], conversation: Conversation | None) -> bool:
+        """Whether a word that follows the prompt is spelt with a space before it."""
+        tokenizer = self.prompts.tokenizer
+        if tokenizer.pads_first_word and conversation and conversation.opens_reply:
+            return True
+        return not tokenizer.spell(prompt[-1])[-1:].isspace()

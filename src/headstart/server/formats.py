@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from headstart.constraints.json_schema.sources import Loose
 from headstart.errors import RequestError
 from headstart.validation import Items
 
@@ -13,6 +14,7 @@ _ANY_OBJECT = {"type": "object"}
 
 class NamedSchema(BaseModel):
     content: _Schema | None = Field(None, alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(BaseModel):
@@ -20,11 +22,19 @@ class ResponseFormat(BaseModel):
     json_schema: NamedSchema | None = None
     content: _Schema | None = Field(None, alias="schema")  # where llama.cpp's clients put it
 
-    def chosen_schema(self) -> _Schema | None:
-        given = self.json_schema.content if self.json_schema else self.content
-        if self.type == "json_schema" and given is None:
-            raise RequestError("response_format needs json_schema.schema.", "response_format")
-        return None if self.type == "text" else _ANY_OBJECT if given is None else given
+    def chosen_schema(self) -> object:
+        """As at OpenAI, a named schema may be left out, and is promised in full only if strict."""
+        if self.type == "text":
+            return None
+        if (named := self.json_schema) and named.content is not None:
+            return named.content if named.strict else Loose(named.content)
+        if self.type == "json_schema" and not named and self.content is None:
+            raise RequestError(
+                "response_format has the type json_schema, but no json_schema. Add that, or use "
+                "the type json_object.",
+                "response_format",
+            )
+        return _ANY_OBJECT if self.content is None else self.content
 
 
 class StructuredOutputs(BaseModel):

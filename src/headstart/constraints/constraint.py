@@ -1,0 +1,183 @@
+"""Follows one answer through its grammar, token by token."""
+
+import codecs
+import re
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from llguidance import LLMatcher
+
+from headstart import _native
+from headstart.constraints.grammars import Grammar
+from headstart.constraints.layout import Layout
+from headstart.constraints.vocabulary import FILLERS, Vocabulary
+from headstart.errors import RequestError
+from headstart.sampling.params import Logits
+
+Result = TypeVar("Result")
+
+# A grammar that allows endless whitespace or digits lets a model fill its whole answer with them.
+# After this many characters of one kind, it has to move on if the grammar allows anything else.
+_LONGEST_RUN = 64
+
+_OVER_LIMIT = re.compile(r"too many (expressions|states|items)|items; max is", re.IGNORECASE)
+_CANDIDATES = 64  # how many of the likeliest tokens stand in for a mask that is over the limits
+
+
+class Start(NamedTuple):
+    """A compiled grammar."""
+
+    matcher: LLMatcher  # only ever copied
+    forced: list[int]
+    may_open_with_space: bool
+    with_higher_limits: Callable[[], LLMatcher]
+
+
+class Constraint:
+    """One answer's place in its grammar."""
+
+    def __init__(
+        self, start: Start, vocabulary: Vocabulary, grammar: Grammar, *, ends_with_line: bool
+    ) -> None:
+        self._start, self._vocabulary, self._param = start, vocabulary, grammar.param
+        self._padding, self._ends_with_line = grammar.padding, ends_with_line
+        self._matcher, self._can_mask = start.matcher.deep_copy(), True
+        self._tokens: list[int] = []
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._runs = [0] * len(FILLERS)
+        self._layout = Layout(vocabulary) if grammar.is_json else None
+        # These two are for the present place, once known.
+        self._forced: list[int] | None = start.forced
+        self._bits: bytes | None = None
+
+    def allows(self, token: int) -> bool:
+        """Always agrees with `mask`."""
+        if forced := self.forced_tokens():
+            return token == forced[0]
+        is_unusual = token in self._vocabulary.unusual
+        if (is_unusual or max(self._runs) >= _LONGEST_RUN) and (bits := self._allowed()):
+            return bool(bits[token // 8] >> token % 8 & 1)
+        if is_unusual:
+            return token in self._vocabulary.end_tokens and self.may_end()
+        return self._continues(token) or self.ends_at(token)
+
+    def mask(self, logits: Logits) -> None:
+        _native.mask_logits(logits, self._allowed() or self._allowed_among_likeliest(logits))
+
+    def ends_at(self, token: int) -> bool:
+        """Whether the token is a line break that follows a whole answer, and is no part of it.
+
+        A model that continues a text ends a value with a line break, not with an end token. If it
+        could not, it would have to lengthen the value: 25 would become 2500.
+        """
+        return (
+            self._ends_with_line
+            and bool(self._vocabulary.line_breaks >> token & 1)
+            and self.may_end()
+            and not self._continues(token)
+        )
+
+    def accept(self, token: int) -> bool:
+        """Move past a token. Returns whether the answer is then complete."""
+        if self.ends_at(token):
+            return True
+        self._ask(lambda matcher: matcher.consume_token(token))
+        self._check()
+        self._tokens.append(token)
+        if self._layout:
+            self._layout.follow(token)
+        self._forced, self._bits = (self._forced or [])[1:] or None, None
+        text = self._decoder.decode(self._vocabulary.tokens[token])
+        for index, filler in enumerate(FILLERS):
+            before = len(text.rstrip(filler))
+            self._runs[index] = len(text) - before + (0 if before else self._runs[index])
+        return self._matcher.is_stopped()
+
+    def unpadded(self, spelt: bytes) -> bytes:
+        """What the next token adds to the answer, which starts after any padding."""
+        if spelt := spelt.lstrip(self._padding):
+            self._padding = b""
+        return spelt
+
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def is_whole(self, text: str) -> bool:
+        """Whether `text`, from the start, is an answer that the grammar accepts."""
+        matcher = self._start.matcher.deep_copy()
+        return matcher.consume_tokens(self._vocabulary(text.encode())) and matcher.is_accepting()
+
+    def forced_tokens(self) -> list[int]:
+        if self._forced is None:
+            self._forced = self._ask(LLMatcher.compute_ff_tokens)
+        return self._forced
+
+    def likely_tokens(self, most: int) -> list[int]:
+        """The forced tokens, and in JSON a guess at the layout around them."""
+        if layout := self._layout:
+            return self._ask(lambda matcher: layout.draft(matcher, most))
+        return self.forced_tokens()[:most]
+
+    def _continues(self, token: int) -> bool:
+        return self._ask(lambda matcher: matcher.validate_tokens([token])) == 1
+
+    def _allowed(self) -> bytes | None:
+        """A bit for each token. None once that takes more work than the limits allow."""
+        if self._bits is None:
+            bits = self._ask(lambda matcher: matcher.compute_bitmask() if self._can_mask else None)
+            self._check()
+            self._bits = bits and self._adjusted(bits)
+        return self._bits
+
+    def _adjusted(self, bits: bytes) -> bytes:
+        allowed = int.from_bytes(bits, "little")
+        if self._ends_with_line and self.may_end():
+            allowed |= self._vocabulary.line_breaks
+        for run, filler in zip(self._runs, self._vocabulary.filler_masks, strict=True):
+            if run >= _LONGEST_RUN:
+                allowed = allowed & ~filler or allowed
+        return allowed.to_bytes(len(bits), "little")
+
+    def _allowed_among_likeliest(self, logits: Logits) -> bytes:
+        order, allowed = np.argsort(-logits, kind="stable").tolist(), 0
+        for first in range(0, len(order), _CANDIDATES):
+            candidates = order[first : first + _CANDIDATES]
+            allowed = sum(1 << token for token in candidates if self.allows(token))
+            self._check()
+            if allowed:
+                break
+        return allowed.to_bytes((len(order) + 31) // 32 * 4, "little")
+
+    def _ask(self, question: Callable[[LLMatcher], Result]) -> Result:
+        """llguidance meets its limits only in mid-answer, when it is too late to refuse.
+
+        The answer then goes on under higher ones, but without masks, which are what takes the time.
+        """
+        result = question(self._matcher)
+        if self._can_mask and _OVER_LIMIT.search(self._matcher.get_error()):
+            self._matcher, self._can_mask = self._start.with_higher_limits(), False
+            self._matcher.consume_tokens(self._tokens)
+            result = question(self._matcher)
+        return result
+
+    def _check(self) -> None:
+        """A matcher that has failed allows the end token, which would pass for a valid end."""
+        if self._matcher.is_error():
+            cause = failure_of(self._matcher)
+            raise RequestError(
+                f"The constraint cannot be followed any further: {cause}", self._param
+            )
+
+
+def failure_of(matcher: LLMatcher) -> str:
+    """Why the matcher has failed, if it has."""
+    error = matcher.get_error().replace("<non-verbose/>", "").strip()
+    if _OVER_LIMIT.search(error):
+        return (
+            "it is too complex. Use fewer alternatives and smaller counts, and avoid a repetition "
+            "inside another."
+        )
+    if "NoExtension" in error:
+        return "no text can continue the answer. Check that every rule can come to an end."
+    return error

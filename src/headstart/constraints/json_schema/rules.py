@@ -1,0 +1,231 @@
+"""Writes a schema's shapes as rules of Lark."""
+
+import json
+import logging
+from functools import lru_cache
+
+from pydantic import PydanticUserError
+
+from headstart.constraints.json_schema.document import Document, Parts
+from headstart.constraints.json_schema.scalars import Scalar, literal
+from headstart.constraints.json_schema.shapes import Array, Object, Shape, Shapes, Union
+from headstart.constraints.json_schema.sources import Loose, as_text
+from headstart.constraints.stack import check_length, on_deep_stack
+from headstart.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+# What every schema's rules use. Whitespace is the model's own choice, since any layout of ours
+# would shut out its likeliest tokens. It is bounded so that it cannot run on.
+TERMINALS = r"""
+SPACE: /([ \t]{0,2}\r?\n){0,2}[ \t]{0,48}/
+OPEN_OBJECT: "{" SPACE
+CLOSE_OBJECT: SPACE "}"
+OPEN_ARRAY: "[" SPACE
+CLOSE_ARRAY: SPACE "]"
+COMMA: SPACE "," SPACE
+COLON: SPACE ":" SPACE
+HEX: /[0-9a-fA-F]/
+SURROGATE_PAIR: /[dD][89abAB]/ HEX{2} /\\u[dD][c-fC-F]/ HEX{2}
+UNICODE: /[0-9a-ce-fA-CE-F]/ HEX{3} | /[dD][0-7]/ HEX{2} | SURROGATE_PAIR
+STRING: "\"" (/[^"\\\x00-\x1f]/ | /\\["\\\/bfnrt]/ | "\\u" UNICODE)* "\""
+"""
+
+_PARAMETER_BITS = 64  # of a parametric rule
+# Keys of the model's own choosing that may come while a required one is missing. A model that has
+# not been told that key would otherwise never get to it.
+_MOST_EARLY_KEYS = 3
+_CACHED_SCHEMAS = 64
+
+
+def rules_for(source: object, name: str, param: str, title: str = "The JSON Schema") -> str:
+    """The rule `name` for a schema's values, and the rules that it uses, apart from TERMINALS."""
+    strict = not isinstance(source, Loose)
+    try:
+        text = as_text(source.schema if isinstance(source, Loose) else source)
+        check_length(text)
+        return _translate(text, name, title, strict=strict)
+    except RequestError as error:
+        raise RequestError(f"{title} cannot be enforced. {error}", param) from None
+    except (TypeError, ValueError, RecursionError, PydanticUserError) as error:
+        raise RequestError(f"{title} is not a valid JSON object: {error}", param) from None
+
+
+@lru_cache(_CACHED_SCHEMAS)
+def _translate(text: str, name: str, title: str, *, strict: bool) -> str:
+    schema = json.loads(text)
+    if not isinstance(schema, dict) and schema is not True:
+        raise TypeError(f"it is of the type {type(schema).__name__}.")
+    document = Document(schema, strict=strict)
+    rules = on_deep_stack(text, lambda: _Writer(document, name).write())
+    if document.ignored:
+        listing = "; ".join(f"{keyword}: {reason}" for keyword, reason in document.ignored.items())
+        logger.warning("%s is not strict, and is enforced without %r.", title, listing[:2000])
+    return rules
+
+
+class _Writer:
+    def __init__(self, document: Document, name: str) -> None:
+        self._shapes, self._name = Shapes(document), name
+        self._root = document.flatten([document.root])
+        self._lines: list[str] = []
+        self._names: dict[Parts | Scalar, str] = {}
+        self._unwritten: list[Parts] = []  # a list, since references can go thousands deep
+        self._count = 0
+
+    def write(self) -> str:
+        self._lines.append(f"{self._name}: {self._value(self._root)}")
+        while self._unwritten:
+            parts = self._unwritten.pop()
+            if cause := self._shapes.obstacle(parts):
+                raise RequestError(f"Change or remove {cause}: no value can satisfy it.")
+            shapes = [each for each in self._shapes.of(parts) if not self._shapes.obstacle_in(each)]
+            self._lines.append(f"{self._names[parts]}: {' | '.join(map(self._shape, shapes))}")
+        return "\n".join(self._lines)
+
+    def _new_name(self) -> str:
+        self._count += 1
+        return f"{self._name}_{self._count}"
+
+    def _rule(self, body: str) -> str:
+        name = self._new_name()
+        self._lines.append(f"{name}: {body}")
+        return name
+
+    def _value(self, value: Parts | Scalar) -> str:
+        if value not in self._names:
+            name = self._new_name()
+            if isinstance(value, Scalar):
+                name = name.upper() if value.is_terminal else name
+                self._lines.append(f"{name}: {value.lark}")
+            else:
+                self._unwritten.append(value)
+            self._names[value] = name
+        return self._names[value]
+
+    def _is_possible(self, value: Parts | Scalar) -> bool:
+        return isinstance(value, Scalar) or not self._shapes.obstacle(value)
+
+    def _shape(self, shape: Shape) -> str:
+        match shape:
+            case Union():
+                self._shapes.check_exclusive(shape)
+                return " | ".join(map(self._value, filter(self._is_possible, shape.branches)))
+            case Array():
+                return self._array(shape)
+            case Object():
+                return self._object(shape)
+        assert isinstance(shape, Scalar)
+        return self._value(shape)
+
+    def _array(self, array: Array) -> str:
+        items, most = [*array.first_items, array.other_items], array.most
+        for index, item in enumerate(items):
+            if index == most or not self._is_possible(item):
+                items, most = items[:index], index
+                break
+        if not items:
+            return 'OPEN_ARRAY "]"'
+        rest = ""
+        if len(items) > len(array.first_items):
+            least = max(0, array.least - len(items))
+            rest = _repeat(f"COMMA {self._value(items[-1])}", least, most and most - len(items))
+        for index in range(len(items) - 1, 0, -1):
+            optional = "?" if index >= array.least else ""
+            rest = self._rule(f"COMMA {self._value(items[index])} {rest}") + optional
+        filled = f"OPEN_ARRAY {self._value(items[0])} {rest} CLOSE_ARRAY"
+        return filled if array.least else f'{filled} | OPEN_ARRAY "]"'
+
+    def _object(self, shape: Object) -> str:
+        def member(key: str, value: Parts) -> str:
+            return f"{key} COLON {self._value(value)}"
+
+        required = [member(_key(name), value) for name, value in shape.required.items()]
+        optional = [
+            member(_key(name), value)
+            for name, value in shape.optional.items()
+            if self._is_possible(value)
+        ]
+        others = [
+            member(self._value(key), value)
+            for key, value in shape.others
+            if self._is_possible(key) and self._is_possible(value)
+        ]
+        # From here on, the counts are of the members that are not required.
+        least = max(0, shape.least - len(required))
+        most = None if shape.most is None else shape.most - len(required)
+        if most == 0:
+            optional, others = [], []
+        if least > len(optional) and not others:
+            raise RequestError("Change or remove minProperties: too few keys are possible.")
+        if optional or (required and others):
+            members = self._in_any_order(required, optional, others, least, most)
+        elif others:
+            other = self._rule(" | ".join(others))
+            members = f"{other} {_repeat(f'COMMA {other}', 0, most and most - 1)}"
+        else:
+            members = " COMMA ".join(required)
+        forms = [f"OPEN_OBJECT {members} CLOSE_OBJECT"] if members else []
+        return " | ".join(forms if required or least else [*forms, 'OPEN_OBJECT "}"'])
+
+    def _in_any_order(
+        self,
+        required: list[str],
+        optional: list[str],
+        others: list[str],
+        least: int,
+        most: int | None,
+    ) -> str:
+        """One or more members. The required ones keep their order, and the rest go anywhere.
+
+        The rules are parametric. The parameter holds a count of the required members so far, a
+        count of the others, and a bit for each optional member, which keeps it from coming twice.
+        """
+        middle = max(1, len(required).bit_length())
+        top = middle + _MOST_EARLY_KEYS.bit_length()
+        written, early, high = f"[0:{middle}]", f"[{middle}:{top}]", f"[{top}:{_PARAMETER_BITS}]"
+        member, after = self._new_name(), self._new_name()
+        room = _PARAMETER_BITS - top
+        is_counted = bool(least) or most is not None
+        if is_counted and len(optional) > room:
+            raise RequestError(
+                f"Remove minProperties and maxProperties from the object of over {room} properties."
+            )
+        if is_counted and optional:
+            others = []  # they have no bits to be counted by
+        # Without optional members, their bits are free to count the others.
+        count = "bit_count_" if optional else ""
+        has_room = "true" if most is None else f"{count}lt({high}, {most})"
+        has_more = has_room
+        if not others and len(optional) <= room:
+            has_more = f"and({has_room}, bit_count_lt({high}, {len(optional)}))"
+        has_required = f"eq({written}, {len(required)})"
+
+        choices = [
+            f"{text} {after}::incr({written}) %if eq({written}, {index})"
+            for index, text in enumerate(required)
+        ]
+        choices += [
+            f"{text} {after}::set_bit({bit}) %if and(bit_clear({bit}), {has_room})"
+            for bit, text in enumerate(optional[:room], top)
+        ]
+        choices += [f"{text} {after}::_" for text in optional[room:]]
+        counter = high if is_counted else early
+        may_invent = f"and({has_room}, or({has_required}, lt({counter}, {_MOST_EARLY_KEYS})))"
+        choices += [f"{text} {after}::incr({counter}) %if {may_invent}" for text in others]
+        self._lines += [
+            f"{member}::_ : " + "\n | ".join(choices),
+            f'{after}::_ : "" %if and({has_required}, {count}ge({high}, {least}))',
+            f" | COMMA {member}::_ %if or(not({has_required}), {has_more})",
+        ]
+        return f"{member}::0"
+
+
+def _key(name: str) -> str:
+    return literal(json.dumps(name, ensure_ascii=False))
+
+
+def _repeat(item: str, least: int, most: int | None) -> str:
+    if most is None:
+        return f"({item}){{{least},}}" if least else f"({item})*"
+    return f"({item}){{{least},{most}}}" if most else ""

@@ -1,0 +1,168 @@
+"""Writes the strings, numbers, booleans and nulls that satisfy some parts of a schema."""
+
+import json
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from headstart.constraints.json_schema import formats, patterns
+from headstart.constraints.json_schema.document import Document, Parts
+
+_OF_STRINGS = ("minLength", "maxLength", "pattern", "format")
+_OF_NUMBERS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf")
+_OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
+
+# The text between the quotes of a string that has no escapes, and so reads as it is written.
+UNESCAPED = r'/[^"\\\x00-\x1f\x7f]*/'
+
+
+class Scalar(NamedTuple):
+    lark: str
+    is_terminal: bool = False  # and so needs a name in capitals
+
+
+class Impossible(NamedTuple):
+    cause: str  # the keyword that leaves no value, and its place
+
+
+class _Keyword(NamedTuple):
+    name: str
+    path: str
+    value: Any
+
+
+def literal(text: str) -> str:
+    """In Lark."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def quoted(terminal: str) -> Scalar:
+    return Scalar(rf'"\"" (({terminal}) & {UNESCAPED}) "\""', is_terminal=True)
+
+
+def complaint(scalar: Scalar) -> str:
+    """Why llguidance refuses it, if it does."""
+    limits = LLParserLimits(verbose_errors=False)
+    lines = LLMatcher.validate_grammar(_alone(scalar), limits=limits).splitlines()
+    # An error in a regex takes several lines, and one in Lark is followed by the grammar's text.
+    cause = next((line for line in lines if line.startswith("error: ")), "".join(lines[:1]))
+    cause = cause.rpartition("compile JSON schema: ")[2].removeprefix("error: ")
+    return cause[:200]
+
+
+def matches(scalar: Scalar, text: str) -> bool:
+    """Unlike `re`, llguidance takes linear time for any pattern."""
+    matcher = LLMatcher(_bytes_as_tokens(), _alone(scalar), log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+def of_type(kind: str, parts: Parts, document: Document) -> Scalar | Impossible | None:
+    """None if an enum has no value of this type."""
+    values = _common_values(kind, parts)
+    if values == []:
+        return None
+    if kind == "null":
+        return Scalar('"null"')
+    if kind == "boolean":
+        return Scalar(" | ".join(literal(json.dumps(each)) for each in values or (True, False)))
+    keywords = [
+        _Keyword(name, part.path, value)
+        for part in parts
+        for name, value in part.keywords.items()
+        if name in (_OF_STRINGS if kind == "string" else _OF_NUMBERS)
+    ]
+    if kind == "string":
+        keywords = _with_formats_resolved(keywords, document)
+        if not keywords and not values:
+            return Scalar("STRING")
+    return _checked(lambda kept: _write(kind, kept, values), keywords, document)
+
+
+def _common_values(kind: str, parts: Parts) -> list[Any] | None:
+    def has_type(value: Any) -> bool:
+        if type(value) in (int, float):
+            return kind == "number" or (kind == "integer" and value % 1 == 0)
+        return kind == {str: "string", bool: "boolean"}.get(type(value), "null")
+
+    enums = [
+        dict.fromkeys(filter(has_type, part.keywords["enum"]))
+        for part in parts
+        if "enum" in part.keywords
+    ]
+    return [value for value in enums[0] if all(value in each for each in enums)] if enums else None
+
+
+def _with_formats_resolved(keywords: list[_Keyword], document: Document) -> list[_Keyword]:
+    # Zod names a format of its own for each of its checks, and gives its pattern too.
+    has_pattern = any(keyword.name == "pattern" for keyword in keywords)
+    kept = []
+    for keyword in keywords:
+        if keyword.name != "format" or keyword.value in formats.PATTERNS | formats.BUILT_IN:
+            kept.append(keyword)
+        elif not has_pattern and keyword.value not in formats.ANY_STRING:
+            document.give_up("format", keyword.path, f"{keyword.value} is not a known format")
+    return kept
+
+
+def _checked(
+    write: Callable[[list[_Keyword]], Scalar], keywords: list[_Keyword], document: Document
+) -> Scalar | Impossible:
+    """If llguidance refuses the keywords, adds them one by one to find which is at fault."""
+
+    def problem(some: list[_Keyword]) -> str:
+        try:
+            return complaint(write(some))
+        except ValueError as error:
+            return str(error)
+
+    if not keywords or not problem(keywords):
+        return write(keywords)
+    kept: list[_Keyword] = []
+    for keyword in keywords:
+        if not (reason := problem([*kept, keyword])):
+            kept.append(keyword)
+        elif "Unsatisfiable" in reason:
+            return Impossible(f"{keyword.name} at {keyword.path}")
+        else:
+            document.give_up(keyword.name, keyword.path, reason)
+    return write(kept)
+
+
+def _write(kind: str, keywords: list[_Keyword], values: list[Any] | None) -> Scalar:
+    demands = [_demand(keyword) for keyword in keywords] + ([{"enum": values}] if values else [])
+    if any(patterns.has_look_ahead(demand.get("pattern", "")) for demand in demands):
+        return quoted(" & ".join(f"({_as_terminal(*each.popitem())})" for each in demands))
+    schema = {"type": kind, "allOf": demands or [{}], "x-guidance": _OPTIONS}
+    return Scalar(f"%json {json.dumps(schema, allow_nan=False)}")
+
+
+def _demand(keyword: _Keyword) -> dict[str, Any]:
+    if keyword.name != "format":
+        return {keyword.name: keyword.value}
+    if keyword.value in formats.PATTERNS:
+        return {"pattern": f"^(?:{formats.PATTERNS[keyword.value]})$"}
+    return {"format": formats.BUILT_IN[keyword.value]}
+
+
+def _as_terminal(keyword: str, value: Any) -> str:
+    match keyword:
+        case "pattern":
+            return patterns.as_terminal(value)
+        case "minLength":
+            return f"/(?s:.{{{value},}})/"
+        case "maxLength":
+            return f"/(?s:.{{0,{value}}})/"
+        case "enum":
+            return " | ".join(map(literal, value))
+    raise ValueError(f"the format {value} cannot be combined with a look-ahead")
+
+
+def _alone(scalar: Scalar) -> str:
+    return f"start: T\nT: {scalar.lark}" if scalar.is_terminal else f"start: {scalar.lark}"
+
+
+@cache
+def _bytes_as_tokens() -> LLTokenizer:
+    return LLTokenizer("byte")
