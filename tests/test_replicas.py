@@ -4,6 +4,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from uuid import uuid4
@@ -26,9 +28,23 @@ from serving import (
 )
 
 from headstart.cache.addresses import Tenant
+from headstart.cluster.placement import place
 from headstart.cluster.router import Router, page_keys
+from headstart.machine import usable_cores
 
 PRELOADED = random_tokens(100, seed=1000)
+# Adds a node on loopback for each count of cores, and prints their raylets' ids.
+MORE_NODES = """
+import os, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+common = dict(node_ip_address="127.0.0.1", object_store_memory=80 << 20, include_dashboard=False)
+common |= dict(gcs_address=os.environ["HEADSTART_RAY_ADDRESS"], num_gpus=0)
+nodes = [Node(RayParams(num_cpus=int(cores), **common)) for cores in sys.argv[1:]]
+print(*(node.all_processes["raylet"][0].process.pid for node in nodes), flush=True)
+sys.stdin.read()
+"""
 
 
 def descendants(pid):
@@ -36,7 +52,11 @@ def descendants(pid):
 
 
 def replicas_of(server):
-    found = filter(is_running, descendants(server.process.pid))
+    return replicas_under(server.process.pid)
+
+
+def replicas_under(ancestor):
+    found = filter(is_running, descendants(ancestor))
     return {
         pid for pid in found if Path(f"/proc/{pid}/cmdline").read_text().startswith("ray::Replica")
     }
@@ -87,8 +107,9 @@ def cached(server, prompt, **options):
 
 
 def first_tokens(server):
+    """By replica."""
     metrics = fetch(server, "/metrics")[1].decode()
-    return float(re.search(r"time_to_first_token_seconds_count\S* (\S+)", metrics)[1])
+    return [float(each) for each in re.findall(r"first_token_seconds_count\S* (\S+)", metrics)]
 
 
 def test_ray_listens_on_loopback_alone(fleet):
@@ -162,7 +183,7 @@ def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(fleet, 
         pair = {"prompt": [random_tokens(9, seed) for seed in (3, 4)], "max_tokens": 40, "seed": 1}
         begun = first_tokens(fleet)
         unstreamed = pool.submit(complete, fleet, **pair, extra_body=slow["extra_body"])
-        wait_until(lambda: first_tokens(fleet) == begun + 2)
+        wait_until(lambda: first_tokens(fleet) == [count + 1 for count in begun])
         os.kill(victim, signal.SIGSTOP)
         waiting = [pool.submit(cached, fleet, random_tokens(70, seed)) for seed in range(20, 26)]
         wait_until(lambda: any(each.done() for each in waiting))
@@ -231,6 +252,41 @@ def test_a_fetched_model_restarts_for_as_long_as_it_can(fleet, editable, tmp_pat
             assert "Error: No replica can be started" in server.log()
 
 
+def test_replicas_go_to_the_nodes_that_have_cores(fleet, tiny):
+    """Three nodes share this machine: the fleet's own, one like it, and one with no cores."""
+    variables = {name: str(value) for name, value in joining(fleet).items()}
+    command = sys.executable, "-c", MORE_NODES, "0", str(usable_cores())
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | variables, **pipes) as nodes:
+        empty, alike = map(int, nodes.stdout.readline().split())
+        before = replicas_of(fleet)
+        with running_server(
+            tiny, "--replicas=2", variables=variables, expect_traceback=None
+        ) as server:
+            assert (len(replicas_under(empty)), len(replicas_under(alike))) == (0, 1)
+            assert len(replicas_of(fleet) - before) == 1
+            nodes.stdin.close()  # which ends both
+            wait_until(lambda: "is back" in server.log())
+            assert len(replicas_of(fleet) - before) == 2
+            assert complete(server, max_tokens=1).choices
+
+
+@pytest.mark.parametrize(
+    ("replicas", "cores", "before", "after"),
+    [
+        (2, {"head": 0, "a": 8, "b": 8}, "", "ab"),
+        (4, {"a": 24, "b": 8}, "", "aaab"),
+        (3, {"a": 1}, "", "aaa"),
+        (2, {"a": 8, "b": 8, "c": 64}, "ba", "ba"),
+        (3, {"a": 8, "c": 8}, "aba", "aca"),
+    ],
+)
+def test_a_replica_stays_on_its_node_or_goes_where_it_gets_most_cores(
+    replicas, cores, before, after
+):
+    assert place(replicas, cores, dict(enumerate(before))) == dict(enumerate(after))
+
+
 def routed(router, tokens, tenant=()):
     keys = page_keys(tokens, Tenant(*tenant))
     return router.assign(router.choose(keys, len(tokens)), keys, len(tokens))
@@ -250,19 +306,19 @@ def test_the_holder_of_a_prefix_gets_it_until_it_is_overloaded(router):
 
 
 def test_the_router_forgets_as_a_pool_does_and_keeps_tenants_apart(router):
-    def place(*arguments):
+    def send(*arguments):
         ticket = routed(router, *arguments)
         ticket.ended()
         return ticket.replica
 
     first = random_tokens(1280)
-    assert [place(first), place(first), place(first, ["other"])] == [0, 0, 1]
+    assert [send(first), send(first), send(first, ["other"])] == [0, 0, 1]
     for seed in range(1, 7):
-        place(random_tokens(1280, seed))
+        send(random_tokens(1280, seed))
     keys = page_keys(first, Tenant())
     assert router.assign(0, keys, 1280)._unread == 1280
     router.remove(0)
-    assert place(first) != 0
+    assert send(first) != 0
 
 
 def test_routing_beats_round_robin_in_simulation():

@@ -1,21 +1,25 @@
 """Starts or joins Ray, and makes the actors. Nothing else imports it."""
 
+import math
 import os
 import signal
 import threading
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import ray
 from ray import cloudpickle
 from ray._private import node, ray_constants
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from headstart import machine
 from headstart.checkpoint.base import Source
-from headstart.cluster.replica import Replica
+from headstart.cluster.placement import place
+from headstart.cluster.replica import Replica, Share
 from headstart.deployment.base import Deployment
 from headstart.errors import EngineError, SettingsError
 from headstart.settings import Settings
@@ -23,7 +27,13 @@ from headstart.settings import Settings
 ActorError = ray.exceptions.RayError
 
 _ACCELERATORS = {"GPU": "torch", "TPU": "xla", "neuron_cores": "xla"}  # by Ray's names for them
+_NO_NODE = "Ray has no node left. Start it again, or the server if Ray was its own."
 _connecting = threading.Lock()
+
+
+class Placement(NamedTuple):
+    options: dict[str, Any]  # of the actor
+    share: Share
 
 
 class Actors:
@@ -31,27 +41,49 @@ class Actors:
 
     def __init__(self, deployment: Deployment, settings: Settings, taken: int) -> None:
         _connect(settings.ray_address)
-        nodes = [each["Resources"] for each in ray.nodes() if each["Alive"]]
-        self._options = _accelerators(settings, nodes)
-        neighbours = -(-settings.replicas // len(nodes))
-        model = deployment.unpacked_from or _absolute(deployment.source)
-        self._arguments = model, settings, neighbours, taken
+        self._model = deployment.unpacked_from or _absolute(deployment.source)
+        self._settings, self._taken = settings, taken
+        self._placing, self._nodes = threading.Lock(), dict[int, str]()
+        self._with_accelerators = _accelerators(settings)
+        if not (self._with_accelerators or any(_resources("CPU").values())):
+            raise SettingsError(
+                "No node of the Ray cluster has CPUs, so none may run a replica. Add a worker "
+                "node, or start one with a --num-cpus above 0."
+            )
 
-    def make(self) -> tuple[Any, Any]:
+    def place(self, replica: int) -> Placement:
+        """Waits while no node has cores. `make` must not, as the fleet holds its lock for that.
+
+        A replica reserves no cores, so that a few more replicas than cores is slow rather than
+        stuck. Ray gives such an actor a random node, unless it is bound to one.
+        """
+        if self._with_accelerators:
+            return self._with_accelerators
+        while not any((cores := _resources("CPU")).values()):
+            if not cores:
+                raise EngineError(_NO_NODE)
+            time.sleep(1)
+        with self._placing:
+            self._nodes = nodes = place(self._settings.replicas, cores, self._nodes)
+        node = nodes[replica]
+        return Placement(
+            {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)},
+            Share(list(nodes.values()).count(node), cores[node]),
+        )
+
+    def make(self, placement: Placement) -> tuple[Any, Any]:
         """A handle, and a reference to the outcome of its start."""
-        # It reserves no cores, so that a few more replicas than cores is slow rather than stuck.
-        options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **self._options}
         threads = {"max_concurrency": 4, "concurrency_groups": {"news": 1}}
-        actor: Any = ray.remote(**threads, **options)(Replica).remote()
-        return actor, actor.start.remote(*self._arguments)
+        actor: Any = ray.remote(num_cpus=0, **threads, **placement.options)(Replica).remote()
+        return actor, actor.start.remote(self._model, self._settings, placement.share, self._taken)
 
     @staticmethod
     def await_start(outcome: Any) -> Any:
         """Ray itself would wait for ever for a node, even when it has lost them all."""
-        while ray.is_initialized() and any(each["Alive"] for each in ray.nodes()):
+        while _resources("CPU"):
             with suppress(ray.exceptions.GetTimeoutError):
                 return ray.get(outcome, timeout=5)
-        raise EngineError("Ray has no node left. Start it again, or the server if Ray was its own.")
+        raise EngineError(_NO_NODE)
 
     @staticmethod
     def collect(actor: Any, timeout: float) -> Any:
@@ -92,19 +124,32 @@ def _start_locally(stack: ExitStack) -> None:
     stack.enter_context(patch.object(node.Node, "start_api_server"))
     stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
     stack.enter_context(patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}))
-    ray.init(
-        "local",
-        num_cpus=machine.usable_cores(),
-        object_store_memory=2**30,  # only logits ever pass through it
-        include_dashboard=False,
-        logging_level="warning",
-    )
+    try:
+        ray.init(
+            "local",
+            num_cpus=machine.usable_cores(),
+            object_store_memory=2**30,  # only logits ever pass through it
+            include_dashboard=False,
+            logging_level="warning",
+        )
+    except Exception as error:  # which is the very class that Ray raises for a timeout
+        raise EngineError(
+            f"Ray could not start ({str(error).rstrip('.')}). Start again, or give ray_address."
+        ) from None
 
 
-def _accelerators(settings: Settings, nodes: list[dict[str, float]]) -> dict[str, Any]:
+def _resources(kind: str) -> dict[str, int]:
+    """How many each living node has, by its id."""
+    nodes = ray.nodes() if ray.is_initialized() else []
+    return {
+        each["NodeID"]: math.ceil(each["Resources"].get(kind, 0)) for each in nodes if each["Alive"]
+    }
+
+
+def _accelerators(settings: Settings) -> Placement | None:
     """What each replica reserves. Raises rather than wait for devices that the cluster lacks."""
     for kind, backend in _ACCELERATORS.items():
-        counts = [int(each.get(kind, 0)) for each in nodes]
+        counts = _resources(kind).values()
         if not any(counts) or settings.backend not in (None, backend):
             continue
         each = min(settings.tensor_parallel, max(counts))
@@ -114,8 +159,11 @@ def _accelerators(settings: Settings, nodes: list[dict[str, float]]) -> dict[str
                 f"replicas is {settings.replicas}, but the cluster has room for {room} with {each} "
                 f"of Ray's {kind} each. Lower it or tensor_parallel, or use the cpu backend."
             )
-        return {"num_gpus": each} if kind == "GPU" else {"resources": {kind: each}}
-    return {}
+        devices = {"num_gpus": each} if kind == "GPU" else {"resources": {kind: each}}
+        # Ray chooses the node, so each replica allows for as many as any node could get.
+        share = Share(min(settings.replicas, max(counts) // each))
+        return Placement({"scheduling_strategy": "SPREAD", **devices}, share)
+    return None
 
 
 def _absolute(source: Source) -> Source:

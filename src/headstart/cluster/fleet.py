@@ -166,6 +166,7 @@ class Fleet:
                     replica, flight.keys, len(flight.request.tokens)
                 )
                 flight.attempts += 1
+                flight.request.replica = replica
             self._handles[replica].submit.remote([flight.order for flight in family])
             if first.request.tenant.api_key is None and first.attempts == 1:  # the operator's
                 fields = first.order.fields | {"read_ahead": False}  # or it would wait for a lull
@@ -216,10 +217,11 @@ class Fleet:
         self.close()
 
     def _start(self, replica: int) -> Started:
+        placement = self._actors.place(replica)
         with self._lock:
             if not self._is_open:
                 raise EngineError(_CLOSED)
-            handle, outcome = self._actors.make()
+            handle, outcome = self._actors.make(placement)
             self._handles[replica] = handle
         started: Started | HeadstartError = self._actors.await_start(outcome)
         if isinstance(started, HeadstartError):

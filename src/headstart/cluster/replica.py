@@ -61,6 +61,13 @@ class Failed(NamedTuple):
         return self.error
 
 
+class Share(NamedTuple):
+    """A node's cores and memory are divided evenly among its replicas."""
+
+    replicas: int
+    node_cores: int = sys.maxsize  # that Ray was given there, which may be fewer than it has
+
+
 class Started(NamedTuple):
     context: int
     sizes: Sizes
@@ -78,17 +85,18 @@ class Replica:
         self._outbox: SimpleQueue[News] = SimpleQueue()
 
     def start(
-        self, model: Source | str, settings: Settings, neighbours: int, taken: int
+        self, model: Source | str, settings: Settings, share: Share, taken: int
     ) -> Started | HeadstartError:
         """`model` is a checkpoint, or else a deployment that has to be unpacked.
 
-        So many replicas share this node, and other models hold `taken` for each of them.
+        Other models hold `taken` bytes for each replica on this node.
         """
         logging.basicConfig(format="%(message)s")
         logging.getLogger("headstart").setLevel(logging.INFO)
         sys.setswitchinterval(0.0002)  # the engine needs the GIL between steps
-        memory, cores = machine.usable_memory(), max(1, machine.usable_cores() // neighbours)
-        taken += memory - memory // neighbours
+        memory = machine.usable_memory()
+        taken += memory - memory // share.replicas
+        cores = max(1, min(machine.usable_cores(), share.node_cores) // share.replicas)
         if settings.backend != "xla":
             settings = settings.over({"threads": Given(cores, "a replica's share of the cores")})
         try:
