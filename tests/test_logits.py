@@ -225,12 +225,16 @@ def test_a_score_does_not_depend_on_the_other_continuations(llm):
         ("/v1/logits", "truncate_prompt_tokens"),
         ("/v1/score", "add_special_tokens"),
         ("/v1/completions", "return_token_ids"),
-        ("/v1/completions", "max_completion_tokens"),
         ("/v1/completions", "top_logprobs"),
     ],
 )
 def test_a_field_that_a_route_would_ignore_is_refused(server, path, field):
     assert refusal(server, path, prompt="a", continuations=["b"], **{field: 1})["param"] == field
+
+
+def test_a_completion_takes_a_chats_name_for_its_limit(server):
+    reply = post(server, "/v1/completions", prompt="a", max_completion_tokens=2, ignore_eos=True)
+    assert reply["usage"]["completion_tokens"] == 2
 
 
 def test_logprobs_false_asks_for_none(server):
