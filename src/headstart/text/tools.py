@@ -66,8 +66,12 @@ def as_plain_messages(
     system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     example = _written({"function": {"name": "FUNCTION", "arguments": {"PARAMETER": "VALUE"}}})
-    offer = f"You can call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, write:"
-    return [{"role": "system", "content": "\n\n".join([*system, f"{offer}\n{example}"])}, *plain]
+    offer = (
+        f"You can call these functions:\n{listing}\n\n"
+        f"If you need one, reply only with its call:\n{example}\n"
+        "If its result is already given, answer the user in your own words."
+    )
+    return [{"role": "system", "content": "\n\n".join([*system, offer])}, *plain]
 
 
 def _with_results(
