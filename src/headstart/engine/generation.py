@@ -95,7 +95,8 @@ class Generation:
             ended = (ended or token in self.tokenizer.end_tokens) and constraint.may_end()
             silent, complete = constraint.ends_at(token), constraint.accept(token)
         silent |= (ended and not params.include_stop_str_in_output) or (
-            params.skip_special_tokens and self.tokenizer.is_special(token)
+            (params.skip_special_tokens and self.tokenizer.is_special(token))
+            and not (self.calls and self.calls.needs(self.tokenizer.spell(token)))
         )
         spelt = b"" if silent else self.tokenizer.spell(token)
         full = length == self.final_length

@@ -88,6 +88,10 @@ class CallParser:
     def has_whole_calls(self) -> bool:
         return self.calls > 0 and not self._discard and self._state != self._read_arguments
 
+    def needs(self, special_token: bytes) -> bool:
+        """Whether a special token has to stay in the text, where the others are skipped."""
+        return special_token in (OPENING_THOUGHT.encode(), CLOSING_THOUGHT.encode())
+
     def push(self, text: str, *, last: bool) -> tuple[str, list[ToolCall]]:
         """The prose and the pieces of calls that may now be sent."""
         self._unread += text
