@@ -123,8 +123,8 @@ class Intake:
         )
         calls = None
         if conversation:
-            form = self.prompts.template.call_format
-            calls = parser_for(conversation, form, is_constrained=bool(params.constraints))
+            form, end = self.prompts.template.call_format, tokenizer.decode(prompt[-16:])
+            calls = parser_for(conversation, form, end, is_constrained=bool(params.constraints))
         return Generation(
             params=params,
             prompt_tokens=len(prompt),

@@ -36,7 +36,7 @@ _TRAIL = re.compile(rf"""[\s,;"')\]}}]*(?:{CLOSING_TAG}[\s,;]*)?""")
 
 
 def parser_for(
-    conversation: Conversation, form: CallFormat, prompt_end: str = "", *, is_constrained: bool
+    conversation: Conversation, form: CallFormat, prompt_end: str, *, is_constrained: bool
 ) -> "CallParser | None":
     """`prompt_end` is the text of the prompt's last few tokens."""
     thinking = not (is_constrained or conversation.must_call) and _starts_in_thought(
