@@ -148,6 +148,7 @@ def test_a_string_within_recursion_is_left_to_the_lexer():
         ('answer ::= "a"', "the rule root is not defined"),
         ('root ::= "a"\r\nb ::= "b" Root', "line 2, column 11: the rule Root is not defined"),
         ('root ::= "a"\n  "b"', "line 2, column 3: expected the name of a rule"),
+        ('# old Mac\rroot ::= "a"\r)', "line 3, column 1"),
         ('root ::= "a"\n  b', "spans lines needs parentheses"),
         ('root ::= "a" b ::= "b"', "column 16: expected an item or the end of the line"),
         ('root ::= "a\nb ::= c', 'line 1, column 10: this " is never closed'),
@@ -162,7 +163,6 @@ def test_a_string_within_recursion_is_left_to_the_lexer():
         ("root ::= <think> .*", "column 10: tokens are not supported"),
         ("root ::= !<[5]>*", "tokens are not supported"),
         pytest.param("root ::= " + "(" * 5000, "nested too deeply", id="deep"),
-        pytest.param("root ::= " + "." * 300_000, "Shorten it", id="long"),
     ],
 )
 def test_a_refusal_names_the_place_and_the_cause(grammar, message):

@@ -18,10 +18,9 @@ from headstart.constraints.gbnf_nodes import (
 )
 from headstart.constraints.gbnf_parser import parse
 from headstart.constraints.gbnf_terminals import find_terminals
-from headstart.constraints.stack import MOST_CHARACTERS
 from headstart.errors import RequestError
 
-_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+_RULE = re.compile(r"(?:^|[\r\n])[ \t]*[\w-]+\s*::=")
 
 
 def is_gbnf(grammar: str) -> bool:
@@ -30,12 +29,6 @@ def is_gbnf(grammar: str) -> bool:
 
 @lru_cache(maxsize=64)
 def to_lark(grammar: str) -> str:
-    if len(grammar) > MOST_CHARACTERS:
-        raise RequestError(
-            f"The GBNF grammar has {len(grammar)} characters, and the limit is {MOST_CHARACTERS}. "
-            "Shorten it.",
-            "grammar",
-        )
     try:
         rules = parse(grammar)
         for rule in rules.values():
