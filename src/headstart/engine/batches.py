@@ -1,7 +1,6 @@
 """Calls that take one prompt or a list of them, and give one result or a list of them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -31,33 +30,34 @@ def prepare_each(
     if not _is_batch(given := listed(given), may_be_empty):
         one = prepare(given)
         return Prepared(one.requests, one.result)
-    parts = []
-    for index, prompt in enumerate(given):
-        with naming_prompt(index):
-            parts.append(prepare(prompt))
+    parts = map_prompts(prepare, list(given))
 
     def result(answers: list[Completion]) -> list[Result]:
-        rest, results = iter(answers), []
-        for index, part in enumerate(parts):
-            with naming_prompt(index, always=True):
-                results.append(part.result(list(islice(rest, len(part.requests)))))
-        return results
+        rest = iter(answers)
+        return map_prompts(
+            lambda part: part.result([*islice(rest, len(part.requests))]), parts, always=True
+        )
 
     return Prepared([request for part in parts for request in part.requests], result)
 
 
-@contextmanager
-def naming_prompt(index: int, *, always: bool = False) -> Iterator[None]:
-    """Begins an error with the prompt's place in its list.
+def map_prompts(
+    function: Callable[[Any], Result], prompts: Sequence[Any], *, always: bool = False
+) -> list[Result]:
+    """If there are several, an error begins with the place of the one that caused it.
 
-    An option that all the prompts share fails at the first of them, which is not to blame.
+    An option that they all share fails at the first, which is then not named, unless `always`.
     """
-    try:
-        yield
-    except RequestError as error:
-        if always or index or (error.param or "").startswith(_ABOUT_A_PROMPT):
-            error.args = (f"prompt[{index}]: {error}",)
-        raise
+    results = []
+    for index, prompt in enumerate(prompts):
+        try:
+            results.append(function(prompt))
+        except RequestError as error:
+            is_to_blame = always or index > 0 or (error.param or "").startswith(_ABOUT_A_PROMPT)
+            if is_to_blame and len(prompts) > 1:
+                error.args = (f"prompt[{index}]: {error}",)
+            raise
+    return results
 
 
 def only_one(prompt: Any) -> Any:

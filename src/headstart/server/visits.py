@@ -55,9 +55,7 @@ class Visit:
             yield put
             return
         counts, latest = [0] * len(requests), dict[int, float]()
-        running = set(range(len(requests)))
-
-        model = self.model
+        running, model = set(range(len(requests))), self.model
 
         def metrics_of(index: int) -> RequestMetrics:
             return self._metrics.of_requests(model, requests[index].replica)
