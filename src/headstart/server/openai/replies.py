@@ -8,6 +8,7 @@ from contextlib import aclosing
 from fastapi import Response
 from pydantic_core import to_json
 
+from headstart.engine.batches import map_prompts
 from headstart.engine.completion import Completion, Progress, join
 from headstart.engine.request import Request
 from headstart.errors import RequestError
@@ -100,7 +101,8 @@ def _requests_for(served: Served, body: CompletionBody | ChatBody, api_key: str)
     options, prompts = body.options(served), body.prompts()
     check_choices(len(prompts) * (body.n or 1))
     try:
-        samples = [served.runner.intake.samples(p, options, body.n or 1, api_key) for p in prompts]
+        intake, n = served.runner.intake, body.n or 1
+        samples = map_prompts(lambda prompt: intake.samples(prompt, options, n, api_key), prompts)
     except RequestError as error:
         error.param = body.field_for(error.param)
         raise
