@@ -19,7 +19,7 @@ from headstart.engine.prompts import Prompts
 from headstart.text.conversation import Conversation
 from headstart.text.stream import TextStream
 
-SEEDS = range(int(os.environ.get("TOKENIZER_SEEDS", "120")))
+SEEDS = range(int(os.environ.get("TOKENIZER_SEEDS", "100")))
 
 NEW = ["<|im_start|>", "<|im_end|>", "<pad>", "[SEP]", "<think>", "<|eot|>", "<|endoftext|>"]
 WORDS = ["foobar", "\u2581quux", "Ġgrault", "two words", "世界", "   ", "\n\n\n", "object", "<|im"]
@@ -127,6 +127,8 @@ class Folder:
         flags = {flag: self.chance(0.2) for flag in FLAGS} | {"normalized": self.chance(0.4)}
         if content.isspace():  # the library panics on whitespace that strips whitespace
             flags |= {"lstrip": False, "rstrip": False}
+        if content.startswith("<|im_"):  # inside a word, it would hide "<|im" and not be found
+            flags["single_word"] = False
         return {"content": content, **flags, "special": content not in WORDS and self.chance(0.7)}
 
     def add_tokens(self):

@@ -155,3 +155,41 @@ def test_another_folders_tokenizer_never_beats_the_checkpoints(tmp_path, tiny):
         "generation_config.json",
         "tokenizer.model",
     ]
+
+
+def test_llama_3s_reserved_tokens_take_the_names_in_the_config(tmp_path):
+    ranks = b"".join(b"%s %d\n" % (base64.b64encode(bytes([byte])), byte) for byte in range(256))
+    (tmp_path / "tokenizer.model").write_bytes(ranks)
+    added = {"258": {"content": "<|pad|>", "special": True}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    assert Tokenizer(Files.find(tmp_path)).encode("a<|pad|><|eot_id|>") == [256, 97, 258, 265]
+
+
+def test_a_leftover_credential_is_not_shown_as_a_named_token(tmp_path):
+    byte_level_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"use_auth_token": "x", "eos_token": "</s>"}')
+    assert Tokenizer(Files.find(tmp_path)).named_tokens == {"eos_token": "</s>"}
+
+
+def test_an_added_word_with_an_accent_is_decoded_as_it_was_written(tmp_path):
+    source = byte_level_tokenizer()
+    source.add_tokens(["café"])
+    source.save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer(Files.find(tmp_path)).decode([VOCAB]) == "café"
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"eos_token": 2}, "eos_token in .*tokenizer_config.json holds 2. Give a text"),
+        ({"additional_special_tokens": "<a>"}, "special_tokens in .* Give a list"),
+        ({"added_tokens_decoder": ["<a>"]}, "added_tokens_decoder in .* Give an object"),
+        ({"added_tokens_decoder": {"x": {"content": "<a>"}}}, "the id 'x'"),
+        ({"added_tokens_decoder": {"1": {"content": "<a>", "special": "no"}}}, "boolean flags"),
+    ],
+)
+def test_a_mistake_in_the_config_is_named(tmp_path, config, message):
+    byte_level_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=message):
+        Tokenizer(Files.find(tmp_path))

@@ -58,14 +58,14 @@ class ControlTokens:
         return tokens
 
     def _with_aliases(self, text: ChatText) -> str:
-        found = self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        found = self._tokenizer.encode_batch([text.masked()], add_special_tokens=False)[0]
         parts, done = [], 0
         for token, (start, end) in zip(found.ids, found.offsets, strict=True):
             if token not in self.texts:
                 continue
             start = text.find(self.texts[token], max(start, done), end)  # past any stripped space
             end = start + len(self.texts[token])
-            if start >= 0 and not text.has_escape(start, end):
+            if start >= 0:
                 parts += [text[done:start], self._aliases[token]]
                 done = end
         return "".join([*parts, text[done:]])
@@ -83,6 +83,7 @@ class ControlTokens:
         """The second tokenizer, and the real ids of its added tokens."""
         added = self._tokenizer.get_added_tokens_decoder()
         for i, alias in self._aliases.items():
-            added[i] = changed(added[i], content=added[i].content.replace(self.texts[i], alias))
+            content = added[i].content.replace(self.texts[i], alias)
+            added[i] = changed(added[i], content=content, single_word=False)  # already checked
         tokenizer = with_added_tokens(self._tokenizer, added.values())
         return tokenizer, {tokenizer.token_to_id(token.content): i for i, token in added.items()}

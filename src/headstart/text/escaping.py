@@ -9,12 +9,11 @@ import re
 import secrets
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, Self
 
 _SECRET = str(10**15 + secrets.randbelow(9 * 10**15))
 _CODE = re.compile(rf"{_SECRET}(\d{{7}})")
-_NEVER = "(?!)"
 
 
 class ChatText(str):
@@ -28,8 +27,10 @@ class ChatText(str):
         self.escaped = escaped
         return self
 
-    def has_escape(self, start: int, end: int) -> bool:
-        return bisect_left(self.escaped, start) < bisect_left(self.escaped, end)
+    def masked(self) -> str:
+        """With NUL at each escaped position, so that only the template's tokens can be found."""
+        bounds = pairwise([-1, *self.escaped, len(self)])
+        return "\0".join(self[before + 1 : after] for before, after in bounds)
 
     def part(self, start: int, end: int) -> "ChatText":
         inside = self.escaped[bisect_left(self.escaped, start) : bisect_left(self.escaped, end)]
@@ -38,10 +39,9 @@ class ChatText(str):
     def split_around(self, marks: Collection[str]) -> Iterator["ChatText"]:
         """The marks that the template wrote, and the text between them."""
         done = 0
-        for found in re.finditer("|".join(map(re.escape, marks)), self):
-            if not self.has_escape(*found.span()):
-                yield from (self.part(done, found.start()), self.part(*found.span()))
-                done = found.end()
+        for found in re.finditer("|".join(map(re.escape, marks)), self.masked()):
+            yield from (self.part(done, found.start()), self.part(*found.span()))
+            done = found.end()
         yield self.part(done, len(self))
 
 
@@ -67,22 +67,17 @@ class Escaper:
         self._openers = {token[0] for token in tokens}
         # Each pattern matches only a first character, so that overlapping tokens are all found.
         whole = (f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _by_first(tokens))
-        self._whole = re.compile("|".join(whole) or _NEVER)
+        self._whole = re.compile("|".join(whole) or "(?!)")
 
         # A token's beginning can be completed by what follows the text, or follows a separator.
-        # The pattern finds candidates, which are then looked up.
         self._beginnings = {token[:cut] for token in tokens for cut in range(1, len(token))}
-        separator = "|".join(map(re.escape, separators)) or _NEVER
-        longest = max(map(len, tokens), default=0)
-        second = _one_of({token[1] for token in tokens if len(token) > 1})
-        more = f"(?:{second}{_one_of(set(''.join(tokens)))}{{0,{longest}}}?)?"
-        self._unfinished = re.compile(
-            rf"{_one_of(self._openers)}(?=({more}?)\s*?(?:\Z|{separator}))"
-        )
-        self._separators = tuple(separators)
+        self._longest = max(map(len, tokens), default=0)
+        longest_first = sorted(separators, key=len, reverse=True)
+        either = "|".join(map(re.escape, longest_first))
+        self._separator = re.compile(f"({either})") if separators else None
 
         # A template's '<' + name + '>' can be completed by data.
-        endings = {literal[-size:] for literal in literals for size in range(1, longest)}
+        endings = {literal[-size:] for literal in literals for size in range(1, self._longest)}
         started = endings & self._beginnings
         rests = {
             token[len(text) :] for text in started for token in tokens if token.startswith(text)
@@ -101,7 +96,7 @@ class Escaper:
                 for opener in self._openers:
                     if opener in value:
                         value = self._whole.sub(lambda found: _code(found[0]), value)
-                        return self._unfinished.sub(self._escape_if_unfinished, value)
+                        return self._escape_ends(value)
             case {}:
                 return {self.escape(key): self.escape(item) for key, item in value.items()}
             case [*items]:
@@ -113,10 +108,17 @@ class Escaper:
         completes_token = word in self._middles or rest.match(word)
         return text.replace(word[0], _code(word[0]), 1) if completes_token else text
 
-    def _escape_if_unfinished(self, found: re.Match[str]) -> str:
-        is_separator = found.string.startswith(self._separators, found.start())
-        begins_token = found[0] + found[1] in self._beginnings
-        return _code(found[0]) if begins_token and not is_separator else found[0]
+    def _escape_ends(self, text: str) -> str:
+        parts = self._separator.split(text) if self._separator else [text]
+        parts[::2] = map(self._escape_end, parts[::2])
+        return "".join(parts)
+
+    def _escape_end(self, text: str) -> str:
+        end = len(text.rstrip())
+        for at in range(end - 1, max(end - self._longest, -1), -1):
+            if text[at] in self._openers and text[at:end] in self._beginnings:
+                return text[:at] + _code(text[at]) + text[at + 1 :]
+        return text
 
 
 def _code(character: str) -> str:
@@ -134,7 +136,3 @@ def _any_of(words: Collection[str]) -> str:
         return re.escape(min(words))
     branches = (re.escape(first) + _any_of(rests) for first, rests in _by_first(words))
     return f"(?:{'|'.join(branches)})"
-
-
-def _one_of(characters: Collection[str]) -> str:
-    return f"[{re.escape(''.join(sorted(characters)))}]" if characters else f"(?:{_NEVER})"

@@ -39,6 +39,7 @@ class TokenizerConfig:
     def __init__(self, found: Files) -> None:
         self._found = found
         self._keys = keys = found.json(files.TOKENIZER_CONFIG)
+        keys.pop("use_auth_token", None)  # a leftover credential, which names no token
         # Once this key is there, the older files are leftovers.
         self._is_current = keys.get("added_tokens_decoder") is not None
         model = found.json(files.CONFIG)
