@@ -173,11 +173,13 @@ def _wanted(snapshot: Path, available: Collection[str]) -> list[str]:
 def _fetch(model: str, snapshot: Path, listed: Collection[str]) -> None:
     from huggingface_hub import hf_hub_download
 
+    from headstart.checkpoint.download_bar import DownloadBar
+
     def fetch(name: str) -> None:
         if name in listed and not (snapshot / name).exists():
             logger.info("Downloading %s of %s", name, model)
             # The folder is named for a commit, so all the files come from the same one.
-            hf_hub_download(model, name, revision=snapshot.name)
+            hf_hub_download(model, name, revision=snapshot.name, tqdm_class=DownloadBar)
 
     for name in _wanted(snapshot, listed):
         fetch(name)
