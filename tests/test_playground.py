@@ -17,6 +17,9 @@ from checkpoints import PROSE
 from playwright.sync_api import expect
 from serving import HEADSTART, launched, running_server, wait_until
 
+from headstart.checkpoint.download_bar import DownloadBar
+from headstart.progress import current_stage
+
 KEY = "a-secret"
 MARKUP = "<img src=x onerror=alert(1)><b>é世</b>"
 PHONE = {"width": 390, "height": 720}
@@ -53,7 +56,7 @@ def tab():
 def page(tab, served):
     with visiting(tab, served.url) as opened:
         enter_key(opened, served.model)
-        opened.get_by_label("Most tokens").fill("8")
+        retype(opened, "Most tokens", "8")
         yield opened
 
 
@@ -62,6 +65,12 @@ def enter_key(page, model):
     page.keyboard.type(KEY)
     page.keyboard.press("Tab")
     expect(page.get_by_label("Model", exact=True)).to_have_value(model)
+
+
+def retype(page, label, keys):
+    """For a number field, to which `fill` would append in Firefox."""
+    page.get_by_label(label).press("ControlOrMeta+a")
+    page.keyboard.type(keys)
 
 
 def submit(page, text):
@@ -100,7 +109,7 @@ def add_to_requests(page, **fields):
 
 
 def slow_down(page):
-    add_to_requests(page, logits_processors=["slowly"], ignore_eos=True, max_tokens=900)
+    add_to_requests(page, logits_processors=["slowly"] * 4, ignore_eos=True, max_tokens=900)
 
 
 def run_copied(page, turn, language):
@@ -157,7 +166,7 @@ def test_a_document_is_read_ahead_and_the_chat_goes_on(page, served):
 @pytest.mark.parametrize("mode", ["Chat", "Completion"])
 def test_output_stays_text_and_copies_as_code_that_runs(page, mode):
     page.get_by_label(mode, exact=True).check()
-    page.get_by_label("Most tokens").fill("90")
+    retype(page, "Most tokens", "90")
     constrain(page, "choice", MARKUP)
     turn = ask(page, 'It\'s $HOME `a` \\ "b"')
     assert turn.locator(".answer").text_content() == MARKUP
@@ -190,8 +199,8 @@ def test_probabilities_by_mouse_and_by_keyboard(page, served):
 
 def test_a_sampled_answer_is_the_same_when_copied(page):
     constrain(page, "regex", "[a-z]{20}")
-    page.get_by_label("Most tokens").fill("30")
-    page.get_by_label("Temperature").fill("0.8")
+    retype(page, "Most tokens", "30")
+    retype(page, "Temperature", "0.8")
     answers = []
     for _ in range(2):
         button(page, "Clear").click()
@@ -203,7 +212,7 @@ def test_a_sampled_answer_is_the_same_when_copied(page):
 
 def test_curl_takes_a_request_that_is_too_long_for_an_argument(page):
     constrain(page, "json", '{"const": "it\'s $HOME"' + " " * 140_000 + "}")
-    page.get_by_label("Most tokens").fill("30")
+    retype(page, "Most tokens", "30")
     assert json.loads(run_copied(page, ask(page, "Hello"), "curl")) == "it's $HOME"
 
 
@@ -211,12 +220,12 @@ def test_a_schema_keeps_its_order_and_no_token_has_no_time(page):
     fields = '"name": {"const": "a"}, "2024": {"const": 1}'
     rest = '"required": ["name", "2024"], "additionalProperties": false'
     constrain(page, "json", f'{{"type": "object", "properties": {{{fields}}}, {rest}}}')
-    page.get_by_label("Most tokens").fill("500")
+    retype(page, "Most tokens", "500")
     assert list(json.loads(ask(page, "Hello").locator(".answer").text_content())) == [
         "name",
         "2024",
     ]
-    page.get_by_label("Most tokens").fill("0")
+    retype(page, "Most tokens", "0")
     expect(ask(page, "Hello").locator(".figures")).to_have_text("reached the limit")
 
 
@@ -237,11 +246,10 @@ def test_a_bad_field_is_explained_in_the_users_text_until_it_is_changed(page):
         expect(box).to_have_value("Hello")
     page.locator("#constraint-kind").select_option("")
     for label, keys in (("Most tokens", "1.5"), ("Most tokens", "1e"), ("Temperature", "-1")):
-        page.get_by_label(label).fill("")
-        page.keyboard.type(keys)
+        retype(page, label, keys)
         submit(page, "Hello")
         expect(alert).to_contain_text(f"{label} must be")
-        page.get_by_label(label).fill("1")
+        retype(page, label, "1")
         expect(alert).to_be_hidden()
     for key, words in (("a\u2013secret", "(U+2013)"), ("wrong", "refuses that API key")):
         page.get_by_label("API key").fill(key)
@@ -256,18 +264,21 @@ def test_a_bad_field_is_explained_in_the_users_text_until_it_is_changed(page):
 def test_a_document_that_is_too_long_and_a_conversation_that_is_full(page):
     alert, status = page.get_by_role("alert"), page.get_by_role("status")
     page.get_by_label("Document").fill(PROSE[:9000])
+    too_long = re.compile(r"The document.* is too long.* takes 1,024")
+    expect(status).to_contain_text(too_long)
+    red = colour(status)
     submit(page, "Hi")
-    for place in (alert, status):
-        expect(place).to_contain_text(re.compile(r"The document.* is too long.* takes 1,024"))
-    expect(status).to_have_css("color", colour(alert))
+    expect(alert).to_contain_text(too_long)
+    expect(status).to_be_empty()
+    assert colour(alert) == red
     page.get_by_label("Document").fill(PROSE[:300])
     expect(status).to_contain_text("tokens are ready")
     expect(alert).to_be_hidden()
-    assert colour(status) != colour(alert)
+    assert colour(status) != red
 
     add_to_requests(page, ignore_eos=True)
     constrain(page, "regex", "[0-9 ]+")  # which has as many tokens when it is read again
-    page.get_by_label("Most tokens").fill("2000")
+    retype(page, "Most tokens", "2000")
     expect(ask(page, "Go on").locator(".figures")).to_contain_text("the context is full")
     submit(page, PROSE[:600])
     expect(alert).to_contain_text("The conversation is full")
@@ -325,14 +336,14 @@ def test_a_double_click_counts_once_and_escape_always_stops(page):
 
 @pytest.mark.parametrize("size", [PHONE, {"width": 700, "height": 500}], ids=["phone", "narrow"])
 def test_the_newest_text_stays_in_view(page, size):
-    constrain(page, "regex", r"([a-z]{1,4}\n){200}")
-    page.get_by_label("Most tokens").fill("60")
+    constrain(page, "regex", r"([a-z]{1,4}\n){900}")
+    retype(page, "Most tokens", "60")
     page.set_viewport_size(size)
     ask(page, "Hello")
     slow_down(page)
     submit(page, "And then?")
     turn = page.locator("article").nth(1)
-    expect(turn.locator(".answer span").nth(50)).to_be_attached()
+    expect(turn.locator(".answer span").nth(15)).to_be_attached()
     wait_until(lambda: is_uncovered(turn.locator(".figures")))
     assert turn.get_attribute("aria-busy") == "true"
     button(page, "Stop").click()
@@ -348,7 +359,7 @@ def test_the_newest_text_stays_in_view(page, size):
     tokens = page.locator("article").nth(2).locator(".answer span")
     expect(tokens.nth(5)).to_be_attached()
     page.locator("#turns").evaluate("log => { log.scrollTop = 0 }")
-    expect(tokens.nth(tokens.count() + 20)).to_be_attached()
+    expect(tokens.nth(tokens.count() + 8)).to_be_attached()
     assert is_uncovered(page.locator(".question").first)
 
 
@@ -378,6 +389,13 @@ def test_coming_back_or_reloading_keeps_all_but_the_key(page, served):
     assert sent["structured_outputs"] == {"regex": r"\d{4}"}
     contents = [message["content"] for message in sent["messages"]]
     assert contents == ["A document\n\nWhen?", answer, "And then?"]
+
+
+def test_a_download_is_a_stage_too():
+    with DownloadBar(desc="private.safetensors", total=200, initial=50, disable=True) as bar:
+        bar.update(30)
+        assert current_stage() == ("Downloading", 40)
+    assert current_stage() is None
 
 
 @contextmanager

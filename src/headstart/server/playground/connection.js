@@ -12,11 +12,11 @@ export class Connection {
   #models = [];
   #asking; // what aborts the latest check
   #timer;
-  #onReady;
+  #onChange;
   #preferred;
 
-  constructor({ model, onReady }) {
-    [this.#preferred, this.#onReady] = [model, onReady];
+  constructor({ model, onChange }) {
+    [this.#preferred, this.#onChange] = [model, onChange];
   }
 
   get model() {
@@ -42,7 +42,7 @@ export class Connection {
     this.isReady = true;
     showLoading(undefined);
     show("connection", undefined);
-    this.#onReady();
+    this.#onChange();
   }
 
   #list(models) {
@@ -61,6 +61,7 @@ export class Connection {
     const problem = error.loading ? undefined : unreachable || explain(error);
     showLoading(error.loading);
     show("connection", problem);
+    this.#onChange();
     // Only the user can mend a key, and a refused one would fill the server's log.
     if (problem?.field !== "key") this.#timer = setTimeout(() => this.check(), RETRY_MS);
   }

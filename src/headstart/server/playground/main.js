@@ -14,8 +14,9 @@ const STREAMED = { stream: true, stream_options: { include_usage: true }, return
 const REFUSED = [400, 401, 403, 404, 413]; // the same request would fail again
 
 const narrow = matchMedia("(width < 48rem)");
+const touch = matchMedia("(pointer: coarse)");
 const saved = restore();
-const connection = new Connection({ model: saved.model, onReady: readAheadSoon });
+const connection = new Connection({ model: saved.model, onChange: readAheadSoon });
 let answering; // what aborts the answer
 
 function explain(error) {
@@ -44,6 +45,12 @@ function setAnswering(controller) {
   [$("send").disabled, $("stop").disabled] = [Boolean(controller), !controller];
 }
 
+// On a touch screen, the keyboard would cover the answer.
+function restFocus() {
+  if (touch.matches) $("prompt").blur();
+  else $("prompt").focus();
+}
+
 // Sends the message box's text, or else the question of a turn to retry.
 async function send(retried) {
   const question = retried?.question ?? $("prompt").value;
@@ -55,23 +62,24 @@ async function send(retried) {
     return problems.show("request", explain(error));
   }
   const turn = new Turn({ question, isChat: form.isChat(), request, onRetry: send });
+  const staysInBox = !retried && !turn.isChat; // a prompt to complete is usually edited and sent again
   if (retried) conversation.remove(retried);
-  else if (turn.isChat) $("prompt").value = "";
+  else if (!staysInBox) $("prompt").value = "";
   if (narrow.matches) for (const section of document.querySelectorAll("details")) section.open = false;
   conversation.add(turn);
   problems.show("request", undefined);
   readAhead.stop();
-  $("prompt").focus();
+  restFocus();
   setAnswering(new AbortController());
   try {
     turn.end({ note: await stream(request, turn) });
     if (!connection.isReady) connection.check();
   } catch (error) {
     if (answering.signal.aborted) turn.end({ note: "stopped" });
-    else fail(turn, error);
+    else fail(turn, error, staysInBox);
   }
   setAnswering(undefined);
-  readAheadSoon();
+  if (!problems.shown()) readAheadSoon();
 }
 
 // Returns a note on how the answer ended.
@@ -90,12 +98,12 @@ async function stream({ path, body }, turn) {
 }
 
 // A refused question goes back into the box, to be changed. Any other keeps its turn, to be retried.
-function fail(turn, error) {
+function fail(turn, error, isInBox) {
   if (REFUSED.includes(error.status)) {
     conversation.remove(turn);
     const typed = $("prompt").value;
     if (!typed) $("prompt").value = turn.question;
-    else if (turn.isChat) $("prompt").setRangeText(`${turn.question}\n`, 0, 0);
+    else if (!isInBox) $("prompt").setRangeText(`${turn.question}\n`, 0, 0);
     problems.show("request", explain(error));
   } else {
     turn.end({ failure: error.message });
@@ -105,7 +113,7 @@ function fail(turn, error) {
 
 function stop() {
   answering?.abort();
-  $("prompt").focus();
+  restFocus();
 }
 
 function clear() {

@@ -15,7 +15,7 @@ export class Problem extends Error {
 // One for each source. No request can succeed while the connection has a problem, so that goes first.
 const current = { connection: undefined, request: undefined };
 
-const shown = () => current.connection ?? current.request;
+export const shown = () => current.connection ?? current.request;
 
 export function show(source, problem) {
   const before = shown();

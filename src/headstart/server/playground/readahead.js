@@ -12,9 +12,10 @@ function say(text, { failed = false } = {}) {
   $("reading").classList.toggle("failure", failed);
 }
 
+// Only a count of the tokens that are ready stays on show.
 export function stop() {
   clearTimeout(pause);
-  if (reading) say("");
+  if (reading || $("reading").matches(".failure")) say("");
   reading?.abort();
   reading = undefined;
 }
