@@ -28,7 +28,7 @@ class _Member(NamedTuple):
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """Each file gets the archive's own time and permissions, which packed weights go by."""
+    """No file is more readable than the archive, since packed weights inherit their mode."""
     try:
         status = archive.stat()
         room = min(_SMALL_BYTES + _MOST_EXPANSION * status.st_size, shutil.disk_usage(folder).free)
@@ -63,7 +63,6 @@ def _write(source: IO[bytes], target: Path, archive: os.stat_result) -> None:
     # What the archive grants to its own group alone must not pass to another group.
     if (made := target.stat()).st_gid != archive.st_gid and not mode & stat.S_IROTH:
         target.chmod(made.st_mode & stat.S_IRWXU)
-    os.utime(target, ns=(archive.st_mtime_ns, archive.st_mtime_ns))
 
 
 def _inside(name: str) -> PurePosixPath:
