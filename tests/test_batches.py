@@ -7,7 +7,7 @@ import numpy as np
 import pydantic
 import pytest
 import torch
-from serving import MESSAGES
+from serving import MESSAGES, refusal
 
 from headstart import AsyncLLM, RequestError
 
@@ -73,3 +73,8 @@ def test_token_ids_in_any_container(llm, kind):
 def test_an_error_names_the_prompt_that_is_to_blame(llm, call, message):
     with pytest.raises(RequestError, match=f"^{message}"):
         call(llm)
+
+
+def test_and_so_does_the_servers(server):
+    error = refusal(server, "/v1/completions", prompt=[[5], [10**6], [6]])
+    assert (error["param"], error["message"][:23]) == ("prompt", "prompt[1]: The token id")
