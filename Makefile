@@ -9,13 +9,13 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test gpu dist bench lint format build module kernel-tests system-packages
+.PHONY: serve test gpu dist bench lint format build module kernel-tests system-packages zod
 
 serve: build
 	$(BIN)/headstart serve $(MODEL) $(ARGS)
 
 test:
-	$(MAKE) --jobs 3 .venv/.test-tools kernel-tests
+	$(MAKE) --jobs 3 .venv/.test-tools kernel-tests zod
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # With any Python that has Headstart, a CUDA build of torch, and pytest. It needs no network.
@@ -75,6 +75,13 @@ module: .venv/.build-tools
 
 kernel-tests: module system-packages
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python tests/native/builds.py
+
+# Without Node, the tests that need Zod are skipped.
+zod: $(if $(shell command -v npm),tests/zod/node_modules)
+
+tests/zod/node_modules: tests/zod/package.json
+	cd tests/zod && npm install --no-package-lock --ignore-scripts --no-audit --no-fund
+	touch $@
 
 system-packages:
 	tests/install-system-packages.sh

@@ -62,23 +62,28 @@ def main() -> None:
         change = statistics.median(bound / unbound - 1 for unbound, bound in pairs)
         rows.append([name, *(f"{each * 1e3:.2f}" for each in medians), f"{change:+.1%}"])
 
-    with running(headstart_command(model, arguments.threads, "--no-speculation")) as server:
-        subject = HttpSubject(server.url, model, common.Corpus(model, arguments.text))
+    def seconds(subject: HttpSubject, **fields: object) -> float:
+        return subject.time({"prompt": TICKET, "ignore_eos": True} | fields).arrivals[-1]
 
-        def seconds(**fields: object) -> float:
-            return subject.time({"prompt": TICKET, "ignore_eos": True} | fields).arrivals[-1]
-
+    corpus = common.Corpus(model, arguments.text)
+    with (
+        running(headstart_command(model, arguments.threads, "--no-speculation")) as plain,
+        running(headstart_command(model, arguments.threads)) as usual,
+    ):
+        subject, drafting = (HttpSubject(each.url, model, corpus) for each in (plain, usual))
         start = time.perf_counter()
-        length = subject.time({"prompt": TICKET, "guided_json": FORM, "max_tokens": 999}).new_tokens
+        form = {"max_tokens": 999, "guided_json": FORM, "temperature": 0}
+        length = subject.time({"prompt": TICKET} | form).new_tokens
         note = f"The server's first constrained request took {time.perf_counter() - start:.2f} s."
         for name, (prompt, fields) in OPEN_ENDED.items():
             run = partial(seconds_a_token, subject, prompt)
             compare(f"{name}, for each token", partial(run, {}), partial(run, fields))
-        compare(
-            f"{len(FLAGS)} flags with fixed keys, all {length} tokens",
-            partial(seconds, max_tokens=length),
-            partial(seconds, max_tokens=999, guided_json=FORM),
-        )
+        for name, each in (("no speculation", subject), ("with speculation", drafting)):
+            compare(
+                f"{len(FLAGS)} flags with fixed keys, all {length} tokens, {name}",
+                partial(seconds, subject, max_tokens=length),
+                partial(seconds, each, **form),
+            )
     common.publish("constraints", arguments, *rows, note=note)
 
 

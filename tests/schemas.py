@@ -139,7 +139,7 @@ class Walker:
         grammar, rng = for_answer(SamplingParams(json_schema=schema)), np.random.default_rng(0)
         for _ in range(count):
             constraint, tokens = self.compiler.start(grammar), []
-            while len(tokens) < 400:
+            while len(tokens) < 250:
                 constraint.mask(logits := (self.bias + rng.gumbel(size=VOCAB)).astype(np.float32))
                 tokens.append(int(logits.argmax()))
                 if constraint.accept(tokens[-1]):

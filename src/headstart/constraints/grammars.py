@@ -25,14 +25,13 @@ _IGNORED_OPTION = re.compile(
 )
 
 _OUTLINE = {"type", "title", "description", "properties", "required"}
-_JSON_WHITESPACE = b" \t\r\n"
 
 
 class Grammar(NamedTuple):
     lark: str
     param: str  # the option that it comes from
     padding: bytes = b""  # whitespace that may come before the answer, and is no part of it
-    spaced: "Grammar | None" = None  # the same answer behind an optional space
+    padded: "Grammar | None" = None  # the same answer behind optional whitespace
 
     @property
     def is_json(self) -> bool:
@@ -41,8 +40,7 @@ class Grammar(NamedTuple):
 
 def for_answer(params: SamplingParams) -> Grammar | None:
     if params.json_schema is not None:
-        lark = f"start: SPACE answer\n{_answer_rules(params)}{TERMINALS}"
-        return Grammar(lark, "json_schema", _JSON_WHITESPACE)
+        return _json("answer", _answer_rules(params), "json_schema")
     if params.regex:
         # \d would otherwise admit the digits of every script.
         return _one_terminal(f"/{regex_to_lark(params.regex, use_ascii='d')}/", "regex")
@@ -54,23 +52,11 @@ def for_answer(params: SamplingParams) -> Grammar | None:
 def for_reply(
     params: SamplingParams, conversation: Conversation, form: CallFormat
 ) -> Grammar | None:
-    """Calls are enforced if one is required, a function is strict, or the answer has a schema."""
-    functions, padding = conversation.functions, b""
-    is_enforced = params.constraints or conversation.must_call or any(f.strict for f in functions)
-    if not functions or not is_enforced:
+    """Calls are enforced if the conversation needs that, or if the answer has a schema."""
+    functions = conversation.functions
+    if not functions or not (params.constraints or conversation.enforces_calls):
         return for_answer(params)
-    if conversation.must_call:
-        start = "start: opening calls"
-    elif not params.constraints:
-        # Prose that opened with a brace could be taken for a call, and so escape the grammar.
-        start = r"start: PROSE | lead calls" + "\n" + r"PROSE: /\s*[^\s{](?s:.*)/"
-        tagged = f"lead: tag {literal(form.opening.removeprefix(OPENING_TAG))}\n"
-        tagged += f"tag[lazy]: PROSE? {literal(OPENING_TAG)}"
-        start += "\n" + (tagged if form.opening else "lead: opening")
-    elif params.json_schema is not None:
-        start = f"start: SPACE answer | opening calls\n{_answer_rules(params)}"
-        padding = _JSON_WHITESPACE
-    else:
+    if params.constraints and params.json_schema is None and not conversation.must_call:
         (param,) = params.constraints
         raise RequestError(
             f"{param} cannot be combined with tools. Use a JSON Schema, or set tool_choice to "
@@ -78,7 +64,22 @@ def for_reply(
             param,
         )
     calls = _call_rules(functions, form, conversation.may_call_several)
-    return Grammar(f"{start}\n{calls}{TERMINALS}", "tools", padding)
+    if conversation.must_call:
+        start = "start: opening calls"
+    elif params.constraints:
+        return _json("answer | opening calls", f"{_answer_rules(params)}\n{calls}", "tools")
+    else:
+        # Prose that opened with a brace could be taken for a call, and so escape the grammar.
+        start = r"start: PROSE | lead calls" + "\n" + r"PROSE: /\s*[^\s{](?s:.*)/"
+        tagged = f"lead: tag {literal(form.opening.removeprefix(OPENING_TAG))}\n"
+        tagged += f"tag[lazy]: PROSE? {literal(OPENING_TAG)}"
+        start += "\n" + (tagged if form.opening else "lead: opening")
+    return Grammar(f"{start}\n{calls}{TERMINALS}", "tools")
+
+
+def _json(start: str, rules: str, param: str) -> Grammar:
+    padded = Grammar(f"start: SPACE ({start})\n{rules}{TERMINALS}", param, b" \t\r\n")
+    return Grammar(f"start: {start}\n{rules}{TERMINALS}", param, padded=padded)
 
 
 def _answer_rules(params: SamplingParams) -> str:
@@ -87,8 +88,8 @@ def _answer_rules(params: SamplingParams) -> str:
 
 def _one_terminal(terminal: str, param: str) -> Grammar:
     _check_length(terminal, param)
-    spaced = Grammar(f'start: ANSWER\nANSWER: " "? ({terminal})', param, b" ")
-    return Grammar(f"start: ANSWER\nANSWER: {terminal}", param, spaced=spaced)
+    padded = Grammar(f'start: ANSWER\nANSWER: " "? ({terminal})', param, b" ")
+    return Grammar(f"start: ANSWER\nANSWER: {terminal}", param, padded=padded)
 
 
 def _call_rules(functions: Sequence[Function], form: CallFormat, several: bool) -> str:

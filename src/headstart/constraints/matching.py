@@ -27,19 +27,21 @@ class Compiler:
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def start(
-        self, grammar: Grammar, *, after_word: bool = False, ends_with_line: bool = False
+        self, grammar: Grammar, *, may_pad: bool = False, ends_with_line: bool = False
     ) -> Constraint:
-        """`after_word` says that the model expects a space first, as it does after "Topic:"."""
+        """`may_pad` lets whitespace come before the answer, as it does after "Topic:"."""
         try:
-            start = self._compiled(grammar.lark)
             # If the answer could open with a space of its own, the two could not be told apart.
-            if after_word and grammar.spaced and not start.may_open_with_space:
-                grammar = grammar.spaced
-                start = self._compiled(grammar.lark)
+            if may_pad and grammar.padded and not self._may_open_with_space(grammar):
+                grammar = grammar.padded
+            start = self._compiled(grammar.lark)
         except RequestError as error:
             message = f"The constraint from {grammar.param} cannot be enforced: {error}"
             raise RequestError(message, grammar.param) from None
         return Constraint(start, self._vocabulary, grammar, ends_with_line=ends_with_line)
+
+    def _may_open_with_space(self, grammar: Grammar) -> bool:
+        return not grammar.is_json and self._compiled(grammar.lark).may_open_with_space
 
     def _compile(self, lark: str) -> Start:
         matcher = self._matcher(lark, _FUEL)

@@ -159,13 +159,19 @@ class Intake:
         return partial(
             self._compiler.start,
             grammar,
-            after_word=self._expects_space(prompt, conversation),
+            may_pad=self._may_pad(prompt, conversation, is_json=grammar.is_json),
             ends_with_line=grammar.param not in ("grammar", "tools") and not params.min_tokens,
         )
 
-    def _expects_space(self, prompt: list[int], conversation: Conversation | None) -> bool:
-        """Whether a word that follows the prompt is spelt with a space before it."""
+    def _may_pad(
+        self, prompt: list[int], conversation: Conversation | None, *, is_json: bool
+    ) -> bool:
+        """Whether the model, left free, would put whitespace before its answer.
+
+        Elsewhere, a model that would rather write prose stalls with it, and then answers worse.
+        """
         tokenizer = self.prompts.tokenizer
-        if tokenizer.pads_first_word and conversation and conversation.opens_reply:
+        is_reply = conversation is not None and conversation.opens_reply
+        if tokenizer.pads_first_word if is_reply else is_json:
             return True
         return not tokenizer.spell(prompt[-1])[-1:].isspace()

@@ -16,7 +16,7 @@ _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "m
 _UNREACHABLE_COUNT = 10**7  # more than any context holds
 
 _UNSUPPORTED = {
-    *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
+    *("if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
 }
 _ONE_SCHEMA = ("items", "additionalProperties", "propertyNames")
@@ -42,6 +42,8 @@ _FORMS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     keyword: (form, check)
     for keywords, form, check in (
         (["type"], f"among {', '.join(TYPES)}", _is_list_of(TYPES.__contains__)),
+        # That is how Zod writes `undefined` and `never`.
+        (["not"], "{}, which allows no value", lambda value: value in ({}, True)),
         (["const"], "a value", lambda value: True),
         (["enum"], "a list", lambda value: isinstance(value, list)),
         (["required"], "a list of names", _is_list_of(lambda name: isinstance(name, str))),
@@ -103,12 +105,14 @@ class Document:
         if (address := part.keywords.get("$ref")) is None:
             return list(part.keywords.get("allOf", ()))
         if address not in self._targets:
-            if (found := self._find(address)) is None:
+            base, fragment = urldefrag(address)
+            if not _is_schema(schema := self._find(address)):
                 self.give_up("$ref", part.path, f"the document has no schema at {address}")
-            self._targets[address] = self._read(*found) if found else Part(part.path, {})
+                schema = True
+            self._targets[address] = self._read(schema, f"#{fragment}", base)
         return [self._targets[address]]
 
-    def _find(self, address: str) -> tuple[object, str, str] | None:
+    def _find(self, address: str) -> object:
         base, fragment = urldefrag(address)
         is_pointer = fragment.startswith("/")
         schema = self._named.get(base if is_pointer or not fragment else address)
@@ -117,11 +121,7 @@ class Document:
             if isinstance(schema, list):
                 schema = {str(index): item for index, item in enumerate(schema)}
             schema = schema.get(step) if isinstance(schema, dict) else None
-        return (
-            (schema, f"#{fragment}" if is_pointer else address, base)
-            if _is_schema(schema)
-            else None
-        )
+        return schema
 
     @cached_property
     def _named(self) -> dict[str, object]:
@@ -192,9 +192,6 @@ def _in_one_dialect(given: dict[str, Any]) -> dict[str, Any]:
         schema.setdefault("format", "base64")
     if schema.get("uniqueItems") is False:
         del schema["uniqueItems"]
-    if schema.get("not") in ({}, True):  # how Zod writes `undefined` and `never`
-        del schema["not"]
-        schema["type"] = []
     for keyword, value in schema.items():
         if _is_number(value) and keyword in _UPPER_BOUNDS and value >= -_EXACT_UP_TO:
             schema[keyword] = min(value, _EXACT_UP_TO)

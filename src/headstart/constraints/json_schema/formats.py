@@ -5,7 +5,7 @@ _FOURTH = r"(?:0[48]|[2468][048]|[13579][26])"
 _DAY = r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"  # noqa: E501
 DATE = rf"(?:{_YEAR}-{_DAY}|(?:\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,9})?"
-OFFSET = r"(?:[Zz]|[+-](?:[01]\d|2[0-3]):[0-5]\d)"
+OFFSET = r"(?:Z|[+-](?:[01]\d|2[0-3]):[0-5]\d)"
 
 _COUNT = r"\d{1,6}"
 _DAYS = rf"(?:{_COUNT}Y(?:{_COUNT}M(?:{_COUNT}D)?)?|{_COUNT}M(?:{_COUNT}D)?|{_COUNT}D)"
@@ -29,7 +29,7 @@ def _base64(letter: str) -> str:
 PATTERNS = {
     "date": DATE,
     "time": CLOCK + OFFSET,
-    "date-time": f"{DATE}[Tt]{CLOCK}{OFFSET}",
+    "date-time": f"{DATE}T{CLOCK}{OFFSET}",
     "duration": f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|{_COUNT}W)",
     "hostname": _HOST,
     "email": rf"{_ATOM}(?:\.{_ATOM})*@{_HOST}\.{_LABEL}",

@@ -16,15 +16,17 @@ from headstart.errors import RequestError
 logger = logging.getLogger(__name__)
 
 # What every schema's rules use. Whitespace is the model's own choice, since any layout of ours
-# would shut out its likeliest tokens. It is bounded so that it cannot run on.
+# would shut out its likeliest tokens. It is bounded so that it cannot run on, and an exponent so
+# that a number is not read as infinity.
 TERMINALS = r"""
-SPACE: /([ \t]{0,2}\r?\n){0,2}[ \t]{0,48}/
+SPACE: /[ \t]{0,8}|( ?\r?\n){1,2}( {0,48}|\t{0,12})/
 OPEN_OBJECT: "{" SPACE
 CLOSE_OBJECT: SPACE "}"
 OPEN_ARRAY: "[" SPACE
 CLOSE_ARRAY: SPACE "]"
 COMMA: SPACE "," SPACE
 COLON: SPACE ":" SPACE
+NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE](-[0-9]{1,3}|\+?[0-2]?[0-9]{1,2}))?/
 HEX: /[0-9a-fA-F]/
 SURROGATE_PAIR: /[dD][89abAB]/ HEX{2} /\\u[dD][c-fC-F]/ HEX{2}
 UNICODE: /[0-9a-ce-fA-CE-F]/ HEX{3} | /[dD][0-7]/ HEX{2} | SURROGATE_PAIR

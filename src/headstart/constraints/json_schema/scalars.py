@@ -75,8 +75,8 @@ def of_type(kind: str, parts: Parts, document: Document) -> Scalar | Impossible 
     ]
     if kind == "string":
         keywords = _with_formats_resolved(keywords, document)
-        if not keywords and not values:
-            return Scalar("STRING")
+    if kind != "integer" and not keywords and not values:
+        return Scalar(kind.upper())  # STRING or NUMBER, which every grammar of JSON has
     return _checked(lambda kept: _write(kind, kept, values), keywords, document)
 
 

@@ -60,7 +60,7 @@ class Shapes:
             return f"$ref to {parts[0].path}"
         causes = [self.obstacle_in(shape, (*within, parts)) for shape in self.of(parts)]
         if all(causes):
-            return causes[0] if causes else f"type or enum at {parts[0].path}"
+            return causes[0] if causes else _excluding_every_type(parts)
         self._possible.add(parts)
         return None
 
@@ -145,7 +145,7 @@ class Shapes:
         others: list[tuple[Scalar | Parts, Parts]] = []
         for pattern in () if is_closed else (None, *terminals):
             value = flatten(_describing(parts, None, {pattern}))
-            if not any(part.keywords.get("type") == [] for part in value):
+            if _common_types(value):
                 others.append((self._other_key(key, list(members), terminals, pattern), value))
         if others and least > len(needed) + 1:
             self._document.give_up(
@@ -219,12 +219,19 @@ def _place(parts: Parts, keyword: str) -> str:
 
 
 def _common_types(parts: Parts) -> list[str]:
+    if _values(parts, "not"):
+        return []
     kinds = set(TYPES) - ({"array", "object"} if _values(parts, "enum") else set())
     for named in _values(parts, "type"):
         kinds &= {*named, "integer"} if "number" in named else set(named)
     if "number" in kinds:
         kinds.remove("integer")
     return [kind for kind in TYPES if kind in kinds]
+
+
+def _excluding_every_type(parts: Parts) -> str:
+    keyword = next(each for each in ("not", "enum", "type") if _values(parts, each))
+    return f"{keyword} at {_place(parts, keyword)}"
 
 
 def _is_closed(parts: Parts, listed: dict[str, None], needed: dict[str, None], least: int) -> bool:

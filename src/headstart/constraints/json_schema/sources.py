@@ -35,7 +35,7 @@ class _AsValidated(GenerateJsonSchema):
         return _with_offset(CLOCK, schema)
 
     def datetime_schema(self, schema: Any) -> JsonSchemaValue:
-        return _with_offset(f"{DATE}[Tt ]{CLOCK}", schema)
+        return _with_offset(f"{DATE}[T ]{CLOCK}", schema)
 
     def decimal_schema(self, schema: Any) -> JsonSchemaValue:
         described = super().decimal_schema(schema)
