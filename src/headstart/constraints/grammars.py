@@ -72,7 +72,8 @@ def for_reply(
         # Prose that opened with a brace could be taken for a call, and so escape the grammar.
         start = r"start: PROSE | lead calls" + "\n" + r"PROSE: /\s*[^\s{](?s:.*)/"
         tagged = f"lead: tag {literal(form.opening.removeprefix(OPENING_TAG))}\n"
-        tagged += f"tag[lazy]: PROSE? {literal(OPENING_TAG)}"
+        tagged += f"tag[lazy]: (PROSE? & ~IN_THOUGHT) {literal(OPENING_TAG)}\n"
+        tagged += r"IN_THOUGHT: /(?s:.*)<think>/ ~/(?s:.*)<\/think>(?s:.*)/"
         start += "\n" + (tagged if form.opening else "lead: opening")
     return Grammar(f"{start}\n{calls}{TERMINALS}", "tools")
 
