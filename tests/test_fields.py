@@ -109,10 +109,14 @@ def test_every_handler_gives_the_librarys_answer(store, llm, fields, options):
         ({"eos_token_id": 5}, "Use stop_token_ids"),
         ({"adapter_id": "x"}, "Merge the adapter"),
         ({"extra_body": {"top_k": 1}}, "top_k would have no effect in extra_body"),
+        ({"extraBody": {"top_k": 1}}, "Nothing reads extraBody"),
+        ({"cache_salt\ud800": "x"}, "Use cache_salt"),
+        ({"response_format": {"type": "json_object", "value": {"enum": [1]}}}, "but no schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"enum": [1]}}}, "no schema"),
         ({"max_tokens": 2, "max_new_tokens": 3}, "max_tokens and max_new_tokens mean the same"),
         ({"regex": "a", "guided_choice": ["a"]}, "Give one constraint"),
     ],
-    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+    ids=lambda value: ascii(list(value)) if isinstance(value, dict) else "",
 )
 def test_every_protocol_refuses_what_it_cannot_honour(store, fields, message):
     for handler in HANDLERS:
@@ -248,6 +252,9 @@ def test_openais_fields_that_we_lack(server):
         assert error["param"] == name
     called = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
     assert "tool_calls" in refusal(server, "/v1/chat/completions", messages=[called])["message"]
+    tool = {"type": "function", "function": {"name": "f", "input_schema": {"properties": {}}}}
+    error = refusal(server, "/v1/chat/completions", messages=MESSAGES, tools=[tool])
+    assert "Use function.parameters" in error["message"]
     harmless = {"modalities": ["text"], "verbosity": "medium", "reasoning_effort": "none"}
     harmless |= {"store": True, "service_tier": "auto", "prompt_cache_key": "a"}
     harmless["prediction"] = {"type": "content", "content": "a"}

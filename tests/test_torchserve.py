@@ -365,7 +365,7 @@ def test_packed_weights_are_kept_until_their_source_changes(tiny, tmp_path, capl
     assert load() == first
     assert not load(dtype="fp32").reused
     os.utime(model if archive else model / "weights/model.safetensors", (0, 0))
-    assert not load(dtype="fp32").reused
+    assert load(dtype="fp32").reused  # it goes by the content, which is the same
     kept.unlink()
     kept.mkdir()  # so that it cannot be written, even by root
     assert load() == first

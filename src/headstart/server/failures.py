@@ -49,4 +49,4 @@ def refusal_in(problems: Sequence[Any]) -> RequestError | None:
 
 
 def _is_field_name(part: str) -> bool:
-    return part.isidentifier() and part not in ("str", "bool", "int", "Tool")
+    return part.isidentifier() and not part[0].isupper() and part not in ("str", "bool", "int")

@@ -72,15 +72,18 @@ class Fields(BaseModel):
             return
         meant = near_miss(name, _known_names(cls))
         if meant in _own_names(cls):
-            raise RequestError(f"{name} is no field here. Use {meant}.", name)
-        if meant in GROUPS:
+            raise _refusal(f"{name} is no field here. Use {meant}.", name)
+        if name in GROUPS:
             cls._check_group(name, value)
+        elif meant in GROUPS:
+            if value and isinstance(value, Mapping):
+                raise _refusal(f"Nothing reads {name} here. Move its fields out.", name)
         elif meant:
             if cls._matters(ours := _OUR_NAME.get(meant, meant), value):
                 remedy = cls.remedy_for(ours) or EFFECTS[ours].remedy
-                raise RequestError(f"{name} is not supported here. {remedy}", name)
+                raise _refusal(f"{name} is not supported here. {remedy}", name)
         elif not (cls.takes_metadata or near_miss(name, HARMLESS)):
-            raise RequestError(f"{name[:100]} is no known parameter. Leave it out.", name[:100])
+            raise _refusal(f"{name[:100]} is no known parameter. Leave it out.", name)
         elif len(_logged) < _MOST_LOGGED and (shown := name[:100]) not in _logged:
             _logged.add(shown)
             logger.info("Requests have the unknown field %r, which is ignored.", shown)
@@ -97,7 +100,12 @@ class Fields(BaseModel):
             meant = None if inner in HARMLESS else near_miss(inner, _CHANGING)
             if meant and cls._matters(ours := _OUR_NAME.get(meant, meant), value):
                 remedy = cls.remedy_for(ours) or f"Move it out of {name}."
-                raise RequestError(f"{inner} would have no effect in {name}. {remedy}", name)
+                raise _refusal(f"{inner} would have no effect in {name}. {remedy}", name)
+
+
+def _refusal(message: str, name: str) -> RequestError:
+    """A name may hold a lone surrogate, with which pydantic could not pass the message on."""
+    return RequestError(message.encode(errors="backslashreplace").decode(), name[:100])
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from headstart.errors import RequestError
 from headstart.sampling.repeat_penalty import RepeatPenalty
@@ -12,6 +12,7 @@ from headstart.server.served import Served
 from headstart.validation import Items
 
 NO_LIMIT = -1  # llama.cpp's value of max_tokens
+_FORMAT_FIELDS = {"type", "json_schema", "schema", "name", "description", "strict"}
 
 
 class _PassedOn(BaseModel):
@@ -56,6 +57,21 @@ class Options(_PassedOn, Constrained, Fields):
     choices: Items[str] | None = None
     json_schema: dict[str, Any] | str | None = None
     grammar: str | TgiGrammar | None = None
+
+    @field_validator("response_format", mode="before")
+    @classmethod
+    def _refuse_misplaced_schema(cls, given: Any) -> Any:
+        """A format may leave out its schema, so one in the wrong place would allow any object."""
+        named = given.get("json_schema") if isinstance(given, dict) else None
+        parts = [part for part in (given, named) if isinstance(part, dict)]
+        strays = [name for part in parts for name in part.keys() - _FORMAT_FIELDS if part[name]]
+        if strays and all(part.get("schema") is None for part in parts):
+            raise RequestError(
+                f"response_format has {min(strays)[:100]!r}, but no schema. Write it as "
+                '{"type": "json_schema", "json_schema": {"schema": ...}}.',
+                "response_format",
+            )
+        return given
 
     def new_tokens(self, default: int | None) -> int | None:
         """The most that the answer may have, or None for no limit."""
