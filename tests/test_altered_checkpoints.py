@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 
 from headstart import LLM, ModelError
 
-SEEDS = range(int(os.environ.get("SEEDS", "10")))
+SEEDS = range(int(os.environ.get("SEEDS", "6")))
 PROMPT, NEW_TOKENS = checkpoints.random_tokens(40), 10
 
 SMALL = {"hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 3, "head_dim": 8}

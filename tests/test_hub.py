@@ -100,10 +100,9 @@ def test_a_snapshot_that_another_tool_began_is_completed(hub, tiny, tmp_path):
     assert f"/owner/tiny/resolve/{COMMIT}/chat_template.jinja" in hub.asked
 
 
-@pytest.mark.parametrize("fault", [503, None], ids=["unavailable", "silent"])
-def test_a_hub_that_fails_once_is_asked_again(hub, tiny, tmp_path, fault):
+def test_a_hub_that_fails_or_stays_silent_is_asked_again(hub, tiny, tmp_path):
     shutil.copytree(tiny, tmp_path / "owner/tiny")
-    hub.faults.append(fault)
+    hub.faults += [503, None]
     assert "not yet downloaded" in hub.run("info", "owner/tiny", HF_HUB_ETAG_TIMEOUT="1").stdout
     assert hub.faults == []
 
