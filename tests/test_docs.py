@@ -13,7 +13,7 @@ import headstart
 from headstart.cli import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 MODEL, USUAL_URL = "HuggingFaceTB/SmolLM2-135M-Instruct", "http://127.0.0.1:8080"
 
 

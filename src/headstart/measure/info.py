@@ -11,7 +11,6 @@ from headstart.checkpoint.base import Checkpoint, Source
 from headstart.checkpoint.files import Files
 from headstart.checkpoint.layouts import open_checkpoint
 from headstart.checkpoint.locate import download, find_local
-from headstart.checkpoint.tensors import FLOAT_DTYPES
 from headstart.deployment.base import Deployment
 from headstart.engine.loading import fitted
 from headstart.model.config import read_config
@@ -35,10 +34,9 @@ def describe(deployment: Deployment, given: Settings) -> dict[str, Any]:
         "isa": Given(sizing.isa, "the processor"),
     }
     defaults = {name: Given(value, "default") for name, value in settings}
-    tables = model.tables
     memory = {
         "weights": sizing.weight_bytes,
-        "embeddings": sum(t.shape[0] * t.shape[1] * FLOAT_DTYPES[t.dtype].itemsize for t in tables),
+        "embeddings": sum(table.bytes for table in model.tables),
         "kv_for_context": pages_for(context) * sizing.page_bytes,
     }
     return {

@@ -41,6 +41,8 @@ class Fields(BaseModel):
     irrelevant: ClassVar[frozenset[str]] = frozenset()
     # False for an object that holds only options, where an unknown one cannot be metadata.
     takes_metadata: ClassVar[bool] = True
+    # False where a name may itself be a secret, as in the query ?SECRET.
+    logs_names: ClassVar[bool] = True
 
     @classmethod
     def remedy_for(cls, name: str) -> str | None:
@@ -84,7 +86,9 @@ class Fields(BaseModel):
                 raise _refusal(f"{name} is not supported here. {remedy}", name)
         elif not (cls.takes_metadata or near_miss(name, HARMLESS)):
             raise _refusal(f"{name[:100]} is no known parameter. Leave it out.", name)
-        elif len(_logged) < _MOST_LOGGED and (shown := name[:100]) not in _logged:
+        elif (
+            cls.logs_names and len(_logged) < _MOST_LOGGED and (shown := name[:100]) not in _logged
+        ):
             _logged.add(shown)
             logger.info("Requests have the unknown field %r, which is ignored.", shown)
 

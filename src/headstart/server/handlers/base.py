@@ -23,7 +23,7 @@ from headstart.server.served import Served
 Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
 
-# The old handlers knew nothing of a checkpoint's generation_config.json.
+# The old handlers did not take their sampling from a checkpoint's generation_config.json.
 _PLAIN = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 

@@ -19,6 +19,8 @@ _FIELDS, _MOST_FIELDS = ("data", "body"), 1000
 class _BesideInput(Fields):
     """A query's parameters and a form's other fields, which no handler sees."""
 
+    logs_names = False
+
     @classmethod
     def remedy_for(cls, name: str) -> str | None:
         remedy = "Options belong in a JSON body, not in a query or a form's fields."
