@@ -103,6 +103,7 @@ def test_random_values_are_allowed_only_if_valid_and_in_any_layout(walker):
         ({"items": [{"const": 1}], "additionalItems": False}, [[], [1]], [[2], [1, 1]]),
         ({"prefixItems": [{"const": 1}], "minItems": 3, "maxItems": 4}, [[1, 2, 3]], [[1, 2]]),
         ({"items": {"const": 1}, "maxItems": 2}, [[], [1, 1]], [[1, 1, 1]]),
+        ({"maxItems": 2**31, "maxLength": 2**31, "maxProperties": 2**31}, [[1], "a", {"a": 1}], []),
         ({"anyOf": [{"not": {}}, {"type": "null"}]}, [None], [1]),
         ({"properties": {"a": False, "b": {}}}, [{"b": 1}], [{"a": 1}]),
         ({"propertyNames": {"type": "string"}}, [{"a": 1}], []),

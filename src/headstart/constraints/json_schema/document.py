@@ -13,7 +13,7 @@ TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _EXACT_UP_TO = 2**53 - 1  # llguidance holds numbers as doubles
 _UPPER_BOUNDS, _LOWER_BOUNDS = ("maximum", "exclusiveMaximum"), ("minimum", "exclusiveMinimum")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_UNREACHABLE_COUNT = 10**7  # more than any context holds
+_LARGEST_COUNT = 10**6  # that llguidance repeats anything by
 
 _UNSUPPORTED = {
     *("if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
@@ -198,7 +198,7 @@ def _in_one_dialect(given: dict[str, Any]) -> dict[str, Any]:
         elif _is_number(value) and keyword in _LOWER_BOUNDS and value <= _EXACT_UP_TO:
             schema[keyword] = max(value, -_EXACT_UP_TO)
         elif _is_number(value) and keyword in _COUNTS and keyword.startswith("max"):
-            schema[keyword] = min(value, _UNREACHABLE_COUNT)
+            schema[keyword] = min(value, _LARGEST_COUNT)
     return schema
 
 
@@ -210,8 +210,8 @@ def _problem(keyword: str, value: object) -> str | None:
     form, has_form = _FORMS[keyword]
     if not has_form(value):
         return f"it must be {form}"
-    if keyword in _COUNTS and isinstance(value, int | float) and value > _UNREACHABLE_COUNT:
-        return "no answer could be that long"
+    if keyword in _COUNTS and isinstance(value, int | float) and value > _LARGEST_COUNT:
+        return f"it must be {_LARGEST_COUNT} or less"
     if keyword not in (*_ONE_SCHEMA, *_LISTS_OF_SCHEMAS, *_MAPS_OF_SCHEMAS) and _is_inexact(value):
         return f"integers beyond {_EXACT_UP_TO} would be rounded"
     return None
