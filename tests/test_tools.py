@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 
 import jsonschema
 import openai
@@ -19,7 +20,7 @@ from headstart.checkpoint.files import Files
 from headstart.engine.prompts import Prompts
 from headstart.text.call_parser import CallParser
 from headstart.text.conversation import Conversation
-from headstart.text.tools import join_calls
+from headstart.text.tools import as_plain_messages, join_calls
 
 SCHEMAS = {
     "add": {
@@ -48,6 +49,8 @@ TEMPLATES = {
 }
 
 SAY = '{"text": "}\\"</tool_call>世"}'
+NOW = '<tool_call>{"name": "now", "arguments": {}}</tool_call>'
+THOUGHT = f"<think>Maybe {NOW}? No.</think>"
 REPLIES = [
     (f'<tool_call>\n{{"name": "say", "arguments": {SAY}}}\n</tool_call>', "", [("say", SAY)]),
     (
@@ -64,6 +67,12 @@ REPLIES = [
         "",
         [("now", "{}")] * 2,
     ),
+    ('<tool_call>\n{"name": "now", "arguments": {}},\n</tool_call>', "", [("now", "{}")]),
+    ('<tool_call>{"name": "now"}}]\n</tool_call></tool_call> Done.', " Done.", [("now", "{}")]),
+    ("It is\n<tool_response>\n4 C\n</tool_response>\nnow.", "It is\n4 C\nnow.", []),
+    ('<tool_call>\n{"name": "absent"}\n</tool_call>', '{"name": "absent"}', []),
+    ("A <tool_call> word </tool_call> <tool_call", "A word <tool_call", []),
+    (f"{THOUGHT}\n{NOW}", THOUGHT, [("now", "{}")]),
     *(
         (prose, prose, [])
         for prose in (
@@ -71,8 +80,8 @@ REPLIES = [
             '{"answer": 42}',
             '{"name": "Ada", "parameters": {}}',
             'Write {"name": "now", "parameters": {}} to call it.',
-            '<tool_call>{"name": "absent", "arguments": {}}</tool_call>',
-            "<tool_call> no JSON </tool_call> <tool_call",
+            f"{THOUGHT}Rain.",
+            f"Well. <think>{NOW}</thin",
             '{"name": "no',
         )
     ),
@@ -111,6 +120,28 @@ def test_a_reply_is_parsed_alike_however_it_is_cut(reply, cuts):
     assert [call.index for call in joined] == list(range(len(calls)))
 
 
+PARTS = [
+    *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"),
+    *(NOW, '{"name": "now"}', '{"name": "add", "arguments": {', "}", ",", " ", "\n", "word"),
+]
+
+
+@settings(max_examples=400)
+@given(st.lists(st.sampled_from(PARTS), max_size=8).map("".join), st.booleans())
+def test_any_reply_streams_as_it_is_parsed_whole_and_keeps_no_tag(text, discard):
+    def parsed(parts):
+        parser = CallParser(SCHEMAS, several=True, discard=discard)
+        sent = [*(parser.push(part, last=False) for part in parts), parser.push("", last=True)]
+        calls = join_calls(piece for _, pieces in sent for piece in pieces)
+        return "".join(prose for prose, _ in sent), [(c.name, c.arguments) for c in calls]
+
+    prose, calls = parsed([text])
+    assert parsed(list(text)) == (prose, calls)
+    assert "tool_" not in re.sub(r"(?s)<think>.*?(</think>|$)", "", prose)
+    assert not (discard and calls)
+    assert calls or discard or prose.count("word") == text.count("word")
+
+
 def test_prose_and_arguments_are_sent_as_they_come():
     parser = CallParser(SCHEMAS, several=True)
     parts = ['{"x"', ": 1} <tool", '_call>{"name": "say", "arguments": {"te', 'xt"']
@@ -135,7 +166,9 @@ def test_auto_through_the_official_client(tiny, llm, tmp_path):
             assert (choice.message.content, calls_of(choice.message)) == (prose or None, calls)
             assert choice.finish_reason == ("tool_calls" if calls else "stop")
         assert calls_of(ask(1, parallel_tool_calls=False).message) == [("now", "{}")]
-        assert ask(0, tool_choice="none").message.content == REPLIES[0][0]
+        refused = ask(1, tool_choice="none")
+        assert (refused.message.content, refused.finish_reason) == ("Sure.Done.", "stop")
+        assert not refused.message.tool_calls
         assert ask(0, max_tokens=len(scripts[0]) - 20).finish_reason == "length"
 
 
@@ -154,6 +187,20 @@ def test_a_required_or_named_call_is_enforced(server, choice):
     assert counts == {1} if choice in SCHEMAS else max(counts) > 1
 
 
+def allowing(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_allowed_tools_are_the_only_ones_called_and_all_are_shown(server):
+    options = {"tools": TOOLS, "tool_choice": allowing("required", "add", "now")}
+    replies = [whole_and_streamed(server, **options, seed=seed) for seed in range(6)]
+    assert {reply.finish_reason for reply in replies} == {"tool_calls"}
+    assert {name for reply in replies for name, _ in calls_of(reply.message)} == {"add", "now"}
+    shown = [chat(server, **each, max_tokens=1).usage for each in (options, {"tools": TOOLS})]
+    assert shown[0].prompt_tokens == shown[1].prompt_tokens
+
+
 def test_the_clients_parse_gives_arguments_and_its_message_can_be_sent_back(server):
     class Switch(pydantic.BaseModel):
         on: bool
@@ -166,7 +213,9 @@ def test_the_clients_parse_gives_arguments_and_its_message_can_be_sent_back(serv
     assert isinstance(call.function.parsed_arguments, Switch)
     result = {"role": "tool", "tool_call_id": call.id, "content": "done"}
     again = chat(server, [*MESSAGES, reply.choices[0].message, result], max_tokens=1, **options)
-    assert again.usage.prompt_tokens > reply.usage.prompt_tokens + reply.usage.completion_tokens
+    text = f"héllo\n\nResult of Switch({json.dumps(json.loads(call.function.arguments))}):\ndone"
+    written = chat(server, [{"role": "user", "content": text}], max_tokens=1, **options)
+    assert again.usage.prompt_tokens == written.usage.prompt_tokens
 
 
 @pytest.fixture(params=TEMPLATES)
@@ -215,6 +264,61 @@ def test_with_a_schema_too_the_reply_is_a_call_or_follows_it(native):
     assert [call.arguments for call in reply.tool_calls] == ['{"a": 1, "b": 2}']
 
 
+def test_allowed_tools_under_auto_leave_prose_free_and_bar_other_calls(native):
+    llm, opening = native
+    options = {"tools": TOOLS, "tool_choice": allowing("auto", "now")}
+    assert llm.chat(MESSAGES, **options, **trying_to_say(llm, "Prose.")).text == "Prose."
+    reply = llm.chat(MESSAGES, **options, **trying_to_say(llm, opening + '{"a": 1, "b": 2}}'))
+    assert [call.name for call in reply.tool_calls] == ["now"]
+
+
+def test_a_thought_holds_no_call_under_a_grammar_either(llm):
+    thought = '<think>Maybe <tool_call>{"name": "add"}? No.</think>'
+    reply = llm.chat(MESSAGES, tools=STRICT, **trying_to_say(llm, thought + "Rain."))
+    assert (reply.text, reply.tool_calls, reply.finish_reason) == (thought + "Rain.", [], "stop")
+    reply = llm.chat(MESSAGES, tools=STRICT, **trying_to_say(llm, thought + "<tool_call>"))
+    assert (reply.text, len(reply.tool_calls)) == (thought, 1)
+
+
+def test_a_thought_that_the_prompt_opens_holds_no_call(llm, editable):
+    rest = THOUGHT.removeprefix("<think>") + "Rain."
+    begun = [*MESSAGES, {"role": "assistant", "content": "<think>It may rain, or it may not."}]
+    reply = llm.chat(begun, tools=TOOLS, continue_final_message=True, **trying_to_say(llm, rest))
+    assert (reply.text, reply.tool_calls) == (rest, [])
+    (editable / "chat_template.jinja").write_text(TEMPLATES["hermes"] + "{{ '<think>\\n' }}")
+    with LLM(editable) as thinker:
+        reply = thinker.chat(MESSAGES, tools=TOOLS, **trying_to_say(thinker, rest))
+        assert (reply.text, reply.tool_calls) == (rest, [])
+        assert thinker.chat(MESSAGES, tools=TOOLS, tool_choice="required", seed=0).tool_calls
+
+
+def test_a_thought_between_special_tokens_holds_no_call(editable):
+    stored = json.loads((editable / "tokenizer.json").read_text())
+    for tag in ("<think>", "</think>"):  # in place of the last tokens that were learnt
+        token = stored["model"]["vocab"].pop("".join(stored["model"]["merges"].pop()))
+        stored["model"]["vocab"][tag] = token
+        stored["added_tokens"].append(stored["added_tokens"][0] | {"id": token, "content": tag})
+    (editable / "tokenizer.json").write_text(json.dumps(stored))
+    with LLM(editable) as llm:
+        assert "think" not in llm.chat(MESSAGES, **trying_to_say(llm, THOUGHT)).text
+        reply = llm.chat(MESSAGES, tools=TOOLS, **trying_to_say(llm, THOUGHT))
+    assert (reply.text, reply.tool_calls) == (THOUGHT, [])
+
+
+def test_tags_are_left_alone_in_a_json_answer_and_in_a_chat_without_tools(llm):
+    text = "<think> <tool_call></tool_call>"
+    for value in (text, {"a": text}):
+        answer = llm.chat(
+            MESSAGES,
+            tools=TOOLS,
+            json_schema={"const": value},
+            logit_bias={llm.tokenize("<")[-1]: -100},
+        )
+        assert json.loads(answer.text) == value
+    assert llm.chat(MESSAGES, **trying_to_say(llm, NOW)).text == NOW
+    assert llm.chat(history("{}"), **trying_to_say(llm, NOW.replace("now", "add"))).text == ""
+
+
 def history(arguments):
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": arguments}}
     results = [{"role": "tool", "tool_call_id": "1", "content": text} for text in ("3", "4")]
@@ -238,9 +342,54 @@ def test_a_template_that_knows_no_tools_gets_them_as_text(tiny):
     assert text.startswith("<s>[system] Be brief.\n\nYou can call")
     assert all(json.dumps(tool) in text for tool in TOOLS)
     assert text.endswith(
-        '[assistant] <tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call></s>[user] '
-        "<tool_response>\n3\n</tool_response>\n<tool_response>\n4\n</tool_response></s>[assistant]"
+        '[user] héllo\n\nResult of add({"a": 1}):\n3\n\nResult of a function:\n4</s>[assistant]'
     )
+
+
+def test_each_result_is_shown_with_its_own_call_and_roles_alternate():
+    def calling(content, *names):
+        calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in names]
+        return {"role": "assistant", "content": content, "tool_calls": calls}
+
+    def result(content, **fields):
+        return {"role": "tool", "content": content, **fields}
+
+    messages = [
+        *(*MESSAGES, calling("", "f", "g"), result("G", tool_call_id="g"), result("F")),
+        *(calling("One more.", "h"), result("H"), *MESSAGES, calling("", "i")),
+    ]
+    assert [tuple(turn.values()) for turn in as_plain_messages(messages, [])] == [
+        ("user", "héllo\n\nResult of g({}):\nG\n\nResult of f({}):\nF"),
+        ("assistant", "One more."),
+        ("user", "Result of h({}):\nH\n\nhéllo"),
+        ("assistant", '<tool_call>\n{"name": "i", "arguments": {}}\n</tool_call>'),
+    ]
+
+
+@pytest.mark.real_model
+def test_a_model_that_was_not_trained_on_tools_finishes_the_loop():
+    class Weather(pydantic.BaseModel):
+        city: str
+
+    tools = [openai.pydantic_function_tool(Weather, name="weather", description="Current weather")]
+    answer = {"properties": {"answer": {"type": "string"}}, "required": ["answer"]}
+    as_json = {"type": "json_schema", "json_schema": {"name": "answer", "schema": answer}}
+    messages = [{"role": "user", "content": "Weather in Oslo?"}]
+    with running_server("HuggingFaceTB/SmolLM2-135M-Instruct") as server:
+
+        def ask(**options):
+            return chat(server, messages, tools=tools, temperature=0, **options).choices[0].message
+
+        asking = ask(tool_choice="required", parallel_tool_calls=False)
+        (call,) = asking.tool_calls
+        assert json.loads(call.function.arguments) == {"city": "Oslo"}
+        messages += [asking, {"role": "tool", "tool_call_id": call.id, "content": "4 C, rain"}]
+        replies = [ask(max_tokens=40), ask(max_tokens=40, tool_choice="none")]
+        replies.append(ask(max_tokens=60, response_format=as_json))
+    assert [reply.tool_calls for reply in replies] == [None] * 3
+    *prose, structured = (reply.content for reply in replies)
+    assert all("Oslo" in text and not set("<{") & set(text) for text in prose), prose
+    assert "rain" in json.loads(structured)["answer"]
 
 
 def tool(**function):
@@ -252,12 +401,17 @@ def tool(**function):
     [
         ({"tool_choice": "required"}, "not in tools"),
         ({"tools": TOOLS, "tool_choice": tool()[0]}, "not in tools"),
+        ({"tools": TOOLS, "tool_choice": allowing("auto", "add", "f")}, "names f, which is not"),
+        ({"tools": TOOLS, "tool_choice": allowing("required")}, "not in allowed_tools"),
+        ({"tools": TOOLS, "tool_choice": allowing("any")}, "tool_choice.allowed_tools.mode"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function"}}, "tool_choice.function"),
+        ({"tools": TOOLS, "tool_choice": "any"}, 'give "none", "auto", "required", or an object'),
         ({"tools": TOOLS * 2}, "same name"),
         ({"tools": tool(name='a"b')}, "tools.0.function.name"),
         ({"tools": [{"type": "retrieval"}]}, "tools.0.type"),
         ({"tools": tool(parameters={"type": "string"}, strict=True)}, "type object"),
-        ({"tools": tool(parameters={"not": {"const": 1}}), "tool_choice": "required"}, "not at #"),
-        ({"tools": tool(parameters={"not": {}}), "tool_choice": "required"}, "not at #"),
+        ({"tools": tool(parameters={"not": {"const": 1}}, strict=True)}, "not at #"),
+        ({"tools": tool(parameters={"not": {}}, strict=True)}, "not at #"),
         ({"tools": TOOLS, "guided_regex": "a"}, "cannot be combined with tools"),
         ({"messages": [{"role": "assistant", "tool_calls": [5]}]}, "messages[0].tool_calls"),
     ],
@@ -270,7 +424,7 @@ def test_bad_tools_are_refused(server, fields, message):
 def test_a_json_answer_that_names_a_function_is_no_call(llm):
     options = {"tools": TOOLS, "logit_bias": {llm.tokenize("{")[-1]: 100}}
     answer = llm.chat(MESSAGES, json_schema={"const": {"name": "now"}}, **options)
-    assert (answer.text, answer.tool_calls) == ('{"name": "now"}', [])
+    assert (json.loads(answer.text), answer.tool_calls) == ({"name": "now"}, [])
 
 
 def test_a_stop_string_does_not_cut_an_enforced_call(llm):
@@ -283,7 +437,7 @@ def test_a_function_that_takes_any_object_may_get_arguments(llm):
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
     options = {"tool_choice": "required", "logit_bias": {llm.tokenize("}")[-1]: -100}}
     (call,) = llm.chat(MESSAGES, tools=tools, max_tokens=60, **options).tool_calls
-    assert call.arguments.startswith('{"')
+    assert re.match(r'\{\s*"', call.arguments)
 
 
 def test_the_official_client_adds_a_stream_up_to_the_whole_reply(server):
