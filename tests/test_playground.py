@@ -276,8 +276,7 @@ def test_a_document_that_is_too_long_and_a_conversation_that_is_full(page):
     expect(alert).to_be_hidden()
     assert colour(status) != red
 
-    add_to_requests(page, ignore_eos=True)
-    constrain(page, "regex", "[0-9 ]+")  # which has as many tokens when it is read again
+    constrain(page, "regex", "[a-z ]{9000}")  # which cannot end sooner
     retype(page, "Most tokens", "2000")
     expect(ask(page, "Go on").locator(".figures")).to_contain_text("the context is full")
     submit(page, PROSE[:600])
