@@ -93,7 +93,8 @@ def test_a_snapshot_that_another_tool_began_is_completed(hub, tiny, tmp_path):
     script = f"import huggingface_hub as h; [h.hf_hub_download('owner/tiny', n) for n in {names}]"
     assert hub.run(command=[sys.executable, "-c", script]).returncode == 0
 
-    offline = hub.run("generate", "owner/tiny", "Hi", "--max-tokens=1", HF_HUB_OFFLINE="1")
+    hub.faults.append(None)  # it is not asked again, since the cached files can be used
+    offline = hub.run("generate", "owner/tiny", "Hi", "--max-tokens=1", HF_HUB_ETAG_TIMEOUT="1")
     assert offline.returncode == 0
     assert re.search(r"cannot ask the hub .* chat_template\.jinja", offline.stderr)
     assert hub.generate("owner/tiny").stdout == hub.generate(folder).stdout != ""

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from headstart.checkpoint import files, layouts
@@ -123,8 +124,8 @@ def _complete(source: Source, snapshot: Path) -> None:
     missing = [name for name in _wanted(snapshot, possible) if not (snapshot / name).exists()]
     if not missing:
         return
-    try:
-        listed = _list_files(source.model, snapshot.name)
+    try:  # a machine without a network would wait for the retries at every start
+        listed = _list_files(source.model, snapshot.name, retry_on_exceptions=())
     except Exception as error:  # transformers too goes on with the cached files
         logger.warning(
             "Using the cached files of %s, but cannot ask the hub whether it also has %s: %s. "
@@ -138,7 +139,7 @@ def _complete(source: Source, snapshot: Path) -> None:
         _fetch(source.model, snapshot, listed)
 
 
-def _list_files(model: str, revision: str | None) -> list[str]:
+def _list_files(model: str, revision: str | None, **backoff: Any) -> list[str]:
     """As `model_info` would, but that has neither a timeout nor retries."""
     from huggingface_hub import constants
     from huggingface_hub.utils import (  # type: ignore[attr-defined]  # public, without __all__
@@ -156,6 +157,7 @@ def _list_files(model: str, revision: str | None) -> list[str]:
         headers=build_hf_headers(),
         timeout=constants.HF_HUB_ETAG_TIMEOUT,
         max_retries=_RETRIES,
+        **backoff,
     )
     hf_raise_for_status(reply)
     return [file["rfilename"] for file in reply.json().get("siblings") or ()]
