@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import edit_json
-from test_machine import MOUNTS
 
-from headstart import LLM, ModelError, SettingsError, _native, machine, progress
+from headstart import LLM, ModelError, RequestError, SettingsError, _native, machine, progress
 from headstart.checkpoint.base import Source
 from headstart.engine.loading import load
 from headstart.settings import Settings
@@ -122,6 +121,18 @@ def test_only_a_rotary_model_takes_more_context_than_it_states(editable, tmp_pat
         LLM(checkpoints.write(tmp_path / "gpt2", checkpoints.gpt2()), context=5000)
 
 
+def test_a_prompt_that_is_too_long_gets_a_remedy_that_works(tiny, tmp_path):
+    gpt2 = checkpoints.write(tmp_path / "gpt2", checkpoints.gpt2())
+    for folder, settings, ending in (
+        (tiny, {}, "a larger context"),
+        (tiny, {"kv_tokens": 128}, "a larger kv_tokens"),
+        (gpt2, {"context": 128}, "a larger context"),
+        (gpt2, {}, "Shorten the prompt"),
+    ):
+        with LLM(folder, **settings) as llm, pytest.raises(RequestError, match=rf"{ending}\.$"):
+            llm.generate([1] * 2000)
+
+
 def replace_head(folder, change):
     name = "lm_head.weight"
     checkpoints.edit_tensors(folder, lambda tensors: tensors.update({name: change(tensors[name])}))
@@ -189,38 +200,6 @@ def test_progress_reaches_the_log_without_a_terminal(tiny, monkeypatch, caplog):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     with caplog.at_level(logging.INFO), LLM(tiny):
         assert "Packing weights: 100%" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"proc/self/cgroup": "0::/"}, 8),
-        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 8),
-        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "250000 100000"}, 2),
-        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
-        (
-            {
-                "proc/self/cgroup": "3:cpu,cpuacct:/docker/x",
-                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300000",
-                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
-            },
-            3,
-        ),
-        (
-            {
-                f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": str(cpu % 4)
-                for cpu in range(8)
-            },
-            4,
-        ),
-    ],
-)
-def test_threads_fit_the_container(tmp_path, monkeypatch, files, cores):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
-    for name, content in (files | {"proc/self/mountinfo": MOUNTS}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content + "\n")
-    assert machine.usable_cores(tmp_path) == cores
 
 
 def test_the_pool_shrinks_to_fit_memory(tiny, monkeypatch):

@@ -7,7 +7,6 @@ import pytest
 from headstart import machine
 
 V2 = "30 24 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
-MOUNTS = f"{V2}\n31 24 0:27 /docker/x /sys/fs/cgroup/cpu,cpuacct ro - cgroup cgroup rw,cpu,cpuacct"
 MIB, UNLIMITED = 2**20, 9223372036854771712
 
 
@@ -30,7 +29,12 @@ def quota(folder, cores):
     return {f"{folder}/cpu.cfs_quota_us": cores * 1000, f"{folder}/cpu.cfs_period_us": 1000}
 
 
+SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 CORES = {
+    "no quota": ("0::/", V2, {"sys/fs/cgroup/cpu.max": "max 100000"}, 8),
+    "a parent's": ("0::/a/b", V2, {"sys/fs/cgroup/a/cpu.max": "250000 100000"}, 2),
+    "half a core": ("0::/", V2, {"sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
+    "two threads on a core": ("0::/", V2, {SIBLINGS.format(i): i % 4 for i in range(8)}, 4),
     "RHEL 7 lists the controllers in another order": (
         "4:cpuacct,cpu:/a",
         v1("/", "cpuacct,cpu", "cpu,cpuacct"),

@@ -50,7 +50,12 @@ def open_model(source: Source, settings: Settings) -> Opened:
 def read_prompts(checkpoint: Checkpoint, settings: Settings) -> Prompts:
     family, config = read_config(checkpoint.files)
     context = settings.context or config.context
-    return Prompts(checkpoint.files, config.vocab_size, context, llama_dialog=family.llama_dialog)
+    prompts = Prompts(
+        checkpoint.files, config.vocab_size, context, llama_dialog=family.llama_dialog
+    )
+    if not family.rotary and context == config.context:
+        prompts.limiting_setting = None
+    return prompts
 
 
 def make_intake(checkpoint: Checkpoint, prompts: Prompts, settings: Settings) -> Intake:
@@ -79,7 +84,7 @@ def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
                 "Lower context, or raise kv_tokens."
             )
         logger.warning("The context is limited to %d tokens by the K/V pool (kv_tokens).", room)
-        prompts.context = room
+        prompts.context, prompts.limiting_setting = room, "kv_tokens"
     return Loaded(model, intake, backend)
 
 

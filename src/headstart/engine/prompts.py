@@ -32,6 +32,7 @@ class Prompts:
         self, files: Files, vocab_size: int, context: int, *, llama_dialog: bool = False
     ) -> None:
         self.vocab_size, self.context = vocab_size, context
+        self.limiting_setting: str | None = "context"  # None if the model itself has no more room
         self.tokenizer = Tokenizer(files, vocab_size)
         fallback = dialogs.for_tokenizer(self.tokenizer) if llama_dialog else None
         self.template = ChatTemplate(files, self.tokenizer, fallback)
@@ -144,9 +145,11 @@ class Prompts:
             size *= 2
 
     def _too_long(self, count: object, param: str) -> RequestError:
+        setting = self.limiting_setting
+        other_remedy = f", or load the model with a larger {setting}" if setting else ""
         return RequestError(
             f"The prompt has {count} tokens, but the context holds {self.context}, "
-            "the answer included. Shorten the prompt, or load the model with a larger context.",
+            f"the answer included. Shorten the prompt{other_remedy}.",
             param,
             Fault.TOO_LONG,
         )
