@@ -252,9 +252,6 @@ def test_openais_fields_that_we_lack(server):
         assert error["param"] == name
     called = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
     assert "tool_calls" in refusal(server, "/v1/chat/completions", messages=[called])["message"]
-    tool = {"type": "function", "function": {"name": "f", "input_schema": {"properties": {}}}}
-    error = refusal(server, "/v1/chat/completions", messages=MESSAGES, tools=[tool])
-    assert "Use function.parameters" in error["message"]
     harmless = {"modalities": ["text"], "verbosity": "medium", "reasoning_effort": "none"}
     harmless |= {"store": True, "service_tier": "auto", "prompt_cache_key": "a"}
     harmless["prediction"] = {"type": "content", "content": "a"}

@@ -407,6 +407,7 @@ def tool(**function):
         ({"tools": TOOLS, "tool_choice": {"type": "function"}}, "tool_choice.function"),
         ({"tools": TOOLS, "tool_choice": "any"}, 'give "none", "auto", "required", or an object'),
         ({"tools": TOOLS * 2}, "same name"),
+        ({"tools": tool(input_schema={"properties": {}})}, "Use function.parameters"),
         ({"tools": tool(name='a"b')}, "tools.0.function.name"),
         ({"tools": [{"type": "retrieval"}]}, "tools.0.type"),
         ({"tools": tool(parameters={"type": "string"}, strict=True)}, "type object"),

@@ -22,6 +22,18 @@ class Tool(BaseModel):
     type: Literal["function"]
     function: Function
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced_parameters(cls, tool: Any) -> Any:
+        """A function may have no parameters, so a schema under another name would go unseen."""
+        function = tool.get("function") if isinstance(tool, dict) else None
+        if isinstance(function, dict) and function.get("parameters") is None:
+            for name, value in (tool | function).items():
+                if isinstance(value, dict) and "properties" in value:
+                    message = f"A tool has a schema in {name[:100]!r}. Use function.parameters."
+                    raise RequestError(message, "tools")
+        return tool
+
 
 class AllowedTools(BaseModel):
     mode: Literal["auto", "required"]

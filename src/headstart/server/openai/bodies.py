@@ -2,15 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from headstart.cache.addresses import Tenant
 from headstart.engine.prompts import Prompt
@@ -97,20 +89,6 @@ class _Templating(BaseModel):
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _refuse_misplaced_parameters(cls, tools: Any) -> Any:
-        """A function may have no parameters, so a schema under another name would go unseen."""
-        for tool in tools if isinstance(tools, list) else ():
-            function = tool.get("function") if isinstance(tool, dict) else None
-            if not isinstance(function, dict) or function.get("parameters") is not None:
-                continue
-            for name, value in (tool | function).items():
-                if isinstance(value, dict) and "properties" in value:
-                    message = f"A tool has a schema in {name[:100]!r}. Use function.parameters."
-                    raise RequestError(message, "tools")
-        return tools
 
     def conversation(self, messages: list[ChatMessage]) -> Conversation:
         options = dict(self)
