@@ -5,21 +5,15 @@ import re
 import shlex
 import shutil
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
 
 import checkpoints
 import layouts
-import numpy as np
 import pytest
 import requests
 from deployments import DJL, assert_refused, chunks, objects
 from huggingface_hub import InferenceClient
 from serving import MESSAGES, launched, running_server
-
-from headstart import LLM, ModelError
 
 PROMPTS = ["An object", "Every object has an identity"]
 GREEDY = {"temperature": 0, "max_tokens": 30}
@@ -276,74 +270,3 @@ def test_the_containers_entry_point(tiny, tmp_path, llm):
     assert sorted(path.name for path in model.iterdir()) == sorted(
         path.name for path in tiny.iterdir()
     )
-
-
-@pytest.fixture
-def bucket(tiny, monkeypatch, tmp_path):
-    """Enough of S3 on loopback for boto3, with one object on each page of a listing."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            url = urlsplit(self.path)
-            query = {name: value for name, (value,) in parse_qs(url.query).items()}
-            if "list-type" in query:
-                body = self.listing(query["prefix"], int(query.get("continuation-token", 0)))
-            else:
-                body = server.objects[url.path.removeprefix("/bucket/")]
-                server.fetched += self.command == "GET"
-            self.send_response(200)
-            self.send_header("Content-Length", len(body))
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET  # noqa: N815
-
-        def listing(self, prefix, page):
-            keys = [key for key in server.objects if key.startswith(prefix)][page:]
-            parts = [
-                f"<Contents><Key>{key}</Key><Size>{len(server.objects[key])}</Size>"
-                "<LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
-                for key in keys[:1]
-            ]
-            if keys[1:]:
-                parts += [
-                    "<IsTruncated>true</IsTruncated>",
-                    f"<NextContinuationToken>{page + 1}</NextContinuationToken>",
-                ]
-            return f"<ListBucketResult>{''.join(parts)}</ListBucketResult>".encode()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.objects = {f"llama/{path.name}": path.read_bytes() for path in tiny.iterdir()}
-        server.objects, server.fetched = server.objects | {"llama-2/config.json": b""}, 0
-        for name, value in {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
-            "AWS_ACCESS_KEY_ID": "test",
-            "AWS_SECRET_ACCESS_KEY": "test",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "SERVING_DOWNLOAD_DIR": str(tmp_path / "downloads"),
-        }.items():
-            monkeypatch.setenv(name, value)
-        monkeypatch.setattr("boto3.DEFAULT_SESSION", None)
-        threading.Thread(target=server.serve_forever).start()
-        yield server
-        server.shutdown()
-
-
-def test_s3_is_fetched_once_into_the_download_folder(bucket, tmp_path, llm, caplog, monkeypatch):
-    (tmp_path / "serving.properties").write_text("option.model_id=s3://bucket/llama")
-    for _ in range(2):
-        with caplog.at_level("INFO", "headstart"), LLM(tmp_path) as loaded:
-            assert np.array_equal(loaded.logits("a"), llm.logits("a"))
-        assert bucket.fetched == len(bucket.objects) - 1
-    assert f"Using the packed weights in {tmp_path / 'downloads'}" in caplog.text
-
-    bucket.objects["llama/../../outside"] = b""
-    with pytest.raises(ModelError, match="outside its folder"):
-        LLM(tmp_path)
-    (tmp_path / "serving.properties").write_text("option.model_id=s3://bucket/absent/")
-    with pytest.raises(ModelError, match="holds no files"):
-        LLM(tmp_path)
-    monkeypatch.setitem(sys.modules, "boto3", None)
-    with pytest.raises(ModelError, match=r"pip install .\.\[s3\]"):
-        LLM(tmp_path)

@@ -177,7 +177,8 @@ def test_each_limit_is_named(guarded, path, make, words):
 def test_json_is_limited_in_every_encoding_that_is_parsed(guarded, encoding):
     def answer(path, levels):
         # As bytes, an escaped quote seems to end its string, and the rest to lie in another.
-        body = f'{{"prompt": "\\"", "instances": [], "a": {"[" * levels}{"]" * levels}}}'
+        fields = '"prompt": "a"' if path == "/tokenize" else '"instances": []'
+        body = f'{{"id": "\\"", {fields}, "a": {"[" * levels}{"]" * levels}}}'
         return send(guarded, path, body.encode(encoding))
 
     for path in ("/tokenize", f"/v1/models/{guarded.model}:predict"):

@@ -1,13 +1,16 @@
 """Copying a prefix with the real boto3, from a stand-in for S3 on loopback that can misbehave."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
+import numpy as np
 import pytest
 
+from headstart import LLM
 from headstart.deployment.s3 import download
 from headstart.errors import ModelError
 
@@ -22,12 +25,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         objects, url = self.server.objects, urlsplit(self.path)
         if "list-type" in url.query:
-            entries = "".join(
-                f"<Contents><Key>m/{key}</Key><Size>{len(body)}</Size><ETag>{etag(body)}</ETag>"
-                "<LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
-                for key, body in objects.items()
-            )
-            return self.reply(f"<ListBucketResult>{entries}</ListBucketResult>".encode())
+            return self.list_one(dict(parse_qsl(url.query)))
         key = unquote(url.path).removeprefix("/bucket/m/")
         if self.command == "GET":
             self.server.fetched.append(key)
@@ -39,6 +37,22 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply(body, sent=self.server.bytes_before_a_drop)
 
     do_HEAD = do_GET  # noqa: N815
+
+    def list_one(self, query):
+        """One object on each page. The last belongs to a model whose name only starts alike."""
+        objects = {f"m/{key}": body for key, body in self.server.objects.items()} | {"m-2/a": b""}
+        page = int(query.get("continuation-token", 0))
+        keys = [key for key in objects if key.startswith(query["prefix"])][page:]
+        listing = "".join(
+            f"<Contents><Key>{key}</Key><Size>{len(objects[key])}</Size>"
+            f"<ETag>{etag(objects[key])}</ETag>"
+            "<LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
+            for key in keys[:1]
+        )
+        if keys[1:]:
+            listing += "<IsTruncated>true</IsTruncated>"
+            listing += f"<NextContinuationToken>{page + 1}</NextContinuationToken>"
+        return self.reply(f"<ListBucketResult>{listing}</ListBucketResult>".encode())
 
     def reply(self, body, status=200, sent=None):
         self.send_response(status)
@@ -69,6 +83,28 @@ def s3(monkeypatch):
 def contents(folder):
     files = (each for each in folder.rglob("*") if each.is_file())
     return {str(each.relative_to(folder)): each.read_bytes() for each in files}
+
+
+def test_a_deployments_model_is_fetched_once(s3, tiny, tmp_path, llm, caplog, monkeypatch):
+    monkeypatch.setenv("SERVING_DOWNLOAD_DIR", str(tmp_path / "downloads"))
+    s3.objects = contents(tiny)
+    (tmp_path / "serving.properties").write_text(f"option.model_id={URL}")
+    for _ in range(2):
+        with caplog.at_level("INFO", "headstart"), LLM(tmp_path) as loaded:
+            assert np.array_equal(loaded.logits("a"), llm.logits("a"))
+        assert sorted(s3.fetched) == sorted(s3.objects)
+    assert f"Using the packed weights in {tmp_path / 'downloads'}" in caplog.text
+
+
+def test_a_key_that_leaves_the_folder_an_empty_prefix_and_no_boto3(s3, tmp_path, monkeypatch):
+    s3.objects = {"../../outside": b""}
+    with pytest.raises(ModelError, match="outside its folder"):
+        download(URL, tmp_path)
+    with pytest.raises(ModelError, match="holds no files"):
+        download("s3://bucket/absent/", tmp_path)
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    with pytest.raises(ModelError, match=r"pip install .\.\[s3\]"):
+        download(URL, tmp_path)
 
 
 def test_folders_markers_and_files_may_trade_places(s3, tmp_path):
