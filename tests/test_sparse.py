@@ -248,7 +248,7 @@ def test_through_the_server(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"attention": "lokki"}, "use dense, loki, topk, h2o, sparq"),
+        ({"attention": "lokki"}, "Use dense, loki, topk, h2o, sparq"),
         ({"attention": "nowhere:rank"}, "Cannot load attention nowhere:rank"),
         ({"attention": "math:pi"}, "is no function"),
         ({"keep": 0}, "keep is 0"),

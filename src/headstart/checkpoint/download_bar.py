@@ -9,7 +9,7 @@ from headstart.progress import publish
 
 class DownloadBar(tqdm):
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(**options)  # type: ignore[no-untyped-call]
         self._done = self.n  # tqdm stops counting when it is not shown
 
     def update(self, n: float = 1) -> None:

@@ -38,7 +38,7 @@ def find_terminals(root: Node) -> set[Node]:
     try:
         rivals = graph.competing_steps()
     except _TooMuchWorkError:
-        with_steps = {node for node in graph.nodes if isinstance(node, Sequence | Repeat)}
+        with_steps: set[Node] = {n for n in graph.nodes if isinstance(n, Sequence | Repeat)}
         rivals = defaultdict(set, {root: with_steps})
     parsed = reachable(
         (node for node in graph.nodes if node not in regular),

@@ -143,7 +143,7 @@ class Document:
     def _read(self, schema: Any, path: str, base: str) -> Part:
         if isinstance(schema, bool):
             return Part(path, {} if schema else {"type": []})
-        base, keywords = _base(schema, base), {}
+        base, keywords = _base(schema, base), dict[str, Any]()
         for keyword, value in _in_one_dialect(schema).items():
             if problem := _problem(keyword, value):
                 self.give_up(keyword, path, problem)
