@@ -11,9 +11,9 @@ from random_weights import LLAMA_2_13B, random_bases, random_model
 
 from headstart.backends.base import Job
 from headstart.backends.choice import build
-from headstart.engine.assembly import make_engine
-from headstart.engine.completion import Completion
+from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
+from headstart.loader.assembly import make_engine
 from headstart.model.weights import Model
 from headstart.sampling.params import Logits
 from headstart.settings import Settings

@@ -10,7 +10,7 @@ from servers import HttpSubject, headstart_command, running
 
 from headstart.backends.base import Backend, Batch
 from headstart.checkpoint.base import Source
-from headstart.engine.loading import load
+from headstart.loader.loading import load
 from headstart.settings import Settings
 
 CONTEXT, NEW_TOKENS = 64, 64

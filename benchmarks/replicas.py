@@ -15,9 +15,9 @@ import numpy as np
 from chats import Turn
 
 from headstart import LLM
-from headstart.cache.addresses import Tenant, Trail
+from headstart.cache.hashes import Tenant, Trail
 from headstart.cache.pool import PagePool
-from headstart.cluster import fleet
+from headstart.cluster import replica_pool
 from headstart.cluster.router import Router, page_keys
 
 
@@ -66,7 +66,7 @@ def replay(model: str, corpus: common.Corpus, router: type[Router]) -> list[Turn
         return turn
 
     with (
-        patch.object(fleet, "Router", router),
+        patch.object(replica_pool, "Router", router),
         LLM(model, replicas=load.replicas, kv_tokens=load.pool, context=2048) as llm,
         ThreadPoolExecutor(load.replicas) as clients,
     ):

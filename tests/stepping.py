@@ -4,7 +4,7 @@ import itertools
 
 from headstart.backends.cpu.backend import CpuBackend
 from headstart.engine.engine import Engine
-from headstart.engine.pager import Pager
+from headstart.engine.kv_cache_manager import Pager
 
 
 def record_steps(monkeypatch):

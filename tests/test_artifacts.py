@@ -19,7 +19,7 @@ from headstart.checkpoint import artifact
 from headstart.checkpoint.base import PackedMatrix, Source
 from headstart.checkpoint.files import Files
 from headstart.checkpoint.layouts import open_checkpoint
-from headstart.engine.compiling import compile_artifact
+from headstart.loader.compiling import compile_artifact
 from headstart.settings import Settings
 
 TOKENS = checkpoints.random_tokens(70)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from toy_engine import PAGE, PAGE_BYTES, add, answer, new_engine, prompts
 
-from headstart.cache.addresses import Tenant
 from headstart.cache.disk import DiskTier
-from headstart.cache.folder import Folder
+from headstart.cache.hashes import Tenant
+from headstart.cache.page_store import Folder
 from headstart.errors import RequestError
 
 PAGES, PINNED_PAGES, LONGEST = 16, 6, 40  # so no pin ever has to give way

@@ -16,7 +16,7 @@ from checkpoints import PROSE, random_tokens
 from serving import HEADSTART, chat, complete, post, refusal, running_server, wait_until
 
 from headstart import LLM, AsyncLLM, RequestError, SettingsError
-from headstart.cache.addresses import Tenant
+from headstart.cache.hashes import Tenant
 from headstart.server.preload import read_preloads
 
 SYSTEM = {"role": "system", "content": PROSE[:500]}

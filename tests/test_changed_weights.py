@@ -15,7 +15,7 @@ from headstart.backends.cpu.backend import CpuBackend
 from headstart.checkpoint import fingerprints
 from headstart.checkpoint.base import Source
 from headstart.checkpoint.layouts import open_checkpoint
-from headstart.engine.compiling import compile_artifact
+from headstart.loader.compiling import compile_artifact
 from headstart.settings import Settings
 
 TOKENS = checkpoints.random_tokens(70)

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, normalizers
 
 from headstart import LLM, RequestError
 from headstart.checkpoint.files import Files
-from headstart.engine.prompts import Prompts
+from headstart.processing.renderer import Prompts
 from headstart.sampling.params import SamplingParams
 from headstart.text.conversation import Conversation
 

@@ -8,7 +8,7 @@ import pytest
 from headstart import LLM, SettingsError, machine
 from headstart.backends import choice
 from headstart.checkpoint.base import Source
-from headstart.engine.loading import open_fitted
+from headstart.loader.loading import open_fitted
 from headstart.settings import ALL_DEVICES, Given, Settings
 
 

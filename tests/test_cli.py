@@ -12,7 +12,7 @@ from serving import HEADSTART, assert_fails, run, running_server
 
 from headstart.cli.serve import _Handler
 from headstart.deployment.base import HandlerName
-from headstart.server.handlers.table import HANDLERS
+from headstart.server.protocols.handlers.table import HANDLERS
 
 
 def test_help_imports_nothing_heavy():

@@ -9,8 +9,8 @@ from deployments import CHAT, DJL, STREAMING, write_archive
 
 from headstart import LLM, ModelError, SettingsError
 from headstart.deployment.opening import open_deployment
-from headstart.deployment.store import archive_at, models_at_start
-from headstart.deployment.torchserve_server import read_server_config
+from headstart.deployment.torchserve.server import read_server_config
+from headstart.deployment.torchserve.store import archive_at, models_at_start
 from headstart.settings import Given, Settings
 
 SERVER = """\

@@ -11,7 +11,7 @@ from serving import wait_until
 from transformers import MistralConfig, Qwen2Config, Qwen3Config
 
 from headstart import LLM
-from headstart.backends.xla import ladder
+from headstart.backends.xla import buckets
 
 # No number of heads here is a multiple of two ranks' or four ranks' worth.
 ODD = {
@@ -79,8 +79,8 @@ def families(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def few_shapes(monkeypatch):
     """And quickly compiled ones. test_xla.py has the whole ladder, as it is compiled for users."""
-    monkeypatch.setattr(ladder, "_PROMPT_ROWS", (64,))
-    monkeypatch.setattr(ladder, "_STREAM_ROWS", (4,))
+    monkeypatch.setattr(buckets, "_PROMPT_ROWS", (64,))
+    monkeypatch.setattr(buckets, "_STREAM_ROWS", (4,))
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)

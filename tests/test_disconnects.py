@@ -14,14 +14,14 @@ from serving import wait_until
 
 from headstart.backends.cpu.backend import CpuBackend
 from headstart.checkpoint.base import Source
+from headstart.client.engine_thread import EngineThread
 from headstart.deployment.base import Behaviour, Deployment
-from headstart.engine.thread import EngineThread
 from headstart.server.app import single_model_app
-from headstart.server.exposure import Exposure
+from headstart.server.config import Exposure
 from headstart.server.listener import listen, url_of
 from headstart.server.plugins import Plugins
 from headstart.server.registry import Registry
-from headstart.server.served import Served
+from headstart.server.served_model import Served
 from headstart.settings import Settings
 
 

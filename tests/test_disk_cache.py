@@ -16,7 +16,7 @@ from serving import post, running_server, wait_until
 from headstart import LLM, SettingsError, _native
 from headstart.backends.cpu.backend import CpuBackend
 from headstart.cache import limit
-from headstart.cache.folder import Folder
+from headstart.cache.page_store import Folder
 from headstart.locks import locked
 
 PROMPT = random_tokens(200, seed=61)
@@ -140,7 +140,7 @@ def test_the_limit_evicts_the_least_recently_used_and_spares_other_files(cached,
 def test_the_folder_keeps_its_limit(cached, tiny, tmp_path, monkeypatch):
     cached()
     size = pages(tmp_path)[0].stat().st_size
-    monkeypatch.setattr("headstart.cache.folder._USUAL_LIMIT", size)
+    monkeypatch.setattr("headstart.cache.page_store._USUAL_LIMIT", size)
     assert cached() == 199  # it was never given one, and keeps what it holds
     cached(cache_size=6 * size)
     with LLM(tiny, cache_dir=tmp_path) as llm:

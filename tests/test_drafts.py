@@ -2,7 +2,7 @@ import pytest
 from stepping import record_steps
 
 from headstart import LLM
-from headstart.sampling.drafts import Drafter
+from headstart.sampling.proposer import Drafter
 
 DOCUMENT = list(range(100, 200))
 

@@ -7,7 +7,7 @@ import pytest
 import toy_engine
 
 from headstart import EngineError, RequestError
-from headstart.engine.completion import Completion
+from headstart.engine.outputs import Completion
 
 
 class Panic(BaseException):

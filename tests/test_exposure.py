@@ -10,8 +10,8 @@ from serving import assert_fails, run
 
 from headstart.cli import app
 from headstart.errors import SettingsError
-from headstart.server.exposure import Exposure
-from headstart.server.legacy.keys import KeyFile
+from headstart.server.config import Exposure
+from headstart.server.protocols.torchserve.keys import KeyFile
 from headstart.settings import Settings
 from headstart.variables import check_security_variables
 

@@ -14,10 +14,10 @@ from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chats
 from serving import MESSAGES, chat, complete, fetch, post, refusal
 
-from headstart.server.field_names import EFFECTS, HARMLESS, SYNONYMS
-from headstart.server.handlers.lmi import _Parameters
-from headstart.server.openai.bodies import ChatBody, CompletionBody
-from headstart.server.options import Options
+from headstart.server.protocols.field_names import EFFECTS, HARMLESS, SYNONYMS
+from headstart.server.protocols.handlers.lmi import _Parameters
+from headstart.server.protocols.openai.bodies import ChatBody, CompletionBody
+from headstart.server.protocols.options import Options
 from headstart.validation import near_miss
 
 PROMPT = "An object is"

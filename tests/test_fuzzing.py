@@ -31,7 +31,7 @@ from headstart.checkpoint.torch_files import read_state_dict
 from headstart.deployment.archives import unpack
 from headstart.deployment.opening import open_deployment
 from headstart.deployment.syntax import read_yaml
-from headstart.deployment.torchserve_server import read_server_config
+from headstart.deployment.torchserve.server import read_server_config
 from headstart.settings import Settings
 from headstart.text.tokenizer import Tokenizer
 

@@ -11,7 +11,7 @@ from serving import chat, complete, running_server
 from headstart import LLM, ModelError
 from headstart.checkpoint.base import Source
 from headstart.checkpoint.layouts import open_checkpoint
-from headstart.engine.compiling import compile_artifact
+from headstart.loader.compiling import compile_artifact
 from headstart.sampling import defaults
 from headstart.settings import Settings
 

@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from serving import assert_fails, run, running_server
 
 from headstart import LLM, RequestError
-from headstart.server.guards import limits
-from headstart.server.guards.access import Access
-from headstart.server.guards.refusals import RefusedError
+from headstart.server.middleware import limits
+from headstart.server.middleware.access import Access
+from headstart.server.protocols.refusals import RefusedError
 from headstart.text.tokenizer import Tokenizer
 
 KEYS = "first-secret", "second-secret", "filed-secret"

@@ -10,7 +10,7 @@ from checkpoints import edit_json
 
 from headstart import LLM, ModelError, RequestError, SettingsError, _native, machine, progress
 from headstart.checkpoint.base import Source
-from headstart.engine.loading import load
+from headstart.loader.loading import load
 from headstart.settings import Settings
 
 

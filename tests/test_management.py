@@ -15,13 +15,13 @@ from deployments import assert_refused, chunks, file_server, pack, torchserve, w
 from serving import running_server, serving_with, wait_until
 from starlette.testclient import TestClient
 
-from headstart.deployment.torchserve_server import read_server_config
-from headstart.server.exposure import Exposure
-from headstart.server.legacy.apis import Apis
-from headstart.server.legacy.keys import KeyFile
-from headstart.server.legacy.store import Store
+from headstart.deployment.torchserve.server import read_server_config
+from headstart.server.config import Exposure
 from headstart.server.loader import Loader
 from headstart.server.plugins import Plugins
+from headstart.server.protocols.torchserve.apis import Apis
+from headstart.server.protocols.torchserve.keys import KeyFile
+from headstart.server.protocols.torchserve.store import Store
 from headstart.server.registry import Registry
 from headstart.settings import Given, Settings
 
@@ -228,7 +228,7 @@ def test_a_model_that_is_still_loading_does_not_hold_up_the_exit(tmp_path):
         (tmp_path / name).mkdir()
     (tmp_path / "config.properties").write_text("allowed_urls=http://127.0.0.1:.*")
     flags, variables = ("--enable-model-api", "--grace=0.1"), {"TMPDIR": tmp_path / "scratch"}
-    command = serving_with("headstart.server.stopping._CLOSING_SECONDS", 0.1)
+    command = serving_with("headstart.server.shutdown._CLOSING_SECONDS", 0.1)
     with (
         ThreadPoolExecutor() as pool,
         torchserve(tmp_path, *flags, variables=variables, command=command) as server,

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving import HEADSTART, complete, running_server, serving_with, wait_until
 
 from headstart.errors import ModelError
-from headstart.server.failures import public_message
+from headstart.server.protocols.failures import public_message
 
 PLUGINS = {"PYTHONPATH": Path(__file__).parent}
 SLOW = {"ignore_eos": True, "logits_processors": ["slowly"]}
@@ -90,7 +90,7 @@ def test_when_the_engine_fails_requests_get_errors_and_the_process_exits(tiny):
 
 def test_a_step_that_hangs_does_not_hold_up_the_exit(tiny):
     flags, body = ("--plugin=user_code:hanging", "--grace=0.1"), {"logits_processors": ["hanging"]}
-    command = serving_with("headstart.server.stopping._CLOSING_SECONDS", 0.1)
+    command = serving_with("headstart.server.shutdown._CLOSING_SECONDS", 0.1)
     with running_server(tiny, *flags, variables=PLUGINS, command=command) as server:
         in_the_step = complete(server, stream=True, extra_body=body)
         wait_until(lambda: "hanging\n" in server.log())
@@ -104,7 +104,7 @@ def test_a_step_that_hangs_does_not_hold_up_the_exit(tiny):
 
 def test_a_step_that_hangs_fails_the_engine(tiny):
     flag = "--plugin=user_code:hanging"
-    command = serving_with("headstart.engine.thread._LONGEST_STEP", 1)
+    command = serving_with("headstart.client.engine_thread._LONGEST_STEP", 1)
     with running_server(tiny, flag, variables=PLUGINS, command=command) as server:
         with pytest.raises(openai.InternalServerError, match="stuck in one step"):
             complete(server, extra_body={"logits_processors": ["hanging"]}, timeout=30)

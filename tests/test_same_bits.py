@@ -12,7 +12,7 @@ from transformers import Qwen3Config
 
 from headstart import _native
 from headstart.checkpoint.base import Source
-from headstart.engine.loading import load
+from headstart.loader.loading import load
 from headstart.settings import Settings
 
 PROMPT = random_tokens(500)  # its answer crosses a page and a segment boundary

@@ -11,8 +11,8 @@ from checkpoints import VOCAB, random_tokens
 from serving import MESSAGES, chat, complete, fetch, post, running_server
 
 from headstart.errors import Fault, RequestError
-from headstart.server.legacy.errors import of_server
-from headstart.server.openai.errors import describe
+from headstart.server.protocols.openai.errors import describe
+from headstart.server.protocols.predictions.errors import of_server
 
 SEEDED = {"max_tokens": 24, "seed": 5}
 

@@ -14,10 +14,10 @@ from stepping import scripted_engine
 from transformers import MistralConfig, Qwen2Config, Qwen3Config
 
 from headstart import LLM, EngineError, RequestError, SettingsError, _native
-from headstart.cache.addresses import Tenant
+from headstart.cache.hashes import Tenant
 from headstart.checkpoint.base import Source
-from headstart.engine.loading import load
-from headstart.engine.readings import reading
+from headstart.loader.loading import load
+from headstart.processing.logits import reading
 from headstart.settings import Settings
 
 METHODS = ["loki", "topk", "sparq", "h2o"]

@@ -16,7 +16,7 @@ from serving import children, complete, is_running, launched, running_server, wa
 from typer.testing import CliRunner
 
 from headstart import LLM, EngineError, ModelError, SettingsError
-from headstart.backends.split import group
+from headstart.backends.tensor_parallel import group
 from headstart.cli import app
 from headstart.model.sharding import shard, shares
 

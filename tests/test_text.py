@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from headstart import LLM, RequestError
 from headstart.checkpoint.files import Files
-from headstart.engine.prompts import Prompts
+from headstart.processing.renderer import Prompts
 from headstart.text.conversation import Conversation
-from headstart.text.stream import TextStream
+from headstart.text.detokenizer import TextStream
 from headstart.text.tokenizer import Tokenizer
 
 letters = st.text("ab é世🙂", max_size=12)

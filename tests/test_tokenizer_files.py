@@ -15,9 +15,9 @@ from layouts import sentencepiece_model
 from tokenizers import AddedToken, Tokenizer, normalizers, processors
 
 from headstart.checkpoint.files import Files
-from headstart.engine.prompts import Prompts
+from headstart.processing.renderer import Prompts
 from headstart.text.conversation import Conversation
-from headstart.text.stream import TextStream
+from headstart.text.detokenizer import TextStream
 
 SEEDS = range(int(os.environ.get("TOKENIZER_SEEDS", "100")))
 

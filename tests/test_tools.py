@@ -17,7 +17,7 @@ from stepping import reciting
 
 from headstart import LLM
 from headstart.checkpoint.files import Files
-from headstart.engine.prompts import Prompts
+from headstart.processing.renderer import Prompts
 from headstart.text.call_parser import CallParser
 from headstart.text.conversation import Conversation
 from headstart.text.tools import as_plain_messages, join_calls

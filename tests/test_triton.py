@@ -16,8 +16,8 @@ from triton.backends.compiler import GPUTarget
 from headstart.backends.base import Job
 from headstart.backends.torch import backend, kernels
 from headstart.backends.torch.triton_attention import TritonAttention
-from headstart.cache.addresses import Tenant
-from headstart.engine.readings import reading
+from headstart.cache.hashes import Tenant
+from headstart.processing.logits import reading
 from headstart.settings import Settings
 
 ROOT = Path(__file__).parents[1]

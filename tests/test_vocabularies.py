@@ -12,7 +12,7 @@ from layouts import dialog_tokens, sentencepiece_model
 
 from headstart import ModelError, RequestError
 from headstart.checkpoint.files import Files
-from headstart.engine.prompts import Prompts
+from headstart.processing.renderer import Prompts
 from headstart.text.tokenizer import Tokenizer
 from headstart.text.vocabularies import BYTE_OF_LETTER
 

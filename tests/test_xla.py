@@ -7,7 +7,7 @@ from checkpoints import random_tokens
 
 from headstart import LLM
 from headstart.backends.base import Batch
-from headstart.backends.xla.ladder import Ladder
+from headstart.backends.xla.buckets import Ladder
 from headstart.measure.local import LocalEngine
 from headstart.settings import Settings
 

@@ -7,10 +7,10 @@ import numpy as np
 from hypothesis import strategies as st
 from stepping import scripted_engine
 
-from headstart.engine.completion import Completion
+from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
 from headstart.model.attention import Policy
-from headstart.sampling.drafts import Drafter
+from headstart.sampling.proposer import Drafter
 
 PAGE = 4
 PAGE_BYTES = PAGE * 2 * 8

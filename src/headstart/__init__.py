@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from headstart.errors import EngineError, HeadstartError, ModelError, RequestError, SettingsError
 
 if TYPE_CHECKING:
-    from headstart.engine.completion import Completion, Progress, Timings
+    from headstart.engine.outputs import Completion, Progress, Timings
     from headstart.llm import LLM, AsyncLLM
     from headstart.sampling.logprobs import TokenLogprob
     from headstart.text.tools import ToolCall
@@ -33,9 +33,9 @@ __all__ = [
 _HOMES = {
     "LLM": "llm",
     "AsyncLLM": "llm",
-    "Completion": "engine.completion",
-    "Progress": "engine.completion",
-    "Timings": "engine.completion",
+    "Completion": "engine.outputs",
+    "Progress": "engine.outputs",
+    "Timings": "engine.outputs",
     "TokenLogprob": "sampling.logprobs",
     "ToolCall": "text.tools",
 }

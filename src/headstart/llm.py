@@ -17,17 +17,17 @@ from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
 
-from headstart.cache.addresses import Tenant
+from headstart.cache.hashes import Tenant
+from headstart.client.engine_client import OnProgress
 from headstart.cluster.starting import start_runner
 from headstart.deployment.opening import open_deployment
-from headstart.engine.batches import Prepared, Result, listed, only_one, prepare_each
-from headstart.engine.completion import Completion
-from headstart.engine.prompts import Prompt, as_conversation
-from headstart.engine.read_ahead import read_ahead
-from headstart.engine.readings import Continuation, LogitsReading, scoring
+from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
-from headstart.engine.runner import OnProgress
 from headstart.errors import RequestError
+from headstart.processing.logits import Continuation, LogitsReading, scoring
+from headstart.processing.prefill import read_ahead
+from headstart.processing.prompt_lists import Prepared, Result, listed, only_one, prepare_each
+from headstart.processing.renderer import Prompt, as_conversation
 from headstart.sampling.params import Logits, SamplingOptions, SamplingParams
 from headstart.settings import Settings, SettingsOptions
 from headstart.text.conversation import Conversation, Message

@@ -12,10 +12,10 @@ from random_weights import LLAMA_2_13B, random_bases, random_model
 from stepping import scripted_engine
 
 from headstart.backends.base import Job
-from headstart.cache.addresses import Tenant
+from headstart.cache.hashes import Tenant
 from headstart.checkpoint.base import Source
-from headstart.engine.assembly import make_backend
-from headstart.engine.readings import reading
+from headstart.loader.assembly import make_backend
+from headstart.processing.logits import reading
 from headstart.settings import Settings
 
 ON_GPU = torch.cuda.is_available()

@@ -10,8 +10,8 @@ from queue import Empty, Queue
 
 from headstart import machine
 from headstart.backends.base import PageBytes
-from headstart.cache.addresses import Address
-from headstart.cache.folder import Folder
+from headstart.cache.hashes import Address
+from headstart.cache.page_store import Folder
 
 logger = logging.getLogger(__name__)
 

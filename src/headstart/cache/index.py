@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-from headstart.cache.addresses import TOKEN_BYTES, Address
+from headstart.cache.hashes import TOKEN_BYTES, Address
 
 Page = TypeVar("Page", int, str)  # a number in the pool, or the name of a file
 

@@ -14,7 +14,7 @@ from typing import BinaryIO
 import numpy as np
 
 from headstart.backends.base import PageBytes
-from headstart.cache.addresses import Address
+from headstart.cache.hashes import Address
 
 VERSION = 1
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from headstart.cache.addresses import Address
+from headstart.cache.hashes import Address
 from headstart.cache.pool import PagePool
 from headstart.errors import Fault, RequestError
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from headstart.cache.addresses import Address
+from headstart.cache.hashes import Address
 from headstart.cache.index import Match, PrefixIndex
 
 

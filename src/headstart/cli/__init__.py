@@ -62,7 +62,7 @@ def main() -> None:
     try:
         if launch := machine.torchrun():
             if launch.rank:
-                from headstart.backends.split.follower import follow_under_torchrun
+                from headstart.backends.tensor_parallel.worker import follow_under_torchrun
 
                 follow_under_torchrun(launch)
             os.environ.setdefault("HEADSTART_TENSOR_PARALLEL", str(launch.ranks))

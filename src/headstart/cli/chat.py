@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from headstart.cli import options
-from headstart.cli.reading import stream_with_bar
+from headstart.cli.prefill_bar import stream_with_bar
 from headstart.errors import RequestError
 
 if TYPE_CHECKING:

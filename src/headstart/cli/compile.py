@@ -24,8 +24,8 @@ def compile_model(
     from headstart.checkpoint.fingerprints import Fingerprint
     from headstart.checkpoint.layouts import first_weights
     from headstart.deployment.opening import open_deployment
-    from headstart.engine.compiling import compile_artifact
-    from headstart.engine.loading import open_fitted
+    from headstart.loader.compiling import compile_artifact
+    from headstart.loader.loading import open_fitted
     from headstart.settings import Settings
 
     path = out / artifact.USUAL_NAME if out.is_dir() else out

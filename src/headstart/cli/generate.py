@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from headstart.cli import options
-from headstart.cli.reading import stream_with_bar
+from headstart.cli.prefill_bar import stream_with_bar
 from headstart.errors import RequestError
 
 

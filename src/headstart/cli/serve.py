@@ -82,7 +82,7 @@ def serve(
     gc.disable()  # starting up makes many objects and little garbage
 
     from headstart.server import logs
-    from headstart.server.exposure import Exposure
+    from headstart.server.config import Exposure
 
     exposed = Exposure.from_flags(exposure)
     detaches = start and not foreground

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from headstart import machine
 from headstart.checkpoint.base import Source
+from headstart.client.dispatch import Delivery, Mailbox, Restart, is_last
+from headstart.client.engine_client import Runner, Sizes
 from headstart.deployment.opening import open_deployment
-from headstart.engine.dispatch import Delivery, Mailbox, Restart, is_last
 from headstart.engine.engine import Outcome
 from headstart.engine.request import Request
-from headstart.engine.runner import Runner, Sizes
-from headstart.engine.tally import Tally
+from headstart.engine.stats import Tally
 from headstart.errors import EngineError, HeadstartError, RequestError
 from headstart.settings import Given, Settings
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from headstart.backends.base import PAGE_TOKENS
-from headstart.cache.addresses import Tenant
+from headstart.cache.hashes import Tenant
 
 # Costs are in tokens of a prompt. One that is read again counts double, since it also delays
 # whoever comes next. So a replica is overloaded once its queue is twice what its cache would save.

@@ -2,10 +2,10 @@
 
 import os
 
+from headstart.client.engine_client import Runner
 from headstart.deployment.base import Deployment
-from headstart.engine.loading import make_intake, open_fitted, read_prompts
-from headstart.engine.runner import Runner
 from headstart.imports import require
+from headstart.loader.loading import make_intake, open_fitted, read_prompts
 from headstart.settings import Settings
 
 
@@ -22,7 +22,7 @@ def start_runner(deployment: Deployment, given: Settings, taken: int = 0) -> Run
     for name in ("RAY_DEDUP_LOGS", "RAY_COLOR_PREFIX"):  # which Ray reads as it is imported
         os.environ.setdefault(name, "0")
     from headstart.cluster.actors import Actors
-    from headstart.cluster.fleet import Fleet
+    from headstart.cluster.replica_pool import Fleet
 
     # Templates, tokens and every check stay here, so that a bad request never reaches a replica.
     checkpoint, fitted = open_fitted(deployment.source, settings)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from headstart.checkpoint.base import Source
 from headstart.checkpoint.layouts import holds_checkpoint
-from headstart.deployment import archives, djl, torchserve_model
+from headstart.deployment import archives, djl
 from headstart.deployment.base import Deployment
+from headstart.deployment.torchserve.model import is_archive_folder, read_archive
 from headstart.scratch import scratch_folder
 
 _PACKED = "packed.headstart"
@@ -28,8 +29,8 @@ def open_deployment(model: str, *, djl_variables: bool = False) -> Iterator[Depl
         with scratch_folder() as scratch:
             archives.unpack(path, Path(scratch))
             yield replace(_read_unpacked(Path(scratch), path), unpacked_from=str(path.absolute()))
-    elif folder and torchserve_model.is_archive_folder(folder):
-        yield torchserve_model.read_archive(folder, folder.resolve().name, folder / _PACKED)
+    elif folder and is_archive_folder(folder):
+        yield read_archive(folder, folder.resolve().name, folder / _PACKED)
     elif folder and (_is_djl(folder) or (djl_variables and djl.set_by_environment())):
         with scratch_folder() as scratch:
             found = djl.read_deployment(folder, Path(scratch))
@@ -40,7 +41,7 @@ def open_deployment(model: str, *, djl_variables: bool = False) -> Iterator[Depl
 
 
 def is_deployment(folder: Path) -> bool:
-    return torchserve_model.is_archive_folder(folder) or _is_djl(folder)
+    return is_archive_folder(folder) or _is_djl(folder)
 
 
 def _is_djl(folder: Path) -> bool:
@@ -59,4 +60,4 @@ def _read_unpacked(scratch: Path, archive: Path) -> Deployment:
     name = next(archive.name.removesuffix(s) for s in archives.SUFFIXES if archive.name.endswith(s))
     if _is_djl(folder := _unwrapped(scratch)):
         return replace(djl.read_deployment(folder, scratch), name=name)
-    return torchserve_model.read_archive(folder, name, Path(f"{archive}.headstart"))
+    return read_archive(folder, name, Path(f"{archive}.headstart"))

@@ -9,12 +9,12 @@ import numpy as np
 from headstart.backends.base import Backend, Batch
 from headstart.engine import safety
 from headstart.engine.budget import Budget
-from headstart.engine.completion import Completion, Progress
 from headstart.engine.costs import work_of
-from headstart.engine.pager import Pager
+from headstart.engine.kv_cache_manager import Pager
+from headstart.engine.outputs import Completion, Progress
 from headstart.engine.request import Chunk, Request
 from headstart.engine.scheduler import Scheduler
-from headstart.engine.tally import Tally
+from headstart.engine.stats import Tally
 from headstart.sampling.params import Logits
 
 Outcome = Completion | Progress | Exception

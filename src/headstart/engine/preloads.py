@@ -7,7 +7,7 @@ time. So a request reads a preload's pages only if its own prompt starts with th
 from collections.abc import Callable
 from itertools import accumulate
 
-from headstart.cache.addresses import Address
+from headstart.cache.hashes import Address
 from headstart.engine.request import Request
 
 Spell = Callable[[int], bytes]

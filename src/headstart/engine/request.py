@@ -6,8 +6,8 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from headstart.cache.addresses import Tenant, Trail
-from headstart.engine.completion import Completion
+from headstart.cache.hashes import Tenant, Trail
+from headstart.engine.outputs import Completion
 from headstart.engine.stopwatch import Stopwatch
 from headstart.sampling.params import Logits
 

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from headstart.engine import safety
 from headstart.engine.budget import Allowance, Budget
-from headstart.engine.pager import Pager
+from headstart.engine.kv_cache_manager import Pager
 from headstart.engine.request import TOKENS_OVERTAKEN_PER_TOKEN_AGED, Chunk, Request
 from headstart.errors import Fault, RequestError
 

@@ -3,7 +3,7 @@
 import time
 from typing import Literal, get_args
 
-from headstart.engine.completion import Timings
+from headstart.engine.outputs import Timings
 
 Phase = Literal["queue", "cache", "prefill", "decode"]
 

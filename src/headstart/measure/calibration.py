@@ -5,9 +5,9 @@ from typing import Any
 
 from headstart.backends.base import Job
 from headstart.deployment.opening import open_deployment
-from headstart.engine.calibrating import calibrate
-from headstart.engine.loading import open_model
 from headstart.errors import SettingsError
+from headstart.loader.calibrating import calibrate
+from headstart.loader.loading import open_model
 from headstart.measure.texts import Text
 from headstart.model.calibration import Weights, is_calibration
 from headstart.settings import Settings

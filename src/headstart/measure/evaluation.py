@@ -8,8 +8,8 @@ from typing import Any
 
 from headstart.backends.choice import ATTENTION
 from headstart.deployment.opening import open_deployment
-from headstart.engine.loading import open_fitted, open_model
 from headstart.errors import SettingsError
+from headstart.loader.loading import open_fitted, open_model
 from headstart.measure.local import LocalEngine
 from headstart.measure.quality import Judge, haystacks
 from headstart.measure.texts import Text

@@ -12,7 +12,7 @@ from headstart.checkpoint.files import Files
 from headstart.checkpoint.layouts import open_checkpoint
 from headstart.checkpoint.locate import download, find_local
 from headstart.deployment.base import Deployment
-from headstart.engine.loading import fitted
+from headstart.loader.loading import fitted
 from headstart.model.config import read_config
 from headstart.model.reader import outline_model, read_model
 from headstart.model.weights import Model

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from headstart.deployment.opening import open_deployment
-from headstart.engine.assembly import make_engine
-from headstart.engine.completion import Completion
-from headstart.engine.loading import load
+from headstart.engine.outputs import Completion
+from headstart.loader.assembly import make_engine
+from headstart.loader.loading import load
 from headstart.measure.workloads import Timing
 from headstart.settings import Settings
 

@@ -9,11 +9,11 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from headstart.cache.addresses import Tenant
-from headstart.engine.prompts import Prompts
-from headstart.engine.readings import reading
+from headstart.cache.hashes import Tenant
 from headstart.errors import SettingsError
 from headstart.measure.local import LocalEngine
+from headstart.processing.logits import reading
+from headstart.processing.renderer import Prompts
 from headstart.progress import progress
 from headstart.sampling.params import Logits
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from headstart.engine.prompts import Prompts
 from headstart.errors import SettingsError
+from headstart.processing.renderer import Prompts
 from headstart.text.files import read_text
 
 _MOST_CHARACTERS_A_TOKEN = 32  # on average, in any real text

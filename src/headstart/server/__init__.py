@@ -1,1 +1,1 @@
-"""The HTTP server. Each protocol only translates to and from the engine's Runner."""
+"""The HTTP server: middleware, protocols and the models that they serve."""

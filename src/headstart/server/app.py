@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headstart.server.exposure import Exposure
-from headstart.server.front import Front
-from headstart.server.guards.connections import allowed_connections, bounded_connection
-from headstart.server.openai.app import create_app
+from headstart.server.config import Exposure
+from headstart.server.middleware.connections import allowed_connections, bounded_connection
+from headstart.server.middleware.stack import Front
+from headstart.server.protocols.openai.app import create_app
 from headstart.server.registry import Registry
-from headstart.server.stopping import GracefulServer
+from headstart.server.shutdown import GracefulServer
 
 
 def single_model_app(registry: Registry, exposure: Exposure, *, on_loopback: bool) -> ASGIApp:
@@ -20,9 +20,9 @@ def single_model_app(registry: Registry, exposure: Exposure, *, on_loopback: boo
     openai = create_app(registry, front.metrics)
     if (behaviour := served.deployment.behaviour) is None:
         return front.before(openai, on_loopback=on_loopback, only_openai=True)
-    from headstart.server.handlers.table import check_defaults
-    from headstart.server.legacy import gates
-    from headstart.server.legacy.inference import Inference
+    from headstart.server.protocols.handlers.table import check_defaults
+    from headstart.server.protocols.predictions.routes import Inference
+    from headstart.server.protocols.torchserve import gates
 
     check_defaults(served)
     both = gates.beside_openai(Inference(registry, behaviour.protocol).app, openai)

@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 from headstart.errors import SettingsError
 from headstart.server import doorman
-from headstart.server.exposure import Exposure
+from headstart.server.config import Exposure
 from headstart.server.listener import address_of, is_loopback, listen, url_of
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
     from headstart.deployment.base import HandlerName
-    from headstart.deployment.torchserve_server import ServerConfig
+    from headstart.deployment.torchserve.server import ServerConfig
     from headstart.server.loader import Loader
     from headstart.server.preload import Preload
     from headstart.server.registry import Registry
@@ -74,7 +74,7 @@ class Launch:
             self._serve(registry, {listener: routes}, stack)
 
     def serve_store(self, flags: dict[str, Any]) -> None:
-        from headstart.deployment.torchserve_server import read_server_config
+        from headstart.deployment.torchserve.server import read_server_config
         from headstart.settings import Given
 
         file, flags["models"] = flags.pop("ts_config"), ",".join(flags["models"] or ())
@@ -88,8 +88,8 @@ class Launch:
         with ExitStack() as stack:
             listeners = self._listeners(config, stack)
             with doorman.minding(list(listeners.values()), self.exposure.tls()):
-                from headstart.server.legacy.apis import Apis
-                from headstart.server.legacy.store import Store
+                from headstart.server.protocols.torchserve.apis import Apis
+                from headstart.server.protocols.torchserve.store import Store
                 from headstart.server.registry import Registry
 
                 registry = stack.enter_context(closing(Registry()))

@@ -8,7 +8,7 @@ from typing import Any
 from headstart.deployment.base import Behaviour, Capacity, Deployment, HandlerName
 from headstart.errors import SettingsError
 from headstart.server.plugins import Plugins
-from headstart.server.served import Served
+from headstart.server.served_model import Served
 from headstart.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from headstart.engine.completion import Completion
-from headstart.engine.tally import Tally
+from headstart.engine.outputs import Completion
+from headstart.engine.stats import Tally
 from headstart.server.registry import Registry
 
 # Dashboards and alerts select buckets by their exact bounds, so these include all of vLLM's.

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from headstart.engine.read_ahead import read_ahead
 from headstart.errors import Fault, RequestError, SettingsError
+from headstart.processing.prefill import read_ahead
 from headstart.progress import progress_to
-from headstart.server.failures import first_problem
-from headstart.server.openai.bodies import PrefillBody
+from headstart.server.protocols.failures import first_problem
+from headstart.server.protocols.openai.bodies import PrefillBody
 from headstart.server.registry import Registry
 from headstart.text.files import read_text
 

@@ -7,7 +7,7 @@ are freed with the last of them.
 from collections.abc import Iterator
 
 from headstart.errors import Fault, RequestError
-from headstart.server.served import Served
+from headstart.server.served_model import Served
 
 
 class Registry:

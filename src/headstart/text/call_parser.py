@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Collection
 
 from headstart.text.conversation import Conversation
-from headstart.text.stream import unfinished_match
+from headstart.text.detokenizer import unfinished_match
 from headstart.text.tools import (
     CLOSING_RESULT,
     CLOSING_TAG,

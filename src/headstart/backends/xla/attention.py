@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from headstart.backends.base import PAGE_TOKENS
-from headstart.backends.xla.ladder import BLOCK_PAGES, Inputs
+from headstart.backends.xla.buckets import BLOCK_PAGES, Inputs
 
 _BLOCK = BLOCK_PAGES * PAGE_TOKENS
 

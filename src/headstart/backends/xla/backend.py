@@ -15,7 +15,7 @@ from headstart import machine
 from headstart.backends.base import Batch, Ceilings, Job, PageBytes, not_finite
 from headstart.backends.floats import FloatBackend, best_rate
 from headstart.backends.memory import Memory
-from headstart.backends.xla.ladder import Inputs, Ladder
+from headstart.backends.xla.buckets import Inputs, Ladder
 from headstart.backends.xla.mesh import SPLIT, SPLIT_COLUMNS, WHOLE, Mesh
 from headstart.backends.xla.ops import TracedOps, multiply
 from headstart.backends.xla.pages import Pages

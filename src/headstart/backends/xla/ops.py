@@ -10,7 +10,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from headstart.backends.xla.attention import attend, product
-from headstart.backends.xla.ladder import Inputs
+from headstart.backends.xla.buckets import Inputs
 from headstart.backends.xla.mesh import AXIS
 from headstart.checkpoint.tensors import StoredTensor
 from headstart.model.decoder import Activation

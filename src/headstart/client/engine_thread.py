@@ -1,0 +1,174 @@
+"""Runs the engine on a thread of its own. Only that thread ever touches the scheduler."""
+
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+
+from headstart.checkpoint.watch import ArtifactChangedError
+from headstart.client.dispatch import Mailbox, is_last, post
+from headstart.engine import safety
+from headstart.engine.engine import Engine, Outcome
+from headstart.engine.request import Request
+from headstart.engine.stats import Tally
+from headstart.errors import EngineError
+
+logger = logging.getLogger(__name__)
+
+# In seconds. A large model on two cores can take two minutes, and compiling is done at the start.
+_LONGEST_STEP = 600
+
+
+class EngineThread:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None: stop
+        self._addresses: dict[Request, tuple[Mailbox, int]] = {}
+        # No request slips in behind the end. Re-entrant, since a finalizer may close it anywhere.
+        self._accepting = threading.RLock()
+        self._steps, self._process = 0, os.getpid()
+        self.end_reason: str | None = None
+        self.failure: str | None = None
+        engine.backend.watch(self._fail)
+        self._thread = threading.Thread(target=self._run, name="headstart-engine", daemon=True)
+        self._thread.start()
+        self._watchdog = threading.Thread(target=self._watch, name="headstart-watch", daemon=True)
+        self._watchdog.start()
+
+    def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
+        self._check_process()  # before the lock, which a fork may have copied while it was held
+        with self._accepting:
+            self.check()
+            self._addresses.update({each: (mailbox, index) for index, each in enumerate(requests)})
+            self._commands.put(partial(self._add, requests))
+
+    def check(self) -> None:
+        self._check_process()
+        if self.end_reason:
+            raise EngineError(self.end_reason)
+        if threading.current_thread() is self._thread:
+            raise EngineError("A logits processor cannot call its own model: load a second one.")
+
+    @property
+    def healthy(self) -> bool:
+        return self.end_reason is None
+
+    @property
+    def backlog(self) -> int:
+        return len(self._addresses)
+
+    def tallies(self) -> Mapping[int, Tally]:
+        engine = getattr(self, "_engine", None)
+        return {0: engine.tally()} if engine else {}
+
+    def set_max_batch(self, requests: int) -> None:
+        self._commands.put(lambda: setattr(self._engine.scheduler, "max_batch", requests))
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        """Takes effect before the next step. Requests that have ended are ignored."""
+        self._commands.put(partial(self._drop, requests))
+
+    def close(self) -> None:
+        """Requests get their errors at once. It then waits for the step, unless that is stuck."""
+        if os.getpid() != self._process:  # the parent's engine goes on
+            return
+        self._end("The engine is closed.")
+        # A finalizer can run anywhere, even on this thread or on one that it has to wait for.
+        if not threading.current_thread().name.startswith("headstart-"):
+            self._watchdog.join()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise EngineError(
+                "The model was loaded before this process was forked, and a fork copies no "
+                "threads. Load it in this process, after the fork."
+            )
+
+    def _fail(self, reason: str) -> None:
+        logger.error("%s", reason)
+        self.failure = reason
+        self._end(reason)
+
+    def _end(self, cause: str) -> None:
+        """From any thread, since the engine's own may never return from its step."""
+        with self._accepting:
+            if self.end_reason:
+                return
+            self.end_reason = reason = f"{cause} Load the model again."
+            self._commands.put(None)
+            addresses = self._addresses.copy().values()
+        post((mailbox, (index, EngineError(reason))) for mailbox, index in addresses)
+
+    def _watch(self) -> None:
+        """Counts its own looks rather than the time, which goes on while a process is suspended."""
+        steps, looks = self._steps, 0
+        while looks <= _LONGEST_STEP:
+            self._thread.join(1)
+            if not self._thread.is_alive():
+                return
+            looks = looks + 1 if self._addresses and steps == self._steps else 0
+            steps = self._steps
+        if frame := sys._current_frames().get(self._thread.ident or 0):
+            logger.error("The engine is at:\n%s", "".join(traceback.format_stack(frame)).rstrip())
+        self._fail(f"The engine was stuck in one step for {_LONGEST_STEP} s. The log says where.")
+
+    def _run(self) -> None:
+        try:
+            while self._obey_commands():
+                self._deliver(self._engine.step())
+                self._steps += 1
+        except BaseException as error:  # as a panic in a Rust library is
+            if isinstance(error, ArtifactChangedError):
+                self._fail(str(error))
+            elif not self.end_reason:
+                logger.exception("The engine failed")
+                self.failure = "The engine failed, and the log says why."
+                self._end(self.failure)
+        while not self._commands.empty():
+            if command := self._commands.get():
+                with suppress(Exception):  # a cancellation may export pages from a broken backend
+                    command()
+        self._addresses.clear()
+        self._engine.close()
+        del self._engine  # frees the weights, whoever still holds this object
+
+    def _obey_commands(self) -> bool:
+        """Returns True once there is a step to take, or False when told to stop."""
+        scheduler = self._engine.scheduler
+        while not (scheduler.running or scheduler.waiting) or not self._commands.empty():
+            command = self._commands.get()
+            if command is None:
+                return False
+            command()
+        return True
+
+    def _add(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            try:
+                self._engine.scheduler.add(request)
+            except BaseException as error:
+                self._deliver([(request, safety.request_failure(error))])
+
+    def _drop(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if self._addresses.pop(request, None):
+                self._engine.scheduler.remove(request)
+
+    def _deliver(self, outcomes: Iterable[tuple[Request, Outcome]]) -> None:
+        letters = []
+        with self._accepting:
+            if self.end_reason:  # they have all had their errors
+                return
+            for request, outcome in outcomes:
+                if request not in self._addresses:  # a preload that the scheduler reads again
+                    continue
+                mailbox, index = self._addresses[request]
+                letters.append((mailbox, (index, outcome)))
+                if is_last(outcome):
+                    del self._addresses[request]
+        post(letters)

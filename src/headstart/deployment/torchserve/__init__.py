@@ -1,0 +1,1 @@
+"""TorchServe's files: model archives, config.properties and the model store."""

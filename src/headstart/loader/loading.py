@@ -1,0 +1,129 @@
+"""Puts a model's parts together."""
+
+import logging
+from typing import NamedTuple
+
+from headstart.backends.base import Backend, Job
+from headstart.backends.choice import choose
+from headstart.backends.cpu.sizing import choose_isa
+from headstart.checkpoint.base import Checkpoint, Source
+from headstart.checkpoint.layouts import open_checkpoint
+from headstart.checkpoint.locate import locate
+from headstart.errors import SettingsError
+from headstart.loader.assembly import make_backend
+from headstart.loader.calibrating import calibration_for
+from headstart.loader.compiling import kept_artifact
+from headstart.model.attention import policy_for
+from headstart.model.config import read_config
+from headstart.model.reader import read_model
+from headstart.model.weights import Model
+from headstart.processing.input_processor import Intake
+from headstart.processing.renderer import Prompts
+from headstart.sampling.defaults import check_supported, read_defaults
+from headstart.settings import Given, Settings
+
+logger = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    model: Model
+    intake: Intake
+    backend: Backend
+
+
+class Opened(NamedTuple):
+    checkpoint: Checkpoint
+    settings: Settings
+    model: Model
+    prompts: Prompts
+
+
+def open_model(source: Source, settings: Settings) -> Opened:
+    checkpoint, settings = open_fitted(source, settings)
+    settings = choose(settings, checkpoint)
+    packs = settings.backend == "cpu" and settings.tensor_parallel == 1
+    if source.keep_packed and packs and not checkpoint.matrices:
+        checkpoint = kept_artifact(source.keep_packed, checkpoint, settings)
+    return Opened(checkpoint, settings, read_model(checkpoint), read_prompts(checkpoint, settings))
+
+
+def read_prompts(checkpoint: Checkpoint, settings: Settings) -> Prompts:
+    family, config = read_config(checkpoint.files)
+    context = settings.context or config.context
+    prompts = Prompts(
+        checkpoint.files, config.vocab_size, context, llama_dialog=family.llama_dialog
+    )
+    if not family.rotary and context == config.context:
+        prompts.limiting_setting = None
+    return prompts
+
+
+def make_intake(checkpoint: Checkpoint, prompts: Prompts, settings: Settings) -> Intake:
+    defaults = read_defaults(checkpoint.files, prompts.vocab_size)
+    return Intake(prompts, defaults, isa=choose_isa(settings.isa), speculation=settings.speculation)
+
+
+def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
+    """`taken` is the memory that other models in this process hold."""
+    checkpoint, settings, model, prompts = open_model(source, settings)
+    intake, context = make_intake(checkpoint, prompts, settings), prompts.context
+    job = Job(settings, context, taken)
+    if settings.attention == "loki":
+        policy_for(settings, model)  # refuses a bad setting before the wait
+        job = job._replace(bases=calibration_for(source, model, prompts, job).bases)
+    backend = make_backend(source, model, job)
+    if not checkpoint.matrices:  # an artifact is one mapping, which the backend watches
+        checkpoint.snapshot.check_unchanged()
+
+    # The scheduler relies on any one request fitting in the pool.
+    room = backend.pages * backend.page_tokens
+    if context > room:
+        if settings.context and settings.given["context"].firm:
+            raise SettingsError(
+                f"context is {context}, but the K/V pool holds {room} tokens. "
+                "Lower context, or raise kv_tokens."
+            )
+        logger.warning("The context is limited to %d tokens by the K/V pool (kv_tokens).", room)
+        prompts.context, prompts.limiting_setting = room, "kv_tokens"
+    return Loaded(model, intake, backend)
+
+
+def open_fitted(source: Source, settings: Settings) -> tuple[Checkpoint, Settings]:
+    logger.info("Loading %s", source.model)
+    checkpoint = open_checkpoint(locate(source, vet=read_config), source)
+    check_supported(checkpoint.files, compiled=bool(checkpoint.matrices))
+    return checkpoint, fitted(settings, checkpoint)
+
+
+def fitted(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """What the model cannot honour is an error from the caller, but a warning from a file."""
+
+    def overrule(name: str, better: Given, reason: str, remedy: str) -> Settings:
+        if given := settings.given.get(name):
+            problem = f"{given.origin} is {given.value}, but {reason}."
+            if given.firm:
+                raise SettingsError(f"{problem} {remedy}")
+            logger.warning("%s Using %s.", problem, better.value)
+        return settings.with_given(name, better)
+
+    family, config = read_config(checkpoint.files)
+    if settings.context and settings.context > config.context:
+        if family.rotary:  # many conversions state less than the model was trained on
+            logger.warning(
+                "The context is %d tokens, but the model's config states %d. Answers get much "
+                "worse beyond the length that it was trained on.",
+                settings.context,
+                config.context,
+            )
+        else:
+            reason = f"the model has positions for {config.context} tokens"
+            settings = overrule(
+                "context", Given(config.context, "the model"), reason, "Choose at most that."
+            )
+    if checkpoint.dtype:
+        compiled = Given(checkpoint.dtype, "the artifact")
+        if settings.dtype != checkpoint.dtype:
+            reason = f"{checkpoint.files.place} was compiled in {checkpoint.dtype}"
+            settings = overrule("dtype", compiled, reason, "Leave it out, or compile again.")
+        settings = settings.over({"dtype": compiled})
+    return settings

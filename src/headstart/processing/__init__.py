@@ -1,0 +1,1 @@
+"""Turns prompts and options into requests, and rows of logits into outputs."""

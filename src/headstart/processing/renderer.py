@@ -1,0 +1,170 @@
+"""From each kind of prompt to token ids that fit the model, and back."""
+
+import operator
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from headstart.checkpoint.files import Files
+from headstart.errors import Fault, RequestError
+from headstart.sampling.params import SamplingParams
+from headstart.text import dialogs
+from headstart.text.conversation import Conversation, Message
+from headstart.text.detokenizer import TextStream
+from headstart.text.template import ChatTemplate
+from headstart.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+_LEAST_CHECKED, _USUAL_CHARACTERS = 2**16, 8  # the second is for a token, and generous
+_CUT_TOKENS = 64  # more than cutting a text in mid-word can add
+
+
+class Echo(NamedTuple):
+    """A prompt as the model read it."""
+
+    text: str
+    spellings: list[bytes]  # for each token, what it adds to the text
+    offsets: list[int]
+
+
+class Prompts:
+    def __init__(
+        self, files: Files, vocab_size: int, context: int, *, llama_dialog: bool = False
+    ) -> None:
+        self.vocab_size, self.context = vocab_size, context
+        self.limiting_setting: str | None = "context"  # None if the model itself has no more room
+        self.tokenizer = Tokenizer(files, vocab_size)
+        fallback = dialogs.for_tokenizer(self.tokenizer) if llama_dialog else None
+        self.template = ChatTemplate(files, self.tokenizer, fallback)
+
+    def encode(
+        self,
+        prompt: Prompt | Conversation,
+        *,
+        add_special_tokens: bool | None = None,
+        to_read: bool = False,
+        last: int | None = None,
+    ) -> list[int]:
+        """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are.
+
+        With `to_read`, a text that is far beyond the context is refused after a part of it. But
+        if only its `last` so many tokens count (-1: as many as fit), most of the rest is left out.
+        """
+        if conversation := as_conversation(prompt):  # its template writes the start token itself
+            text = self.template.render(conversation)
+            text = text.part(self._start(text, to_read, last), len(text))
+            return self.template.encode(
+                conversation, text, add_special_tokens=bool(add_special_tokens)
+            )
+        if not isinstance(prompt, str):
+            return self.token_ids(
+                prompt, "prompt", "a string or a list of token ids or of messages"
+            )
+        prompt = prompt[self._start(prompt, to_read, last) :]
+        return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
+
+    def check_length(self, text: str, param: str = "prompt") -> None:
+        """Tokenizing megabytes takes seconds of a core, which the running streams would feel."""
+        for size in self._sizes_within(text):
+            if (count := len(self.tokenizer.encode(text[:size]))) > self.context + _CUT_TOKENS:
+                raise self._too_long(f"over {count - _CUT_TOKENS}", param)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(self.token_ids(tokens, "tokens"))
+
+    def token_ids(self, given: Any, param: str, kind: str = "a list of token ids") -> list[int]:
+        tokens = integers(given, param, kind)
+        self.check_range(tokens, param)
+        return tokens
+
+    def check_range(self, tokens: Collection[int], param: str) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"The token id {token} is out of range. Use 0 to {self.vocab_size - 1}.", param
+                )
+
+    def fit(self, prompt: Prompt | Conversation, params: SamplingParams) -> list[int]:
+        """The tokens to read, cut only if the request asks for that."""
+        if isinstance(prompt, Conversation):
+            self.template.check_call_format(prompt)
+            prompt = prompt if params.json_schema is None else prompt.with_json_answer()
+        keep = params.truncate_prompt_tokens
+        tokens = self.encode(
+            prompt, add_special_tokens=params.add_special_tokens, to_read=True, last=keep
+        )
+        if keep == -1:
+            keep = max(1, self.context - (1 if params.max_tokens is None else params.max_tokens))
+        if keep is not None:
+            del tokens[: max(0, len(tokens) - keep)]
+        self.check_fit(tokens, answer_tokens=params.max_tokens != 0)
+        return tokens
+
+    def check_fit(self, tokens: Sequence[int], answer_tokens: int = 0) -> None:
+        if not tokens:
+            raise RequestError("The prompt is empty. Give at least one token.", "prompt")
+        if len(tokens) + answer_tokens > self.context:
+            raise self._too_long(len(tokens), "prompt")
+        self.check_range(tokens, "prompt")  # a tokenizer can have more tokens than its model
+
+    def echo(self, prompt: object, tokens: Sequence[int]) -> Echo:
+        """What the tokenizer itself put before a text, a start token or a space, is left out."""
+        spellings = [self.tokenizer.spell(token) for token in tokens]
+        if isinstance(prompt, str):
+            given = prompt.encode()
+            for index, token in enumerate(tokens):
+                if given.endswith(b"".join(spellings)):
+                    break
+                if not self.tokenizer.is_special(token):
+                    if self.tokenizer.pads_first_word:
+                        spellings[index] = spellings[index].removeprefix(b" ")
+                    break
+                spellings[index] = b""
+        stream, parts, offsets = TextStream(), [], []
+        for count, spelling in enumerate(spellings, 1):
+            parts.append(stream.push(spelling, last=count == len(tokens)))
+            offsets.append(stream.offset)
+        return Echo("".join(parts), spellings, offsets)
+
+    def _start(self, text: str, to_read: bool, last: int | None) -> int:
+        """Where the part of the text that has to be tokenized begins."""
+        if last is None:
+            if to_read:
+                self.check_length(text)
+            return 0
+        wanted = self.context if last < 0 else min(last, self.context)
+        for size in self._sizes_within(text):
+            if len(self.tokenizer.encode(text[-size:])) > wanted + _CUT_TOKENS:
+                return len(text) - size
+        return 0
+
+    def _sizes_within(self, text: str) -> Iterator[int]:
+        size = max(_LEAST_CHECKED, _USUAL_CHARACTERS * self.context)
+        while size < len(text):
+            yield size
+            size *= 2
+
+    def _too_long(self, count: object, param: str) -> RequestError:
+        setting = self.limiting_setting
+        other_remedy = f", or load the model with a larger {setting}" if setting else ""
+        return RequestError(
+            f"The prompt has {count} tokens, but the context holds {self.context}, "
+            f"the answer included. Shorten the prompt{other_remedy}.",
+            param,
+            Fault.TOO_LONG,
+        )
+
+
+def as_conversation(prompt: object) -> Conversation | None:
+    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        return Conversation(messages=prompt)
+    return prompt if isinstance(prompt, Conversation) else None
+
+
+def integers(given: Any, param: str, kind: str) -> list[int]:
+    try:
+        if not isinstance(given, bytes | str):
+            return [operator.index(item) for item in given]
+    except TypeError:
+        pass
+    raise RequestError(f"{param} must be {kind}.", param)

@@ -1,1 +1,0 @@
-"""Built-in stand-ins for the old servers' handlers. Each only translates."""

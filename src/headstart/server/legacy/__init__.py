@@ -1,1 +1,0 @@
-"""The routes of TorchServe and DJL Serving, which are nearly the same."""

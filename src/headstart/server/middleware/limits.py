@@ -1,0 +1,91 @@
+"""Bounds on a request's body. docs/operating.md lists them all."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from contextvars import ContextVar
+
+import numpy as np
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope
+
+from headstart.engine.request import Request
+from headstart.errors import RequestError
+from headstart.server.protocols.refusals import RefusedError
+
+USUAL_BODY_BYTES = 8 * 2**20
+MOST_CHOICES, MOST_DEPTH = 1024, 128
+_MOST_LOGPROBS = 2**22  # a reply is built in memory, where each takes hundreds of bytes
+
+# Parsing holds the GIL for a time that goes by the number of values, and so stalls every stream.
+_BYTES_FOR_A_VALUE = 32
+_STRUCTURE = b'"[]{},'
+_ALL_ELSE = bytes(set(range(256)) - set(_STRUCTURE))
+
+body_limit = ContextVar("body_limit", default=USUAL_BODY_BYTES)
+
+
+async def read_body(scope: Scope, receive: Receive, seconds: float) -> bytes | None:
+    """None if the client leaves first."""
+    most, parts, size = body_limit.get(), [], 0
+    announced = int(Headers(scope=scope).get("content-length", 0))
+    try:
+        async with asyncio.timeout(seconds):
+            while max(size, announced) <= most:
+                if (message := await receive())["type"] == "http.disconnect":
+                    return None
+                parts.append(message.get("body", b""))
+                size += len(parts[-1])
+                if size <= most and not message.get("more_body"):
+                    return b"".join(parts)
+    except TimeoutError:
+        raise RefusedError(
+            408,
+            f"The body took over {seconds:g} seconds to arrive. "
+            "Send it faster, or raise --read-timeout.",
+        ) from None
+    raise RefusedError(
+        413, f"The body is over {most} bytes. Send less, or raise --max-body or max_request_size."
+    )
+
+
+def check_json(body: bytes) -> None:
+    """Its depth and its number of values, without parsing it."""
+    most_values = max(body_limit.get(), USUAL_BODY_BYTES) // _BYTES_FOR_A_VALUE
+    if len(body) <= MOST_DEPTH:
+        return
+    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):  # as json.loads does
+        body = body.decode(encoding, errors="replace").encode()
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _ALL_ELSE), np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    opens, closes = np.isin(marks, list(b"[{")), np.isin(marks, list(b"]}"))
+    if np.count_nonzero(opens | (marks == ord(","))) > most_values:
+        raise RequestError(
+            f"The body has over {most_values} values. Send fewer, or raise --max-body."
+        )
+    if (
+        np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32).max(initial=0)
+        > MOST_DEPTH
+    ):
+        raise RequestError(f"The body is nested over {MOST_DEPTH} levels deep. Flatten it.")
+
+
+def check_choices(count: int) -> None:
+    if count > MOST_CHOICES:
+        raise RequestError(
+            f"This request asks for over {MOST_CHOICES} answers, counting n for each prompt. "
+            "Split it into several.",
+            "prompt",
+        )
+
+
+def check_logprobs(requests: Sequence[Request]) -> None:
+    """The context bounds a lone answer, which without max_tokens could always fill that."""
+    if len(requests) > 1 and sum(each.most_logprobs for each in requests) > _MOST_LOGPROBS:
+        raise RequestError(
+            f"This request could give over {_MOST_LOGPROBS} log-probabilities, counting every "
+            "answer's tokens and their alternatives. Split it, ask for fewer alternatives, or set "
+            "a lower limit on new tokens.",
+            "logprobs",
+        )

@@ -1,0 +1,158 @@
+"""One HTTP request, as the log and the metrics see it. Never its key, its query or its text."""
+
+import logging
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from urllib.parse import quote
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headstart.client.dispatch import Delivery, Restart
+from headstart.client.engine_client import Put, watcher
+from headstart.engine.outputs import Completion, Timings
+from headstart.engine.request import Request
+from headstart.server import paths
+from headstart.server.metrics import Metrics, RequestMetrics
+
+logger = logging.getLogger("headstart.requests")
+
+_SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_LEFT = 499  # nginx's status for a client that left before any reply
+
+
+class Visit:
+    def __init__(self, scope: Scope, metrics: Metrics) -> None:
+        given = Headers(scope=scope).get("x-request-id", "")
+        self.id = given if _SAFE_ID.fullmatch(given) else str(uuid.uuid4())
+        self.status, self.model = _LEFT, ""  # a route names the model
+        self.timings: Timings | None = None  # of the answer that ended last
+        self._scope, self._metrics, self._start = scope, metrics, time.perf_counter()
+        self._tokens = dict.fromkeys(("prompt_tokens", "cached_tokens", "completion_tokens"), 0)
+        self._first_token: float | None = None
+        self._outcome, self._families = "", set[int]()
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._start
+
+    @property
+    def path(self) -> str:
+        """As any log shows it: bounded, escaped, and without the query, which may hold a secret."""
+        return quote(self._scope["raw_path"][:200], safe="/%:@!$&'()*+,;=")
+
+    @property
+    def has_replied(self) -> bool:
+        return self.status != _LEFT
+
+    @contextmanager
+    def watch(self, requests: Sequence[Request], put: Put) -> Iterator[Put]:
+        if all(request.read_ahead for request in requests):  # its wait is no one's first token
+            yield put
+            return
+        counts, latest = [0] * len(requests), dict[int, float]()
+        running, model = set(range(len(requests))), self.model
+
+        def metrics_of(index: int) -> RequestMetrics:
+            return self._metrics.of_requests(model, requests[index].replica)
+
+        def note(delivery: Delivery) -> None:
+            put(delivery)
+            (index, piece), now = delivery, self.seconds
+            if index not in running:
+                return
+            metrics = metrics_of(index)
+            if isinstance(piece, Exception):
+                running.remove(index)
+                self._outcome = "error"
+                metrics.ended("error")
+            elif isinstance(piece, Restart):
+                counts[index] = 0
+            elif isinstance(piece, Completion):
+                if index in latest:
+                    metrics.later_token(now - latest[index])
+                else:
+                    metrics.first_token(piece, now)
+                    self._begin(requests[index], piece, now)
+                latest[index] = now
+                counts[index] += len(piece.token_ids)
+                metrics.generated(len(piece.token_ids))
+                if piece.finish_reason:
+                    running.remove(index)
+                    self.timings, self._outcome = (
+                        piece.timings,
+                        self._outcome or piece.finish_reason,
+                    )
+                    metrics.last_token(piece, counts[index], now)
+
+        try:
+            yield note
+        finally:
+            self._tokens["completion_tokens"] += sum(counts)
+            metrics_of(0).longest_answer(max(counts))
+            while running:
+                self._outcome = "error" if self._outcome == "error" else "abort"
+                metrics_of(running.pop()).ended("abort")
+
+    def log(self) -> None:
+        scope = self._scope
+        fields: dict[str, object] = {
+            "id": self.id,
+            "client": (scope.get("client") or ("",))[0],
+            "method": scope["method"],
+            "path": self.path,
+            "status": self.status,
+            "total_ms": round(1e3 * self.seconds, 1),
+        }
+        if self._outcome:
+            fields |= {"model": self.model, "outcome": self._outcome, **self._tokens}
+        phases = {
+            "first_token": self._first_token,
+            **(asdict(self.timings) if self.timings else {}),
+        }
+        fields |= {
+            f"{name}_ms": round(1e3 * each, 1) for name, each in phases.items() if each is not None
+        }
+        logger.info(" ".join(f"{name}=%({name})s" for name in fields), fields)
+
+    def _begin(self, request: Request, piece: Completion, now: float) -> None:
+        self._first_token = self._first_token or now
+        if request.family not in self._families:  # which shares one prompt
+            self._families.add(request.family)
+            self._tokens["prompt_tokens"] += piece.prompt_tokens
+            self._tokens["cached_tokens"] += piece.cached_tokens
+
+
+Recorder = Callable[[Scope, Visit], None]
+
+
+def observed(app: ASGIApp, metrics: Metrics, record: Recorder | None) -> ASGIApp:
+    async def observe(scope: Scope, receive: Receive, send: Send) -> None:
+        visit = scope["visit"] = Visit(scope, metrics)
+        watcher.set(visit.watch)
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                visit.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", visit.id.encode())]
+            await send(message)
+
+        try:
+            await app(scope, receive, send_with_id)
+        finally:
+            path = scope["path"]
+            is_routine = paths.is_probe(path) or paths.is_playground(path) or path == "/metrics"
+            if visit.status >= 400 or not is_routine:
+                visit.log()
+                metrics.http.responses.labels(visit.status).inc()
+            if not is_routine:  # a probe's 503 is no failed request
+                handler = scope["route"].path if "route" in scope else "none"
+                metrics.http.record(scope["method"], handler, visit.status, visit.seconds)
+            if record:
+                record(scope, visit)
+
+    return observe

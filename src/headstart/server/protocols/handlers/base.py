@@ -1,0 +1,208 @@
+"""What a handler gets and gives."""
+
+import json
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ValidationError
+
+from headstart.deployment.base import Behaviour
+from headstart.engine.outputs import Completion
+from headstart.engine.request import Request
+from headstart.errors import Fault, RequestError
+from headstart.sampling.logprobs import TokenLogprob, finite_logprob
+from headstart.sampling.params import Alternatives
+from headstart.server.middleware.limits import check_choices, check_json
+from headstart.server.protocols.failures import first_problem, refusal_in
+from headstart.server.protocols.options import NO_LIMIT, Options
+from headstart.server.protocols.responses import escape_line_breaks
+from headstart.server.served_model import Served
+
+Json = dict[str, Any]
+Body = TypeVar("Body", bound=BaseModel)
+
+# The old handlers did not take their sampling from a checkpoint's generation_config.json.
+_PLAIN = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+
+
+class PayloadError(RequestError):
+    """A body that the old handler would have raised on, which its server has a status for."""
+
+
+class Framing(NamedTuple):
+    streams: bool
+    media_type: str | None = None
+    indent: int | None = 2
+    prefix: bytes = b""
+    suffix: bytes = b""
+
+    def encode(self, part: object) -> bytes:
+        if isinstance(part, bytes):
+            data = part
+        elif isinstance(part, str):
+            data = part.encode(errors="backslashreplace")
+        else:
+            text = json.dumps(part, indent=self.indent, ensure_ascii=False)
+            data = escape_line_breaks(text.encode(errors="backslashreplace"))
+        return self.prefix + data + self.suffix
+
+
+RAW = Framing(streams=False)
+JSON = Framing(False, "application/json")
+CHUNKS = Framing(streams=True)
+JSON_LINES = Framing(True, "application/jsonlines", None, b"", b"\n")
+EVENTS = Framing(True, "text/event-stream", None, b"data: ", b"\n\n")
+
+
+class Answer(NamedTuple):
+    parts: AsyncGenerator[Any]  # just one, unless the framing streams
+    framing: Framing
+    last_words: Json | None = None  # for a stream that fails, if not the protocol's usual error
+
+
+def _check_limit(limit: int) -> int:
+    if limit < 1 and limit != NO_LIMIT:
+        raise ValueError(f"give at least 1, or {NO_LIMIT} for no limit")
+    return limit
+
+
+_Limit = Annotated[int, AfterValidator(_check_limit)]
+
+
+class Extras(Options):
+    """The optional fields that every handler takes."""
+
+    max_tokens: _Limit | None = None
+    max_completion_tokens: _Limit | None = None
+    logprobs: bool | Alternatives | None = None
+    stream: bool | None = None
+
+    @property
+    def alternatives(self) -> int | None:
+        return (
+            {True: 0, False: None}[self.logprobs]
+            if isinstance(self.logprobs, bool)
+            else self.logprobs
+        )
+
+    @property
+    def asks_to_sample(self) -> bool:
+        return bool(self.do_sample or self.min_p or self.model_fields_set & {"top_k", "top_p"})
+
+
+@dataclass
+class Call:
+    served: Served
+    behaviour: Behaviour
+    content: str | Json | list[Any]  # text, unless the client said that it is JSON
+    seed: int | None
+    api_key: str = ""
+    requests: list[Request] = field(default_factory=list)
+    streams: bool = False  # whether the client gets each part as it is made
+
+    def json(self) -> Json:
+        """Clients often send JSON without saying so."""
+        content = parse_json(self.content) if isinstance(self.content, str) else self.content
+        if not isinstance(content, dict):
+            raise PayloadError(f"The {self.behaviour.handler} handler takes a JSON object.")
+        self.content = content
+        return content
+
+    @cached_property
+    def defaults(self) -> Options:
+        """The model's own constraint and processors."""
+        return parsed(Options, self.behaviour.defaults)
+
+    def tokens(self, prompt: Any, extras: Extras) -> list[int]:
+        last = extras.truncate_prompt_tokens
+        tokens = self.served.runner.prompts.encode(
+            prompt, add_special_tokens=extras.add_special_tokens, to_read=True, last=last
+        )
+        # Cut here, and not only by the engine, since max_length and the echo go by what is left.
+        return tokens[-last:] if last and last > 0 else tokens
+
+    def plain_text(self, tokens: list[int]) -> str:
+        tokenizer = self.served.runner.prompts.tokenizer
+        return tokenizer.decode(token for token in tokens if not tokenizer.is_special(token))
+
+    def add(
+        self, tokens: list[int], extras: Extras, max_tokens: int | None, **usual: object
+    ) -> None:
+        """Checks a prompt, and has it wait for `pieces`.
+
+        `usual` has the handler's own options. The deployment's beat them, and the request's both.
+        """
+        check_choices(len(self.requests) + 1)
+        seed = None if self.seed is None else self.seed + len(self.requests)
+        options = _PLAIN | {"seed": seed} | usual | dict(self.behaviour.sampling)
+        if extras.asks_to_sample and not options["temperature"]:
+            options["temperature"] = 1
+        if extras.alternatives is not None:
+            options.setdefault("logprobs", extras.alternatives)
+        options |= extras.or_else(self.defaults).options(self.served) | {"max_tokens": max_tokens}
+        self.requests.append(self.served.runner.intake.request(tokens, options, self.api_key))
+
+    def pieces(self) -> AsyncGenerator[tuple[int, Completion]]:
+        return self.served.runner.pieces_async(self.requests, streams=self.streams)
+
+    async def answers(self) -> list[Completion]:
+        return await self.served.runner.complete_async(self.requests)
+
+
+Handler = Callable[[Call], Answer]
+
+
+def parse_json(text: str | bytes) -> Any:
+    try:
+        check_json(text.encode(errors="replace") if isinstance(text, str) else text)
+        return json.loads(text)
+    except RequestError as error:
+        raise PayloadError(str(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise PayloadError(f"The body is not valid JSON: {error}.") from None
+
+
+def parsed(model: type[Body], content: object) -> Body:
+    """A malformed body is a PayloadError. A field that we refuse stays a plain RequestError."""
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        problems = error.errors()
+    raise refusal_in(problems) or PayloadError(str(first_problem(problems)))
+
+
+def room_within(max_length: int, prompt: Sequence[int], least: int = 1) -> int:
+    """How many new tokens a limit on the whole sequence leaves."""
+    if len(prompt) + least > max_length:
+        raise RequestError(
+            f"The prompt has {len(prompt)} tokens, but max_length is {max_length}, the answer "
+            "included. Shorten the prompt, or raise max_length.",
+            fault=Fault.TOO_LONG,
+        )
+    return max_length - len(prompt)
+
+
+def logprobs_of(piece: Completion) -> Json:
+    """The field to add to a reply, if they were asked for."""
+
+    def entry(token: TokenLogprob) -> Json:
+        return {"id": token.token_id, "text": token.token, "logprob": finite_logprob(token)}
+
+    if piece.logprobs is None:
+        return {}
+    return {"logprobs": [entry(each) | {"top": [*map(entry, each.top)]} for each in piece.logprobs]}
+
+
+def joined(parts: list[Any]) -> Any:
+    """What a stream's parts add up to: texts and lists are joined, field by field."""
+    parts = [part.decode(errors="replace") if isinstance(part, bytes) else part for part in parts]
+    if all(isinstance(part, str) for part in parts):
+        return "".join(parts)
+    if all(isinstance(part, list) for part in parts):
+        return [item for part in parts for item in part]
+    if all(isinstance(part, dict) and "text" in part for part in parts):
+        fields = dict.fromkeys(field for part in parts for field in part)
+        return {field: joined([part[field] for part in parts if field in part]) for field in fields}
+    return parts[0] if len(parts) == 1 else parts

@@ -1,0 +1,92 @@
+"""What DJL Serving's handlers share: the shape of a body, and the stream of whole steps."""
+
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any, Generic, TypeVar
+
+from pydantic import Field, PositiveInt
+
+from headstart.engine.outputs import Completion
+from headstart.errors import RequestError
+from headstart.server.protocols.fields import Fields
+from headstart.server.protocols.handlers.base import (
+    JSON_LINES,
+    Answer,
+    Call,
+    Extras,
+    Json,
+    logprobs_of,
+    room_within,
+)
+from headstart.validation import Items
+
+
+class Parameters(Extras):
+    takes_metadata = False
+
+    max_length: PositiveInt | None = None  # the prompt included
+    return_full_text: bool | None = None
+
+    def new_tokens_after(
+        self, prompt: Sequence[int], default: int | None, least: int = 1
+    ) -> int | None:
+        """Within both limits. `default` counts new tokens, for a request that sets neither."""
+        if self.max_length is None:
+            return self.new_tokens(default)
+        room = room_within(self.max_length, prompt, least)
+        return min(room, self.new_tokens(None) or room)
+
+
+_Parameters = TypeVar("_Parameters", bound=Parameters)
+
+
+class Body(Fields, Generic[_Parameters]):
+    inputs: str | Items[str]
+    parameters: _Parameters = Field(default_factory=dict, validate_default=True)
+    stream: bool | None = None
+    cache_salt: str | None = None
+
+    @classmethod
+    def remedy_for(cls, name: str) -> str | None:
+        parameters: Any = cls.model_fields["parameters"].annotation
+        return "Put it in parameters." if name in parameters.model_fields else None
+
+    @property
+    def prompts(self) -> list[str]:
+        return [self.inputs] if isinstance(self.inputs, str) else self.inputs
+
+    def all_parameters(self) -> _Parameters:
+        """With the two that may also stand beside `inputs`."""
+        beside = self.model_dump(include={"stream", "cache_salt"}, exclude_none=True)
+        for name, value in beside.items():
+            if getattr(self.parameters, name) not in (None, value):
+                raise RequestError(f"{name} and parameters.{name} differ. Give one.", name)
+        return self.parameters.model_copy(update=beside)
+
+
+def in_lockstep(call: Call, parameters: Parameters) -> Answer:
+    """The stream of enable_streaming, which has room for nothing but the new text."""
+    for name in ("return_full_text", "details", "decoder_input_details", "top_n_tokens"):
+        if getattr(parameters, name, None):
+            raise RequestError(f"This stream has no room for {name}. Set stream to false.", name)
+    return Answer(_lines(call), JSON_LINES)
+
+
+async def _lines(call: Call) -> AsyncGenerator[Json]:
+    """A line holds the next token of every prompt, however unevenly the engine advances them."""
+    queues: list[deque[Completion]] = [deque() for _ in call.requests]
+    unfinished = set(range(len(queues)))
+    async with aclosing(call.pieces()) as pieces:
+        async for index, piece in pieces:
+            queues[index].append(piece)
+            if piece.finish_reason:
+                unfinished.remove(index)
+            while any(queues) and all(queues[each] for each in unfinished):
+                step = [queue.popleft() if queue else None for queue in queues]
+                line: Json = {"outputs": [each.text if each else "" for each in step]}
+                if piece.logprobs is not None:
+                    line["logprobs"] = [
+                        logprobs_of(each)["logprobs"] if each else [] for each in step
+                    ]
+                yield line

@@ -1,0 +1,59 @@
+"""DJL Serving's Neuron handler of 2023."""
+
+from collections.abc import AsyncGenerator
+
+from headstart.server.middleware.limits import check_choices
+from headstart.server.protocols.handlers.base import (
+    JSON,
+    Answer,
+    Call,
+    Json,
+    logprobs_of,
+    parsed,
+)
+from headstart.server.protocols.handlers.djl import Body, Parameters, in_lockstep
+
+
+def djl_neuron(call: Call) -> Answer:
+    body = parsed(Body[Parameters], call.json())
+    parameters = body.all_parameters().or_else(call.defaults)
+    if not parameters.model_fields_set & {"max_length", "max_tokens", "max_completion_tokens"}:
+        parameters.max_length = 50
+    check_choices(len(body.prompts))
+    prompts = [call.tokens(each, parameters) for each in body.prompts]
+    # The old handler padded every prompt to the longest, and the padding counted.
+    longest = max(prompts, key=len, default=[])
+    room = max(0, call.served.runner.prompts.context - len(longest))
+    count = parameters.new_tokens_after(longest, None, least=0)
+    count = room if count is None else min(count, room)
+    # Its end token was masked. But a request that says where to end has to be able to.
+    stops = parameters.stop or parameters.stop_token_ids or parameters.ignore_eos is False
+    may_end = stops or parameters.constraint()
+    for tokens in prompts:
+        call.add(
+            tokens,
+            parameters,
+            count,
+            min_tokens=0 if may_end else count,
+            temperature=1,
+            top_k=50,
+            skip_special_tokens=False,
+        )
+    if call.behaviour.enable_streaming if parameters.stream is None else parameters.stream:
+        return in_lockstep(call, parameters)
+
+    async def whole() -> AsyncGenerator[list[Json]]:
+        answers = await call.answers()
+        yield [
+            {"generated_text": echo(tokens) + answer.text} | logprobs_of(answer)
+            for tokens, answer in zip(prompts, answers, strict=True)
+        ]
+
+    def echo(tokens: list[int]) -> str:
+        if parameters.return_full_text is False:
+            return ""
+        if parameters.skip_special_tokens:
+            return call.plain_text(tokens)
+        return call.served.runner.prompts.decode(tokens)
+
+    return Answer(whole(), JSON)

@@ -1,0 +1,34 @@
+"""OpenAI's bodies, posted to the old servers' own routes."""
+
+from collections.abc import AsyncGenerator
+
+from headstart.server.protocols import lora
+from headstart.server.protocols.handlers.base import (
+    EVENTS,
+    JSON,
+    Answer,
+    Call,
+    Framing,
+    Json,
+    parsed,
+)
+from headstart.server.protocols.openai.bodies import ChatBody, CompletionBody
+from headstart.server.protocols.openai.replies import Reply
+from headstart.server.protocols.options import Options
+
+
+def openai(call: Call, streamed: Framing = EVENTS) -> Answer:
+    content = call.json()
+    body = parsed(ChatBody, content) if "messages" in content else parsed(CompletionBody, content)
+    lora.check_model_name(call.served, body.model)
+    defaults = call.defaults
+    if isinstance(body, ChatBody) and body.tools:  # the model's constraint would forbid a call
+        defaults = Options(logits_processors=defaults.logits_processors)
+    configured = Options.model_validate({**call.behaviour.sampling, "seed": call.seed})
+    reply = Reply(call.served, body.or_else(defaults).or_else(configured), call.api_key)
+    call.requests += reply.requests
+
+    async def whole() -> AsyncGenerator[Json]:
+        yield await reply.whole()
+
+    return Answer(reply.chunks(), streamed) if body.stream else Answer(whole(), JSON)

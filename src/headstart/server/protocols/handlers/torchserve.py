@@ -1,0 +1,132 @@
+"""The handlers of TorchServe's large-model examples."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, Literal
+
+from headstart.errors import RequestError
+from headstart.server.protocols.handlers.base import (
+    CHUNKS,
+    JSON_LINES,
+    RAW,
+    Answer,
+    Call,
+    Extras,
+    Json,
+    PayloadError,
+    joined,
+    logprobs_of,
+    parsed,
+    room_within,
+)
+from headstart.text.conversation import Conversation
+
+
+class _Prompt(Extras):
+    prompt: str
+
+
+class _Dialog(Extras):
+    mode: Literal["text_completion", "chat"] = "text_completion"
+    prompt: str | None = None
+    dialog: list[Any] | None = None
+
+
+def text(call: Call) -> Answer:
+    """Raw text in; the prompt and then each token's text out. max_length counts new tokens."""
+    body = _raw_or_prompt(call)
+    tokens = call.tokens(body.prompt.strip(), body)
+    limit = call.behaviour.max_new_tokens or call.behaviour.max_length or 50
+    call.add(tokens, body, _up_to(limit, body))
+    echo, as_json = call.plain_text(tokens), body.alternatives is not None
+    return _framed(_echo_then_texts(call, echo, as_json=as_json), body)
+
+
+def text_json(call: Call) -> Answer:
+    body = parsed(_Prompt, call.json())
+    tokens = call.tokens(body.prompt, body)
+    limit = call.behaviour.max_new_tokens or 50
+    if call.behaviour.max_length:
+        limit = min(limit, room_within(call.behaviour.max_length, tokens))
+    call.add(tokens, body, _up_to(limit, body))
+    return _framed(_echo_then_texts(call, call.plain_text(tokens), as_json=True), body)
+
+
+def opt(call: Call) -> Answer:
+    """Raw text in, and the whole sequence out."""
+    body = _raw_or_prompt(call)
+    tokens = call.tokens(body.prompt, body)
+    if call.behaviour.max_new_tokens:  # as in the examples that run on transformers
+        call.add(tokens, body, _up_to(call.behaviour.max_new_tokens, body))
+    else:  # as Neuron's own loop samples
+        room = room_within(call.behaviour.max_length or 50, tokens)
+        call.add(tokens, body, _up_to(room, body), temperature=1, top_k=50)
+    echo, as_json = call.plain_text(tokens), body.alternatives is not None
+    return _framed(_echo_then_texts(call, echo, as_json=as_json), body, streams=False)
+
+
+def neuron_batching(call: Call) -> Answer:
+    body = parsed(_Prompt, call.json())
+    tokens = call.tokens(body.prompt.strip(), body)
+    room = room_within(call.behaviour.max_length or 100, tokens)
+    call.add(tokens, body, min(room, body.new_tokens(call.behaviour.max_new_tokens or 25) or room))
+    return _framed(_steps(call, "tokens", call.plain_text(tokens)), body)
+
+
+def llama(call: Call) -> Answer:
+    body = parsed(_Dialog, call.json())
+    field, prompt = ("dialog", body.dialog) if body.mode == "chat" else ("prompt", body.prompt)
+    if prompt is None:
+        raise PayloadError(f"The mode {body.mode} needs the field {field}.")
+    if body.prompt and body.dialog:
+        raise RequestError(f"The mode {body.mode} reads only {field}. Give prompt or dialog.")
+    try:
+        # As ids, so that a reply keeps the space before its first word.
+        tokens = call.tokens(Conversation(messages=prompt) if body.mode == "chat" else prompt, body)
+    except RequestError as error:
+        raise PayloadError(str(error)) from None
+    call.add(tokens, body, _up_to(call.behaviour.max_new_tokens or 50, body))
+    return _framed(_steps(call, "ids"), body)
+
+
+def _raw_or_prompt(call: Call) -> _Prompt:
+    return (
+        _Prompt(prompt=call.content)
+        if isinstance(call.content, str)
+        else parsed(_Prompt, call.json())
+    )
+
+
+def _up_to(limit: int, body: Extras) -> int:
+    """The configured limit is both the default and the most that a request gets."""
+    return min(limit, body.new_tokens(None) or limit)
+
+
+def _framed(parts: AsyncGenerator[Any], body: Extras, *, streams: bool = True) -> Answer:
+    """The old handlers' objects are divided only by HTTP chunks, which a proxy may merge.
+
+    Their clients get just that. None of them asks for logprobs, so those come an object a line.
+    """
+
+    async def whole() -> AsyncGenerator[Any]:
+        async with aclosing(parts):
+            yield joined([part async for part in parts])
+
+    if not (streams if body.stream is None else body.stream):
+        return Answer(whole(), RAW)
+    return Answer(parts, CHUNKS if body.alternatives is None else JSON_LINES)
+
+
+async def _echo_then_texts(call: Call, echo: str, *, as_json: bool) -> AsyncGenerator[str | Json]:
+    yield {"text": echo} if as_json else echo
+    async with aclosing(call.pieces()) as pieces:
+        async for _, piece in pieces:
+            if piece.text or piece.logprobs:
+                yield {"text": piece.text} | logprobs_of(piece) if as_json else piece.text
+
+
+async def _steps(call: Call, ids_field: str, echo: str = "") -> AsyncGenerator[Json]:
+    async with aclosing(call.pieces()) as pieces:
+        async for _, piece in pieces:
+            yield {"text": echo + piece.text, ids_field: piece.token_ids} | logprobs_of(piece)
+            echo = ""

@@ -1,0 +1,157 @@
+"""/v1/logits, /v1/score and /v1/prefill, which are our own."""
+
+import asyncio
+import base64
+import io
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, StrictInt
+
+from headstart.cache.hashes import Tenant
+from headstart.engine.outputs import Completion
+from headstart.errors import RequestError
+from headstart.processing.logits import LogitsReading, scoring
+from headstart.processing.prefill import read_ahead
+from headstart.server.middleware.tenants import api_key
+from headstart.server.protocols.field_names import OF_THE_ANSWER
+from headstart.server.protocols.openai.bodies import PrefillBody, ReadingBody
+from headstart.server.protocols.openai.choices import Json
+from headstart.server.protocols.openai.models import with_room
+from headstart.server.protocols.openai.replies import json_response
+from headstart.server.protocols.openai.usage import cached_for_all, timings, usage
+from headstart.server.protocols.responses import Deferred
+from headstart.server.served_model import Served
+from headstart.validation import Items
+
+router = APIRouter(prefix="/v1")
+
+Encoding = Literal["float", "base64", "npy"]
+
+# A reply is built in memory. As text, a number takes about twenty times its four bytes on the way.
+_MOST_NUMBERS: dict[Encoding, int] = {"float": 2**21, "base64": 2**26, "npy": 2**26}
+
+
+class _RawBody(ReadingBody):
+    """Its numbers are the model's own, so an option that would change them is refused."""
+
+    irrelevant = frozenset(OF_THE_ANSWER)
+
+
+class LogitsBody(_RawBody):
+    positions: Literal["last", "all"] | Items[StrictInt] | None = None
+    token_ids: Annotated[Items[StrictInt], Field(min_length=1)] | None = None
+    top: Annotated[int, Field(ge=1)] | None = None
+    encoding_format: Encoding | None = None
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.encoding_format or ("float" if self.token_ids or self.top else "base64")
+
+
+class ScoreBody(_RawBody):
+    continuations: Annotated[Items[str | Items[StrictInt]], Field(min_length=1, max_length=1024)]
+
+
+@router.post("/logits")
+async def logits(request: Request, body: LogitsBody) -> Response:
+    served = with_room(request, body.model)
+    runner, tenant = served.runner, body.tenant(api_key(request.scope))
+    reading = await runner.prepare(lambda: _plan(served, body, tenant))
+
+    async def reply() -> Response:
+        (answer,) = await runner.complete_async(reading.start())
+        return await asyncio.to_thread(_encode, served, body, reading, answer)
+
+    return Deferred(reply)
+
+
+@router.post("/score")
+async def score(request: Request, body: ScoreBody) -> Response:
+    served = with_room(request, body.model)
+    runner, tenant = served.runner, body.tenant(api_key(request.scope))
+    scores = await runner.prepare(
+        lambda: scoring(runner.intake, body.source(), tenant, body.continuations)
+    )
+
+    async def reply() -> Response:
+        answers = await runner.complete_async(scores.requests)
+        data = [
+            {
+                "index": index,
+                "logprob": total,
+                "token_ids": [entry.token_id for entry in entries],
+                "token_logprobs": [entry.logprob for entry in entries],
+            }
+            for index, (total, entries) in enumerate(
+                zip(scores.totals(), scores.entries, strict=True)
+            )
+        ]
+        read = scores.prompt_tokens + sum(map(len, scores.entries))
+        used = usage(read, cached_for_all(answers))
+        whole: Json = {"object": "list", "model": served.name, "data": data, "usage": used}
+        return json_response(whole | timings(answers, body.return_timings))
+
+    return Deferred(reply)
+
+
+@router.post("/prefill")
+async def prefill(request: Request, body: PrefillBody) -> Response:
+    served = with_room(request, body.model)
+    runner, tenant = served.runner, body.tenant(api_key(request.scope))
+    work = await runner.prepare(lambda: read_ahead(runner, body.source(), tenant, body.pin_seconds))
+
+    async def reply() -> Response:
+        (answer,) = await runner.complete_async([work])
+        used = usage(answer.prompt_tokens, answer.cached_tokens)
+        whole: Json = {"object": "prefill", "model": served.name, "usage": used}
+        return json_response(whole | timings([answer], body.return_timings))
+
+    return Deferred(reply)
+
+
+def _plan(served: Served, body: LogitsBody, tenant: Tenant) -> LogitsReading:
+    if body.top and body.encoding == "npy":
+        raise RequestError("A .npy file has no room for top's ids. Use float or base64.", "top")
+    named = {None: [-1], "last": [-1], "all": None}
+    positions = body.positions if isinstance(body.positions, list) else named[body.positions]
+    intake = served.runner.intake
+    reading = LogitsReading(intake, body.source(), tenant, positions, body.token_ids, body.top)
+    most = _MOST_NUMBERS["float" if body.top else body.encoding]  # top's ids are always text
+    if math.prod(reading.shape) > most:
+        rows, columns = reading.shape
+        raise RequestError(
+            f"{rows} positions of {columns} logits are more than the {most} that this reply can "
+            "hold. Ask for fewer positions at a time, or narrow them with token_ids or top.",
+            "positions",
+        )
+    return reading
+
+
+def _encode(
+    served: Served, body: LogitsBody, reading: LogitsReading, answer: Completion
+) -> Response:
+    logits = reading.logits.astype("<f4", copy=False)
+    if body.encoding == "npy":
+        file = io.BytesIO()
+        np.save(file, logits)
+        return Response(file.getbuffer(), media_type="application/octet-stream")
+    values = (
+        base64.b64encode(logits.data).decode() if body.encoding == "base64" else logits.tolist()
+    )
+    return json_response(
+        {
+            "object": "logits",
+            "model": served.name,
+            "prompt_token_ids": reading.tokens,
+            "positions": reading.positions,
+            "shape": reading.shape,
+            "token_ids": reading.top_ids.tolist() if body.top else body.token_ids,
+            "encoding_format": body.encoding,
+            "logits": values,
+            "usage": usage(len(reading.tokens), answer.cached_tokens),
+        }
+        | timings([answer], body.return_timings)
+    )

@@ -1,0 +1,119 @@
+"""From a body to its requests, and from their pieces to a JSON reply or a stream of chunks."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from fastapi import Response
+from pydantic_core import to_json
+
+from headstart.engine.outputs import Completion, Progress, join
+from headstart.engine.request import Request
+from headstart.errors import RequestError
+from headstart.processing.prompt_lists import map_prompts
+from headstart.server.middleware.limits import check_choices, check_logprobs
+from headstart.server.protocols.openai import usage
+from headstart.server.protocols.openai.bodies import ChatBody, CompletionBody
+from headstart.server.protocols.openai.choices import ChatWording, Json, TextWording, Wording
+from headstart.server.protocols.openai.errors import describe
+from headstart.server.protocols.responses import escape_line_breaks
+from headstart.server.served_model import Served
+
+
+class Reply:
+    def __init__(self, served: Served, body: CompletionBody | ChatBody, api_key: str) -> None:
+        """Tokenizes and compiles, so it is made off the event loop."""
+        self._runner, self._body, self._n = served.runner, body, body.n or 1
+        self.requests = _requests_for(served, body, api_key)  # n for each prompt, in order
+        self._wording = self._wording_for(body)
+        self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._header: Json = {
+            "id": f"{self._wording.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": served.name,
+        }
+
+    async def whole(self) -> Json:
+        wording, answers = self._wording, await self._runner.complete_async(self.requests)
+        body = self._header | {
+            "object": wording.whole_object,
+            "choices": [{"index": i} | wording.whole(i, a) for i, a in enumerate(answers)],
+            "usage": self._usage(answers),
+        }
+        timings = usage.timings(answers, self._body.return_timings)
+        return body | wording.beside_choices(answers[0]) | timings
+
+    async def chunks(self) -> AsyncGenerator[Json]:
+        wording, header = self._wording, self._header | {"object": self._wording.piece_object}
+        if self._include_usage:
+            header["usage"] = None
+        received: list[list[Completion]] = [[] for _ in self.requests]
+        start, with_progress = time.perf_counter(), bool(self._body.return_progress)
+        updates = self._runner.updates_async(self.requests, with_progress=with_progress)
+        async with aclosing(updates):
+            async for index, piece in updates:
+                if isinstance(piece, Progress):
+                    progress = usage.prompt_progress(index, piece, time.perf_counter() - start)
+                    yield header | {"choices": [], "prompt_progress": progress}
+                    continue
+                first = not received[index]
+                received[index].append(piece)
+                news = piece.text or piece.tool_calls or piece.logprobs or piece.finish_reason
+                beside = wording.beside_choices(piece)
+                for chunk in wording.chunks(index, piece, first) if first or news else ():
+                    yield header | {"choices": [{"index": index} | chunk]} | beside
+                    beside = {}
+        closing = usage.timings([each[-1] for each in received], self._body.return_timings)
+        if self._include_usage:
+            closing["usage"] = self._usage([*map(join, received)])
+        if closing:
+            yield header | {"choices": []} | closing
+
+    async def events(self) -> AsyncGenerator[bytes]:
+        try:
+            async with aclosing(self.chunks()) as chunks:
+                async for chunk in chunks:
+                    yield _event(chunk)
+        except Exception as error:  # too late for a status
+            yield _event(describe(error)[1])
+        yield b"data: [DONE]\n\n"
+
+    def _wording_for(self, body: CompletionBody | ChatBody) -> Wording:
+        if isinstance(body, ChatBody):
+            return ChatWording(body.prompt_logprobs, may_call=bool(body.tools))
+        echoes = []
+        if body.echo:
+            for prompt, request in zip(body.prompts(), self.requests[:: self._n], strict=True):
+                echoes += [self._runner.prompts.echo(prompt, request.tokens)] * self._n
+        return TextWording(echoes, body.logprobs, body.prompt_logprobs)
+
+    def _usage(self, answers: Sequence[Completion]) -> Json:
+        by_prompt = [answers[first : first + self._n] for first in range(0, len(answers), self._n)]
+        return usage.usage(
+            sum(siblings[0].prompt_tokens for siblings in by_prompt),
+            sum(map(usage.cached_for_all, by_prompt)),
+            sum(len(answer.token_ids) for answer in answers),
+        )
+
+
+def _requests_for(served: Served, body: CompletionBody | ChatBody, api_key: str) -> list[Request]:
+    options, prompts = body.options(served), body.prompts()
+    check_choices(len(prompts) * (body.n or 1))
+    try:
+        intake, n = served.runner.intake, body.n or 1
+        samples = map_prompts(lambda prompt: intake.samples(prompt, options, n, api_key), prompts)
+    except RequestError as error:
+        error.param = body.field_for(error.param)
+        raise
+    requests = [request for each in samples for request in each]
+    check_logprobs(requests)
+    return requests
+
+
+def json_response(body: Json) -> Response:
+    return Response(to_json(body, inf_nan_mode="null"), media_type="application/json")
+
+
+def _event(body: Json) -> bytes:
+    return b"data: " + escape_line_breaks(to_json(body)) + b"\n\n"

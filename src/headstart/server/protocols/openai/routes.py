@@ -1,0 +1,59 @@
+"""/v1/models, /v1/completions and /v1/chat/completions."""
+
+from fastapi import APIRouter, Request, Response
+
+from headstart.server.middleware.tenants import api_key
+from headstart.server.protocols.openai.bodies import ChatBody, CompletionBody
+from headstart.server.protocols.openai.choices import Json
+from headstart.server.protocols.openai.models import chosen, with_room
+from headstart.server.protocols.openai.replies import Reply, json_response
+from headstart.server.protocols.responses import Deferred, EventStream
+from headstart.server.served_model import Served
+
+router = APIRouter(prefix="/v1")
+
+
+@router.get("/models")
+async def list_models(request: Request) -> Json:
+    models = (
+        [chosen(request, None)] if "model" in request.scope else request.app.state.registry.defaults
+    )
+    return {"object": "list", "data": [_card(served) for served in models]}
+
+
+@router.get("/models/{name:path}")
+async def retrieve_model(request: Request, name: str) -> Json:
+    return _card(chosen(request, name))
+
+
+@router.post("/completions")
+async def complete(request: Request, body: CompletionBody) -> Response:
+    return await _respond(request, body)
+
+
+@router.post("/chat/completions")
+async def chat(request: Request, body: ChatBody) -> Response:
+    return await _respond(request, body)
+
+
+async def _respond(request: Request, body: CompletionBody | ChatBody) -> Response:
+    served = with_room(request, body.model)
+    reply = await served.runner.prepare(lambda: Reply(served, body, api_key(request.scope)))
+
+    async def whole() -> Response:
+        return json_response(await reply.whole())
+
+    return EventStream(reply.events()) if body.stream else Deferred(whole)
+
+
+def _card(served: Served) -> Json:
+    card: Json = {
+        "id": served.name,
+        "object": "model",
+        "created": int(served.created),
+        "owned_by": "headstart",
+        "max_model_len": served.runner.prompts.context,
+    }
+    if served.deployment.behaviour:  # KServe asks for readiness at the same path
+        card |= {"name": served.name, "ready": served.runner.healthy}
+    return card

@@ -1,0 +1,1 @@
+"""The inference routes of TorchServe and DJL Serving, which are nearly the same."""

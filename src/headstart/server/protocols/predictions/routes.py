@@ -1,0 +1,157 @@
+"""/ping, /predictions, /invocations and KServe's routes."""
+
+import asyncio
+import json
+from importlib.metadata import version
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from headstart.deployment.base import Behaviour, Protocol
+from headstart.server.middleware.limits import check_choices, check_logprobs
+from headstart.server.middleware.tenants import api_key
+from headstart.server.protocols.handlers.base import joined
+from headstart.server.protocols.predictions import bodies, errors, kserve
+from headstart.server.protocols.predictions.errors import respond
+from headstart.server.protocols.predictions.prediction import Prediction
+from headstart.server.protocols.responses import Deferred
+from headstart.server.registry import Registry
+from headstart.server.served_model import Served
+
+_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]  # `curl -T` sends PUT
+_MOST_INSTANCES = 256
+_ENVELOPES = {"/v1/models/": "kserve", "/v2/models/": "kservev2"}
+
+
+class Inference:
+    def __init__(self, registry: Registry, protocol: Protocol, envelope: str = "body") -> None:
+        self._registry, self._protocol, self._envelope = registry, protocol, envelope
+        v2_models = "/v2/models/{model}", "/v2/models/{model}/versions/{version}"
+        predictions = (
+            "/predictions/{model}",
+            "/predictions/{model}/{version}",
+            "/models/{model}/invoke",
+            "/invocations",
+            "/{model}/predict",
+            "/{model}/{version}/predict",
+        )
+        routes = [
+            Route("/ping", self._ping, methods=_METHODS),
+            *(
+                Route(path + slash, self._predict, methods=_METHODS)
+                for path in predictions
+                for slash in ("", "/")
+            ),
+            Route("/v1/models/{model}:predict", self._predict, methods=["POST"]),
+            Route("/v2", self._v2_server),
+            Route("/v2/health/live", self._v2_health),
+            Route("/v2/health/ready", self._v2_health),
+            *(Route(path, self._v2_model) for path in v2_models),
+            *(Route(f"{path}/ready", self._v2_model) for path in v2_models),
+            *(Route(f"{path}/infer", self._predict, methods=["POST"]) for path in v2_models),
+        ]
+        self.app = Starlette(routes=routes, exception_handlers=errors.HANDLERS)
+
+    async def _ping(self, _: Request) -> Response:
+        status = {"status": "Healthy" if self._registry.healthy else "Unhealthy"}
+        by_model = {served.name: status for served in self._registry}
+        return respond(
+            by_model if self._protocol == "DJL" else status, 200 if self._registry.healthy else 500
+        )
+
+    async def _predict(self, request: Request) -> Response:
+        served, path = self._find(request), request.url.path
+        behaviour = served.deployment.behaviour
+        assert behaviour, "these routes are only served for models that have a handler"
+        body = await request.body()
+        served.check_room()
+        bodies.check_beside_input(request.query_params)
+        named = (kind for start, kind in _ENVELOPES.items() if path.startswith(start))
+        envelope = next(named, self._envelope)
+        if envelope != "body":
+            opened = await asyncio.to_thread(kserve.open_envelope, envelope, body)
+            return await self._predict_each(request, served, behaviour, opened)
+        body = await bodies.without_form(request, body)
+        if not body and behaviour.protocol == "DJL":  # a call to warm the model up
+            return Response(status_code=204)
+
+        try:
+            prediction = _begin(request, served, behaviour)
+            await prediction.prepare(
+                body, request.headers, lambda given: bodies.content_of(request, given)
+            )
+        except Exception as error:
+            return errors.refuse(errors.of_handler(error, behaviour.protocol))
+        return prediction.response()
+
+    async def _predict_each(
+        self, request: Request, served: Served, behaviour: Behaviour, envelope: kserve.Envelope
+    ) -> Response:
+        if len(envelope.instances) > _MOST_INSTANCES:
+            raise HTTPException(400, f"Send at most {_MOST_INSTANCES} instances in a request.")
+
+        async def prepared(instance: object) -> Prediction:
+            text = instance if isinstance(instance, str) else json.dumps(instance)
+            prediction, body = _begin(request, served, behaviour), text.encode(errors="replace")
+            await prediction.prepare(
+                body,
+                request.headers,
+                lambda given: instance if given is body else bodies.content_of(request, given),
+            )
+            return prediction
+
+        async def predict(prediction: Prediction) -> object:
+            return joined([part async for part in prediction.parts()])
+
+        async def reply() -> Response:
+            predictions: list[Prediction] = []
+            try:
+                for instance in envelope.instances:
+                    predictions.append(await prepared(instance))
+                    check_choices(sum(len(each.requests) for each in predictions))
+                check_logprobs([one for each in predictions for one in each.requests])
+                async with asyncio.TaskGroup() as group:
+                    tasks = [group.create_task(predict(each)) for each in predictions]
+            except Exception as error:
+                first = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+                return errors.refuse(errors.of_handler(first, behaviour.protocol))
+            return respond(envelope.reply(served, [task.result() for task in tasks]))
+
+        return Deferred(reply)
+
+    async def _v2_server(self, _: Request) -> Response:
+        return respond({"name": "Headstart", "version": version("headstart"), "extensions": []})
+
+    async def _v2_health(self, request: Request) -> Response:
+        kind = request.url.path.rpartition("/")[2]
+        is_well = not self._registry.failure if kind == "live" else self._registry.ready
+        return respond({kind: is_well}, 200 if is_well else 503)
+
+    async def _v2_model(self, request: Request) -> Response:
+        served = self._find(request)
+        ready = served.runner.healthy and served.capacity.workers > 0
+        if request.url.path.endswith("/ready"):
+            return respond({"name": served.name, "ready": ready}, 200 if ready else 503)
+        tensor = {"name": "input-0", "datatype": "BYTES", "shape": [-1]}
+        versions = [each.version for each in self._registry.versions(served.name)]
+        return respond(
+            {
+                "name": served.name,
+                "versions": versions,
+                "platform": "headstart",
+                "inputs": [tensor],
+                "outputs": [tensor],
+            }
+        )
+
+    def _find(self, request: Request) -> Served:
+        name = request.path_params.get("model") or request.query_params.get("model_name")
+        return self._registry.find(name, request.path_params.get("version"))
+
+
+def _begin(request: Request, served: Served, behaviour: Behaviour) -> Prediction:
+    request.scope["visit"].model = served.name
+    return Prediction(served, behaviour, api_key(request.scope))

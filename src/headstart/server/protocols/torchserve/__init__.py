@@ -1,0 +1,1 @@
+"""What only TorchServe has: a model store, a management API, its own keys and metrics."""
