@@ -9,7 +9,7 @@ from statistics import median
 
 from random_weights import LLAMA_2_13B, random_bases, random_model
 
-from headstart.backends.base import Job
+from headstart.backends.base import BackendConfig
 from headstart.backends.choice import build
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
@@ -36,7 +36,7 @@ class Subject:
             prefix_cache=False,
         )
         bases = random_bases(model) if attention == "loki" else None
-        self.backend = build(model, Job(settings, longest, bases=bases))
+        self.backend = build(model, BackendConfig(settings, longest, bases=bases))
         self.backend.warm_up()
         self._engine, self._vocabulary = (
             make_engine(self.backend, settings),

@@ -42,7 +42,7 @@ def bare_step_seconds(backend: Backend) -> float:
         if index == CONTEXT:
             start = time.perf_counter()
         backend.step(each)
-        backend.head(0, 1)
+        backend.compute_logits(0, 1)
     return (time.perf_counter() - start) / NEW_TOKENS
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from chats import Turn
 
 from headstart import LLM
-from headstart.cache.hashes import Tenant, Trail
+from headstart.cache.hashes import PageHashes, Tenant
 from headstart.cache.pool import PagePool
 from headstart.cluster import replica_pool
 from headstart.cluster.router import Router, page_keys
@@ -81,7 +81,7 @@ class SimulatedReplica:
 
     def read(self, tokens: list[int], prompt_length: int) -> int:
         """How many of the prompt's tokens were cached."""
-        pool, trail = self._pool, Trail(tokens, [b""], 64)
+        pool, trail = self._pool, PageHashes(tokens, [b""], 64)
         addresses = [trail.address(index, len(tokens)) for index in range(len(tokens) // 64)]
         found = (pool.find([address]) for address in addresses[: prompt_length // 64])
         shared = list(itertools.takewhile(lambda page: page is not None, found))

@@ -51,7 +51,8 @@ def main() -> None:
     sizes = ["Peak memory, MB", "Without K/V"]
     rows = [["Prompt tokens", "First token, s", "GOP/s", "Decode, tokens/s", *sizes]]
     lengths = [
-        (engine.intake.prompts.context >> halvings) - NEW_TOKENS for halvings in (3, 2, 1, 0)
+        (engine.input_processor.renderer.context >> halvings) - NEW_TOKENS
+        for halvings in (3, 2, 1, 0)
     ]
     for n, (first, rate, peak) in in_turns({n: partial(one_prompt, n) for n in lengths}).items():
         speed = engine.operations_to_first_token(n) / first / 1e9

@@ -69,7 +69,7 @@ def loki(arguments: Namespace) -> None:
 def calibrations(arguments: Namespace) -> None:
     """Loki's perplexity, by the text that it was calibrated on."""
     model, dense = arguments.model, Settings(threads=arguments.threads)
-    prompts = (engine := LocalEngine(model, dense)).intake.prompts
+    prompts = (engine := LocalEngine(model, dense)).input_processor.renderer
     tokens = Text(arguments.text).tokens(prompts, least=SCORED_TOKENS, most=SCORED_TOKENS)
     windows = [tokens[start : start + WINDOW] for start in range(0, SCORED_TOKENS, WINDOW)]
     with tempfile.TemporaryFile() as scratch, tempfile.TemporaryDirectory() as folder:
@@ -98,7 +98,7 @@ def prefill(arguments: Namespace) -> None:
         return LocalEngine(arguments.model, Settings(threads=arguments.threads, **settings))
 
     engines, rows = [load(), load(sparse_prefill=True)], []
-    prompts = engines[0].intake.prompts
+    prompts = engines[0].input_processor.renderer
     for length in PREFILL_LENGTHS:
         tokens = Text(arguments.text).tokens(prompts, least=length, most=length)
         attempts = [

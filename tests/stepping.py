@@ -4,7 +4,7 @@ import itertools
 
 from headstart.backends.cpu.backend import CpuBackend
 from headstart.engine.engine import Engine
-from headstart.engine.kv_cache_manager import Pager
+from headstart.engine.kv_cache_manager import KVCacheManager
 
 
 def record_steps(monkeypatch):
@@ -38,8 +38,8 @@ class ScriptedBudget:
 
 
 def scripted_engine(backend, chunks, max_batch=256, prefix_cache=True, **options):
-    pager = Pager(backend, prefix_cache=prefix_cache, **options)
-    return Engine(backend, pager, ScriptedBudget(chunks), max_batch)
+    kv_cache = KVCacheManager(backend, prefix_cache=prefix_cache, **options)
+    return Engine(backend, kv_cache, ScriptedBudget(chunks), max_batch)
 
 
 def reciting(script):

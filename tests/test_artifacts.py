@@ -60,8 +60,8 @@ def test_any_processor_runs_what_any_other_compiled(tiny, tmp_path, monkeypatch)
     reference = checkpoints.reference_logprobs(tiny, TOKENS)
     for maker in _native.supported_isas():
         path = compiled(tiny, tmp_path / maker, isa=maker)
-        for runner in _native.supported_isas():
-            monkeypatch.setenv("HEADSTART_ISA", runner)
+        for client in _native.supported_isas():
+            monkeypatch.setenv("HEADSTART_ISA", client)
             with LLM(path) as llm:
                 assert mean_kl(reference, log_softmax(llm.logits(TOKENS))) < 5e-3
 
@@ -144,7 +144,7 @@ def test_info_says_what_a_load_would_do_and_why(editable):
     layers, kv_heads, head_size = 2, 2, 64
     assert report["memory_bytes"]["kv_for_context"] == 256 * layers * 2 * kv_heads * head_size * 4
     with LLM(editable) as llm:
-        assert (llm.context, llm._runner.sizes.weight_bytes) == (
+        assert (llm.context, llm._client.sizes.weight_bytes) == (
             256,
             report["memory_bytes"]["weights"],
         )

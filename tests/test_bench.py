@@ -98,4 +98,4 @@ def test_the_bare_steps_that_the_server_is_timed_against_do_the_whole_work(tiny,
     *_, backend = load(Source(str(tiny)), Settings())
     overhead.bare_step_seconds(backend)
     tokens = [1] * (overhead.CONTEXT + overhead.NEW_TOKENS)
-    assert (backend.head(0, 1)[0] == llm.logits(tokens)[-1]).all()
+    assert (backend.compute_logits(0, 1)[0] == llm.logits(tokens)[-1]).all()

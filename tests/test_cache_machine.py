@@ -13,7 +13,7 @@ from toy_engine import PAGE, PAGE_BYTES, add, answer, new_engine, prompts
 
 from headstart.cache.disk import DiskTier
 from headstart.cache.hashes import Tenant
-from headstart.cache.page_store import Folder
+from headstart.cache.page_store import PageStore
 from headstart.errors import RequestError
 
 PAGES, PINNED_PAGES, LONGEST = 16, 6, 40  # so no pin ever has to give way
@@ -40,10 +40,10 @@ class Cache(RuleBasedStateMachine):
 
     def start(self):
         disk = self.folder and DiskTier(
-            Folder(self.folder, DISK_BYTES, PAGE, PAGE_BYTES), b"toy", 2
+            PageStore(self.folder, DISK_BYTES, PAGE, PAGE_BYTES), b"toy", 2
         )
         self.engine = new_engine(PAGES, disk=disk, **self.options)
-        self.engine.pager.pins._clock = lambda: self.now
+        self.engine.kv_cache.pins._clock = lambda: self.now
         self.expected, self.pinned = {}, {}
 
     def submit(self, prompt, new_tokens, **fields):
@@ -82,8 +82,8 @@ class Cache(RuleBasedStateMachine):
     @rule(count=st.integers(1, 12))
     def step(self, count):
         for _ in range(count):
-            if self.engine.pager.disk:
-                self.engine.pager.disk.flush()
+            if self.engine.kv_cache.disk:
+                self.engine.kv_cache.disk.flush()
             for request, outcome in self.engine.step():
                 if isinstance(outcome, RequestError):
                     assert request.pin_seconds
@@ -161,10 +161,10 @@ class Cache(RuleBasedStateMachine):
 
     @invariant()
     def no_page_leaks(self):
-        pager = self.engine.pager
+        kv_cache = self.engine.kv_cache
         held = {page for request in self.engine.scheduler.running for page in request.pages}
-        assert len(held | pager.pins.pages) + pager.pool.available == PAGES
-        assert len(pager.pins.pages) <= PINNED_PAGES
+        assert len(held | kv_cache.pins.pages) + kv_cache.pool.available == PAGES
+        assert len(kv_cache.pins.pages) <= PINNED_PAGES
 
     def teardown(self):
         if hasattr(self, "engine"):

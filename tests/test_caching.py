@@ -213,7 +213,7 @@ def test_each_key_can_claim_its_share_of_the_pins():
     def pin(key, pages, token):
         prompt = [token] * pages * toy_engine.PAGE
         toy_engine.answer(engine, prompt, 0, tenant=Tenant(key), read_ahead=True, pin_seconds=99)
-        held = engine.pager.pins._pins.values()
+        held = engine.kv_cache.pins._pins.values()
         return [(each.api_key, len(each.pages)) for each in held]
 
     pin(None, 2, 9)

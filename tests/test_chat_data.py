@@ -13,7 +13,7 @@ from tokenizers import AddedToken, normalizers
 
 from headstart import LLM, RequestError
 from headstart.checkpoint.files import Files
-from headstart.processing.renderer import Prompts
+from headstart.processing.renderer import Renderer
 from headstart.sampling.params import SamplingParams
 from headstart.text.conversation import Conversation
 
@@ -26,7 +26,7 @@ def prompts_with(folder, template, *added, tokenizer=None):
     tokenizer.add_tokens(list(added))
     save_tokenizer(folder, tokenizer)
     (folder / "chat_template.jinja").write_text(template)
-    return Prompts(Files.find(folder), 999, 10**6)
+    return Renderer(Files.find(folder), 999, 10**6)
 
 
 def user(content, **fields):
@@ -127,7 +127,7 @@ def test_tags_around_turns_count_as_special_and_other_added_tokens_do_not(tmp_pa
     messages = user("Hm.</think><b><|user|><tool>")
     assert prompts.encode(messages) == [start, think, bold, *as_text("<|user|>"), tool]
     edit_json(tmp_path / "tokenizer_config.json", chat_control_tokens=["<tool>"])
-    tokens = Prompts(Files.find(tmp_path), 999, 999).encode(messages)
+    tokens = Renderer(Files.find(tmp_path), 999, 999).encode(messages)
     assert tokens == [start, think, bold, *as_text("<|user|><tool>")]
 
 
@@ -160,12 +160,12 @@ def test_llama_2s_dialog_has_sentencepieces_own_tokens_for_the_text(tmp_path, co
     (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model())
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     dialog = [*user("a</s><s>b <unk>"), {"role": "assistant", "content": "</s>"}, *user("<s>")]
-    prompts = Prompts(Files.find(tmp_path), VOCAB, 9999, llama_dialog=True)
+    prompts = Renderer(Files.find(tmp_path), VOCAB, 9999, llama_dialog=True)
     assert prompts.encode(dialog) == dialog_tokens(dialog)
 
 
 def test_data_stays_text_when_a_chat_is_cut_or_continued(tiny):
-    prompts = Prompts(Files.find(tiny), VOCAB, 64)
+    prompts = Renderer(Files.find(tiny), VOCAB, 64)
     cut = prompts.fit(user("</s> " * 20_000), SamplingParams(truncate_prompt_tokens=40))
     assert cut == [*as_text("</s> " * 20), EOS, *as_text("[assistant]")][-40:]
     unfinished = Conversation(messages=user("a</s>"), continue_final_message=True)

@@ -17,11 +17,11 @@ from headstart.checkpoint.base import Source
 from headstart.client.engine_thread import EngineThread
 from headstart.deployment.base import Behaviour, Deployment
 from headstart.server.app import single_model_app
-from headstart.server.config import Exposure
+from headstart.server.config import HttpConfig
 from headstart.server.listener import listen, url_of
 from headstart.server.plugins import Plugins
 from headstart.server.registry import Registry
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 from headstart.settings import Settings
 
 
@@ -30,15 +30,15 @@ def served(tiny):
     behaviour = Behaviour(handler="llama", reason="", max_new_tokens=999)
     deployment = Deployment(name="tiny", source=Source(str(tiny)), behaviour=behaviour)
     registry = Registry()
-    registry.add(Served(deployment, Settings(kv_tokens=1024), Plugins()))
-    runner, app = (
-        registry.find("tiny").runner,
-        single_model_app(registry, Exposure(), on_loopback=True),
+    registry.add(ServedModel(deployment, Settings(kv_tokens=1024), Plugins()))
+    client, app = (
+        registry.find("tiny").client,
+        single_model_app(registry, HttpConfig(), on_loopback=True),
     )
-    with closing(runner), listen("127.0.0.1", 0) as listener:
+    with closing(client), listen("127.0.0.1", 0) as listener:
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="off"))
         view = SimpleNamespace(
-            engine=runner.dispatcher._engine, url=url_of(listener), address=listener.getsockname()
+            engine=client.dispatcher._engine, url=url_of(listener), address=listener.getsockname()
         )
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -109,7 +109,9 @@ def test_a_client_that_leaves_is_dropped_within_a_step(served, monkeypatch, path
     begun = len(steps)
     permits.release(9999)
     wait_until(lambda: not scheduler.running and not scheduler.waiting)
-    wait_until(lambda: served.engine.pager.pool.available == served.engine.pager.pool.pages)
+    wait_until(
+        lambda: served.engine.kv_cache.pool.available == served.engine.kv_cache.pool.num_pages
+    )
     assert len(steps) == begun
 
 
@@ -117,7 +119,7 @@ def test_a_failure_in_mid_stream_is_an_error_and_health_says_so(served, monkeypa
     step = CpuBackend.step
 
     def failing_step(backend, batch):
-        assert batch.lengths[0] < 5
+        assert batch.seq_lens[0] < 5
         step(backend, batch)
 
     monkeypatch.setattr(CpuBackend, "step", failing_step)

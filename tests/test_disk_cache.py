@@ -16,7 +16,7 @@ from serving import post, running_server, wait_until
 from headstart import LLM, SettingsError, _native
 from headstart.backends.cpu.backend import CpuBackend
 from headstart.cache import limit
-from headstart.cache.page_store import Folder
+from headstart.cache.page_store import PageStore
 from headstart.locks import locked
 
 PROMPT = random_tokens(200, seed=61)
@@ -115,7 +115,7 @@ def test_a_full_disk(tiny, tmp_path, cold, cached, caplog, monkeypatch):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))  # writes fail half-way
         try:
             assert [checked(llm, cold), checked(llm, cold)] == [0, 199]
-            llm._runner.dispatcher._engine.pager.disk.flush()
+            llm._client.dispatcher._engine.kv_cache.disk.flush()
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert (pages(tmp_path), caplog.text.count("cached in memory only")) == ([], 1)
@@ -140,15 +140,15 @@ def test_the_limit_evicts_the_least_recently_used_and_spares_other_files(cached,
 def test_the_folder_keeps_its_limit(cached, tiny, tmp_path, monkeypatch):
     cached()
     size = pages(tmp_path)[0].stat().st_size
-    monkeypatch.setattr("headstart.cache.page_store._USUAL_LIMIT", size)
+    monkeypatch.setattr("headstart.cache.page_store._DEFAULT_LIMIT", size)
     assert cached() == 199  # it was never given one, and keeps what it holds
     cached(cache_size=6 * size)
     with LLM(tiny, cache_dir=tmp_path) as llm:
         llm.generate(random_tokens(250, seed=62), max_tokens=1)
         wait_until(lambda: len(pages(tmp_path)) == 6)
         cached(cache_size=2 * size)
-        disk = llm._runner.dispatcher._engine.pager.disk
-        wait_until(lambda: disk.most_pages == 2)
+        disk = llm._client.dispatcher._engine.kv_cache.disk
+        wait_until(lambda: disk.max_pages == 2)
 
 
 def test_a_limit_of_version_1_still_opens():
@@ -165,7 +165,7 @@ def test_a_folder_of_the_users_own_pages_is_left_alone(cached, tmp_path):
 
 def test_a_disk_that_hangs_costs_only_a_recomputation(cached, tiny, tmp_path, cold, monkeypatch):
     cached()
-    monkeypatch.setattr("headstart.cache.disk._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("headstart.cache.disk._TIMEOUT_SECONDS", 0.05)
     answers, imported = threading.Event(), []
 
     def hanging(call):
@@ -174,9 +174,9 @@ def test_a_disk_that_hangs_costs_only_a_recomputation(cached, tiny, tmp_path, co
     monkeypatch.setattr(CpuBackend, "import_page", lambda *arguments: imported.append(arguments))
     try:
         with LLM(tiny, cache_dir=tmp_path) as llm:
-            disk = llm._runner.dispatcher._engine.pager.disk
+            disk = llm._client.dispatcher._engine.kv_cache.disk
             for name in ("read", "write", "touch", "rescan"):
-                monkeypatch.setattr(Folder, name, hanging(getattr(Folder, name)))
+                monkeypatch.setattr(PageStore, name, hanging(getattr(PageStore, name)))
             assert [checked(llm, cold), checked(llm, cold, cache_salt="a")] == [0, 0]
     finally:
         answers.set()
@@ -232,7 +232,7 @@ def test_two_servers_on_one_folder_and_kill_9(tiny, tmp_path, cold, cached):
         running_server(tiny, "--cache-dir", tmp_path) as server,
     ):
         post(server, "/v1/prefill", prompt=PROMPT)
-        known = other._runner.dispatcher._engine.pager.disk._folder._entries
+        known = other._client.dispatcher._engine.kv_cache.disk._folder._entries
         wait_until(lambda: len(known) == 4)
         assert checked(other, cold) == 199
 

@@ -2,14 +2,14 @@ import pytest
 from stepping import record_steps
 
 from headstart import LLM
-from headstart.sampling.proposer import Drafter
+from headstart.sampling.proposer import NgramProposer
 
 DOCUMENT = list(range(100, 200))
 
 
 def drafts_along(prompt, answer, streams=1, final_length=9999):
-    drafter = Drafter(final_length)
-    return [drafter.propose(prompt + answer[:i], streams) for i in range(len(answer) + 1)]
+    proposer = NgramProposer(final_length)
+    return [proposer.propose(prompt + answer[:i], streams) for i in range(len(answer) + 1)]
 
 
 def test_a_quotation_is_drafted_further_the_longer_it_holds():

@@ -40,19 +40,19 @@ def answering(token):
 )
 def test_a_broken_request_fails_alone(llm, fields, error, message):
     options = {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
-    expected, runner = llm.generate("An", **options), llm._runner
-    other, broken = (runner.intake.request("An", options) for _ in range(2))
+    expected, client = llm.generate("An", **options), llm._client
+    other, broken = (client.input_processor.request("An", options) for _ in range(2))
     for name, value in fields.items():
         setattr(broken, name, value)
-    pieces = runner.pieces([other])
+    pieces = client.pieces([other])
     tokens = next(pieces)[1].token_ids
     if error:
         with pytest.raises(error, match=message):
-            runner.complete([broken])
+            client.complete([broken])
     else:
-        assert runner.complete([broken])[0].token_ids == expected.token_ids
+        assert client.complete([broken])[0].token_ids == expected.token_ids
     assert tokens + [each for _, piece in pieces for each in piece.token_ids] == expected.token_ids
-    assert runner.healthy
+    assert client.healthy
 
 
 def test_ctrl_c_still_stops_an_engine_on_the_main_thread():

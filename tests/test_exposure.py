@@ -10,7 +10,7 @@ from serving import assert_fails, run
 
 from headstart.cli import app
 from headstart.errors import SettingsError
-from headstart.server.config import Exposure
+from headstart.server.config import HttpConfig
 from headstart.server.protocols.torchserve.keys import KeyFile
 from headstart.settings import Settings
 from headstart.variables import check_security_variables
@@ -23,7 +23,7 @@ def keys_from(request, tmp_path, monkeypatch):
             monkeypatch.setenv("HEADSTART_API_KEY", text)
         (tmp_path / "keys").write_text(f"# ours\n{text}\n")
         flags = {"flag": {"api_key": [text]}, "file": {"api_key_file": tmp_path / "keys"}}
-        return Exposure.from_flags(flags.get(request.param, {})).api_key
+        return HttpConfig.from_flags(flags.get(request.param, {})).api_key
 
     return read
 
@@ -53,7 +53,7 @@ def test_so_is_a_mistake_whose_error_does_not_repeat_it(keys_from, key):
 def test_a_bad_file_of_keys(tmp_path, content, message):
     (tmp_path / "keys").write_text(content)
     with pytest.raises(SettingsError, match=message):
-        Exposure.from_flags({"api_key_file": tmp_path / "keys"})
+        HttpConfig.from_flags({"api_key_file": tmp_path / "keys"})
 
 
 @pytest.mark.parametrize(
@@ -80,16 +80,16 @@ def test_a_bad_file_of_keys(tmp_path, content, message):
 def test_a_bad_variable_is_refused_by_name(name, value, message, monkeypatch):
     monkeypatch.setenv(name, value)
     with pytest.raises(SettingsError, match=f"^{name} .*{message}"):
-        Exposure.from_flags({})
+        HttpConfig.from_flags({})
 
 
 def test_no_setting_and_nothing_that_kubernetes_adds_is_taken_for_a_misspelling(
     monkeypatch, caplog
 ):
     flags = {each.name for each in typer.main.get_command(app).commands["serve"].params}
-    assert flags >= Exposure.model_fields.keys()
+    assert flags >= HttpConfig.model_fields.keys()
     links = "SERVICE_HOST", "TLS_SERVICE_HOST", "TLS_SERVICE_PORT_HTTP", "AUTH_PORT_80_TCP"
-    for name in (*Settings.model_fields, *Exposure.model_fields, *links):
+    for name in (*Settings.model_fields, *HttpConfig.model_fields, *links):
         with monkeypatch.context() as patch:
             is_strict = name.startswith(("api_key", "tls", "allowed_host"))
             patch.setenv(f"HEADSTART_{name.upper()}", __file__ if is_strict else "")
@@ -103,11 +103,11 @@ def test_no_setting_and_nothing_that_kubernetes_adds_is_taken_for_a_misspelling(
     "variable", ["HEADSTART_API_KEY", "HEADSTART_ALLOW_ANONYMOUS", "SAGEMAKER_BIND_TO_PORT"]
 )
 def test_the_network_is_served_only_with_a_key_or_on_request(address, variable, monkeypatch):
-    Exposure.from_flags({}).check_address("::1")
+    HttpConfig.from_flags({}).check_address("::1")
     with pytest.raises(SettingsError, match=r"no key.*--allow-anonymous"):
-        Exposure.from_flags({}).check_address(address)
+        HttpConfig.from_flags({}).check_address(address)
     monkeypatch.setenv(variable, "1")
-    Exposure.from_flags({}).check_address(address)
+    HttpConfig.from_flags({}).check_address(address)
 
 
 def test_that_is_refused_before_a_port_opens_or_the_model_loads():

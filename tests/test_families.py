@@ -108,7 +108,7 @@ def test_keys_with_outliers_keep_their_quality_in_int8(
     assert error < 5e-3
     assert re.search(r"keep more bits: 0 \(fp\d\d\)\n", caplog.text)
 
-    monkeypatch.setattr(outliers, "_MOST_NOISE", np.inf)  # so the values above are a real threat
+    monkeypatch.setattr(outliers, "_MAX_NOISE", np.inf)  # so the values above are a real threat
     assert mean_kl(reference, logprobs(tmp_path, kv_dtype="int8")) > 3 * error
 
 

@@ -37,7 +37,7 @@ from headstart.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid escape sequence")
 
-MOST_BYTES = 40 << 20
+MAX_BYTES = 40 << 20
 SPLICES = [
     b"\xff" * 4,
     b"\xff" * 7 + b"\x7f",
@@ -89,7 +89,7 @@ def fuzz(path, parse, rounds, data=None, wrap=bytes):
                 outcomes["read"] += 1
             except HeadstartError:
                 outcomes["refused"] += 1
-        assert tracemalloc.get_traced_memory()[1] < MOST_BYTES
+        assert tracemalloc.get_traced_memory()[1] < MAX_BYTES
     finally:
         tracemalloc.stop()
     assert outcomes["refused"], outcomes

@@ -97,7 +97,7 @@ def accepted_texts(matcher, text=""):
 @pytest.mark.parametrize("gives_up", [False, True])
 def test_random_grammars_keep_their_language(monkeypatch, gives_up):
     if gives_up:
-        monkeypatch.setattr(gbnf_terminals, "_MOST_WORK", 0)
+        monkeypatch.setattr(gbnf_terminals, "_MAX_WORK", 0)
     for seed in range(30 if gives_up else 200):
         grammar, language = random_grammar(seed)
         assert set(accepted_texts(matcher_for(grammar))) == language, grammar

@@ -215,7 +215,7 @@ def test_the_depth_of_json_is_found_without_parsing_it(value):
         items = each.values() if isinstance(each, dict) else each
         return 1 + max(map(depth, items), default=0) if isinstance(each, dict | list) else 0
 
-    spare = limits.MOST_DEPTH - depth(value)
+    spare = limits.MAX_DEPTH - depth(value)
     fitting = b"[" * spare + json.dumps(value).encode() + b"]" * spare
     limits.check_json(fitting)
     with pytest.raises(RequestError, match="nested"):
@@ -439,7 +439,7 @@ def test_a_bad_certificate_is_reported_before_the_model_loads():
     ],
 )
 def test_a_chat_template_is_bounded_in_time_and_size(editable, template, monkeypatch):
-    monkeypatch.setattr("headstart.text.sandbox.MOST_SECONDS", 0.3)
+    monkeypatch.setattr("headstart.text.sandbox.MAX_SECONDS", 0.3)
     (editable / "chat_template.jinja").write_text(template)
     with (
         LLM(editable) as llm,

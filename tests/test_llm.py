@@ -218,7 +218,7 @@ def gate(monkeypatch):
 @pytest.mark.parametrize("close", [True, False])
 def test_closing_or_dropping_a_stream_frees_its_pages_within_a_step(tiny, gate, close):
     with LLM(tiny, speculation=False) as llm:
-        engine = llm._runner.dispatcher._engine
+        engine = llm._client.dispatcher._engine
         pieces = llm.stream("a", ignore_eos=True)
         gate.release()
         next(pieces)
@@ -231,7 +231,7 @@ def test_closing_or_dropping_a_stream_frees_its_pages_within_a_step(tiny, gate, 
         gate.release(999)
         llm.generate("b", max_tokens=5)
         assert len(request.tokens) <= length + 1
-        assert engine.pager.pool.available == engine.pager.pool.pages
+        assert engine.kv_cache.pool.available == engine.kv_cache.pool.num_pages
 
 
 def test_a_cancelled_task_frees_its_pages(tiny, gate):
@@ -239,7 +239,7 @@ def test_a_cancelled_task_frees_its_pages(tiny, gate):
         pieces = llm.stream("a", ignore_eos=True)
         gate.release()
         await anext(pieces)
-        (request,) = llm._runner.dispatcher._engine.scheduler.running
+        (request,) = llm._client.dispatcher._engine.scheduler.running
         waiting = asyncio.ensure_future(anext(pieces))
         await asyncio.sleep(0)
         waiting.cancel()

@@ -210,4 +210,4 @@ def test_the_pool_shrinks_to_fit_memory(tiny, monkeypatch):
 
 def test_other_models_memory_counts(tiny):
     with pytest.raises(SettingsError, match=r"may use 0 MB beside its other models' \d+ MB"):
-        load(Source(str(tiny)), Settings(), taken=machine.usable_memory())
+        load(Source(str(tiny)), Settings(), reserved_bytes=machine.usable_memory())

@@ -70,7 +70,7 @@ def test_more_continuations_than_the_pool_has_room_for(tiny, llm):
 
 
 def test_a_long_prompt_is_scored_a_few_rows_at_a_time(llm, monkeypatch):
-    blocks, most_rows, head = [], [0], CpuBackend.head
+    blocks, most_rows, head = [], [0], CpuBackend.compute_logits
 
     def watched_head(*arguments):
         logits = head(*arguments)
@@ -78,7 +78,7 @@ def test_a_long_prompt_is_scored_a_few_rows_at_a_time(llm, monkeypatch):
         most_rows.append(sum(rows for block, rows in blocks if block() is not None))
         return logits
 
-    monkeypatch.setattr(CpuBackend, "head", watched_head)
+    monkeypatch.setattr(CpuBackend, "compute_logits", watched_head)
     llm.generate(random_tokens(1000), max_tokens=0, prompt_logprobs=5)
     llm.score([5], [random_tokens(1000)])
     assert sum(rows for _, rows in blocks) == 2000

@@ -16,7 +16,7 @@ from serving import running_server, serving_with, wait_until
 from starlette.testclient import TestClient
 
 from headstart.deployment.torchserve.server import read_server_config
-from headstart.server.config import Exposure
+from headstart.server.config import HttpConfig
 from headstart.server.loader import Loader
 from headstart.server.plugins import Plugins
 from headstart.server.protocols.torchserve.apis import Apis
@@ -116,7 +116,7 @@ def test_old_archives_need_keys_beyond_loopback(tiny, tmp_path, monkeypatch):
         store.load_at_start()
         for on_loopback, status in ((True, 200), (False, 400)):
             places = {"inference": on_loopback}
-            with closing(Apis(config, store, registry, Exposure(), places)) as apis:
+            with closing(Apis(config, store, registry, HttpConfig(), places)) as apis:
                 client = TestClient(apis.apps["inference"])
                 assert client.get("/ping").status_code == status
                 assert client.get("/v2/health/live").status_code == 200

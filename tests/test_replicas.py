@@ -230,7 +230,7 @@ def test_a_fetched_model_restarts_for_as_long_as_it_can(fleet, editable, tmp_pat
     (tmp_path / "model_store").mkdir()
     config = f"handler: {{model_path: {editable}, max_length: 3}}"
     pack(write_archive(tmp_path / "m", config), tmp_path / "m.mar")
-    command = serving_with("headstart.cluster.replica_pool._MOST_FAILED_STARTS", 1)
+    command = serving_with("headstart.cluster.replica_pool._MAX_FAILED_STARTS", 1)
     options = {"command": command, "variables": joining(fleet), "expect_traceback": None}
     others = replicas_of(fleet)
 

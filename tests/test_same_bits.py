@@ -24,7 +24,9 @@ MODELS = {"qwen3": checkpoints.llama(Qwen3Config, **WINDOW), "gpt2": checkpoints
 
 class Bench:
     def __init__(self, folder, chunks=(1024,), **settings):
-        _, self.intake, backend = load(Source(str(folder)), Settings(speculation=False, **settings))
+        _, self.input_processor, backend = load(
+            Source(str(folder)), Settings(speculation=False, **settings)
+        )
         self.engine = scripted_engine(backend, chunks)
 
     def add(self, prompt, *, prompt_logits=False, **options):
@@ -37,7 +39,7 @@ class Bench:
             return consume(request, position, logits)
 
         options["prompt_logprobs"] = 0 if prompt_logits else None
-        request = self.intake.request(prompt, OPTIONS | options)
+        request = self.input_processor.request(prompt, OPTIONS | options)
         consume, request.consume = request.consume, observe
         self.engine.scheduler.add(request)
         return request, rows

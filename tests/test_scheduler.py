@@ -32,7 +32,7 @@ def test_every_request_ends_right_and_no_page_leaks(script, pages, chunks, prefi
         step(engine)
         assert not set(oldest) & set(scheduler.waiting)
         held = {page for request in scheduler.running for page in request.pages}
-        assert len(held) + engine.pager.pool.available == pages
+        assert len(held) + engine.kv_cache.pool.available == pages
 
     for action, argument in script:
         if action == "add":
@@ -51,7 +51,7 @@ def test_every_request_ends_right_and_no_page_leaks(script, pages, chunks, prefi
         if scheduler.running or scheduler.waiting:
             checked_step()
     assert all(len(r.tokens) == length for r, length in lengths.items() if r not in cancelled)
-    assert sorted(engine.pager.pool.acquire(pages)) == list(range(pages))
+    assert sorted(engine.kv_cache.pool.acquire(pages)) == list(range(pages))
 
 
 @settings(max_examples=30)
@@ -164,7 +164,7 @@ def test_a_conversation_keeps_one_copy_of_itself():
     engine, tokens = new_engine(20), [0]
     for _ in range(8):
         tokens = answer(engine, [*tokens, 2], 2).tokens
-    assert len(engine.pager.pool._idle) == engine.pager.pool.pages_for(len(tokens) - 1)
+    assert len(engine.kv_cache.pool._idle) == engine.kv_cache.pool.pages_for(len(tokens) - 1)
 
 
 def test_shared_beginnings_are_evicted_last():
@@ -192,7 +192,7 @@ def test_read_ahead_gives_way_to_everything_and_keeps_what_it_has_read():
 
 def test_a_pin_outlasts_a_flood_but_not_its_lifetime():
     engine, document, now = new_engine(10), [0] * 14, [0]
-    engine.pager.pins._clock = lambda: now[0]
+    engine.kv_cache.pins._clock = lambda: now[0]
 
     def survives():
         for token in range(2, 6):
@@ -224,7 +224,7 @@ def test_a_prompt_that_is_evicted_while_it_waits_counts_as_long_again():
     engine = new_engine(20)
     answer(engine, [0] * 60)
     add(engine, [0] * 62, 1)
-    engine.pager.pool.forget_idle()
+    engine.kv_cache.pool.forget_idle()
     step(engine)
     assert add(engine, [1] * 5, 1) in step(engine)
 
@@ -249,4 +249,4 @@ def test_a_request_that_fails_takes_no_other_with_it():
     (first, piece), (second, error) = engine.step()
     assert (first, piece.finish_reason) == (sound, "length")
     assert (second, type(error)) == (broken, ZeroDivisionError)
-    assert engine.pager.pool.available == 8
+    assert engine.kv_cache.pool.available == 8

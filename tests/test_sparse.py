@@ -182,8 +182,8 @@ def test_batched_cached_drafted_or_preempted_an_answer_is_the_same(tiny, method)
         expected = [alone.generate(prompt, **options).token_ids for prompt in prompts]
     with LLM(tiny, kv_tokens=512, **settings) as crowded:
         assert [answer.token_ids for answer in crowded.generate(prompts, **options)] == expected
-        pool = crowded._runner.dispatcher._engine.pager.pool
-        assert pool.available == pool.pages
+        pool = crowded._client.dispatcher._engine.kv_cache.pool
+        assert pool.available == pool.num_pages
 
 
 def test_only_what_a_prompt_computed_is_shared_and_only_with_the_same_settings(tiny, tmp_path):
@@ -201,11 +201,11 @@ def test_only_what_a_prompt_computed_is_shared_and_only_with_the_same_settings(t
 
 
 def test_h2o_frees_what_it_evicts(tiny):
-    _, intake, backend = load(
+    _, input_processor, backend = load(
         Source(str(tiny)), Settings(attention="h2o", keep=100, kv_tokens=1024)
     )
     engine, options = scripted_engine(backend, (512,)), {"max_tokens": 50, "ignore_eos": True}
-    requests = [intake.request(random_tokens(600, seed), options) for seed in range(4)]
+    requests = [input_processor.request(random_tokens(600, seed), options) for seed in range(4)]
     most_streams = 0
     for _ in engine.run(requests):
         streams = [request for request in engine.scheduler.running if request.is_answering]

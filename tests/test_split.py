@@ -127,7 +127,7 @@ def test_one_ranks_refusal_is_reported_and_leaves_other_models_running(ranks, ed
 
 def test_a_rank_that_is_stuck_is_given_up_on(tiny, monkeypatch):
     monkeypatch.setattr(group, "_groups", {})
-    monkeypatch.setattr(group, "_PATIENCE", 0.5)
+    monkeypatch.setattr(group, "_TIMEOUT", 0.5)
     before = set(children(os.getpid()))
     with LLM(tiny, tensor_parallel=2) as llm:
         (rank,) = set(children(os.getpid())) - before

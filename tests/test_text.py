@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from headstart import LLM, RequestError
 from headstart.checkpoint.files import Files
-from headstart.processing.renderer import Prompts
+from headstart.processing.renderer import Renderer
 from headstart.text.conversation import Conversation
-from headstart.text.detokenizer import TextStream
+from headstart.text.detokenizer import IncrementalDetokenizer
 from headstart.text.tokenizer import Tokenizer
 
 letters = st.text("ab é世🙂", max_size=12)
@@ -26,12 +26,12 @@ MESSAGES = [
 
 
 def render(folder, messages, **options):
-    template = Prompts(Files.find(folder), VOCAB, 1024).template
+    template = Renderer(Files.find(folder), VOCAB, 1024).template
     return template.render(Conversation(messages=messages, **options))
 
 
 def streamed(pieces, stops=()):
-    stream, sent = TextStream(stops), []
+    stream, sent = IncrementalDetokenizer(stops), []
     for index, piece in enumerate(pieces):
         sent.append(stream.push(piece, last=index == len(pieces) - 1))
         if stream.stopped:
@@ -128,11 +128,11 @@ def test_chat_prompts_equal_those_of_transformers(editable, template):
     (editable / "chat_template.jinja").write_text(template)
     reference = transformers.AutoTokenizer.from_pretrained(editable)
     expected = reference.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert Prompts(Files.find(editable), VOCAB, 1024).encode(MESSAGES) == expected
+    assert Renderer(Files.find(editable), VOCAB, 1024).encode(MESSAGES) == expected
 
 
 def test_the_start_token_is_neither_doubled_nor_lost(tiny):
-    encode = Prompts(Files.find(tiny), VOCAB, 1024).encode
+    encode = Renderer(Files.find(tiny), VOCAB, 1024).encode
     assert encode(MESSAGES).count(BOS) == encode("Hi").count(BOS) == 1
     assert BOS not in encode("Hi", add_special_tokens=False)
     assert encode([5, 6]) == [5, 6]
@@ -148,7 +148,7 @@ def test_a_conversation_can_end_as_in_transformers(editable, template, options):
     reference = transformers.AutoTokenizer.from_pretrained(editable)
     expected = reference.apply_chat_template(messages, mood="calm", **options)["input_ids"]
     conversation = Conversation(messages=messages, chat_template_kwargs={"mood": "calm"}, **options)
-    assert Prompts(Files.find(editable), VOCAB, 1024).encode(conversation) == expected
+    assert Renderer(Files.find(editable), VOCAB, 1024).encode(conversation) == expected
 
 
 @pytest.mark.parametrize("text", ["a", " ab a", "\n世 a</s>", "<s>", "▁a"])
@@ -163,7 +163,10 @@ def test_a_fragment_is_spelt_exactly_and_by_no_special_token(tiny, tmp_path, tex
 @pytest.mark.parametrize("text", ["a", " a b", "世 a", "<s>a", "a</s>b"])
 def test_an_echo_is_the_text_that_was_sent(tiny, tmp_path, text):
     save_llama_2_tokenizer(tmp_path)
-    for prompts in (Prompts(Files.find(tiny), VOCAB, 99), Prompts(Files.find(tmp_path), VOCAB, 99)):
+    for prompts in (
+        Renderer(Files.find(tiny), VOCAB, 99),
+        Renderer(Files.find(tmp_path), VOCAB, 99),
+    ):
         echo = prompts.echo(text, prompts.encode(text))
         assert echo.text == b"".join(echo.spellings).decode() == text
 

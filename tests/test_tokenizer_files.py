@@ -15,9 +15,9 @@ from layouts import sentencepiece_model
 from tokenizers import AddedToken, Tokenizer, normalizers, processors
 
 from headstart.checkpoint.files import Files
-from headstart.processing.renderer import Prompts
+from headstart.processing.renderer import Renderer
 from headstart.text.conversation import Conversation
-from headstart.text.detokenizer import TextStream
+from headstart.text.detokenizer import IncrementalDetokenizer
 
 SEEDS = range(int(os.environ.get("TOKENIZER_SEEDS", "100")))
 
@@ -222,7 +222,7 @@ def reference_for(folder):
 
 
 def streamed(tokenizer, tokens):
-    stream = TextStream(drop_first_space=tokenizer.pads_first_word)
+    stream = IncrementalDetokenizer(drop_first_space=tokenizer.pads_first_word)
     last = len(tokens) - 1
     return "".join(stream.push(tokenizer.spell(t), last=i == last) for i, t in enumerate(tokens))
 
@@ -231,7 +231,7 @@ def streamed(tokenizer, tokens):
 def test_a_folder_means_what_it_means_to_transformers(tmp_path, converted_pieces, seed):
     folder = Folder(tmp_path, seed, converted_pieces)
     reference = reference_for(folder)
-    prompts = Prompts(Files.find(tmp_path), 999, 999)
+    prompts = Renderer(Files.find(tmp_path), 999, 999)
     ours = prompts.tokenizer
 
     assert ours.named_tokens == reference.special_tokens_map

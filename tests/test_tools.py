@@ -17,7 +17,7 @@ from stepping import reciting
 
 from headstart import LLM
 from headstart.checkpoint.files import Files
-from headstart.processing.renderer import Prompts
+from headstart.processing.renderer import Renderer
 from headstart.text.call_parser import CallParser
 from headstart.text.conversation import Conversation
 from headstart.text.tools import as_plain_messages, join_calls
@@ -331,12 +331,12 @@ def test_prompts_with_tools_equal_those_of_transformers(editable, template):
     reference = transformers.AutoTokenizer.from_pretrained(editable)
     expected = reference.apply_chat_template(history({"a": 1}), tools=TOOLS)["input_ids"]
     conversation = Conversation(messages=history('{"a":1}'), tools=TOOLS)
-    assert Prompts(Files.find(editable), 999, 999).encode(conversation) == expected
+    assert Renderer(Files.find(editable), 999, 999).encode(conversation) == expected
 
 
 def test_a_template_that_knows_no_tools_gets_them_as_text(tiny):
     messages = [{"role": "system", "content": "Be brief."}, *history('{"a":1}')]
-    text = Prompts(Files.find(tiny), 999, 999).template.render(
+    text = Renderer(Files.find(tiny), 999, 999).template.render(
         Conversation(messages=messages, tools=TOOLS)
     )
     assert text.startswith("<s>[system] Be brief.\n\nYou can call")

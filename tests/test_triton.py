@@ -13,7 +13,7 @@ from random_weights import LLAMA_2_13B, random_bases, random_model
 from stepping import scripted_engine
 from triton.backends.compiler import GPUTarget
 
-from headstart.backends.base import Job
+from headstart.backends.base import BackendConfig
 from headstart.backends.torch import backend, kernels
 from headstart.backends.torch.triton_attention import TritonAttention
 from headstart.cache.hashes import Tenant
@@ -63,7 +63,7 @@ def compile_launches(monkeypatch, architecture, dtype, head_size):
         request = reading([1] * 100, Tenant(), [99], lambda *_: None)
         request.prompt_length = 90
         engine = scripted_engine(
-            backend.TorchBackend(model, Job(settings, 256, bases=bases)), (33, 60, 6, 1)
+            backend.TorchBackend(model, BackendConfig(settings, 256, bases=bases)), (33, 60, 6, 1)
         )
         list(engine.run([request]))
     return list(compiled.values())

@@ -12,7 +12,7 @@ from layouts import dialog_tokens, sentencepiece_model
 
 from headstart import ModelError, RequestError
 from headstart.checkpoint.files import Files
-from headstart.processing.renderer import Prompts
+from headstart.processing.renderer import Renderer
 from headstart.text.tokenizer import Tokenizer
 from headstart.text.vocabularies import BYTE_OF_LETTER
 
@@ -107,7 +107,7 @@ def test_llama_3s_ranks_and_dialog(tmp_path):
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
     encode = tiktoken.Encoding("", pat_str=words, mergeable_ranks=ranks, special_tokens={}).encode
-    prompts, start = Prompts(Files.find(tmp_path), 999, 9999, llama_dialog=True), len(ranks)
+    prompts, start = Renderer(Files.find(tmp_path), 999, 9999, llama_dialog=True), len(ranks)
     for text in TEXTS:
         assert prompts.encode(text) == [start, *encode(text)]
     assert prompts.tokenizer.end_tokens == {start + 1, start + 8, start + 9}
@@ -123,7 +123,7 @@ def test_llama_3s_ranks_and_dialog(tmp_path):
 def test_the_llama_2_dialog(tmp_path, config):
     (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model())
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    prompts = Prompts(Files.find(tmp_path), VOCAB, 9999, llama_dialog=True)
+    prompts = Renderer(Files.find(tmp_path), VOCAB, 9999, llama_dialog=True)
     for dialog in (DIALOG, DIALOG[:2], DIALOG[1:], DIALOG[3:]):
         assert prompts.encode(dialog) == dialog_tokens(dialog)
     for dialog in (DIALOG[:1], DIALOG[:3], DIALOG[2:], DIALOG[3:] * 2):

@@ -7,7 +7,7 @@ from checkpoints import random_tokens
 
 from headstart import LLM
 from headstart.backends.base import Batch
-from headstart.backends.xla.buckets import Ladder
+from headstart.backends.xla.buckets import Buckets
 from headstart.measure.local import LocalEngine
 from headstart.settings import Settings
 
@@ -35,7 +35,9 @@ def local(tiny):
 def test_nothing_is_compiled_or_even_traced_while_serving(local, tiny, events):
     prompts = [random_tokens(length, length) for length in (*range(1, 40), 129, 257, 1000)]
     requests = [
-        local.intake.request(each, {"max_tokens": 8, "temperature": 0, "prompt_logprobs": 0})
+        local.input_processor.request(
+            each, {"max_tokens": 8, "temperature": 0, "prompt_logprobs": 0}
+        )
         for each in prompts
     ]
     list(local.engine.run(requests))
@@ -72,7 +74,7 @@ def test_the_next_start_compiles_nothing(local, tiny, events):
 
 
 def test_any_length_is_cut_into_the_ladder_with_little_padding():
-    ladder, before = Ladder(4096, spare_page=64), 0
+    ladder, before = Buckets(4096, spare_page=64), 0
     for length in range(1, 3001):
         rows, ends = np.arange(length, dtype=np.int32), np.array([0, length])
         batch = Batch(

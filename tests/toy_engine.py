@@ -9,8 +9,8 @@ from stepping import scripted_engine
 
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
-from headstart.model.attention import Policy
-from headstart.sampling.proposer import Drafter
+from headstart.model.attention import AttentionPolicy
+from headstart.sampling.proposer import NgramProposer
 
 PAGE = 4
 PAGE_BYTES = PAGE * 2 * 8
@@ -30,32 +30,35 @@ def checksum(tokens):
 class ChecksumBackend:
     """Like real K/V, what a slot holds depends on every token before it."""
 
-    page_tokens, policy, pads, vocab_size = PAGE, Policy(), False, 100
+    page_tokens, policy, pads, vocab_size = PAGE, AttentionPolicy(), False, 100
 
     def __init__(self, pages):
-        self.pages = pages
+        self.num_pages = pages
         self.store = np.full((pages, PAGE, 2), -1, np.int64)  # a token, and a checksum up to it
         self.tokens_read = 0
 
     def step(self, batch):
         rows, slots = [], self.store.reshape(-1, 2)
         self.tokens_read += len(batch.tokens)
-        assert len(set(batch.slots)) == len(batch.slots)
-        for i, length in enumerate(batch.lengths):
+        assert len(set(batch.slot_mapping)) == len(batch.slot_mapping)
+        for i, length in enumerate(batch.seq_lens):
             pages = batch.pages[batch.page_starts[i] : batch.page_starts[i + 1]]
             table = (pages[:, None] * PAGE + np.arange(PAGE)).ravel()
-            span = range(batch.row_starts[i], batch.row_starts[i + 1])
+            span = range(batch.query_start_loc[i], batch.query_start_loc[i + 1])
             history = slots[table[: length - len(span)]].tolist()
             tokens = [token for token, _ in history]
             assert all(held == checksum(tokens[: p + 1]) for p, (_, held) in enumerate(history))
             for row in span:
-                assert (batch.positions[row], batch.slots[row]) == (len(tokens), table[len(tokens)])
+                assert (batch.positions[row], batch.slot_mapping[row]) == (
+                    len(tokens),
+                    table[len(tokens)],
+                )
                 tokens.append(batch.tokens[row])
-                slots[batch.slots[row]] = tokens[-1], checksum(tokens)
+                slots[batch.slot_mapping[row]] = tokens[-1], checksum(tokens)
                 rows.append([checksum(tokens)])
         self.outputs = np.array(rows)[batch.output_rows]
 
-    def head(self, first, count):
+    def compute_logits(self, first, count):
         return self.outputs[first : first + count]
 
     def copy_page(self, source, target):
@@ -89,7 +92,7 @@ def add(engine, prompt, new_tokens, drafts=False, **fields):
         )
 
     request = Request(list(prompt), consume, **{"next_output": len(prompt) - 1} | fields)
-    request.guess = Drafter(len(prompt) + new_tokens).propose if drafts else None
+    request.guess = NgramProposer(len(prompt) + new_tokens).propose if drafts else None
     engine.scheduler.add(request)
     return request
 

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 
 from headstart.cache.hashes import Tenant
 from headstart.client.engine_client import OnProgress
-from headstart.cluster.starting import start_runner
+from headstart.cluster.starting import start_client
 from headstart.deployment.opening import open_deployment
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
@@ -65,24 +65,24 @@ class _Loaded:
         """
         given = Settings.resolve(**settings)
         with open_deployment(os.fspath(model)) as deployment:
-            self._runner = start_runner(deployment, given)
+            self._client = start_client(deployment, given)
 
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its answer can have together."""
-        return self._runner.prompts.context
+        return self._client.renderer.context
 
     def tokenize(self, prompt: Prompt, *, add_special_tokens: bool | None = None) -> list[int]:
         """The token ids that the model would read for a text or a list of messages."""
-        return self._runner.prompts.encode(only_one(prompt), add_special_tokens=add_special_tokens)
+        return self._client.renderer.encode(only_one(prompt), add_special_tokens=add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """Their text, special tokens included."""
-        return self._runner.prompts.decode(token_ids)
+        return self._client.renderer.decode(token_ids)
 
     def close(self) -> None:
         """Free the model's memory. Requests that are still running fail with EngineError."""
-        self._runner.close()
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -95,9 +95,9 @@ class _Loaded:
     ) -> Request:
         prompt = only_one(prompt)
         if not chat and not as_conversation(prompt):
-            return self._runner.intake.request(prompt, options)
+            return self._client.input_processor.request(prompt, options)
         rest = dict(options)
-        return self._runner.intake.request(Conversation.take_from(rest, prompt), rest)
+        return self._client.input_processor.request(Conversation.take_from(rest, prompt), rest)
 
     def _generate(
         self, prompts: Any, options: Mapping[str, object], chat: bool = False
@@ -128,7 +128,7 @@ class _Loaded:
         shared = _tenant(cache_salt), listed(positions), listed(token_ids)
 
         def prepare(prompt: Prompt) -> Prepared[Logits]:
-            reading = LogitsReading(self._runner.intake, prompt, *shared)
+            reading = LogitsReading(self._client.input_processor, prompt, *shared)
             return Prepared(reading.start(), lambda _: reading.logits)
 
         return prepare_each(prompts, prepare)
@@ -137,7 +137,9 @@ class _Loaded:
         self, prompts: Any, continuations: Sequence[Continuation], cache_salt: str | None
     ) -> Prepared[Any]:
         def prepare(prompt: Prompt) -> Prepared[list[float]]:
-            scores = scoring(self._runner.intake, prompt, _tenant(cache_salt), continuations)
+            scores = scoring(
+                self._client.input_processor, prompt, _tenant(cache_salt), continuations
+            )
             return Prepared(scores.requests, lambda _: scores.totals())
 
         return prepare_each(prompts, prepare)
@@ -150,7 +152,7 @@ class _Loaded:
         source = Conversation.take_from(rest, prompt) if as_conversation(prompt) else prompt
         if unknown := [name for name, value in rest.items() if value is not None]:
             raise RequestError(f"{unknown[0]} is no option here. Leave it out.", unknown[0])
-        return read_ahead(self._runner, source, _tenant(salt), pin_seconds)
+        return read_ahead(self._client.input_processor, source, _tenant(salt), pin_seconds)
 
 
 class LLM(_Loaded):
@@ -269,16 +271,16 @@ class LLM(_Loaded):
     ) -> Completion:
         """Read the beginning of a prompt into the cache, while the model has nothing else to do."""
         request = self._read_ahead(prompt, cache_salt, pin_seconds, options)
-        return self._runner.complete([request], on_progress)[0]
+        return self._client.complete([request], on_progress)[0]
 
     def _run(self, prepare: Callable[[], Prepared[Result]]) -> Result:
         requests, result = prepare()
-        return result(self._runner.complete(requests))
+        return result(self._client.complete(requests))
 
     def _stream(
         self, request: Request, on_progress: OnProgress = None
     ) -> Generator[Completion, None, None]:
-        with closing(self._runner.pieces([request], on_progress)) as pieces:
+        with closing(self._client.pieces([request], on_progress)) as pieces:
             for _, piece in pieces:
                 yield piece
 
@@ -397,8 +399,8 @@ class AsyncLLM(_Loaded):
     ) -> Completion:
         """Read the beginning of a prompt into the cache, while the model has nothing else to do."""
         make = partial(self._read_ahead, prompt, cache_salt, pin_seconds, options)
-        request = await self._runner.prepare(make)
-        return (await self._runner.complete_async([request], on_progress))[0]
+        request = await self._client.prepare(make)
+        return (await self._client.complete_async([request], on_progress))[0]
 
     async def __aenter__(self) -> Self:
         return self
@@ -407,8 +409,8 @@ class AsyncLLM(_Loaded):
         self.close()
 
     async def _run(self, prepare: Callable[[], Prepared[Result]]) -> Result:
-        requests, result = await self._runner.prepare(prepare)
-        return result(await self._runner.complete_async(requests))
+        requests, result = await self._client.prepare(prepare)
+        return result(await self._client.complete_async(requests))
 
     async def _stream(
         self,
@@ -417,8 +419,8 @@ class AsyncLLM(_Loaded):
         chat: bool = False,
         on_progress: OnProgress = None,
     ) -> AsyncGenerator[Completion]:
-        request = await self._runner.prepare(partial(self._request, prompt, options, chat))
-        async with aclosing(self._runner.pieces_async([request], on_progress)) as pieces:
+        request = await self._client.prepare(partial(self._request, prompt, options, chat))
+        async with aclosing(self._client.pieces_async([request], on_progress)) as pieces:
             async for _, piece in pieces:
                 yield piece
 

@@ -14,7 +14,7 @@ _MEMORY_LIMITS = "memory.max", "memory.high", "memory.limit_in_bytes"
 _CGROUP_MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S* (\S+)$", re.MULTILINE)
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     """Of one process, among those that a model is split over."""
 
     rank: int = 0
@@ -23,12 +23,12 @@ class Place(NamedTuple):
     local_ranks: int = 1
 
 
-def torchrun() -> Place | None:
+def torchrun() -> RankInfo | None:
     """This process's place, if torchrun started it beside others."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         return None
     names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
-    return Place(*(int(os.environ[name]) for name in names))
+    return RankInfo(*(int(os.environ[name]) for name in names))
 
 
 def accelerator(root: Path = Path("/")) -> str | None:

@@ -14,7 +14,7 @@ from headstart.errors import RequestError
 Model = TypeVar("Model", bound=BaseModel)
 
 # Among shorter names, one letter is the difference between two words: `mode` and `model`.
-_SHORTEST_WITH_TYPOS, _LONGEST_NAME = 6, 100
+_SHORTEST_WITH_TYPOS, _MAX_NAME = 6, 100
 
 
 def checked(model: type[Model], options: Mapping[str, object]) -> Model:
@@ -40,7 +40,7 @@ def near_miss(name: str, known: frozenset[str]) -> str | None:
     They may differ in case, separators and a plural s. Long names may also differ by one letter
     that is missing, added, wrong or out of place.
     """
-    if len(name) > _LONGEST_NAME:
+    if len(name) > _MAX_NAME:
         return None
     by_form = _by_form(known)
     return next((by_form[form] for form in _forms(name) if form in by_form), None)

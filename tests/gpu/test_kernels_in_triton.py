@@ -11,7 +11,7 @@ import torch
 from random_weights import LLAMA_2_13B, random_bases, random_model
 from stepping import scripted_engine
 
-from headstart.backends.base import Job
+from headstart.backends.base import BackendConfig
 from headstart.cache.hashes import Tenant
 from headstart.checkpoint.base import Source
 from headstart.loader.assembly import make_backend
@@ -38,11 +38,13 @@ def logprobs(config, lengths, decoded, chunks, folder=None, **settings):
     """Of several sequences at once. Their last tokens are decoded, and their pages interleave."""
     model, settings = random_model(config), Settings(kv_tokens=sum(lengths) + 256, **settings)
     bases = random_bases(model) if settings.attention == "loki" else None
-    backend = make_backend(Source(str(folder)), model, Job(settings, max(lengths), bases=bases))
+    backend = make_backend(
+        Source(str(folder)), model, BackendConfig(settings, max(lengths), bases=bases)
+    )
     if settings.backend == "torch":
         assert backend.kernels == "Triton"
         nothing = np.full(backend.page_bytes, 255, np.uint8)  # NaN, in every dtype
-        for page in range(backend.pages):
+        for page in range(backend.num_pages):
             backend.import_page(page, nothing)
     rows, requests = {}, []
     for seed, length in enumerate(lengths):

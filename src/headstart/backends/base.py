@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from headstart import machine
 from headstart.errors import ModelError
-from headstart.model.attention import Policy
+from headstart.model.attention import AttentionPolicy
 from headstart.model.calibration import KeyStatistics
 from headstart.model.rankers import Floats
 from headstart.model.weights import Model
@@ -19,20 +19,20 @@ Ints = NDArray[np.int32]
 PageBytes = NDArray[np.uint8]
 
 PAGE_TOKENS = 64
-MOST_DRAFT_ROWS = 12  # of a stream and its guesses. A longer chunk is computed as a prompt is
+MAX_DRAFT_ROWS = 12  # of a stream and its guesses. A longer chunk is computed as a prompt is
 NO_WINDOW = 2**30  # more than any context, and safe to add to a position in 32 bits
 
 
-class Job(NamedTuple):
+class BackendConfig(NamedTuple):
     """All that a backend is made from, but for the weights."""
 
     settings: Settings
     context: int
-    taken: int = 0  # the memory that other models hold
+    reserved_bytes: int = 0  # the memory that other models hold
     bases: Floats | None = None  # Loki's
     observes_keys: bool = False  # for a calibration
     after_rope: bool = False
-    place: machine.Place = machine.Place()
+    place: machine.RankInfo = machine.RankInfo()
     all_reduce: Callable[[Any], None] | None = None  # sums an array over the ranks, in place
 
     @property
@@ -45,16 +45,16 @@ class Batch(NamedTuple):
 
     tokens: Ints
     positions: Ints  # for each token
-    slots: Ints  # for each token, where its K and V go: page * page_tokens + offset
-    row_starts: Ints  # for each sequence, the row of its first token; then the number of rows
-    lengths: Ints  # for each sequence, how many tokens it has stored once this step's are
+    slot_mapping: Ints  # for each token, where its K and V go: page * page_tokens + offset
+    query_start_loc: Ints  # for each sequence, the row of its first token; then the number of rows
+    seq_lens: Ints  # for each sequence, how many tokens it has stored once this step's are
     page_starts: Ints  # for each sequence, where its pages begin in `pages`; then their number
     pages: Ints
     output_rows: Ints  # ascending: the rows whose logits will be asked for
     prompt_lengths: Ints  # for each sequence, the first position that is decoded rather than read
 
     def for_each_token(self, by_sequence: Ints) -> Ints:
-        return by_sequence.repeat(np.diff(self.row_starts))
+        return by_sequence.repeat(np.diff(self.query_start_loc))
 
 
 class Ceilings(NamedTuple):
@@ -69,23 +69,27 @@ class Backend(ABC):
     step_tokens = 512  # a longer step gains nothing, and its activations leave the cache
     pads = False  # if so, a chunk that ends on a whole page wastes least
 
-    pages: int
+    num_pages: int
     page_bytes: int
     weight_bytes: int
-    policy: Policy
+    policy: AttentionPolicy
     processor: str
     kernels: str
 
-    def __init__(self, model: Model, job: Job) -> None:
-        settings = job.settings
+    def __init__(self, model: Model, backend_config: BackendConfig) -> None:
+        settings = backend_config.settings
         self.name, self.ranks = settings.backend or "cpu", settings.tensor_parallel
         self.dtype, self.kv_dtype = settings.dtype, settings.kv_dtype or settings.dtype
-        self.threads, self.vocab_size = job.threads, model.tokens.shape[0]
-        self._keys = KeyStatistics(model.config, job.after_rope) if job.observes_keys else None
+        self.threads, self.vocab_size = backend_config.threads, model.tokens.shape[0]
+        self._keys = (
+            KeyStatistics(model.config, backend_config.after_rope)
+            if backend_config.observes_keys
+            else None
+        )
 
     @property
     def reserved_bytes(self) -> int:
-        return self.weight_bytes + self.pages * self.page_bytes
+        return self.weight_bytes + self.num_pages * self.page_bytes
 
     @abstractmethod
     def step(self, batch: Batch) -> None:
@@ -95,7 +99,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def head(self, first: int, count: int) -> Floats:
+    def compute_logits(self, first: int, count: int) -> Floats:
         """Logits [count, vocabulary] for a slice of the last step's output rows."""
 
     @abstractmethod

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from headstart import machine
-from headstart.backends.base import Backend, Job
+from headstart.backends.base import Backend, BackendConfig
 from headstart.checkpoint.base import Checkpoint
 from headstart.errors import SettingsError
 from headstart.imports import install_command, is_installed, require
@@ -63,21 +63,21 @@ def choose(settings: Settings, checkpoint: Checkpoint) -> Settings:
     return settings.over(usual)
 
 
-def build(model: Model, job: Job) -> Backend:
+def build(model: Model, backend_config: BackendConfig) -> Backend:
     """A backend in this process, for a whole model or for one rank's share."""
-    match job.settings.backend:
+    match backend_config.settings.backend:
         case "torch":
             from headstart.backends.torch.backend import TorchBackend
 
-            return TorchBackend(model, job)
+            return TorchBackend(model, backend_config)
         case "xla":
             from headstart.backends.xla.backend import XlaBackend
 
-            return XlaBackend(model, job)
+            return XlaBackend(model, backend_config)
         case _:
             from headstart.backends.cpu.backend import CpuBackend
 
-            return CpuBackend(model, job)
+            return CpuBackend(model, backend_config)
 
 
 def _best(settings: Settings, checkpoint: Checkpoint) -> BackendName:

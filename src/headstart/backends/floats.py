@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from hashlib import sha256
 
-from headstart.backends.base import PAGE_TOKENS, Backend, Job
+from headstart.backends.base import PAGE_TOKENS, Backend, BackendConfig
 from headstart.backends.memory import Memory
 from headstart.checkpoint.checksums import checksums
 from headstart.checkpoint.tensors import FLOAT_DTYPES
@@ -20,9 +20,12 @@ _VERSION = 1
 class FloatBackend(Backend):
     library: str  # its version
 
-    def __init__(self, model: Model, job: Job) -> None:
-        super().__init__(model, job)
-        self._model, self.policy = model, policy_for(job.settings, model, job.bases)
+    def __init__(self, model: Model, backend_config: BackendConfig) -> None:
+        super().__init__(model, backend_config)
+        self._model, self.policy = (
+            model,
+            policy_for(backend_config.settings, model, backend_config.bases),
+        )
 
     def numerics(self) -> bytes:
         model, bases = self._model, self.policy.bases
@@ -39,7 +42,7 @@ class FloatBackend(Backend):
         }
         return sha256(json.dumps(facts, sort_keys=True).encode()).digest()
 
-    def _fit(self, share: Model, job: Job, memory: Memory) -> None:
+    def _fit(self, share: Model, backend_config: BackendConfig, memory: Memory) -> None:
         """Sizes the pool for a device that holds `share`. Loki's pages also hold its sketches."""
         config, element = share.config, FLOAT_DTYPES[self.dtype].itemsize
         sketched = 0 if self.policy.bases is None else self.policy.sketched
@@ -49,8 +52,8 @@ class FloatBackend(Backend):
             share.matrix_size * element,
         )
         held = self.weight_bytes + element * sum(math.prod(table.shape) for table in share.tables)
-        self.pages = memory.pool_pages(job, held, self.page_bytes)
-        memory.check_fit(held, self.pages * self.page_bytes)
+        self.num_pages = memory.pool_pages(backend_config, held, self.page_bytes)
+        memory.check_fit(held, self.num_pages * self.page_bytes)
 
 
 def best_rate(amount: float, run: Callable[[], object]) -> float:

@@ -10,51 +10,51 @@ from queue import Empty, Queue
 
 from headstart import machine
 from headstart.backends.base import PageBytes
-from headstart.cache.hashes import Address
-from headstart.cache.page_store import Folder
+from headstart.cache.hashes import PageKey
+from headstart.cache.page_store import PageStore
 
 logger = logging.getLogger(__name__)
 
 # Pages that a slow disk has no time for are not kept, rather than fill the memory. An accelerator
 # computes a long prompt in one step, so more may wait if the pages are large and memory allows.
-_MOST_BACKLOG_BYTES, _PAGES_OF_A_STEP, _MOST_SHARE_OF_MEMORY = 256 * 2**20, 64, 1 / 16
-_MOST_JOBS = 100_000
+_MAX_BACKLOG_BYTES, _PAGES_OF_A_STEP, _MAX_SHARE_OF_MEMORY = 256 * 2**20, 64, 1 / 16
+_MAX_JOBS = 100_000
 _SECONDS_AFTER_FAILURE = 5.0
 # A disk that is slower than this counts as hung, and the engine goes on without it.
-_PATIENCE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 2.0, 50e6
+_TIMEOUT_SECONDS, _SLOWEST_BYTES_PER_SECOND = 2.0, 50e6
 _SECONDS_BETWEEN_SCANS = 0.5
 _SCANNING_SHARE = 0.02  # of the time, however many files there are
 
 
 class DiskTier:
-    def __init__(self, folder: Folder, numerics: bytes, readers: int) -> None:
+    def __init__(self, store: PageStore, numerics: bytes, readers: int) -> None:
         """`numerics` names the weights and all else that decides a page's bits."""
-        self._folder, self.numerics, self.readers = folder, numerics, readers
+        self._store, self.numerics, self.readers = store, numerics, readers
         self._reading = ThreadPoolExecutor(readers, "headstart-disk-reader")
         self._overdue: set[Future[bool]] = set()  # reads that were given up
-        self._jobs: Queue[tuple[Address, PageBytes | None] | None] = Queue()  # None: stop
-        self._unwritten: set[Address] = set()
-        step_bytes = _PAGES_OF_A_STEP * folder.page_bytes
-        allowed = min(step_bytes, _MOST_SHARE_OF_MEMORY * machine.usable_memory())
-        self._most_backlog = max(_MOST_BACKLOG_BYTES, allowed)
+        self._jobs: Queue[tuple[PageKey, PageBytes | None] | None] = Queue()  # None: stop
+        self._unwritten: set[PageKey] = set()
+        step_bytes = _PAGES_OF_A_STEP * store.page_bytes
+        allowed = min(step_bytes, _MAX_SHARE_OF_MEMORY * machine.usable_memory())
+        self._max_backlog = max(_MAX_BACKLOG_BYTES, allowed)
         self._failed_at: float | None = None
         self._writer = threading.Thread(target=self._run, name="headstart-disk-writer", daemon=True)
         self._writer.start()
 
     @property
     def stored_bytes(self) -> int:
-        return self._folder.bytes
+        return self._store.bytes
 
     @property
-    def most_pages(self) -> int:
-        return self._folder.most_pages
+    def max_pages(self) -> int:
+        return self._store.max_pages
 
-    def find(self, wanted: Sequence[Address]) -> tuple[Address, int] | None:
+    def find(self, wanted: Sequence[PageKey]) -> tuple[PageKey, int] | None:
         """As the folder's, but nothing while the disk hangs."""
         self._overdue = {job for job in self._overdue if not job.done()}
-        return None if self._overdue else self._folder.find(wanted)
+        return None if self._overdue else self._store.find(wanted)
 
-    def read(self, pages: Sequence[tuple[Address, Callable[[PageBytes], None]]]) -> list[bool]:
+    def read(self, pages: Sequence[tuple[PageKey, Callable[[PageBytes], None]]]) -> list[bool]:
         """Give each page to its function, unless it turns out to be gone, damaged or too slow.
 
         The readers call those too: to touch new memory can take longer than to read and check it.
@@ -64,8 +64,8 @@ class DiskTier:
         claims = [threading.Lock() for _ in pages]
 
         def load(index: int) -> bool:
-            address, take = pages[index]
-            content = self._folder.read(address)
+            key, take = pages[index]
+            content = self._store.read(key)
             if content is None or not claims[index].acquire(blocking=False):
                 return False
             take(content)
@@ -80,19 +80,19 @@ class DiskTier:
         if self._overdue:
             logger.warning(
                 "The disk of %s does not answer. Until it does, prompts are computed again.",
-                self._folder.path,
+                self._store.path,
             )
         return [job not in self._overdue and job.result() for job in jobs]
 
-    def keep(self, address: Address, export: Callable[[], PageBytes]) -> None:
+    def keep(self, key: PageKey, export: Callable[[], PageBytes]) -> None:
         """Have a page written or, if it is there already, marked as used."""
-        is_stored = self._folder.use(address) and not self._folder.lost_files
-        if is_stored or address in self._unwritten:
-            if self._jobs.qsize() < _MOST_JOBS:
-                self._jobs.put((address, None))
+        is_stored = self._store.use(key) and not self._store.lost_files
+        if is_stored or key in self._unwritten:
+            if self._jobs.qsize() < _MAX_JOBS:
+                self._jobs.put((key, None))
         elif self._has_room():
-            self._unwritten.add(address)
-            self._jobs.put((address, export()))
+            self._unwritten.add(key)
+            self._jobs.put((key, export()))
 
     def flush(self) -> None:
         self._jobs.join()
@@ -106,12 +106,12 @@ class DiskTier:
         self._reading.shutdown(wait=False)
 
     def _patience(self, pages: int) -> float:
-        return _PATIENCE_SECONDS + pages * self._folder.page_bytes / _SLOWEST_BYTES_PER_SECOND
+        return _TIMEOUT_SECONDS + pages * self._store.page_bytes / _SLOWEST_BYTES_PER_SECOND
 
     def _has_room(self) -> bool:
         if self._failed_at and time.monotonic() - self._failed_at < _SECONDS_AFTER_FAILURE:
             return False
-        return len(self._unwritten) * self._folder.page_bytes < self._most_backlog
+        return len(self._unwritten) * self._store.page_bytes < self._max_backlog
 
     def _run(self) -> None:
         next_scan = time.monotonic() + _SECONDS_BETWEEN_SCANS
@@ -119,26 +119,26 @@ class DiskTier:
             with suppress(Empty):
                 if (job := self._jobs.get(timeout=max(0, next_scan - time.monotonic()))) is None:
                     return
-                self._store(*job)
+                self._write(*job)
                 self._jobs.task_done()
             if (start := time.monotonic()) >= next_scan:
-                self._folder.rescan()
+                self._store.rescan()
                 pause = (time.monotonic() - start) / _SCANNING_SHARE
                 next_scan = start + max(_SECONDS_BETWEEN_SCANS, pause)
 
-    def _store(self, address: Address, page: PageBytes | None) -> None:
+    def _write(self, key: PageKey, page: PageBytes | None) -> None:
         try:
             if page is not None:
-                self._folder.write(address, page)
+                self._store.write(key, page)
                 self._failed_at = None
         except OSError as error:
             if self._failed_at is None:
                 logger.warning(
                     "Cannot write to %s (%s). Until that is mended, or cache_size is lowered to "
                     "fit the disk, new prompts are cached in memory only.",
-                    self._folder.path,
+                    self._store.path,
                     error.strerror,
                 )
             self._failed_at = time.monotonic()
-        self._folder.touch(address)
-        self._unwritten.discard(address)
+        self._store.touch(key)
+        self._unwritten.discard(key)

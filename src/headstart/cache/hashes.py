@@ -19,8 +19,8 @@ class Tenant(NamedTuple):
         return [sha256(numerics + json.dumps([key, self.salt]).encode()).digest() for key in keys]
 
 
-class Address(NamedTuple):
-    place: bytes  # a digest of the scope and of every token before the page
+class PageKey(NamedTuple):
+    prefix_hash: bytes  # a digest of the scope and of every token before the page
     tokens: bytes
 
     @property
@@ -28,7 +28,7 @@ class Address(NamedTuple):
         return len(self.tokens) // TOKEN_BYTES
 
 
-class Trail:
+class PageHashes:
     """The addresses of one sequence's pages. `tokens` may grow, but not change."""
 
     def __init__(
@@ -39,18 +39,18 @@ class Trail:
         self._preloaded = preloaded
         self._chain = [b""]  # for each page, a digest of those before
 
-    def address(self, page: int, end: int) -> Address:
+    def key(self, page: int, end: int) -> PageKey:
         """For a page once tokens[:end] are in it, as far as they fit."""
-        return Address(self._place(self._scopes[0], page), self._packed(page, end))
+        return PageKey(self._prefix_hash(self._scopes[0], page), self._packed(page, end))
 
-    def readable(self, page: int, end: int) -> list[Address]:
+    def readable(self, page: int, end: int) -> list[PageKey]:
         """The same in every scope that it may read, its own first. The others may be shorter."""
-        addresses = [self.address(page, end)]
+        keys = [self.key(page, end)]
         if tokens := self._packed(page, min(end, self._preloaded)):
-            addresses += [Address(self._place(scope, page), tokens) for scope in self._scopes[1:]]
-        return addresses
+            keys += [PageKey(self._prefix_hash(scope, page), tokens) for scope in self._scopes[1:]]
+        return keys
 
-    def _place(self, scope: bytes, page: int) -> bytes:
+    def _prefix_hash(self, scope: bytes, page: int) -> bytes:
         for before in range(len(self._chain) - 1, page):
             whole = self._packed(before, len(self._tokens))
             self._chain.append(sha256(self._chain[-1] + whole).digest())

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-from headstart.cache.hashes import TOKEN_BYTES, Address
+from headstart.cache.hashes import TOKEN_BYTES, PageKey
 
 Page = TypeVar("Page", int, str)  # a number in the pool, or the name of a file
 
@@ -20,37 +20,37 @@ class PrefixIndex(Generic[Page]):
     def __init__(self) -> None:
         self._places: dict[bytes, list[tuple[bytes, Page]]] = {}
 
-    def add(self, address: Address, page: Page) -> None:
-        insort(self._places.setdefault(address.place, []), (address.tokens, page))
+    def add(self, key: PageKey, page: Page) -> None:
+        insort(self._places.setdefault(key.prefix_hash, []), (key.tokens, page))
 
-    def remove(self, address: Address, page: Page) -> None:
-        entries = self._places[address.place]
-        del entries[bisect_left(entries, (address.tokens, page))]
+    def remove(self, key: PageKey, page: Page) -> None:
+        entries = self._places[key.prefix_hash]
+        del entries[bisect_left(entries, (key.tokens, page))]
         if not entries:
-            del self._places[address.place]
+            del self._places[key.prefix_hash]
 
-    def longest(self, address: Address) -> Match[Page] | None:
-        entries = self._places.get(address.place, [])
-        at = bisect_left(entries, (address.tokens,))
+    def longest(self, key: PageKey) -> Match[Page] | None:
+        entries = self._places.get(key.prefix_hash, [])
+        at = bisect_left(entries, (key.tokens,))
         matches = [
-            Match(_common_tokens(tokens, address.tokens), page)
+            Match(_common_tokens(tokens, key.tokens), page)
             for tokens, page in entries[max(0, at - 1) : at + 1]
         ]
         return max((match for match in matches if match.length), default=None)
 
-    def longest_of(self, addresses: Iterable[Address]) -> Match[Page] | None:
-        return max(filter(None, map(self.longest, addresses)), default=None)
+    def longest_of(self, keys: Iterable[PageKey]) -> Match[Page] | None:
+        return max(filter(None, map(self.longest, keys)), default=None)
 
-    def covering(self, address: Address) -> Page | None:
+    def covering(self, key: PageKey) -> Page | None:
         """A page that holds all these tokens, and perhaps more."""
-        match = self.longest(address)
-        return match.page if match and match.length == address.length else None
+        match = self.longest(key)
+        return match.page if match and match.length == key.length else None
 
-    def covered(self, address: Address) -> Page | None:
+    def covered(self, key: PageKey) -> Page | None:
         """A page that holds only a beginning of these tokens."""
-        entries = self._places.get(address.place, [])
-        at = bisect_left(entries, (address.tokens,))
-        return entries[at - 1][1] if at and address.tokens.startswith(entries[at - 1][0]) else None
+        entries = self._places.get(key.prefix_hash, [])
+        at = bisect_left(entries, (key.tokens,))
+        return entries[at - 1][1] if at and key.tokens.startswith(entries[at - 1][0]) else None
 
 
 def _common_tokens(first: bytes, second: bytes) -> int:

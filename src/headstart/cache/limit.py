@@ -22,7 +22,7 @@ def read(folder: Path) -> int | None:
         return None
 
 
-def write(folder: Path, most_bytes: int) -> None:
+def write(folder: Path, max_bytes: int) -> None:
     """Raises OSError."""
     with replacing(folder / FILE, mode=0o600) as file:
-        file.write(_Stored(version=1, bytes=most_bytes).model_dump_json().encode())
+        file.write(_Stored(version=1, bytes=max_bytes).model_dump_json().encode())

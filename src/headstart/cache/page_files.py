@@ -14,7 +14,7 @@ from typing import BinaryIO
 import numpy as np
 
 from headstart.backends.base import PageBytes
-from headstart.cache.hashes import Address
+from headstart.cache.hashes import PageKey
 
 VERSION = 1
 
@@ -27,37 +27,37 @@ class DamagedError(Exception):
     pass
 
 
-def name_for(address: Address) -> str:
-    return f"{sha256(address.place + address.tokens).hexdigest()[:40]}.page"
+def name_for(key: PageKey) -> str:
+    return f"{sha256(key.prefix_hash + key.tokens).hexdigest()[:40]}.page"
 
 
-def size_for(address: Address, page_bytes: int) -> int:
-    return _HEADER.size + len(address.tokens) + page_bytes + _CHECKSUM_BYTES
+def size_for(key: PageKey, page_bytes: int) -> int:
+    return _HEADER.size + len(key.tokens) + page_bytes + _CHECKSUM_BYTES
 
 
-def write(file: BinaryIO, address: Address, page: PageBytes) -> None:
-    head = _head(address, len(page))
+def write(file: BinaryIO, key: PageKey, page: PageBytes) -> None:
+    head = _head(key, len(page))
     file.writelines([head, page.data, _checksum(head, page)])
     file.flush()
 
 
-def read_address(path: Path) -> Address | None:
+def read_key(path: Path) -> PageKey | None:
     """None for a file of another version, which a newer server on the same folder may want."""
     with _open(path) as file:
         header = file.read(_HEADER.size)
         if len(header) < _HEADER.size or not header.startswith(_MAGIC):
             raise DamagedError
-        _, version, token_bytes, _, place = _HEADER.unpack(header)
+        _, version, token_bytes, _, prefix_hash = _HEADER.unpack(header)
         if version != VERSION:
             return None
-        address = Address(place, file.read(min(token_bytes, 2**16)))
-    if name_for(address) != path.name:
+        key = PageKey(prefix_hash, file.read(min(token_bytes, 2**16)))
+    if name_for(key) != path.name:
         raise DamagedError
-    return address
+    return key
 
 
-def read(path: Path, address: Address, page_bytes: int) -> PageBytes:
-    head, page = _head(address, page_bytes), np.empty(page_bytes, np.uint8)
+def read(path: Path, key: PageKey, page_bytes: int) -> PageBytes:
+    head, page = _head(key, page_bytes), np.empty(page_bytes, np.uint8)
     with _open(path) as file:
         intact = (
             file.read(len(head)) == head
@@ -75,9 +75,9 @@ def _open(path: Path) -> FileIO:
     )
 
 
-def _head(address: Address, page_bytes: int) -> bytes:
-    header = _HEADER.pack(_MAGIC, VERSION, len(address.tokens), page_bytes, address.place)
-    return header + address.tokens
+def _head(key: PageKey, page_bytes: int) -> bytes:
+    header = _HEADER.pack(_MAGIC, VERSION, len(key.tokens), page_bytes, key.prefix_hash)
+    return header + key.tokens
 
 
 def _checksum(head: bytes, page: PageBytes) -> bytes:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from headstart.backends.base import PageBytes
 from headstart.cache import limit, page_files
-from headstart.cache.hashes import TOKEN_BYTES, Address
+from headstart.cache.hashes import TOKEN_BYTES, PageKey
 from headstart.cache.index import PrefixIndex
 from headstart.errors import SettingsError
 from headstart.locks import locked
@@ -26,32 +26,32 @@ logger = logging.getLogger(__name__)
 
 _OURS = re.compile(r"[0-9a-f]{40}\.(page|partial)")
 _COARSEST_MTIME = 2  # seconds
-_USUAL_LIMIT = 10 * 10**9
+_DEFAULT_LIMIT = 10 * 10**9
 
 
 class _Entry(NamedTuple):
     size: int
-    address: Address | None  # None: of another version, so it only counts towards the limit
+    key: PageKey | None  # None: of another version, so it only counts towards the limit
 
 
-class Folder:
+class PageStore:
     """`find`, `read` and `use` may be called from any thread, and the rest from one.
 
     `find` and `use` never touch the disk, so the engine's thread can call them.
     """
 
     def __init__(
-        self, cache_dir: Path, most_bytes: int | None, page_tokens: int, page_bytes: int
+        self, cache_dir: Path, max_bytes: int | None, page_tokens: int, page_bytes: int
     ) -> None:
         """`most_bytes` becomes the folder's limit. None keeps the one that it has."""
         self.path = cache_dir.expanduser().absolute() / "pages"
-        self._given_limit, self.page_bytes = most_bytes, page_bytes
-        whole_page = Address(b"", bytes(page_tokens * TOKEN_BYTES))
+        self._given_limit, self.page_bytes = max_bytes, page_bytes
+        whole_page = PageKey(b"", bytes(page_tokens * TOKEN_BYTES))
         self._file_bytes = page_files.size_for(whole_page, page_bytes)
-        self._most_bytes = most_bytes or limit.read(self.path) or 0
-        if 0 < self._most_bytes < self._file_bytes:
+        self._max_bytes = max_bytes or limit.read(self.path) or 0
+        if 0 < self._max_bytes < self._file_bytes:
             raise SettingsError(
-                f"cache_size is {self._most_bytes} bytes, but one page of this model takes "
+                f"cache_size is {self._max_bytes} bytes, but one page of this model takes "
                 f"{self._file_bytes}. Give a larger size with its unit, such as 50GB."
             )
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # least recently used first
@@ -71,21 +71,21 @@ class Folder:
         logger.info("The disk cache in %s holds %d MB", self.path, self.bytes // 10**6)
 
     @property
-    def most_pages(self) -> int:
-        return self._most_bytes // self._file_bytes
+    def max_pages(self) -> int:
+        return self._max_bytes // self._file_bytes
 
-    def find(self, wanted: Sequence[Address]) -> tuple[Address, int] | None:
+    def find(self, wanted: Sequence[PageKey]) -> tuple[PageKey, int] | None:
         """The stored page that shares most with one of these, and how many tokens that is."""
         with self._lock:
             match = self._index.longest_of(wanted)
-            stored = self._entries[match.page].address if match else None
+            stored = self._entries[match.page].key if match else None
         return (stored, match.length) if stored and match else None
 
-    def read(self, address: Address) -> PageBytes | None:
-        name = page_files.name_for(address)
-        self.use(address)
+    def read(self, key: PageKey) -> PageBytes | None:
+        name = page_files.name_for(key)
+        self.use(key)
         try:
-            return page_files.read(self.path / name, address, self.page_bytes)
+            return page_files.read(self.path / name, key, self.page_bytes)
         except page_files.DamagedError:
             self._discard_damaged(name)
         except OSError:
@@ -93,42 +93,42 @@ class Folder:
             self.lost_files = True
         return None
 
-    def write(self, address: Address, page: PageBytes) -> None:
+    def write(self, key: PageKey, page: PageBytes) -> None:
         """Raises OSError. There is no fsync, since the checksum finds what a crash tore."""
-        size = page_files.size_for(address, len(page))
-        if self.touch(address):
+        size = page_files.size_for(key, len(page))
+        if self.touch(key):
             return
-        path = self.path / page_files.name_for(address)
+        path = self.path / page_files.name_for(key)
         partial = path.with_suffix(".partial")
         if self._create():  # someone has cleared the cache by deleting it
             self._store_limit()
-        self._shrink_to(self._most_bytes - size)
+        self._shrink_to(self._max_bytes - size)
         # BlockingIOError: another process is writing this very page.
         with suppress(BlockingIOError), locked(partial, wait=False, mode=0o600) as file:
             try:
                 file.truncate(0)
-                page_files.write(file, address, page)
+                page_files.write(file, key, page)
                 partial.replace(path)
             except OSError:
                 partial.unlink(missing_ok=True)
                 raise
-            self._remember(path.name, _Entry(size, address))
+            self._remember(path.name, _Entry(size, key))
         with self._lock:
-            outgrown = self._index.covered(address)
+            outgrown = self._index.covered(key)
         if outgrown:
             self._delete(outgrown)
 
-    def use(self, address: Address) -> Path | None:
+    def use(self, key: PageKey) -> Path | None:
         """The file that had all these tokens when last seen. It is now the last to be evicted."""
         with self._lock:
-            if (name := self._index.covering(address)) is None:
+            if (name := self._index.covering(key)) is None:
                 return None
             self._entries.move_to_end(name)
         return self.path / name
 
-    def touch(self, address: Address) -> bool:
+    def touch(self, key: PageKey) -> bool:
         """Have that last beyond this process. False if there is no such file."""
-        if (path := self.use(address)) is None:
+        if (path := self.use(key)) is None:
             return False
         if not os.path.isfile(path):
             self._forget(path.name)
@@ -157,9 +157,9 @@ class Folder:
         for _, name, entry in sorted(found):
             self._remember(name, entry)
         # A folder that was never given a limit keeps what it holds.
-        usual = max(_USUAL_LIMIT, self.bytes)
-        self._most_bytes = limit.read(self.path) or self._most_bytes or usual
-        self._shrink_to(self._most_bytes)
+        usual = max(_DEFAULT_LIMIT, self.bytes)
+        self._max_bytes = limit.read(self.path) or self._max_bytes or usual
+        self._shrink_to(self._max_bytes)
         self.lost_files = False
 
     def _store_limit(self) -> None:
@@ -185,7 +185,7 @@ class Folder:
         try:
             if path.suffix == ".page":
                 status = path.stat()
-                entry = _Entry(status.st_size, page_files.read_address(path))
+                entry = _Entry(status.st_size, page_files.read_key(path))
                 return status.st_mtime_ns, name, entry
             with locked(path, wait=False, mode=0o600):  # so its writer has died
                 path.unlink()
@@ -216,12 +216,12 @@ class Folder:
         with self._lock:
             self._entries[name] = entry
             self.bytes += entry.size
-            if entry.address:
-                self._index.add(entry.address, name)
+            if entry.key:
+                self._index.add(entry.key, name)
 
     def _forget(self, name: str) -> None:
         with self._lock:
             if entry := self._entries.pop(name, None):
                 self.bytes -= entry.size
-                if entry.address:
-                    self._index.remove(entry.address, name)
+                if entry.key:
+                    self._index.remove(entry.key, name)

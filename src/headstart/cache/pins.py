@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from headstart.cache.hashes import Address
+from headstart.cache.hashes import PageKey
 from headstart.cache.pool import PagePool
 from headstart.errors import Fault, RequestError
 
@@ -26,18 +26,18 @@ class Pins:
     """
 
     def __init__(
-        self, pool: PagePool, most_tokens: int | None, clock: Callable[[], float] = time.monotonic
+        self, pool: PagePool, max_tokens: int | None, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._pool, self._clock = pool, clock
-        self._most_pages = pool.pages // 2 if most_tokens is None else pool.pages_for(most_tokens)
-        self._pins: dict[Address, Pin] = {}
+        self._max_pages = pool.num_pages // 2 if max_tokens is None else pool.pages_for(max_tokens)
+        self._pins: dict[PageKey, Pin] = {}
 
     @property
     def pages(self) -> set[int]:
         return _pages_of(self._pins.values())
 
     def hold(
-        self, prompt: Address, pages: Sequence[int], seconds: float, api_key: str | None
+        self, prompt: PageKey, pages: Sequence[int], seconds: float, api_key: str | None
     ) -> None:
         """Pin held pages, or give a pinned prompt a new lifetime. One of zero unpins it."""
         self.expire()
@@ -55,7 +55,7 @@ class Pins:
         for prompt in [prompt for prompt, pin in self._pins.items() if pin.expiry <= now]:
             self._drop(prompt)
 
-    def give_way(self) -> Address | None:
+    def give_way(self) -> PageKey | None:
         """Drop the pin that would end soonest, for a request that could not run even alone."""
         if not self._pins:
             return None
@@ -65,24 +65,24 @@ class Pins:
         self._drop(prompt)
         return prompt
 
-    def _drop(self, prompt: Address) -> None:
+    def _drop(self, prompt: PageKey) -> None:
         self._pool.release(self._pins.pop(prompt).pages)
 
-    def _displaced_by(self, new: Pin) -> list[Address]:
+    def _displaced_by(self, new: Pin) -> list[PageKey]:
         """The pins to drop so that a new one fits: those of keys that hold more than their share.
 
         Preloads come before all shares. Raises RequestError if the pin's own key has had its share.
         """
         kept = dict(self._pins)
-        while len(_pages_of([*kept.values(), new])) > self._most_pages:
+        while len(_pages_of([*kept.values(), new])) > self._max_pages:
             held = _pages_by_key([*kept.values(), new])
             preloaded = held.pop(None, set())
             sizes = {key: len(pages - preloaded) for key, pages in held.items()}
-            share = (self._most_pages - len(preloaded)) / max(1, len(sizes))
+            share = (self._max_pages - len(preloaded)) / max(1, len(sizes))
             if share < 0 or sizes.get(new.api_key, 0) > share:
                 raise RequestError(
                     "The prompt was read and is cached, but not pinned: pinned prompts may hold "
-                    f"{self._most_pages * self._pool.page_tokens} tokens in all, which API keys "
+                    f"{self._max_pages * self._pool.page_tokens} tokens in all, which API keys "
                     "share equally. Unpin another, or raise pin_tokens.",
                     "pin_seconds",
                     Fault.CONFLICT,

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from headstart.cache.hashes import Address
+from headstart.cache.hashes import PageKey
 from headstart.cache.index import Match, PrefixIndex
 
 
@@ -15,15 +15,15 @@ class PagePool:
     """
 
     def __init__(self, pages: int, page_tokens: int) -> None:
-        self.pages, self.page_tokens = pages, page_tokens
+        self.num_pages, self.page_tokens = pages, page_tokens
         # A stack, so that memory which was already touched is used again first.
         self._free = list(reversed(range(pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders = [0] * pages
-        self._contents: dict[int, Address] = {}
+        self._contents: dict[int, PageKey] = {}
         self._index = PrefixIndex[int]()
-        self._promised: dict[Address, int] = {}
-        self._promises: dict[int, Address] = {}
+        self._promised: dict[PageKey, int] = {}
+        self._promises: dict[int, PageKey] = {}
 
     @property
     def available(self) -> int:
@@ -36,22 +36,22 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def contents(self, page: int) -> Address | None:
+    def contents(self, page: int) -> PageKey | None:
         return self._contents.get(page)
 
     def filled(self, page: int) -> int:
         return self._contents[page].length if page in self._contents else 0
 
-    def find(self, addresses: Sequence[Address]) -> int | None:
+    def find(self, keys: Sequence[PageKey]) -> int | None:
         """A whole page at one of these addresses, or one that is promised at the first."""
-        for address in addresses:
-            is_whole = address.length == self.page_tokens
-            if is_whole and (page := self._index.covering(address)) is not None:
+        for key in keys:
+            is_whole = key.length == self.page_tokens
+            if is_whole and (page := self._index.covering(key)) is not None:
                 return page
-        return self._promised.get(addresses[0])
+        return self._promised.get(keys[0])
 
-    def longest(self, addresses: Iterable[Address]) -> Match[int] | None:
-        return self._index.longest_of(addresses)
+    def longest(self, keys: Iterable[PageKey]) -> Match[int] | None:
+        return self._index.longest_of(keys)
 
     def acquire(self, fresh: int, cached: Sequence[int] = ()) -> list[int] | None:
         """Hold the `cached` pages and `fresh` empty ones after them: all, or else none."""
@@ -66,17 +66,17 @@ class PagePool:
             self._holders[page] += 1
         return pages
 
-    def promise(self, page: int, address: Address) -> None:
-        if self._promised.setdefault(address, page) == page:
-            self._promises[page] = address
+    def promise(self, page: int, key: PageKey) -> None:
+        if self._promised.setdefault(key, page) == page:
+            self._promises[page] = key
 
-    def record(self, page: int, address: Address) -> None:
+    def record(self, page: int, key: PageKey) -> None:
         """Note what a held page now has, which others may copy at once."""
-        if address.length <= self.filled(page):
+        if key.length <= self.filled(page):
             return
         self._unlist(page)
-        self._contents[page] = address
-        self._index.add(address, page)
+        self._contents[page] = key
+        self._index.add(key, page)
 
     def touch(self, page: int) -> None:
         if page in self._idle:
@@ -97,16 +97,16 @@ class PagePool:
         """Of two pages, one of which begins with all of the other, only the longer stays."""
         if promise := self._promises.pop(page, None):
             del self._promised[promise]
-        address = self._unlist(page)
-        if address is None:
+        key = self._unlist(page)
+        if key is None:
             self._free.append(page)
-        elif (longer := self._index.covering(address)) is not None:
+        elif (longer := self._index.covering(key)) is not None:
             self._free.append(page)
             self.touch(longer)
         else:
-            if (shorter := self._index.covered(address)) is not None and shorter in self._idle:
+            if (shorter := self._index.covered(key)) is not None and shorter in self._idle:
                 self._evict(shorter)
-            self.record(page, address)
+            self.record(page, key)
             self._idle[page] = None
 
     def _evict(self, page: int) -> None:
@@ -114,7 +114,7 @@ class PagePool:
         self._unlist(page)
         self._free.append(page)
 
-    def _unlist(self, page: int) -> Address | None:
-        if address := self._contents.pop(page, None):
-            self._index.remove(address, page)
-        return address
+    def _unlist(self, page: int) -> PageKey | None:
+        if key := self._contents.pop(page, None):
+            self._index.remove(key, page)
+        return key

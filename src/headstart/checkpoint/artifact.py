@@ -24,7 +24,7 @@ from headstart.errors import ModelError
 from headstart.locks import replacing
 
 VERSION = 1
-USUAL_NAME = "model.headstart"
+DEFAULT_NAME = "model.headstart"
 
 _MAGIC = b"\x89HSTART\n"
 _HEADER = struct.Struct("<8sQQQQ")  # magic, version, and the index's start, size and checksum

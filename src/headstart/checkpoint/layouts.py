@@ -44,8 +44,8 @@ def open_checkpoint(path: Path, source: Source) -> Checkpoint:
         return Checkpoint(name, found, _read_shards(weights, read), [weights, *shards])
     if any(path.glob(meta.SHARDS)) or (path / distributed.METADATA).exists():
         return _open_meta(path, source)
-    if (path / artifact.USUAL_NAME).exists():
-        return artifact.read(path / artifact.USUAL_NAME)
+    if (path / artifact.DEFAULT_NAME).exists():
+        return artifact.read(path / artifact.DEFAULT_NAME)
     lacking = "weights" if (path / files.CONFIG).exists() else f"{files.CONFIG} and no weights"
     raise ModelError(
         f"{path} has no {lacking}. A checkpoint's folder holds {', '.join(_USUAL_NAMES)}, their "
@@ -54,7 +54,7 @@ def open_checkpoint(path: Path, source: Source) -> Checkpoint:
 
 
 def holds_checkpoint(folder: Path) -> bool:
-    marks = *WEIGHTS, "consolidated.00.pth", distributed.METADATA, artifact.USUAL_NAME
+    marks = *WEIGHTS, "consolidated.00.pth", distributed.METADATA, artifact.DEFAULT_NAME
     if any(os.path.exists(folder / mark) for mark in marks):
         return True
     return os.path.exists(folder / files.CONFIG) and any(folder.glob("*.safetensors"))

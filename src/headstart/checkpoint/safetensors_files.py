@@ -11,7 +11,7 @@ from headstart.checkpoint.files import damaged
 from headstart.checkpoint.tensors import FLOAT_DTYPES, Extent, StoredTensor
 
 _DTYPES = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
-_LONGEST_HEADER = 100_000_000  # the format's own limit
+_MAX_HEADER = 100_000_000  # the format's own limit
 
 _Count = Annotated[int, Field(ge=0, lt=2**48)]
 
@@ -25,7 +25,7 @@ class _Entry(BaseModel):
 def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     whole = Extent.whole(path)
     header_size = int.from_bytes(Extent(path, 0, 8).array().tobytes(), "little")
-    if header_size > _LONGEST_HEADER:
+    if header_size > _MAX_HEADER:
         raise damaged(path, "it does not start with a header")
     try:
         header: Any = from_json(Extent(path, 8, header_size).array().tobytes())

@@ -21,7 +21,7 @@ Ctrl-C stops a reply. Type several lines between triple quotes (\"\"\")."""
 _QUOTES = '"""'
 
 # The oldest exchanges are dropped until this share of the context, or max_tokens, is left to reply.
-_LEAST_ROOM = 1 / 8
+_MIN_ROOM = 1 / 8
 
 # A model could otherwise move the cursor, or retitle the window.
 _CONTROL_CHARACTERS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
@@ -124,7 +124,7 @@ class _Chat:
 
     def _fitting(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         context = self._llm.context
-        most = context - min(self._sampling["max_tokens"], context * _LEAST_ROOM)
+        most = context - min(self._sampling["max_tokens"], context * _MIN_ROOM)
         while len(turns) > 1 and len(self._llm.tokenize(self._opening + turns)) > most:
             turns = turns[2:]
         return turns

@@ -28,7 +28,7 @@ def compile_model(
     from headstart.loader.loading import open_fitted
     from headstart.settings import Settings
 
-    path = out / artifact.USUAL_NAME if out.is_dir() else out
+    path = out / artifact.DEFAULT_NAME if out.is_dir() else out
     if path.exists() and not (artifact.is_artifact(path) or path.suffix == ".headstart"):
         raise SettingsError(
             f"{path} exists, and is no artifact. Remove it, or choose another name."

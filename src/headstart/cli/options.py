@@ -57,7 +57,7 @@ _SAMPLING = {
     "seed": (int, "Makes sampling repeatable.", "random"),
     "stop": (list[str], "End before this text. Repeatable.", ""),
 }
-_EXPOSURE = {
+_HTTP_CONFIG = {
     "api_key": (list[str], "A key that requests must carry. Repeatable.", ""),
     "api_key_file": (Path, "More keys, one on each line.", ""),
     "allow_anonymous": (bool, "Serve the network without a key.", "", "--allow-anonymous"),
@@ -95,7 +95,7 @@ _TORCHSERVE = {  # then its spellings
 _SECTIONS = {
     "settings": "The engine (each flag is also a variable, such as HEADSTART_DTYPE)",
     "sampling": "Sampling",
-    "exposure": "Access and limits (each flag is also a variable, such as HEADSTART_API_KEY)",
+    "http_config": "Access and limits (each flag is also a variable, such as HEADSTART_API_KEY)",
     "torchserve": "TorchServe's flags",
 }
 
@@ -110,9 +110,9 @@ def with_sampling() -> Callable[[Command], Command]:
     return _group("sampling", _SAMPLING)
 
 
-def with_exposure() -> Callable[[Command], Command]:
-    """Likewise, as `exposure`."""
-    return _group("exposure", _EXPOSURE)
+def with_http_config() -> Callable[[Command], Command]:
+    """Likewise, as `http_config`."""
+    return _group("http_config", _HTTP_CONFIG)
 
 
 def with_torchserve() -> Callable[[Command], Command]:

@@ -18,7 +18,7 @@ _Handler = Literal[
 
 @options.with_torchserve()
 @options.with_settings()
-@options.with_exposure()
+@options.with_http_config()
 def serve(
     model: Annotated[
         list[str] | None,
@@ -65,7 +65,7 @@ def serve(
     ] = None,
     *,
     settings: options.Values,
-    exposure: options.Values,
+    http_config: options.Values,
     torchserve: options.Values,
 ) -> None:
     """Serve a model over the OpenAI API and, for a deployment, over its old protocol too."""
@@ -82,9 +82,9 @@ def serve(
     gc.disable()  # starting up makes many objects and little garbage
 
     from headstart.server import logs
-    from headstart.server.config import Exposure
+    from headstart.server.config import HttpConfig
 
-    exposed = Exposure.from_flags(exposure)
+    exposed = HttpConfig.from_flags(http_config)
     detaches = start and not foreground
     log = logs.server_log(also_to_stderr=not detaches) if detaches or chosen is None else None
     if exposed.log_format == "json":

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from headstart.engine.engine import Outcome
+from headstart.engine.engine import EngineOutput
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
-from headstart.engine.stats import Tally
+from headstart.engine.stats import EngineStats
 
 
 class Restart:
@@ -17,21 +17,21 @@ class Restart:
 
 
 # A request's index among those submitted with it, and its news.
-Delivery = tuple[int, Outcome | Restart]
+Delivery = tuple[int, EngineOutput | Restart]
 
 
-class Mailbox(NamedTuple):
+class OutputCollector(NamedTuple):
     put: Callable[[Delivery], None]
     loop: asyncio.AbstractEventLoop | None = None  # the loop on which `put` must be called
 
 
-Letter = tuple[Mailbox, Delivery]
+Letter = tuple[OutputCollector, Delivery]
 
 
 class Dispatcher(Protocol):
     """An engine on its thread, or many of them elsewhere. Any thread may call these."""
 
-    def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
+    def submit(self, requests: Sequence[Request], collector: OutputCollector) -> None:
         """Each request's deliveries end with a finish reason or an exception."""
 
     def cancel(self, requests: Sequence[Request]) -> None:
@@ -47,7 +47,7 @@ class Dispatcher(Protocol):
     def failure(self) -> str | None:
         """Why it will never be healthy again, unless it was simply closed."""
 
-    def tallies(self) -> Mapping[int, Tally]:
+    def stats(self) -> Mapping[int, EngineStats]:
         """For each engine that is running."""
 
     @property
@@ -59,7 +59,7 @@ class Dispatcher(Protocol):
     def close(self) -> None: ...
 
 
-def is_last(outcome: Outcome | Restart) -> bool:
+def is_last(outcome: EngineOutput | Restart) -> bool:
     if isinstance(outcome, Completion):
         return outcome.finish_reason is not None
     return isinstance(outcome, Exception)
@@ -78,5 +78,5 @@ def post(letters: Iterable[Letter]) -> None:
 
 
 def _put(letters: list[Letter]) -> None:
-    for mailbox, delivery in letters:
-        mailbox.put(delivery)
+    for collector, delivery in letters:
+        collector.put(delivery)

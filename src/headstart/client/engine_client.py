@@ -10,13 +10,13 @@ from queue import SimpleQueue
 from typing import NamedTuple, Self, TypeVar
 
 from headstart.checkpoint.base import Source
-from headstart.client.dispatch import Delivery, Dispatcher, Mailbox, Restart, is_last
+from headstart.client.dispatch import Delivery, Dispatcher, OutputCollector, Restart, is_last
 from headstart.client.engine_thread import EngineThread
 from headstart.engine.outputs import Completion, Progress, join
 from headstart.engine.request import Request
 from headstart.loader.assembly import make_engine
 from headstart.loader.loading import load
-from headstart.processing.input_processor import Intake
+from headstart.processing.input_processor import InputProcessor
 from headstart.settings import Settings
 
 Piece = tuple[int, Completion]  # with its request's index
@@ -36,10 +36,10 @@ caller = ContextVar[str | None]("caller", default=None)
 class Sizes(NamedTuple):
     weight_bytes: int
     reserved_bytes: int  # with the K/V pool
-    pages: int
+    num_pages: int
 
 
-class Runner:
+class EngineClient:
     """Closing a generator of pieces cancels its requests, and so does an error in one of them.
 
     Unless it `streams`, a request gives all its pieces at its end, and can outlive a replica.
@@ -48,9 +48,17 @@ class Runner:
     """
 
     def __init__(
-        self, intake: Intake, dispatcher: Dispatcher, settings: Settings, sizes: Sizes
+        self,
+        input_processor: InputProcessor,
+        dispatcher: Dispatcher,
+        settings: Settings,
+        sizes: Sizes,
     ) -> None:
-        self.intake, self.prompts, self.dispatcher = intake, intake.prompts, dispatcher
+        self.input_processor, self.renderer, self.dispatcher = (
+            input_processor,
+            input_processor.renderer,
+            dispatcher,
+        )
         self.max_batch, self._replicas = settings.max_batch, settings.replicas
         self.prefix_cache, self.sizes = settings.caches_prefixes, sizes
         self._preparing = 0
@@ -59,11 +67,11 @@ class Runner:
         self.close = weakref.finalize(self, dispatcher.close)
 
     @classmethod
-    def in_this_process(cls, source: Source, settings: Settings, taken: int = 0) -> Self:
-        _, intake, backend = load(source, settings, taken)
-        sizes = Sizes(backend.weight_bytes, backend.reserved_bytes, backend.pages)
-        engine = make_engine(backend, settings, intake.prompts.tokenizer.spell)
-        return cls(intake, EngineThread(engine), settings, sizes)
+    def in_this_process(cls, source: Source, settings: Settings, reserved_bytes: int = 0) -> Self:
+        _, input_processor, backend = load(source, settings, reserved_bytes)
+        sizes = Sizes(backend.weight_bytes, backend.reserved_bytes, backend.num_pages)
+        engine = make_engine(backend, settings, input_processor.renderer.tokenizer.spell)
+        return cls(input_processor, EngineThread(engine), settings, sizes)
 
     @property
     def healthy(self) -> bool:
@@ -82,8 +90,8 @@ class Runner:
         self, requests: Sequence[Request], on_progress: OnProgress = None, *, streams: bool = True
     ) -> Generator[Piece, None, None]:
         inbox: SimpleQueue[Delivery] = SimpleQueue()
-        mailbox = Mailbox(inbox.put)
-        submission = _Submission(self.dispatcher, requests, mailbox, bool(on_progress), streams)
+        collector = OutputCollector(inbox.put)
+        submission = _Submission(self.dispatcher, requests, collector, bool(on_progress), streams)
         with submission:
             while submission.unfinished:
                 for update in submission.open(inbox.get()):
@@ -99,7 +107,7 @@ class Runner:
             self._counted(len(requests)),
             watch(requests, inbox.put_nowait) if watch else nullcontext(inbox.put_nowait) as put,
             _Submission(
-                self.dispatcher, requests, Mailbox(put, loop), with_progress, streams
+                self.dispatcher, requests, OutputCollector(put, loop), with_progress, streams
             ) as submission,
         ):
             while submission.unfinished:
@@ -152,7 +160,7 @@ class _Submission:
         self,
         dispatcher: Dispatcher,
         requests: Sequence[Request],
-        mailbox: Mailbox,
+        collector: OutputCollector,
         progress: bool,
         streams: bool,
     ) -> None:
@@ -160,7 +168,7 @@ class _Submission:
         self._held: dict[int, list[Update]] = {}
         for request in requests:
             request.reports_progress, request.streams = progress, streams
-        dispatcher.submit(requests, mailbox)
+        dispatcher.submit(requests, collector)
 
     def open(self, delivery: Delivery) -> list[Update]:
         index, outcome = delivery

@@ -11,24 +11,24 @@ from functools import partial
 from queue import SimpleQueue
 
 from headstart.checkpoint.watch import ArtifactChangedError
-from headstart.client.dispatch import Mailbox, is_last, post
+from headstart.client.dispatch import OutputCollector, is_last, post
 from headstart.engine import safety
-from headstart.engine.engine import Engine, Outcome
+from headstart.engine.engine import Engine, EngineOutput
 from headstart.engine.request import Request
-from headstart.engine.stats import Tally
+from headstart.engine.stats import EngineStats
 from headstart.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
 # In seconds. A large model on two cores can take two minutes, and compiling is done at the start.
-_LONGEST_STEP = 600
+_MAX_STEP = 600
 
 
 class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None: stop
-        self._addresses: dict[Request, tuple[Mailbox, int]] = {}
+        self._addresses: dict[Request, tuple[OutputCollector, int]] = {}
         # No request slips in behind the end. Re-entrant, since a finalizer may close it anywhere.
         self._accepting = threading.RLock()
         self._steps, self._process = 0, os.getpid()
@@ -40,11 +40,13 @@ class EngineThread:
         self._watchdog = threading.Thread(target=self._watch, name="headstart-watch", daemon=True)
         self._watchdog.start()
 
-    def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
+    def submit(self, requests: Sequence[Request], collector: OutputCollector) -> None:
         self._check_process()  # before the lock, which a fork may have copied while it was held
         with self._accepting:
             self.check()
-            self._addresses.update({each: (mailbox, index) for index, each in enumerate(requests)})
+            self._addresses.update(
+                {each: (collector, index) for index, each in enumerate(requests)}
+            )
             self._commands.put(partial(self._add, requests))
 
     def check(self) -> None:
@@ -62,9 +64,9 @@ class EngineThread:
     def backlog(self) -> int:
         return len(self._addresses)
 
-    def tallies(self) -> Mapping[int, Tally]:
+    def stats(self) -> Mapping[int, EngineStats]:
         engine = getattr(self, "_engine", None)
-        return {0: engine.tally()} if engine else {}
+        return {0: engine.stats()} if engine else {}
 
     def set_max_batch(self, requests: int) -> None:
         self._commands.put(lambda: setattr(self._engine.scheduler, "max_batch", requests))
@@ -102,12 +104,12 @@ class EngineThread:
             self.end_reason = reason = f"{cause} Load the model again."
             self._commands.put(None)
             addresses = self._addresses.copy().values()
-        post((mailbox, (index, EngineError(reason))) for mailbox, index in addresses)
+        post((collector, (index, EngineError(reason))) for collector, index in addresses)
 
     def _watch(self) -> None:
         """Counts its own looks rather than the time, which goes on while a process is suspended."""
         steps, looks = self._steps, 0
-        while looks <= _LONGEST_STEP:
+        while looks <= _MAX_STEP:
             self._thread.join(1)
             if not self._thread.is_alive():
                 return
@@ -115,7 +117,7 @@ class EngineThread:
             steps = self._steps
         if frame := sys._current_frames().get(self._thread.ident or 0):
             logger.error("The engine is at:\n%s", "".join(traceback.format_stack(frame)).rstrip())
-        self._fail(f"The engine was stuck in one step for {_LONGEST_STEP} s. The log says where.")
+        self._fail(f"The engine was stuck in one step for {_MAX_STEP} s. The log says where.")
 
     def _run(self) -> None:
         try:
@@ -159,7 +161,7 @@ class EngineThread:
             if self._addresses.pop(request, None):
                 self._engine.scheduler.remove(request)
 
-    def _deliver(self, outcomes: Iterable[tuple[Request, Outcome]]) -> None:
+    def _deliver(self, outcomes: Iterable[tuple[Request, EngineOutput]]) -> None:
         letters = []
         with self._accepting:
             if self.end_reason:  # they have all had their errors
@@ -167,8 +169,8 @@ class EngineThread:
             for request, outcome in outcomes:
                 if request not in self._addresses:  # a preload that the scheduler reads again
                     continue
-                mailbox, index = self._addresses[request]
-                letters.append((mailbox, (index, outcome)))
+                collector, index = self._addresses[request]
+                letters.append((collector, (index, outcome)))
                 if is_last(outcome):
                     del self._addresses[request]
         post(letters)

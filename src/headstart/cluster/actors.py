@@ -39,10 +39,10 @@ class Placement(NamedTuple):
 class Actors:
     """Makes a deployment's replicas, each with its part of the cluster."""
 
-    def __init__(self, deployment: Deployment, settings: Settings, taken: int) -> None:
+    def __init__(self, deployment: Deployment, settings: Settings, reserved_bytes: int) -> None:
         _connect(settings.ray_address)
         self._model = deployment.unpacked_from or _absolute(deployment.source)
-        self._settings, self._taken = settings, taken
+        self._settings, self._reserved_bytes = settings, reserved_bytes
         self._placing, self._nodes = threading.Lock(), dict[int, str]()
         self._with_accelerators = _accelerators(settings)
         if not (self._with_accelerators or any(_resources("CPU").values())):
@@ -75,7 +75,9 @@ class Actors:
         """A handle, and a reference to the outcome of its start."""
         threads = {"max_concurrency": 4, "concurrency_groups": {"news": 1}}
         actor: Any = ray.remote(num_cpus=0, **threads, **placement.options)(Replica).remote()
-        return actor, actor.start.remote(self._model, self._settings, placement.share, self._taken)
+        return actor, actor.start.remote(
+            self._model, self._settings, placement.share, self._reserved_bytes
+        )
 
     @staticmethod
     def await_start(outcome: Any) -> Any:

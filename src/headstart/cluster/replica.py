@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 from headstart import machine
 from headstart.checkpoint.base import Source
-from headstart.client.dispatch import Delivery, Mailbox, Restart, is_last
-from headstart.client.engine_client import Runner, Sizes
+from headstart.client.dispatch import Delivery, OutputCollector, Restart, is_last
+from headstart.client.engine_client import EngineClient, Sizes
 from headstart.deployment.opening import open_deployment
-from headstart.engine.engine import Outcome
+from headstart.engine.engine import EngineOutput
 from headstart.engine.request import Request
-from headstart.engine.stats import Tally
+from headstart.engine.stats import EngineStats
 from headstart.errors import EngineError, HeadstartError, RequestError
 from headstart.settings import Given, Settings
 
 _COPIED = "family", "reports_progress", "read_ahead", "pin_seconds"
-_LONGEST_SILENCE = 1.0  # seconds
+_MAX_SILENCE = 1.0  # seconds
 
 
 class Order(NamedTuple):
@@ -73,7 +73,7 @@ class Started(NamedTuple):
     sizes: Sizes
 
 
-News = tuple[int, Outcome | Kept | Failed]
+News = tuple[int, EngineOutput | Kept | Failed]
 
 
 class Replica:
@@ -85,7 +85,7 @@ class Replica:
         self._outbox: SimpleQueue[News] = SimpleQueue()
 
     def start(
-        self, model: Source | str, settings: Settings, share: Share, taken: int
+        self, model: Source | str, settings: Settings, share: Share, reserved_bytes: int
     ) -> Started | HeadstartError:
         """`model` is a checkpoint, or else a deployment that has to be unpacked.
 
@@ -95,19 +95,21 @@ class Replica:
         logging.getLogger("headstart").setLevel(logging.INFO)
         sys.setswitchinterval(0.0002)  # the engine needs the GIL between steps
         memory = machine.usable_memory()
-        taken += memory - memory // share.replicas
+        reserved_bytes += memory - memory // share.replicas
         cores = max(1, min(machine.usable_cores(), share.node_cores) // share.replicas)
         if settings.backend != "xla":
             settings = settings.over({"threads": Given(cores, "a replica's share of the cores")})
         try:
             if isinstance(model, Source):
-                self._runner = Runner.in_this_process(model, settings, taken)
+                self._client = EngineClient.in_this_process(model, settings, reserved_bytes)
             else:
                 with open_deployment(model, djl_variables=True) as deployment:
-                    self._runner = Runner.in_this_process(deployment.source, settings, taken)
+                    self._client = EngineClient.in_this_process(
+                        deployment.source, settings, reserved_bytes
+                    )
         except HeadstartError as error:
             return error
-        return Started(self._runner.prompts.context, self._runner.sizes)
+        return Started(self._client.renderer.context, self._client.sizes)
 
     def submit(self, orders: list[Order]) -> None:
         numbers, requests = [], []
@@ -121,35 +123,37 @@ class Replica:
                 self._outbox.put((order.number, refusal))
         with self._submitting:
             self._requests.update(zip(numbers, requests, strict=True))
-            self._runner.dispatcher.submit(requests, Mailbox(partial(self._post, numbers)))
+            self._client.dispatcher.submit(requests, OutputCollector(partial(self._post, numbers)))
 
     def cancel(self, numbers: list[int]) -> None:
         with self._submitting:
             requests = (self._requests.pop(number, None) for number in numbers)
-            self._runner.dispatcher.cancel([request for request in requests if request])
+            self._client.dispatcher.cancel([request for request in requests if request])
 
-    def collect(self) -> tuple[list[News], Tally]:
+    def collect(self) -> tuple[list[News], EngineStats]:
         """Raises once the engine has failed, and gives none of the errors that that caused."""
         news = []
         with suppress(Empty):
-            news.append(self._outbox.get(timeout=_LONGEST_SILENCE))
+            news.append(self._outbox.get(timeout=_MAX_SILENCE))
             news += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
-        self._runner.dispatcher.check()
-        return news, self._runner.dispatcher.tallies()[0]
+        self._client.dispatcher.check()
+        return news, self._client.dispatcher.stats()[0]
 
     def set_max_batch(self, requests: int) -> None:
-        self._runner.set_max_batch(requests)
+        self._client.set_max_batch(requests)
 
     def close(self) -> None:
         """Sees to it that what was computed reaches the disk."""
-        self._runner.close()
+        self._client.close()
 
     def _cook(self, order: Order) -> Request:
         def keep(position: int, value: Any) -> None:
             self._outbox.put((order.number, Kept(position, value)))
 
         recipe = pickle.loads(order.recipe)
-        request: Request = recipe(self._runner.intake, **{"keep": keep} if order.has_keep else {})
+        request: Request = recipe(
+            self._client.input_processor, **{"keep": keep} if order.has_keep else {}
+        )
         for name, value in order.fields.items():
             setattr(request, name, value)
         return request

@@ -10,47 +10,47 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from headstart.client.dispatch import Letter, Mailbox, Restart, is_last, post
+from headstart.client.dispatch import Letter, OutputCollector, Restart, is_last, post
 from headstart.cluster.actors import ActorError, Actors
 from headstart.cluster.replica import Failed, Kept, News, Order, Started
-from headstart.cluster.router import Router, Ticket, page_keys
-from headstart.engine.engine import Outcome
+from headstart.cluster.router import LoadLease, Router, page_keys
+from headstart.engine.engine import EngineOutput
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
-from headstart.engine.stats import Tally
+from headstart.engine.stats import EngineStats
 from headstart.errors import EngineError, HeadstartError, RequestError
 from headstart.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_MOST_ATTEMPTS = 3  # or a request that kills its replica would go on to kill them all
-_MOST_FAILED_STARTS = 5  # in a row, of every replica, before it is left to whatever runs the server
-_PATIENCE, _LONGEST_PAUSE = 30, 30  # seconds: for a silent replica, and between restarts
+_MAX_ATTEMPTS = 3  # or a request that kills its replica would go on to kill them all
+_MAX_FAILED_STARTS = 5  # in a row, of every replica, before it is left to whatever runs the server
+_TIMEOUT, _MAX_PAUSE = 30, 30  # seconds: for a silent replica, and between restarts
 _NONE_LEFT = "No replica is running. They are being restarted: try again shortly."
 _GIVEN_UP = "No replica can be started again, and the log says why. Mend that, and load the model."
 _CLOSED = "The engine is closed. Load the model again."
 
 
 @dataclass(eq=False)
-class _Flight:
+class _InFlight:
     request: Request
     order: Order
     keys: list[int]
-    mailbox: Mailbox
+    collector: OutputCollector
     index: int
-    ticket: Ticket | None = None
+    lease: LoadLease | None = None
     attempts: int = 0
     has_answered: bool = False
 
     @property
     def may_start_over(self) -> bool:
-        return not (self.has_answered and self.request.streams) and self.attempts < _MOST_ATTEMPTS
+        return not (self.has_answered and self.request.streams) and self.attempts < _MAX_ATTEMPTS
 
-    def letter(self, outcome: Outcome | Restart) -> Letter:
-        return self.mailbox, (self.index, outcome)
+    def letter(self, outcome: EngineOutput | Restart) -> Letter:
+        return self.collector, (self.index, outcome)
 
 
-class Fleet:
+class ReplicaPool:
     def __init__(self, actors: Actors, settings: Settings) -> None:
         """Returns once every replica has started."""
         self._actors, self._router = actors, Router(settings.max_batch)
@@ -59,8 +59,8 @@ class Fleet:
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._handles: dict[int, Any] = {}  # of those that are starting, too
         self._serving: set[int] = set()
-        self._tallies: dict[int, Tally] = {}
-        self._flights: dict[int, _Flight] = {}
+        self._stats: dict[int, EngineStats] = {}
+        self._flights: dict[int, _InFlight] = {}
         self._numbers: dict[Request, int] = {}
         self._serials = itertools.count()
         self._preloads: list[Order] = []
@@ -84,8 +84,10 @@ class Fleet:
         self.context, self.sizes = min(each.context for each in started), started[0].sizes
         logger.info("%d replicas are running", len(started))
 
-    def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
-        flights = [self._flight(request, mailbox, index) for index, request in enumerate(requests)]
+    def submit(self, requests: Sequence[Request], collector: OutputCollector) -> None:
+        flights = [
+            self._flight(request, collector, index) for index, request in enumerate(requests)
+        ]
         with self._lock:
             self.check()
             for flight in flights:
@@ -113,8 +115,8 @@ class Fleet:
     def backlog(self) -> int:
         return len(self._flights)
 
-    def tallies(self) -> Mapping[int, Tally]:
-        return self._tallies.copy()
+    def stats(self) -> Mapping[int, EngineStats]:
+        return self._stats.copy()
 
     def set_max_batch(self, requests: int) -> None:
         with self._lock:
@@ -133,7 +135,7 @@ class Fleet:
             closing = [self._handles[replica].close.remote() for replica in self._serving]
             handles = list(self._handles.values())
         with suppress(ActorError):
-            self._actors.wait_for(closing, timeout=_PATIENCE)
+            self._actors.wait_for(closing, timeout=_TIMEOUT)
         for handle in handles:
             self._actors.kill(handle)
 
@@ -141,7 +143,7 @@ class Fleet:
     def _is_open(self) -> bool:
         return not self._closed.is_set() and self._actors.is_connected()
 
-    def _flight(self, request: Request, mailbox: Mailbox, index: int) -> _Flight:
+    def _flight(self, request: Request, collector: OutputCollector, index: int) -> _InFlight:
         try:
             recipe = self._actors.pickle(request.recipe)
         except Exception as error:  # whatever a processor's state raises
@@ -151,20 +153,18 @@ class Fleet:
                 "logits_processors",
             ) from None
         keys = page_keys(request.tokens, request.tenant) if self._caches_prefixes else []
-        return _Flight(
-            request, Order.of(next(self._serials), request, recipe), keys, mailbox, index
+        return _InFlight(
+            request, Order.of(next(self._serials), request, recipe), keys, collector, index
         )
 
-    def _send(self, flights: list[_Flight]) -> None:
+    def _send(self, flights: list[_InFlight]) -> None:
         """A family shares its prompt's pages, and so stays together."""
         for _, members in itertools.groupby(flights, lambda flight: flight.request.family):
             family = list(members)
             first = family[0]
             replica = self._router.choose(first.keys, len(first.request.tokens))
             for flight in family:
-                flight.ticket = self._router.assign(
-                    replica, flight.keys, len(flight.request.tokens)
-                )
+                flight.lease = self._router.assign(replica, flight.keys, len(flight.request.tokens))
                 flight.attempts += 1
                 flight.request.replica = replica
             self._handles[replica].submit.remote([flight.order for flight in family])
@@ -176,14 +176,14 @@ class Fleet:
                 for other in self._serving - {replica}:
                     self._handles[other].submit.remote(self._preloads[-1:])
 
-    def _land(self, flight: _Flight) -> int:
+    def _land(self, flight: _InFlight) -> int:
         """Forgets it, and says where it was."""
         del self._flights[self._numbers.pop(flight.request)]
-        assert flight.ticket
-        flight.ticket.ended()
-        return flight.ticket.replica
+        assert flight.lease
+        flight.lease.ended()
+        return flight.lease.replica
 
-    def _fail(self, flights: list[_Flight], reason: str) -> None:
+    def _fail(self, flights: list[_InFlight], reason: str) -> None:
         for flight in flights:
             self._land(flight)
         post(flight.letter(EngineError(reason)) for flight in flights)
@@ -203,9 +203,7 @@ class Fleet:
                 if replica not in self._serving:
                     self._start(replica)
                     logger.info("Replica %d is back", replica)
-                news, self._tallies[replica] = self._actors.collect(
-                    self._handles[replica], _PATIENCE
-                )
+                news, self._stats[replica] = self._actors.collect(self._handles[replica], _TIMEOUT)
                 self._deliver(replica, news)
                 pause = 0
             except Exception as error:
@@ -213,7 +211,7 @@ class Fleet:
                     cause = str(error).strip().partition("\n")[0]
                     logger.error("Replica %d is lost, and will be restarted: %s", replica, cause)
                     self._lose(replica)
-                    pause = min(_LONGEST_PAUSE, 2 * pause + 0.1)
+                    pause = min(_MAX_PAUSE, 2 * pause + 0.1)
         self.close()
 
     def _start(self, replica: int) -> Started:
@@ -229,7 +227,7 @@ class Fleet:
         with self._lock:
             handle.set_max_batch.remote(self._router.max_batch)
             handle.submit.remote(self._preloads)
-            self._router.add(replica, started.sizes.pages)
+            self._router.add(replica, started.sizes.num_pages)
             self._serving.add(replica)
             self._failed_starts[replica] = 0
         return started
@@ -252,10 +250,10 @@ class Fleet:
             if cancelled := [number for number in strays if number >= 0]:
                 self._handles[replica].cancel.remote(cancelled)
 
-    def _note(self, flight: _Flight, outcome: Outcome) -> None:
+    def _note(self, flight: _InFlight, outcome: EngineOutput) -> None:
         if isinstance(outcome, Completion):
-            assert flight.ticket
-            flight.ticket.started()
+            assert flight.lease
+            flight.lease.started()
             flight.has_answered, flight.request.cached_tokens = True, outcome.cached_tokens
         if is_last(outcome):
             self._land(flight)
@@ -263,17 +261,17 @@ class Fleet:
     def _lose(self, replica: int) -> None:
         with self._lock:
             self._failed_starts[replica] += replica not in self._serving
-            if min(self._failed_starts) >= _MOST_FAILED_STARTS:
+            if min(self._failed_starts) >= _MAX_FAILED_STARTS:
                 self.failure = _GIVEN_UP
             self._serving.discard(replica)
             self._router.remove(replica)
-            self._tallies.pop(replica, None)
+            self._stats.pop(replica, None)
             if handle := self._handles.pop(replica, None):
                 self._actors.kill(handle)
             lost = [
                 each
                 for each in self._flights.values()
-                if each.ticket and each.ticket.replica == replica
+                if each.lease and each.lease.replica == replica
             ]
             again = [each for each in lost if self._serving and each.may_start_over]
             reason = "The replica that ran this request has died. Send the request again."

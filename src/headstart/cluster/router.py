@@ -34,7 +34,7 @@ class _Load:
 
 
 @dataclass
-class Ticket:
+class LoadLease:
     """A request's weight on its replica, until it is lifted."""
 
     replica: int
@@ -74,9 +74,9 @@ class Router:
 
         return min(self._loads, key=cost)
 
-    def assign(self, replica: int, keys: Sequence[int], tokens: int) -> Ticket:
+    def assign(self, replica: int, keys: Sequence[int], tokens: int) -> LoadLease:
         load = self._loads[replica]
-        ticket = Ticket(replica, load, unread := _uncached(load, keys, tokens))
+        lease = LoadLease(replica, load, unread := _uncached(load, keys, tokens))
         load.unread, load.running, load.chosen_at = (
             load.unread + unread,
             load.running + 1,
@@ -87,7 +87,7 @@ class Router:
             load.held.move_to_end(key)
         while len(load.held) > load.capacity:
             load.held.popitem(last=False)
-        return ticket
+        return lease
 
 
 def _uncached(load: _Load, keys: Sequence[int], tokens: int) -> int:

@@ -2,10 +2,10 @@
 
 import os
 
-from headstart.client.engine_client import Runner
+from headstart.client.engine_client import EngineClient
 from headstart.deployment.base import Deployment
 from headstart.imports import require
-from headstart.loader.loading import make_intake, open_fitted, read_prompts
+from headstart.loader.loading import make_input_processor, make_renderer, open_fitted
 from headstart.settings import Settings
 
 
@@ -13,20 +13,20 @@ def has_replicas(settings: Settings) -> bool:
     return settings.replicas > 1 or bool(settings.ray_address)
 
 
-def start_runner(deployment: Deployment, given: Settings, taken: int = 0) -> Runner:
+def start_client(deployment: Deployment, given: Settings, reserved_bytes: int = 0) -> EngineClient:
     """`taken` is the memory that other models hold."""
     settings = deployment.settings(given)
     if not has_replicas(settings):
-        return Runner.in_this_process(deployment.source, settings, taken)
+        return EngineClient.in_this_process(deployment.source, settings, reserved_bytes)
     require("ray", "Running replicas")
     for name in ("RAY_DEDUP_LOGS", "RAY_COLOR_PREFIX"):  # which Ray reads as it is imported
         os.environ.setdefault(name, "0")
     from headstart.cluster.actors import Actors
-    from headstart.cluster.replica_pool import Fleet
+    from headstart.cluster.replica_pool import ReplicaPool
 
     # Templates, tokens and every check stay here, so that a bad request never reaches a replica.
     checkpoint, fitted = open_fitted(deployment.source, settings)
-    intake = make_intake(checkpoint, read_prompts(checkpoint, fitted), fitted)
-    fleet = Fleet(Actors(deployment, settings, taken), settings)
-    intake.prompts.context = fleet.context
-    return Runner(intake, fleet, settings, fleet.sizes)
+    input_processor = make_input_processor(checkpoint, make_renderer(checkpoint, fitted), fitted)
+    pool = ReplicaPool(Actors(deployment, settings, reserved_bytes), settings)
+    input_processor.renderer.context = pool.context
+    return EngineClient(input_processor, pool, settings, pool.sizes)

@@ -15,10 +15,10 @@ from headstart.errors import ModelError
 
 SUFFIXES = ".mar", ".tar.gz", ".tgz", ".zip"
 
-_MOST_FILES = 20_000
+_MAX_FILES = 20_000
 # Weights hardly compress at all, and the rest is small.
-_MOST_EXPANSION, _SMALL_BYTES = 20, 256 << 20
-_LONGEST_READ = 1 << 20
+_MAX_EXPANSION, _SMALL_BYTES = 20, 256 << 20
+_MAX_READ = 1 << 20
 
 
 class _Member(NamedTuple):
@@ -31,13 +31,13 @@ def unpack(archive: Path, folder: Path) -> None:
     """No file is more readable than the archive, since packed weights inherit their mode."""
     try:
         status = archive.stat()
-        room = min(_SMALL_BYTES + _MOST_EXPANSION * status.st_size, shutil.disk_usage(folder).free)
+        room = min(_SMALL_BYTES + _MAX_EXPANSION * status.st_size, shutil.disk_usage(folder).free)
         left = room
         for count, member in enumerate(_members(archive)):
             left -= member.size
-            if left < 0 or count >= _MOST_FILES:
+            if left < 0 or count >= _MAX_FILES:
                 raise ModelError(
-                    f"{archive} unpacks to more than {room // 10**6} MB or {_MOST_FILES} files. "
+                    f"{archive} unpacks to more than {room // 10**6} MB or {_MAX_FILES} files. "
                     "Free some space in the temporary folder, or unpack it and give its folder."
                 )
             name = _inside(member.name)
@@ -59,7 +59,7 @@ def _write(source: IO[bytes], target: Path, archive: os.stat_result) -> None:
     target.unlink(missing_ok=True)  # a name can occur twice, and the first may be read-only
     mode = archive.st_mode & 0o666 | stat.S_IRUSR
     with open(target, "xb", opener=partial(os.open, mode=mode)) as out:
-        shutil.copyfileobj(source, out, _LONGEST_READ)
+        shutil.copyfileobj(source, out, _MAX_READ)
     # What the archive grants to its own group alone must not pass to another group.
     if (made := target.stat()).st_gid != archive.st_gid and not mode & stat.S_IROTH:
         target.chmod(made.st_mode & stat.S_IRWXU)
@@ -96,8 +96,8 @@ def _tar_members(archive: Path) -> Iterator[_Member]:
             if not (entry.isfile() or entry.isdir()) or entry.size < 0:
                 raise ValueError(f"{entry.name!r} is not a plain file")
             yield _Member(entry.name, entry.size, partial(opened.extractfile, entry))
-        while file.read(_LONGEST_READ):  # the checksum comes last
-            if file.tell() > opened.offset + 16 * _LONGEST_READ:
+        while file.read(_MAX_READ):  # the checksum comes last
+            if file.tell() > opened.offset + 16 * _MAX_READ:
                 raise ValueError("it goes on after its last file")
 
 
@@ -105,6 +105,6 @@ class _BoundedGzip(gzip.GzipFile):
     """tarfile reads a header's extensions in one piece, whatever size they claim."""
 
     def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= _LONGEST_READ:
+        if size is None or not 0 <= size <= _MAX_READ:
             raise ValueError("a header is too long")
         return super().read(size)

@@ -14,8 +14,8 @@ logger = logging.getLogger(__name__)
 
 DEFAULTS_KEY = "headstart.defaults"  # the one key whose value is itself a mapping
 
-_MOST_BYTES = 1 << 20
-_MOST_NODES = 20_000  # a few YAML aliases can stand for billions
+_MAX_BYTES = 1 << 20
+_MAX_NODES = 20_000  # a few YAML aliases can stand for billions
 
 
 def read_properties(path: Path) -> dict[str, Given]:
@@ -40,7 +40,7 @@ def read_yaml(path: Path) -> dict[str, Given]:
 
     text = _read(path)
     try:
-        _check_node(yaml.compose(text, yaml.SafeLoader), iter(range(_MOST_NODES)))
+        _check_node(yaml.compose(text, yaml.SafeLoader), iter(range(_MAX_NODES)))
         tree = yaml.safe_load(text)
     except (RecursionError, StopIteration):
         raise SettingsError(f"{path} is too large or too deeply nested. Simplify it.") from None
@@ -64,10 +64,10 @@ def unquoted(value: str) -> str:
 def _read(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(data) > _MOST_BYTES:
+    if len(data) > _MAX_BYTES:
         raise SettingsError(f"{path} is too large for a configuration file. Check the path.")
     encoding = encoding_of(data)
     try:

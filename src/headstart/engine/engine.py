@@ -10,25 +10,27 @@ from headstart.backends.base import Backend, Batch
 from headstart.engine import safety
 from headstart.engine.budget import Budget
 from headstart.engine.costs import work_of
-from headstart.engine.kv_cache_manager import Pager
+from headstart.engine.kv_cache_manager import KVCacheManager
 from headstart.engine.outputs import Completion, Progress
 from headstart.engine.request import Chunk, Request
 from headstart.engine.scheduler import Scheduler
-from headstart.engine.stats import Tally
+from headstart.engine.stats import EngineStats
 from headstart.sampling.params import Logits
 
-Outcome = Completion | Progress | Exception
+EngineOutput = Completion | Progress | Exception
 
 # Logits are made for this many rows at a time: 3,000 rows of a 49k vocabulary would take 590 MB.
 _HEAD_ROWS = 48
 
 
 class Engine:
-    def __init__(self, backend: Backend, pager: Pager, budget: Budget, max_batch: int) -> None:
-        self.backend, self.pager, self._budget = backend, pager, budget
-        self.scheduler = Scheduler(pager, max_batch, backend.vocab_size)
+    def __init__(
+        self, backend: Backend, kv_cache: KVCacheManager, budget: Budget, max_batch: int
+    ) -> None:
+        self.backend, self.kv_cache, self._budget = backend, kv_cache, budget
+        self.scheduler = Scheduler(kv_cache, max_batch, backend.vocab_size)
 
-    def step(self) -> list[tuple[Request, Outcome]]:
+    def step(self) -> list[tuple[Request, EngineOutput]]:
         """Advance the scheduled requests by one forward pass."""
         chunks = self.scheduler.schedule(self._budget)
         outcomes = self._compute(chunks) if chunks else []
@@ -52,32 +54,32 @@ class Engine:
             if isinstance(outcome, Completion):
                 yield request, outcome
 
-    def tally(self) -> Tally:
+    def stats(self) -> EngineStats:
         """From any thread, at the price that its figures may be of different moments."""
-        pool, disk = self.pager.pool, self.pager.disk
+        pool, disk = self.kv_cache.pool, self.kv_cache.disk
         return replace(
-            self.pager.tally,
+            self.kv_cache.stats,
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
-            pages=pool.pages,
-            held_pages=pool.pages - pool.available,
+            num_pages=pool.num_pages,
+            held_pages=pool.num_pages - pool.available,
             idle_pages=pool.idle,
             disk_bytes=disk.stored_bytes if disk else 0,
         )
 
     def close(self) -> None:
         """Sees to it that what was computed reaches the disk."""
-        if self.pager.disk:
-            self.pager.disk.close()
+        if self.kv_cache.disk:
+            self.kv_cache.disk.close()
 
-    def _compute(self, chunks: list[Chunk]) -> list[tuple[Request, Outcome]]:
+    def _compute(self, chunks: list[Chunk]) -> list[tuple[Request, EngineOutput]]:
         started, work = time.perf_counter(), work_of(chunks, steps=1)
         batch, outputs = _pack(chunks, self.backend.page_tokens)
         for chunk in chunks:
             chunk.request.stopwatch.enter("prefill")
         self.backend.step(batch)
         for request, _, end in chunks:
-            self.pager.commit(request, end - len(request.draft))
+            self.kv_cache.commit(request, end - len(request.draft))
         outcomes = [
             (request, outcome)
             for (request, position), logits in zip(outputs, self._logits(len(outputs)), strict=True)
@@ -90,16 +92,16 @@ class Engine:
 
     def _logits(self, rows: int) -> Iterator[Logits]:
         for first in range(0, rows, _HEAD_ROWS):
-            yield from self.backend.head(first, min(_HEAD_ROWS, rows - first))
+            yield from self.backend.compute_logits(first, min(_HEAD_ROWS, rows - first))
 
-    def _advance(self, request: Request, position: int, logits: Logits) -> Outcome | None:
+    def _advance(self, request: Request, position: int, logits: Logits) -> EngineOutput | None:
         if position >= request.computed:  # it has ended, or this row's guess was wrong
             return None
         try:
             piece = request.consume(request, position, logits)
             safety.check_tokens(piece.token_ids if piece else (), self.backend.vocab_size)
             if piece and request.pin_seconds is not None:
-                self.pager.pin(request, request.pin_seconds)
+                self.kv_cache.pin(request, request.pin_seconds)
         except BaseException as error:  # fails this request alone
             self.scheduler.remove(request)
             return safety.request_failure(error)
@@ -114,8 +116,8 @@ class Engine:
             self.scheduler.remove(request)
         elif request.draft[:1] == piece.token_ids:  # so its K/V and the next row are right too
             del request.draft[0]
-            self.pager.tally.accepted_draft_tokens += 1
-            self.pager.commit(request, len(request.tokens))
+            self.kv_cache.stats.accepted_draft_tokens += 1
+            self.kv_cache.commit(request, len(request.tokens))
         else:
             request.draft.clear()
         return piece
@@ -137,7 +139,7 @@ def _pack(chunks: list[Chunk], page_tokens: int) -> tuple[Batch, list[tuple[Requ
     slots: list[int] = []
     pages: list[int] = []
     output_rows: list[int] = []
-    row_starts, page_starts = [0], [0]
+    query_start_loc, page_starts = [0], [0]
     for chunk in chunks:
         request, span = chunk.request, range(chunk.start, chunk.end)
         tokens += request.tokens[chunk.start : chunk.end] + request.draft
@@ -147,10 +149,10 @@ def _pack(chunks: list[Chunk], page_tokens: int) -> tuple[Batch, list[tuple[Requ
         pages += request.pages
         for position in chunk.outputs():
             outputs.append((request, position))
-            output_rows.append(row_starts[-1] + position - chunk.start)
-        row_starts.append(len(tokens))
+            output_rows.append(query_start_loc[-1] + position - chunk.start)
+        query_start_loc.append(len(tokens))
         page_starts.append(len(pages))
     lengths = [chunk.end - chunk.request.evicted for chunk in chunks]
     prompt_lengths = [chunk.request.prompt_length for chunk in chunks]
-    fields = tokens, positions, slots, row_starts, lengths, page_starts, pages, output_rows
+    fields = tokens, positions, slots, query_start_loc, lengths, page_starts, pages, output_rows
     return Batch(*(np.array(field, np.int32) for field in (*fields, prompt_lengths))), outputs

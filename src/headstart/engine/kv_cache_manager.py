@@ -6,15 +6,15 @@ from itertools import islice
 
 from headstart.backends.base import Backend, PageBytes
 from headstart.cache.disk import DiskTier
-from headstart.cache.hashes import Address, Trail
+from headstart.cache.hashes import PageHashes, PageKey
 from headstart.cache.pins import Pins
 from headstart.cache.pool import PagePool
 from headstart.engine.preloads import Preloads, Spell
 from headstart.engine.request import Request
-from headstart.engine.stats import Tally
+from headstart.engine.stats import EngineStats
 
 
-class Pager:
+class KVCacheManager:
     def __init__(
         self,
         backend: Backend,
@@ -26,8 +26,8 @@ class Pager:
     ) -> None:
         self._backend, self._size, self._policy = backend, backend.page_tokens, backend.policy
         self._prefix_cache, self.disk = prefix_cache, disk
-        self.pool = PagePool(backend.pages, backend.page_tokens)
-        self.pins, self.tally = Pins(self.pool, pin_tokens), Tally()
+        self.pool = PagePool(backend.num_pages, backend.page_tokens)
+        self.pins, self.stats = Pins(self.pool, pin_tokens), EngineStats()
         self.preloads = Preloads(spell)
 
     def open(self, request: Request) -> None:
@@ -40,13 +40,13 @@ class Pager:
         if self._prefix_cache:
             scopes = request.tenant.scopes(self.disk.numerics if self.disk else b"")
         preloaded = self.preloads.readable_by(request)
-        request.trail = Trail(request.tokens, scopes, self._size, preloaded)
+        request.trail = PageHashes(request.tokens, scopes, self._size, preloaded)
         if request.tenant.api_key is None:
-            self.preloads.add(self._last_address(request), request)
+            self.preloads.add(self._last_key(request), request)
         for index in range(self.pool.pages_for(request.reusable)):
-            addresses = request.trail.readable(index, request.reusable)
-            held = self.pool.longest(addresses)
-            stored = self.disk.find(addresses) if self.disk else None
+            keys = request.trail.readable(index, request.reusable)
+            held = self.pool.longest(keys)
+            stored = self.disk.find(keys) if self.disk else None
             request.known += max(held.length if held else 0, stored[1] if stored else 0)
             if request.known < (index + 1) * self._size:
                 break
@@ -61,7 +61,7 @@ class Pager:
         if pages is None:
             return False
         for index in range(len(shared), end // self._size):
-            pool.promise(pages[index], trail.address(index, end))
+            pool.promise(pages[index], trail.key(index, end))
         request.pages = pages
         self.catch_up(request)
         return True
@@ -69,7 +69,7 @@ class Pager:
     def fits_beside_pins(self, request: Request) -> bool:
         pinned = self.pins.pages
         others = pinned.difference(self._shared(request))
-        return self.pool.pages_for(len(request.tokens)) + len(others) <= self.pool.pages
+        return self.pool.pages_for(len(request.tokens)) + len(others) <= self.pool.num_pages
 
     def grow(self, request: Request, tokens: int) -> bool:
         missing = self.pool.pages_for(tokens - request.evicted) - len(request.pages)
@@ -103,17 +103,17 @@ class Pager:
             if not has_time():
                 return False
             request.stopwatch.enter("cache")
-            pages = [(address, partial(self._import, request, end)) for address, end in stored]
+            pages = [(key, partial(self._import, request, end)) for key, end in stored]
             for (_, end), intact in zip(stored, self.disk.read(pages), strict=True):
                 if not intact:
                     break
-                self.tally.restored_tokens += self._skip_to(request, end)
+                self.stats.restored_tokens += self._skip_to(request, end)
         request.known = request.computed
         return True
 
-    def next_token(self, request: Request) -> Address:
+    def next_token(self, request: Request) -> PageKey:
         """The same for two requests only if they would compute the same thing next."""
-        return request.trail.address(request.computed // self._size, request.computed + 1)
+        return request.trail.key(request.computed // self._size, request.computed + 1)
 
     def chunk_end(self, request: Request, count: int) -> int:
         """Whole pages suit compiled shapes, and sparse prefill, which chooses for one at a time."""
@@ -132,15 +132,15 @@ class Pager:
         if self.disk:  # a page that is still filling is not worth a write for every token
             ends_prompt = not request.pending and not request.is_answering
             last = self.pool.pages_for(end) if ends_prompt else end // self._size
-            self._keep(request.pages[first : min(last, self.disk.most_pages)], self.disk)
+            self._keep(request.pages[first : min(last, self.disk.max_pages)], self.disk)
 
     def pin(self, request: Request, seconds: float) -> None:
-        self.pins.hold(self._last_address(request), request.pages, seconds, request.tenant.api_key)
+        self.pins.hold(self._last_key(request), request.pages, seconds, request.tenant.api_key)
 
     def release(self, request: Request) -> None:
         if self.disk:
             # The beginning should be the first to be written, and the last to be evicted.
-            pages = request.pages[: self.disk.most_pages]
+            pages = request.pages[: self.disk.max_pages]
             self._keep(pages + pages[::-1], self.disk)
         self.pool.release(request.pages)
         request.pages, request.computed, request.evicted = [], 0, 0
@@ -151,10 +151,10 @@ class Pager:
         if not self._prefix_cache:
             self.pool.forget_idle()
 
-    def _last_address(self, request: Request) -> Address:
+    def _last_key(self, request: Request) -> PageKey:
         """That of its last page, which names the whole prompt."""
         length = len(request.tokens)
-        return request.trail.address(self.pool.pages_for(length) - 1, length)
+        return request.trail.key(self.pool.pages_for(length) - 1, length)
 
     def _free_evicted(self, request: Request) -> None:
         """The step has moved what it kept into the first slots."""
@@ -172,7 +172,7 @@ class Pager:
             pages.append(page)
         return pages
 
-    def _stored(self, request: Request, disk: DiskTier) -> Iterator[tuple[Address, int]]:
+    def _stored(self, request: Request, disk: DiskTier) -> Iterator[tuple[PageKey, int]]:
         """The next pages on disk, each with how far it would take the request."""
         reached = request.computed
         while reached < request.reusable:
@@ -194,17 +194,17 @@ class Pager:
         # Its own pages, found again after a preemption, are no saving.
         saved = max(0, end - request.furthest)
         request.cached_tokens += saved
-        self.tally.cached_tokens += saved
+        self.stats.cached_tokens += saved
         self._advance(request, end)
         return saved
 
     def _advance(self, request: Request, end: int) -> None:
         shared = min(end, request.shareable)
         for index in range(request.computed // self._size, self.pool.pages_for(shared)):
-            self.pool.record(request.pages[index], request.trail.address(index, shared))
+            self.pool.record(request.pages[index], request.trail.key(index, shared))
         request.advance_to(end)
 
     def _keep(self, pages: list[int], disk: DiskTier) -> None:
         for page in pages:
-            if address := self.pool.contents(page):
-                disk.keep(address, partial(self._backend.export_page, page))
+            if key := self.pool.contents(page):
+                disk.keep(key, partial(self._backend.export_page, page))

@@ -7,27 +7,27 @@ time. So a request reads a preload's pages only if its own prompt starts with th
 from collections.abc import Callable
 from itertools import accumulate
 
-from headstart.cache.hashes import Address
+from headstart.cache.hashes import PageKey
 from headstart.engine.request import Request
 
 Spell = Callable[[int], bytes]
 
 # A preload's last tokens may merge with the text that follows them, as "\n" does with "\n".
-_MOST_MERGED_TOKENS = 8
+_MAX_MERGED_TOKENS = 8
 
 
 class Preloads:
     def __init__(self, spell: Spell | None = None) -> None:
         """`spell` gives a token's text. Without it, a prompt has to match token for token."""
         self._spell = spell
-        self._unstarted: dict[Address, Request] = {}  # by the address of the last page
+        self._unstarted: dict[PageKey, Request] = {}  # by the address of the last page
 
-    def add(self, address: Address, request: Request) -> None:
-        self._unstarted[address] = _copy(request)
+    def add(self, key: PageKey, request: Request) -> None:
+        self._unstarted[key] = _copy(request)
 
-    def request_for(self, address: Address) -> Request | None:
+    def request_for(self, key: PageKey) -> Request | None:
         """A new request that reads this preload and pins it again."""
-        preload = self._unstarted.get(address)
+        preload = self._unstarted.get(key)
         return preload and _copy(preload)
 
     def readable_by(self, request: Request) -> int:
@@ -43,7 +43,7 @@ class Preloads:
 
     def _shared(self, preload: list[int], prompt: list[int]) -> int:
         """The tokens that they have in common, or 0 unless the prompt has all the other's text."""
-        common = max(0, len(preload) - _MOST_MERGED_TOKENS)
+        common = max(0, len(preload) - _MAX_MERGED_TOKENS)
         if prompt[:common] != preload[:common]:
             return 0
         while common < min(len(preload), len(prompt)) and preload[common] == prompt[common]:

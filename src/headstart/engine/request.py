@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from headstart.cache.hashes import Tenant, Trail
+from headstart.cache.hashes import PageHashes, Tenant
 from headstart.engine.outputs import Completion
 from headstart.engine.stopwatch import Stopwatch
 from headstart.sampling.params import Logits
@@ -33,7 +33,7 @@ class Request:
     family: int = field(default_factory=_serials.__next__)
     read_ahead: bool = False  # runs only while nothing else does
     pin_seconds: float | None = None
-    most_logprobs: int = 0  # that its answer can hold, alternatives included
+    max_logprobs: int = 0  # that its answer can hold, alternatives included
     # For a replica: what makes this request anew from its Intake, and can be pickled. If there is a
     # `keep`, the recipe takes one too, and whatever that is given is brought back to this one.
     recipe: Callable[..., "Request"] | None = None
@@ -42,7 +42,7 @@ class Request:
 
     prompt_length: int = field(init=False)  # later tokens are decoded, even if they are given
 
-    trail: Trail = field(init=False)
+    trail: PageHashes = field(init=False)
     shareable: int = sys.maxsize  # the K/V of later tokens are not those that a prompt would get
     evicts: bool = False
     evicted: int = 0  # so many of the computed tokens are no longer stored

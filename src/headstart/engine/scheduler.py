@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from headstart.engine import safety
 from headstart.engine.budget import Allowance, Budget
-from headstart.engine.kv_cache_manager import Pager
+from headstart.engine.kv_cache_manager import KVCacheManager
 from headstart.engine.request import TOKENS_OVERTAKEN_PER_TOKEN_AGED, Chunk, Request
 from headstart.errors import Fault, RequestError
 
@@ -21,8 +21,8 @@ _by_arrival = attrgetter("arrival")
 class Scheduler:
     """The oldest running request always advances, provided that each fits in the pool alone."""
 
-    def __init__(self, pager: Pager, max_batch: int, vocab_size: int) -> None:
-        self._pager, self.max_batch, self._vocab_size = pager, max_batch, vocab_size
+    def __init__(self, kv_cache: KVCacheManager, max_batch: int, vocab_size: int) -> None:
+        self._kv_cache, self.max_batch, self._vocab_size = kv_cache, max_batch, vocab_size
         self.running: list[Request] = []  # oldest first
         self.waiting: list[Request] = []
         self._arrived = self._ended = 0
@@ -30,16 +30,16 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Raises RequestError if it could never run, or would read ahead over a pinned prompt."""
         safety.check_tokens(request.tokens, self._vocab_size)
-        pool = self._pager.pool
-        if not 0 < pool.pages_for(len(request.tokens)) <= pool.pages:
+        pool = self._kv_cache.pool
+        if not 0 < pool.pages_for(len(request.tokens)) <= pool.num_pages:
             raise RequestError(
                 f"The prompt has {len(request.tokens)} tokens, but the K/V pool takes from 1 to "
-                f"{pool.pages * pool.page_tokens}."
+                f"{pool.num_pages * pool.page_tokens}."
             )
         self._open(request)
         if request.known == request.next_output:  # so that a busy server still renews pins
             request.read_ahead = False
-        if request.read_ahead and not self._pager.fits_beside_pins(request):
+        if request.read_ahead and not self._kv_cache.fits_beside_pins(request):
             raise RequestError(
                 "The pinned prompts leave no room to read this one ahead. "
                 "Unpin one, or raise kv_tokens.",
@@ -51,7 +51,7 @@ class Scheduler:
         """Forget a finished or cancelled request. One that is already gone is ignored."""
         if request in self.running:
             self.running.remove(request)
-            self._pager.release(request)
+            self._kv_cache.release(request)
             self._ended += 1
         elif request in self.waiting:
             self.waiting.remove(request)
@@ -60,8 +60,8 @@ class Scheduler:
         """A token for each stream, then as much as the budget allows of the most urgent prompts."""
         for request in self.running:
             if request.pending > 1:
-                self._pager.catch_up(request)
-        self._pager.tidy()
+                self._kv_cache.catch_up(request)
+        self._kv_cache.tidy()
         self._grow_running()
         self._admit_what_fits()
 
@@ -75,13 +75,13 @@ class Scheduler:
     def _open(self, request: Request) -> None:
         request.arrival = self._arrived
         self._arrived += 1
-        self._pager.open(request)
+        self._kv_cache.open(request)
 
     def _drop_a_pin(self) -> bool:
         """A preload is pinned for good, so it is read again once the engine is idle."""
-        if (prompt := self._pager.pins.give_way()) is None:
+        if (prompt := self._kv_cache.pins.give_way()) is None:
             return False
-        preload = self._pager.preloads.request_for(prompt)
+        preload = self._kv_cache.preloads.request_for(prompt)
         if preload and preload.pin_seconds == math.inf:
             self._open(preload)
             self.waiting.append(preload)
@@ -92,25 +92,27 @@ class Scheduler:
             request.draft = safety.draft_for(request, streams, self._vocab_size)
             # A guess never causes a preemption, nor holds a page that a waiting request needs.
             wanted = len(request.tokens) + len(request.draft)
-            if self.waiting or not self._pager.grow(request, wanted):
-                room = len(request.pages) * self._pager.pool.page_tokens - len(request.tokens)
+            if self.waiting or not self._kv_cache.grow(request, wanted):
+                room = len(request.pages) * self._kv_cache.pool.page_tokens - len(request.tokens)
                 del request.draft[room:]
-            self._pager.tally.drafts += bool(request.draft)
-            self._pager.tally.draft_tokens += len(request.draft)
+            self._kv_cache.stats.drafts += bool(request.draft)
+            self._kv_cache.stats.draft_tokens += len(request.draft)
         return Chunk(request, request.computed, request.computed + 1 + len(request.draft))
 
     def _prompt_chunks(self, prompts: list[Request], allowance: Allowance) -> list[Chunk]:
         chunks, begun = [], set()
         for request in sorted(prompts, key=_urgency):
-            if not self._pager.restore(request, allowance.has_time):
+            if not self._kv_cache.restore(request, allowance.has_time):
                 break
-            next_token = self._pager.next_token(request)
+            next_token = self._kv_cache.next_token(request)
             if next_token in begun and request.computed < request.reusable:
                 continue  # it gets from the cache what the other computes
             if not (count := allowance.grant(request)):
                 break
             begun.add(next_token)
-            chunks.append(Chunk(request, request.computed, self._pager.chunk_end(request, count)))
+            chunks.append(
+                Chunk(request, request.computed, self._kv_cache.chunk_end(request, count))
+            )
         self._age([*prompts, *self.waiting], chunks)
         return chunks
 
@@ -125,11 +127,11 @@ class Scheduler:
         index = 0
         while index < len(self.running):
             request = self.running[index]
-            if self._pager.grow(request, len(request.tokens)):
+            if self._kv_cache.grow(request, len(request.tokens)):
                 index += 1
             elif len(self.running) > 1 or not self._drop_a_pin():
                 self._suspend_youngest().preempted_at = self._ended
-                self._pager.tally.preemptions += 1
+                self._kv_cache.stats.preemptions += 1
 
     def _admit_what_fits(self) -> None:
         """No request is passed over for not fitting, or a long one might never get its turn."""
@@ -150,7 +152,7 @@ class Scheduler:
         # Until another request ends, a preempted one would only be preempted again.
         if request.preempted_at == self._ended or (request.read_ahead and self.running):
             return False
-        while not self._pager.admit(request):
+        while not self._kv_cache.admit(request):
             if self.running or not self._drop_a_pin():
                 return False
         self.waiting.remove(request)
@@ -159,7 +161,7 @@ class Scheduler:
 
     def _suspend_youngest(self) -> Request:
         request = self.running.pop()
-        self._pager.release(request)
+        self._kv_cache.release(request)
         self.waiting.append(request)
         return request
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(slots=True)
-class Tally:
+class EngineStats:
     # These only grow.
     cached_tokens: int = 0
     restored_tokens: int = 0  # those of them that came from disk
@@ -16,7 +16,7 @@ class Tally:
     # These are filled in when it is read.
     running: int = 0
     waiting: int = 0
-    pages: int = 0
+    num_pages: int = 0
     held_pages: int = 0  # by requests or pins
     idle_pages: int = 0  # held by nothing, but cached
     disk_bytes: int = 0

@@ -2,14 +2,14 @@
 
 import logging
 
-from headstart.backends.base import Backend, Job
+from headstart.backends.base import Backend, BackendConfig
 from headstart.backends.choice import build
 from headstart.cache.disk import DiskTier
-from headstart.cache.page_store import Folder
+from headstart.cache.page_store import PageStore
 from headstart.checkpoint.base import Source
 from headstart.engine.budget import TimedBudget
 from headstart.engine.engine import Engine
-from headstart.engine.kv_cache_manager import Pager
+from headstart.engine.kv_cache_manager import KVCacheManager
 from headstart.engine.preloads import Spell
 from headstart.imports import require
 from headstart.model.weights import Model
@@ -20,15 +20,17 @@ logger = logging.getLogger(__name__)
 _PAGES_MAPPED_FOR_DISK = 64
 
 
-def make_backend(source: Source, model: Model, job: Job) -> Backend:
+def make_backend(source: Source, model: Model, backend_config: BackendConfig) -> Backend:
     backend: Backend
-    if job.settings.tensor_parallel > 1 and job.settings.backend != "xla":  # which has a mesh
+    if (
+        backend_config.settings.tensor_parallel > 1 and backend_config.settings.backend != "xla"
+    ):  # which has a mesh
         require("torch", "tensor_parallel")
         from headstart.backends.tensor_parallel.backend import SplitBackend
 
-        backend = SplitBackend(source, model, job)
+        backend = SplitBackend(source, model, backend_config)
     else:
-        backend = build(model, job)
+        backend = build(model, backend_config)
     backend.warm_up()
     logger.info(
         "%s weights (%d MB) on %s with %s kernels; %s K/V for %d tokens (up to %d MB)",
@@ -38,8 +40,8 @@ def make_backend(source: Source, model: Model, job: Job) -> Backend:
         + (f"{backend.threads} threads" if backend.name == "cpu" else backend.processor),
         backend.kernels,
         backend.kv_dtype,
-        backend.pages * backend.page_tokens,
-        backend.pages * backend.page_bytes // 10**6,
+        backend.num_pages * backend.page_tokens,
+        backend.num_pages * backend.page_bytes // 10**6,
     )
     return backend
 
@@ -47,7 +49,7 @@ def make_backend(source: Source, model: Model, job: Job) -> Backend:
 def make_engine(backend: Backend, settings: Settings, spell: Spell | None = None) -> Engine:
     disk = None
     if settings.cache_dir and settings.caches_prefixes:
-        folder = Folder(
+        folder = PageStore(
             settings.cache_dir, settings.cache_size, backend.page_tokens, backend.page_bytes
         )
         disk = DiskTier(folder, backend.numerics(), backend.threads)
@@ -55,7 +57,7 @@ def make_engine(backend: Backend, settings: Settings, spell: Spell | None = None
         backend.map_pages(min(folder.bytes // backend.page_bytes, _PAGES_MAPPED_FOR_DISK))
     elif settings.cache_dir:
         logger.warning("cache_dir has no effect with h2o, or while prefix_cache is off.")
-    pager = Pager(
+    kv_cache = KVCacheManager(
         backend,
         prefix_cache=settings.caches_prefixes,
         pin_tokens=settings.pin_tokens,
@@ -63,4 +65,4 @@ def make_engine(backend: Backend, settings: Settings, spell: Spell | None = None
         spell=spell,
     )
     budget = TimedBudget(settings.max_stall, backend.weight_bytes, backend.step_tokens)
-    return Engine(backend, pager, budget, settings.max_batch)
+    return Engine(backend, kv_cache, budget, settings.max_batch)

@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Sequence
 
-from headstart.backends.base import Job
+from headstart.backends.base import BackendConfig
 from headstart.backends.cpu.sizing import choose_isa
 from headstart.checkpoint.base import Source
 from headstart.errors import SettingsError
 from headstart.loader.assembly import make_backend, make_engine
 from headstart.model.calibration import Calibration, Weights, fit, read_calibration
 from headstart.model.weights import Model
-from headstart.processing.input_processor import Intake
-from headstart.processing.renderer import Prompts
+from headstart.processing.input_processor import InputProcessor
+from headstart.processing.renderer import Renderer
 from headstart.progress import progress
 from headstart.sampling.defaults import Defaults
 from headstart.settings import Settings
@@ -26,40 +26,46 @@ _GENERATED_TOKENS = 384  # after each
 def calibrate(
     source: Source,
     model: Model,
-    prompts: Prompts,
-    job: Job,
+    renderer: Renderer,
+    backend_config: BackendConfig,
     weights: Weights,
     tokens: Sequence[int] | None = None,
 ) -> Calibration:
     """From these tokens or, without any, from text that the model generates."""
-    if job.settings.backend == "xla":
+    if backend_config.settings.backend == "xla":
         raise SettingsError("The xla backend cannot calibrate. Use the cpu or torch backend.")
-    window, room = min(_WINDOW, prompts.context), len(_OPENINGS) * (_GENERATED_TOKENS + 64)
-    kept = job.settings.model_dump(
+    window, room = min(_WINDOW, renderer.context), len(_OPENINGS) * (_GENERATED_TOKENS + 64)
+    kept = backend_config.settings.model_dump(
         include={"backend", "tensor_parallel", "dtype", "threads", "isa"}
     )
     dense = Settings(**kept, kv_tokens=room, prefix_cache=False)
     backend = make_backend(
-        source, model, job._replace(settings=dense, context=window, observes_keys=True)
+        source, model, backend_config._replace(settings=dense, context=window, observes_keys=True)
     )
     engine = make_engine(backend, dense)
-    intake = Intake(prompts, Defaults(), isa=choose_isa(dense.isa), speculation=False)
+    input_processor = InputProcessor(
+        renderer, Defaults(), isa=choose_isa(dense.isa), speculation=False, prefix_cache=False
+    )
 
     if tokens is None:
         options = {"max_tokens": _GENERATED_TOKENS, "ignore_eos": True}
-        requests = [intake.request(text, options | {"seed": i}) for i, text in enumerate(_OPENINGS)]
+        requests = [
+            input_processor.request(text, options | {"seed": i}) for i, text in enumerate(_OPENINGS)
+        ]
     else:
         windows = (tokens[start : start + window] for start in range(0, len(tokens), window))
-        requests = [intake.request(each, {"max_tokens": 0}) for each in windows]
+        requests = [input_processor.request(each, {"max_tokens": 0}) for each in windows]
     with progress("Calibrating", len(requests) * (1 if tokens else _GENERATED_TOKENS)) as advance:
         for _ in engine.run(requests):
             advance(1)
-    return fit(backend.key_moments(), weights, job.after_rope)
+    return fit(backend.key_moments(), weights, backend_config.after_rope)
 
 
-def calibration_for(source: Source, model: Model, prompts: Prompts, job: Job) -> Calibration:
+def calibration_for(
+    source: Source, model: Model, renderer: Renderer, backend_config: BackendConfig
+) -> Calibration:
     """The file that was given, or the one in the usual place, or else a new one to keep there."""
-    weights, settings = Weights.of(model), job.settings
+    weights, settings = Weights.of(model), backend_config.settings
     if settings.calibration:
         return read_calibration(settings.calibration.expanduser(), weights, model.config)
     path = weights.usual_path
@@ -73,7 +79,7 @@ def calibration_for(source: Source, model: Model, prompts: Prompts, job: Job) ->
         "Loki has no calibration for this model, so it calibrates itself on text that the model "
         "generates. `headstart calibrate MODEL --text FILE` does so on text of yours."
     )
-    calibration = calibrate(source, model, prompts, job, weights)
+    calibration = calibrate(source, model, renderer, backend_config, weights)
     try:
         calibration.save(path)
     except OSError as error:

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from headstart.backends.base import Job
+from headstart.backends.base import BackendConfig
 from headstart.backends.cpu.packing import pack_each
 from headstart.backends.cpu.sizing import Sizing
 from headstart.checkpoint import artifact
@@ -30,7 +30,9 @@ def compile_artifact(
     """Raises OSError if it cannot be written. It is as private as the weights are."""
     model, files, dtype = read_model(checkpoint), checkpoint.files, settings.dtype
     Tokenizer(files)  # refuses now what could never be served
-    matrices = pack_each(Sizing(model, Job(settings, model.config.context)).runtime, model, dtype)
+    matrices = pack_each(
+        Sizing(model, BackendConfig(settings, model.config.context)).runtime, model, dtype
+    )
     is_public = all(file.stat().st_mode & stat.S_IROTH for file in checkpoint.weight_files)
     artifact.write(
         path,

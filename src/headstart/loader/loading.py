@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from headstart.backends.base import Backend, Job
+from headstart.backends.base import Backend, BackendConfig
 from headstart.backends.choice import choose
 from headstart.backends.cpu.sizing import choose_isa
 from headstart.checkpoint.base import Checkpoint, Source
@@ -17,8 +17,8 @@ from headstart.model.attention import policy_for
 from headstart.model.config import read_config
 from headstart.model.reader import read_model
 from headstart.model.weights import Model
-from headstart.processing.input_processor import Intake
-from headstart.processing.renderer import Prompts
+from headstart.processing.input_processor import InputProcessor
+from headstart.processing.renderer import Renderer
 from headstart.sampling.defaults import check_supported, read_defaults
 from headstart.settings import Given, Settings
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 class Loaded(NamedTuple):
     model: Model
-    intake: Intake
+    input_processor: InputProcessor
     backend: Backend
 
 
@@ -35,7 +35,7 @@ class Opened(NamedTuple):
     checkpoint: Checkpoint
     settings: Settings
     model: Model
-    prompts: Prompts
+    renderer: Renderer
 
 
 def open_model(source: Source, settings: Settings) -> Opened:
@@ -44,39 +44,52 @@ def open_model(source: Source, settings: Settings) -> Opened:
     packs = settings.backend == "cpu" and settings.tensor_parallel == 1
     if source.keep_packed and packs and not checkpoint.matrices:
         checkpoint = kept_artifact(source.keep_packed, checkpoint, settings)
-    return Opened(checkpoint, settings, read_model(checkpoint), read_prompts(checkpoint, settings))
+    return Opened(checkpoint, settings, read_model(checkpoint), make_renderer(checkpoint, settings))
 
 
-def read_prompts(checkpoint: Checkpoint, settings: Settings) -> Prompts:
+def make_renderer(checkpoint: Checkpoint, settings: Settings) -> Renderer:
     family, config = read_config(checkpoint.files)
     context = settings.context or config.context
-    prompts = Prompts(
+    renderer = Renderer(
         checkpoint.files, config.vocab_size, context, llama_dialog=family.llama_dialog
     )
     if not family.rotary and context == config.context:
-        prompts.limiting_setting = None
-    return prompts
+        renderer.limiting_setting = None
+    return renderer
 
 
-def make_intake(checkpoint: Checkpoint, prompts: Prompts, settings: Settings) -> Intake:
-    defaults = read_defaults(checkpoint.files, prompts.vocab_size)
-    return Intake(prompts, defaults, isa=choose_isa(settings.isa), speculation=settings.speculation)
+def make_input_processor(
+    checkpoint: Checkpoint, renderer: Renderer, settings: Settings
+) -> InputProcessor:
+    defaults = read_defaults(checkpoint.files, renderer.vocab_size)
+    return InputProcessor(
+        renderer,
+        defaults,
+        isa=choose_isa(settings.isa),
+        speculation=settings.speculation,
+        prefix_cache=settings.caches_prefixes,
+    )
 
 
-def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
+def load(source: Source, settings: Settings, reserved_bytes: int = 0) -> Loaded:
     """`taken` is the memory that other models in this process hold."""
-    checkpoint, settings, model, prompts = open_model(source, settings)
-    intake, context = make_intake(checkpoint, prompts, settings), prompts.context
-    job = Job(settings, context, taken)
+    checkpoint, settings, model, renderer = open_model(source, settings)
+    input_processor, context = (
+        make_input_processor(checkpoint, renderer, settings),
+        renderer.context,
+    )
+    backend_config = BackendConfig(settings, context, reserved_bytes)
     if settings.attention == "loki":
         policy_for(settings, model)  # refuses a bad setting before the wait
-        job = job._replace(bases=calibration_for(source, model, prompts, job).bases)
-    backend = make_backend(source, model, job)
+        backend_config = backend_config._replace(
+            bases=calibration_for(source, model, renderer, backend_config).bases
+        )
+    backend = make_backend(source, model, backend_config)
     if not checkpoint.matrices:  # an artifact is one mapping, which the backend watches
         checkpoint.snapshot.check_unchanged()
 
     # The scheduler relies on any one request fitting in the pool.
-    room = backend.pages * backend.page_tokens
+    room = backend.num_pages * backend.page_tokens
     if context > room:
         if settings.context and settings.given["context"].firm:
             raise SettingsError(
@@ -84,8 +97,8 @@ def load(source: Source, settings: Settings, taken: int = 0) -> Loaded:
                 "Lower context, or raise kv_tokens."
             )
         logger.warning("The context is limited to %d tokens by the K/V pool (kv_tokens).", room)
-        prompts.context, prompts.limiting_setting = room, "kv_tokens"
-    return Loaded(model, intake, backend)
+        renderer.context, renderer.limiting_setting = room, "kv_tokens"
+    return Loaded(model, input_processor, backend)
 
 
 def open_fitted(source: Source, settings: Settings) -> tuple[Checkpoint, Settings]:

@@ -34,7 +34,7 @@ class Schedule:
 
 def run_bench(model: str, settings: Settings, schedule: Schedule) -> Report:
     engine = LocalEngine(model, settings.with_given("speculation", Given(False, "bench")))
-    context, new_tokens = engine.intake.prompts.context, schedule.new_tokens
+    context, new_tokens = engine.input_processor.renderer.context, schedule.new_tokens
     prompt_tokens = _lengths(schedule.prompt_tokens, _PROMPT_TOKENS, 1, context)
     contexts = _lengths(schedule.contexts, _CONTEXTS, new_tokens, context)
     (client_prompt,) = _lengths(None, [schedule.client_prompt_tokens], new_tokens, context)
@@ -69,7 +69,9 @@ class _Bench:
     def __init__(self, engine: LocalEngine, schedule: Schedule) -> None:
         self._engine, self._schedule = engine, schedule
         self._random = random.Random(0)
-        engine([self._prompt(min(64, engine.intake.prompts.context - 2))], 2)  # warms the threads
+        engine(
+            [self._prompt(min(64, engine.input_processor.renderer.context - 2))], 2
+        )  # warms the threads
 
     def first_token(self, tokens: int) -> Row:
         logger.info("Timing the first token of %d", tokens)
@@ -138,4 +140,6 @@ class _Bench:
         return sorted(runs, key=lambda pair: pair[0])[len(runs) // 2]
 
     def _prompt(self, tokens: int) -> list[int]:
-        return self._random.choices(range(self._engine.intake.prompts.vocab_size), k=tokens)
+        return self._random.choices(
+            range(self._engine.input_processor.renderer.vocab_size), k=tokens
+        )

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from headstart.backends.base import Job
+from headstart.backends.base import BackendConfig
 from headstart.deployment.opening import open_deployment
 from headstart.errors import SettingsError
 from headstart.loader.calibrating import calibrate
@@ -24,8 +24,10 @@ def run_calibration(
         _, settings, model, prompts = open_model(deployment.source, deployment.settings(given))
         size = model.config.head_size
         tokens = text.tokens(prompts, least=2 * size, most=most) if text else None
-        job = Job(settings, prompts.context, after_rope=after_rope)
-        calibration = calibrate(deployment.source, model, prompts, job, Weights.of(model), tokens)
+        backend_config = BackendConfig(settings, prompts.context, after_rope=after_rope)
+        calibration = calibrate(
+            deployment.source, model, prompts, backend_config, Weights.of(model), tokens
+        )
     path = out or calibration.weights.usual_path
     try:
         calibration.save(path)

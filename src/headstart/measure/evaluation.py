@@ -14,7 +14,7 @@ from headstart.measure.local import LocalEngine
 from headstart.measure.quality import Judge, haystacks
 from headstart.measure.texts import Text
 from headstart.measure.throughput import Cohort, Load, decode_in_turns, dense_twin
-from headstart.model.attention import LONGEST_DENSE_PROMPT, policy_for
+from headstart.model.attention import MAX_DENSE_PROMPT, policy_for
 from headstart.model.config import Config, read_config
 from headstart.settings import Given, Settings
 
@@ -52,7 +52,7 @@ def evaluate(model: str, given: Settings, trial: Trial) -> Report:
             local = LocalEngine(model, chosen)
             figures = _names(chosen) | judge.quality(local)._asdict()
             if trial.pass_keys:
-                hidden = haystacks(local.intake.prompts, windows[0], trial.pass_keys)
+                hidden = haystacks(local.input_processor.renderer, windows[0], trial.pass_keys)
                 figures["pass_keys"] = fmean(each.attempt(local).found for each in hidden)
             return figures
 
@@ -96,10 +96,10 @@ def _plan(model: str, given: Settings, trial: Trial) -> tuple[Settings, list[lis
         )
     tokens = trial.text.tokens(prompts, least=trial.prompt_tokens + 1, most=trial.tokens)
     read = min(length, len(tokens)) - 1 if settings.attention == "dense" else trial.prompt_tokens
-    if settings.sparse_prefill and read <= LONGEST_DENSE_PROMPT:
+    if settings.sparse_prefill and read <= MAX_DENSE_PROMPT:
         logger.warning(
             "Sparse prefill starts above %d tokens, so it has no part in the perplexity. Raise %s.",
-            LONGEST_DENSE_PROMPT,
+            MAX_DENSE_PROMPT,
             "--tokens" if settings.attention == "dense" else "--prompt-tokens",
         )
     windows = [tokens[start : start + length] for start in range(0, len(tokens), length)]

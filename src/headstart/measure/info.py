@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from headstart import _native, machine
-from headstart.backends.base import Job
+from headstart.backends.base import BackendConfig
 from headstart.backends.cpu.sizing import Sizing
 from headstart.backends.memory import pages_for
 from headstart.checkpoint.base import Checkpoint, Source
@@ -24,8 +24,8 @@ def describe(deployment: Deployment, given: Settings) -> dict[str, Any]:
     config, behaviour = model.config, deployment.behaviour
     settings = fitted(deployment.settings(given), checkpoint)
     context = settings.context or config.context
-    sizing = Sizing(model, Job(settings, context))
-    pages = sizing.pages
+    sizing = Sizing(model, BackendConfig(settings, context))
+    pages = sizing.num_pages
     derived = {
         "kv_dtype": Given(sizing.kv_dtype, "dtype"),
         "threads": Given(sizing.threads, "usable cores"),

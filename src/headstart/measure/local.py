@@ -16,14 +16,14 @@ class LocalEngine:
     """Stepped by the calling thread. It has no prefix cache, so every request is cold."""
 
     def __init__(
-        self, name: str, settings: Settings, *, taken: int = 0, keep_packed: bool = True
+        self, name: str, settings: Settings, *, reserved_bytes: int = 0, keep_packed: bool = True
     ) -> None:
         with open_deployment(name) as deployment:
             settings = deployment.settings(settings)
             source = (
                 deployment.source if keep_packed else replace(deployment.source, keep_packed=None)
             )
-            self._model, self.intake, self.backend = load(source, settings, taken)
+            self._model, self.input_processor, self.backend = load(source, settings, reserved_bytes)
         uncached = settings.model_copy(update={"prefix_cache": False, "cache_dir": None})
         self.engine = make_engine(self.backend, uncached)
         # Seconds by kind of op in the latest run: up to its first token, and after that.
@@ -34,7 +34,7 @@ class LocalEngine:
         self.profiles = []
         self.backend.take_profile()
         start = phase_start = time.perf_counter()
-        requests = [self.intake.request(prompt, options) for prompt in prompts]
+        requests = [self.input_processor.request(prompt, options) for prompt in prompts]
         pieces: dict[object, list[tuple[float, Completion]]] = {r: [] for r in requests}
         for request, piece in self.engine.run(requests):
             pieces[request].append((time.perf_counter() - start, piece))

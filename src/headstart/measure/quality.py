@@ -13,7 +13,7 @@ from headstart.cache.hashes import Tenant
 from headstart.errors import SettingsError
 from headstart.measure.local import LocalEngine
 from headstart.processing.logits import reading
-from headstart.processing.renderer import Prompts
+from headstart.processing.renderer import Renderer
 from headstart.progress import progress
 from headstart.sampling.params import Logits
 
@@ -41,7 +41,7 @@ class Judge:
     ) -> None:
         """Each window is read on its own, and its first `prompt_tokens` are not scored."""
         self._windows, self._prompt_tokens, self._scratch = windows, prompt_tokens, scratch
-        self._row_bytes = 4 * reference.intake.prompts.vocab_size
+        self._row_bytes = 4 * reference.input_processor.renderer.vocab_size
         self.scored = sum(len(window) - prompt_tokens for window in windows)
         surprises = []
 
@@ -69,7 +69,7 @@ class Judge:
     def _read(
         self, local: LocalEngine, title: str, visit: Callable[[int, int, Logits], None]
     ) -> None:
-        requests, first_row, context = [], 0, local.intake.prompts.context
+        requests, first_row, context = [], 0, local.input_processor.renderer.context
         if len(self._windows[0]) > context:
             raise SettingsError(
                 f"A window has {len(self._windows[0])} tokens, but there is room for {context}. "
@@ -108,14 +108,14 @@ class Haystack(NamedTuple):
     key: str
 
     def attempt(self, local: LocalEngine) -> Attempt:
-        request = local.intake.request(
+        request = local.input_processor.request(
             self.prompt, {"max_tokens": _ANSWER_TOKENS, "temperature": 0}
         )
         text = "".join(piece.text for _, piece in local.engine.run([request]))
         return Attempt(self.key in text, request.stopwatch.seconds["prefill"])
 
 
-def haystacks(prompts: Prompts, filler: Sequence[int], count: int) -> Iterator[Haystack]:
+def haystacks(prompts: Renderer, filler: Sequence[int], count: int) -> Iterator[Haystack]:
     """Five-digit keys at depths spread over the filler, each prompt and answer as long as that."""
     opening, keys = prompts.encode(_INTRODUCTION), random.Random(0)
     question = prompts.encode(_QUESTION, add_special_tokens=False)

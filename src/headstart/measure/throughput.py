@@ -43,7 +43,7 @@ class Load:
             settings = settings.with_given(name, Given(value, f"the batch's {name}", firm=True))
         try:
             return LocalEngine(
-                model, settings, taken=beside.backend.reserved_bytes if beside else 0
+                model, settings, reserved_bytes=beside.backend.reserved_bytes if beside else 0
             )
         except SettingsError as error:
             if "kv_tokens" not in str(error):
@@ -71,13 +71,13 @@ class Cohort:
 
     def copy_first(self) -> None:
         """Another request with the same K/V, in pages of its own: as slow to decode, and free."""
-        pager, first = self._local.engine.pager, self._held[0]
+        kv_cache, first = self._local.engine.kv_cache, self._held[0]
         twin = self._request(first.tokens[:-1])
-        pager.open(twin)
+        kv_cache.open(twin)
         twin.tokens.append(first.tokens[-1])
         twin.computed = twin.next_output = first.computed
         twin.evicted = first.evicted
-        pager.grow(twin, len(twin.tokens))
+        kv_cache.grow(twin, len(twin.tokens))
         for source, target in zip(first.pages, twin.pages, strict=False):
             self._local.backend.copy_page(source, target)
         self._held.append(twin)
@@ -97,7 +97,7 @@ class Cohort:
     def _request(self, prompt: Sequence[int]) -> Request:
         seed = self._load.seed + len(self._held)
         options = {"max_tokens": self._load.new_tokens, "seed": seed, "ignore_eos": True}
-        return self._local.intake.request(prompt, options | {"temperature": 1})
+        return self._local.input_processor.request(prompt, options | {"temperature": 1})
 
 
 def dense_twin(settings: Settings) -> Settings:
@@ -117,7 +117,7 @@ def run_throughput(
 ) -> Report:
     sparse = load.engine(model, settings)
     engines = {"dense": load.engine(model, dense_twin(settings), beside=sparse), "sparse": sparse}
-    tokens = text.tokens(sparse.intake.prompts, least=load.prompt_tokens)
+    tokens = text.tokens(sparse.input_processor.renderer, least=load.prompt_tokens)
     offsets, timed = random.Random(load.seed), []
     for run in range(warm_ups + runs):
         logger.info("Run %d of %d", run + 1, warm_ups + runs)

@@ -16,11 +16,11 @@ from headstart.settings import Settings
 
 # Sparse prefill leaves these dense: the start has little to skip, and the end holds the question.
 _DENSE_START, _DENSE_END = 1024, 64
-LONGEST_DENSE_PROMPT = 2048
+MAX_DENSE_PROMPT = 2048
 
 
 @dataclass(frozen=True, eq=False)
-class Policy:
+class AttentionPolicy:
     """The defaults are dense attention. Decoding may be sparse by sketches, or by eviction."""
 
     keep: float = 1  # up to 1, a share of the tokens so far; above that, a count
@@ -59,16 +59,18 @@ class Policy:
         self, positions: NDArray[np.int32], prompt_lengths: NDArray[np.int32]
     ) -> NDArray[np.bool_]:
         inside = (positions >= _DENSE_START) & (positions < prompt_lengths - _DENSE_END)
-        return inside & (prompt_lengths > LONGEST_DENSE_PROMPT) & (self.coverage is not None)
+        return inside & (prompt_lengths > MAX_DENSE_PROMPT) & (self.coverage is not None)
 
 
-def policy_for(settings: Settings, model: Model, bases: rankers.Floats | None = None) -> Policy:
+def policy_for(
+    settings: Settings, model: Model, bases: rankers.Floats | None = None
+) -> AttentionPolicy:
     """`bases` are Loki's, for the whole model. Without them, it only tells its pages' size."""
     config, first = model.config, model.first_kv_head
     _check(settings, config)
     size, dimensions = config.head_size, settings.dimensions
     count = ceil(size * dimensions) if dimensions <= 1 else int(dimensions)
-    dense = Policy(coverage=settings.prefill_coverage if settings.sparse_prefill else None)
+    dense = AttentionPolicy(coverage=settings.prefill_coverage if settings.sparse_prefill else None)
     sparse = replace(
         dense, **settings.model_dump(include={"keep", "keep_least", "keep_first", "keep_last"})
     )

@@ -53,7 +53,7 @@ class Ops(Protocol[Rows]):
         With `outputs_only`, the result is as if it had passed `keep_outputs`.
         """
 
-    def keep_outputs(self, x: Rows) -> Rows:
+    def select_outputs(self, x: Rows) -> Rows:
         """The batch's output rows of `x`. A backend with fixed shapes may keep them all."""
 
     def head(self, x: Rows, weights: Linear, norm: Norm | None) -> None:
@@ -93,7 +93,7 @@ def _layer(
     scale, window = config.attention_scale(index), config.window(index)
     mixed = ops.attend(qkv, index, turns, scale=scale, window=window, outputs_only=last)
     if last:
-        x = ops.keep_outputs(x)
+        x = ops.select_outputs(x)
     attended = after(layer.attention_norm, ops.linear(mixed, layer.attention_out, residual=x))
 
     x, norm = (attended, layer.mlp_norm) if layer.mlp_norm else (x, layer.attention_norm)

@@ -35,7 +35,7 @@ def _same(*keys: str) -> dict[str, str]:
 
 
 _COMMON_KEYS = _same("model_type", "vocab_size", "tie_word_embeddings")
-_USUAL_SIZES = {
+_DEFAULT_SIZES = {
     "width": "hidden_size",
     "layers": "num_hidden_layers",
     "heads": "num_attention_heads",
@@ -43,7 +43,7 @@ _USUAL_SIZES = {
 }
 _LLAMA_KEYS = {
     **_COMMON_KEYS,
-    **_USUAL_SIZES,
+    **_DEFAULT_SIZES,
     **_same("rope_parameters"),
     "mlp_width": "intermediate_size",
     "kv_heads": "num_key_value_heads",
@@ -130,7 +130,7 @@ QWEN3 = replace(
 
 GPT2 = Family(
     config_keys=_GPT_KEYS | _same("scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
-    config_aliases=_USUAL_SIZES,
+    config_aliases=_DEFAULT_SIZES,
     config_defaults={
         "context": 1024,
         "norm_epsilon": 1e-5,
@@ -161,7 +161,7 @@ GPT2 = Family(
 
 GPTJ = Family(
     config_keys=_GPT_KEYS | {"rotary_size": "rotary_dim"},
-    config_aliases=_USUAL_SIZES,
+    config_aliases=_DEFAULT_SIZES,
     config_defaults={
         **GPT2.config_defaults,
         "context": 2048,
@@ -191,7 +191,7 @@ GPTJ = Family(
 OPT = Family(
     config_keys={
         **_COMMON_KEYS,
-        **_USUAL_SIZES,
+        **_DEFAULT_SIZES,
         "embedding_width": "word_embed_proj_dim",
         "mlp_width": "ffn_dim",
         "activation": "activation_function",

@@ -11,7 +11,7 @@ from headstart.model.weights import Vector
 
 # The deviation of a score, before softmax, that rounding may cause. It is about 0.01 in int8 when
 # queries and keys have no outliers.
-_MOST_NOISE = 0.06
+_MAX_NOISE = 0.06
 
 # The deviation of a rounded product, as a share of its operands' typical size.
 _INT8_ERROR, _FP16_ERROR, _BF16_ERROR = 0.0085, 0.0002, 0.0017
@@ -28,7 +28,7 @@ def coarse_dtypes(queries: Vector, keys: Vector, scale: float) -> frozenset[str]
         "bf16": in_place * _BF16_ERROR,
         "fp16": in_place * _FP16_ERROR,
     }
-    return frozenset(dtype for dtype, each in noise.items() if each * scale > _MOST_NOISE)
+    return frozenset(dtype for dtype, each in noise.items() if each * scale > _MAX_NOISE)
 
 
 def fine_enough(wanted: str, coarse: frozenset[str]) -> str:

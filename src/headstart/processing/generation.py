@@ -7,10 +7,10 @@ from headstart.engine.outputs import Completion, FinishReason
 from headstart.engine.request import Request
 from headstart.sampling.logprobs import Scorer, TokenLogprob
 from headstart.sampling.params import Logits, SamplingParams
-from headstart.sampling.proposer import Drafter
+from headstart.sampling.proposer import NgramProposer
 from headstart.sampling.sampler import Sampler
 from headstart.text.call_parser import CallParser
-from headstart.text.detokenizer import TextStream
+from headstart.text.detokenizer import IncrementalDetokenizer
 from headstart.text.tokenizer import Tokenizer
 from headstart.text.tools import ToolCall
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from headstart.constraints.constraint import Constraint
 
 # A longer run of forced tokens takes several steps, or it would stall the other streams.
-_MOST_FORCED = 64
+_MAX_FORCED = 64
 
 
 @dataclass(slots=True, kw_only=True)
@@ -32,14 +32,14 @@ class Generation:
     tokenizer: Tokenizer
     score: Scorer
     sampler: Sampler
-    text: TextStream
+    text: IncrementalDetokenizer
     constraint: "Constraint | None"
     calls: CallParser | None
-    drafter: Drafter | None
+    proposer: NgramProposer | None
     _prompt_logprobs: list[TokenLogprob | None] = field(default_factory=lambda: [None])
 
     @property
-    def most_logprobs(self) -> int:
+    def max_logprobs(self) -> int:
         parts = (
             (self.prompt_tokens, self.params.prompt_logprobs),
             (self.final_length - self.prompt_tokens, self.params.logprobs),
@@ -49,11 +49,11 @@ class Generation:
     def guess(self, tokens: list[int], streams: int) -> list[int]:
         """What a grammar forces is a draft that cannot fail, and needs no path of its own."""
         if constraint := self.constraint:
-            most = max(0, min(_MOST_FORCED, self.final_length - len(tokens) - 1))
-            known = constraint.likely_tokens(most) if self.drafter else constraint.forced_tokens()
+            most = max(0, min(_MAX_FORCED, self.final_length - len(tokens) - 1))
+            known = constraint.likely_tokens(most) if self.proposer else constraint.forced_tokens()
             if known:
                 return known[:most]
-        return self.drafter.propose(tokens, streams) if self.drafter else []
+        return self.proposer.propose(tokens, streams) if self.proposer else []
 
     def consume(self, request: Request, position: int, logits: Logits) -> Completion | None:
         params, length = self.params, position + 1

@@ -8,27 +8,34 @@ from typing import TYPE_CHECKING
 from headstart.cache.hashes import Tenant
 from headstart.engine.request import Request, as_family
 from headstart.processing.generation import Generation
-from headstart.processing.renderer import Prompt, Prompts, as_conversation
+from headstart.processing.renderer import Prompt, Renderer, as_conversation
 from headstart.sampling.defaults import Defaults
 from headstart.sampling.logprobs import Scorer
 from headstart.sampling.params import SamplingParams
-from headstart.sampling.proposer import Drafter
+from headstart.sampling.proposer import NgramProposer
 from headstart.sampling.sampler import Sampler
 from headstart.text.call_parser import parser_for
 from headstart.text.conversation import Conversation
-from headstart.text.detokenizer import TextStream
+from headstart.text.detokenizer import IncrementalDetokenizer
 
 if TYPE_CHECKING:
     from headstart.constraints.constraint import Constraint
     from headstart.constraints.matching import Compiler
 
 
-class Intake:
+class InputProcessor:
     def __init__(
-        self, prompts: Prompts, defaults: Defaults, *, isa: str, speculation: bool
+        self,
+        renderer: Renderer,
+        defaults: Defaults,
+        *,
+        isa: str,
+        speculation: bool,
+        prefix_cache: bool,
     ) -> None:
-        self.prompts, self.scorer = prompts, Scorer(isa, prompts.tokenizer.spell)
+        self.renderer, self.scorer = renderer, Scorer(isa, renderer.tokenizer.spell)
         self._defaults, self._isa, self._speculation = defaults, isa, speculation
+        self.prefix_cache = prefix_cache
         self._compiler: Compiler | None = None
         self._making_compiler = threading.Lock()
 
@@ -47,8 +54,8 @@ class Intake:
         """Independent answers to one prompt, which is read once. Their seeds count upwards."""
         params, conversation = self._defaults.updated(options), as_conversation(prompt)
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
-            self.prompts.check_range(getattr(params, name) or (), name)
-        tokens = self.prompts.fit(prompt, params)
+            self.renderer.check_range(getattr(params, name) or (), name)
+        tokens = self.renderer.fit(prompt, params)
         start_constraint = self._constraint_maker(params, tokens, conversation)
 
         requests = []
@@ -57,7 +64,7 @@ class Intake:
                 params = params.model_copy(update={"seed": params.seed + 1})
             request = self._answer(params, tokens, conversation, api_key, start_constraint())
             request.recipe = partial(
-                Intake._answer_anew,
+                InputProcessor._answer_anew,
                 params=params,
                 tokens=tokens,
                 conversation=conversation,
@@ -94,7 +101,7 @@ class Intake:
             first_output,
             guess=generation.guess,
             tenant=tenant,
-            most_logprobs=generation.most_logprobs,
+            max_logprobs=generation.max_logprobs,
         )
 
     def _generation(
@@ -104,18 +111,18 @@ class Intake:
         conversation: Conversation | None,
         constraint: "Constraint | None",
     ) -> Generation:
-        tokenizer, context = self.prompts.tokenizer, self.prompts.context
+        tokenizer, context = self.renderer.tokenizer, self.renderer.context
         final_length = self._defaults.final_length(params, len(prompt), context)
         end_tokens = frozenset(params.stop_token_ids)
         if not params.ignore_eos:
-            end_tokens |= {t for t in tokenizer.end_tokens if 0 <= t < self.prompts.vocab_size}
+            end_tokens |= {t for t in tokenizer.end_tokens if 0 <= t < self.renderer.vocab_size}
 
         processors = self._defaults.processors(params, prompt, end_tokens)
 
         # A reply is a text of its own, where a continuation needs the space before its first word.
         # Under a constraint, the grammar decides whether a space is a part of the answer.
         is_reply = conversation is not None and conversation.opens_reply
-        text = TextStream(
+        text = IncrementalDetokenizer(
             params.stop,
             keep_stop=params.include_stop_str_in_output,
             drop_first_space=is_reply and tokenizer.pads_first_word and not params.constraints,
@@ -123,7 +130,7 @@ class Intake:
         )
         calls = None
         if conversation:
-            form, end = self.prompts.template.call_format, tokenizer.decode(prompt[-16:])
+            form, end = self.renderer.template.call_format, tokenizer.decode(prompt[-16:])
             calls = parser_for(conversation, form, end, is_constrained=bool(params.constraints))
         return Generation(
             params=params,
@@ -136,7 +143,7 @@ class Intake:
             text=text,
             constraint=constraint,
             calls=calls,
-            drafter=Drafter(final_length) if self._speculation else None,
+            proposer=NgramProposer(final_length) if self._speculation else None,
         )
 
     def _constraint_maker(
@@ -148,14 +155,16 @@ class Intake:
         from headstart.constraints import grammars, matching
 
         if conversation:
-            grammar = grammars.for_reply(params, conversation, self.prompts.template.call_format)
+            grammar = grammars.for_reply(params, conversation, self.renderer.template.call_format)
         else:
             grammar = grammars.for_answer(params)
         if grammar is None:
             return lambda: None
         with self._making_compiler:
             if self._compiler is None:
-                self._compiler = matching.Compiler(self.prompts.tokenizer, self.prompts.vocab_size)
+                self._compiler = matching.Compiler(
+                    self.renderer.tokenizer, self.renderer.vocab_size
+                )
         return partial(
             self._compiler.start,
             grammar,
@@ -170,7 +179,7 @@ class Intake:
 
         Elsewhere, a model that would rather write prose stalls with it, and then answers worse.
         """
-        tokenizer = self.prompts.tokenizer
+        tokenizer = self.renderer.tokenizer
         is_reply = conversation is not None and conversation.opens_reply
         if tokenizer.pads_first_word if is_reply else is_json:
             return True

@@ -11,7 +11,7 @@ from headstart.cache.hashes import Tenant
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request, as_family
 from headstart.errors import RequestError
-from headstart.processing.input_processor import Intake
+from headstart.processing.input_processor import InputProcessor
 from headstart.processing.renderer import Prompt, as_conversation, integers
 from headstart.sampling.logprobs import TokenLogprob, likeliest
 from headstart.sampling.params import Logits
@@ -29,25 +29,29 @@ class LogitsReading:
 
     def __init__(
         self,
-        intake: Intake,
+        input_processor: InputProcessor,
         prompt: Prompt | Conversation,
         tenant: Tenant,
         positions: Iterable[int] | None = None,
         token_ids: Iterable[int] | None = None,
         top: int | None = None,
     ) -> None:
-        self._intake, self._tenant, prompts = intake, tenant, intake.prompts
-        self.tokens = tokens = prompts.encode(prompt, to_read=True)
-        prompts.check_fit(tokens)
+        self._input_processor, self._tenant, renderer = (
+            input_processor,
+            tenant,
+            input_processor.renderer,
+        )
+        self.tokens = tokens = renderer.encode(prompt, to_read=True)
+        renderer.check_fit(tokens)
         self.positions = _counted_from_start(positions, len(tokens))
         self._columns: slice | NDArray[np.intp] = slice(None)
-        self._top, width = top, top or prompts.vocab_size
+        self._top, width = top, top or renderer.vocab_size
         if token_ids is not None:
-            self._columns = np.array(prompts.token_ids(token_ids, "token_ids"), np.intp)
+            self._columns = np.array(renderer.token_ids(token_ids, "token_ids"), np.intp)
             width = len(self._columns)
-        if top and (token_ids is not None or top > prompts.vocab_size):
+        if top and (token_ids is not None or top > renderer.vocab_size):
             raise RequestError(
-                f"top must be at most {prompts.vocab_size}, and cannot go with token_ids.", "top"
+                f"top must be at most {renderer.vocab_size}, and cannot go with token_ids.", "top"
             )
         self.shape = len(self.positions), width
         self._rows: dict[int, list[int]] = {}
@@ -59,7 +63,14 @@ class LogitsReading:
         self.top_ids = np.empty(self.shape if self._top else 0, np.int32)
         digest = partial(_columns, self._columns, self._top)
         return [
-            digesting(self._intake, self.tokens, self._tenant, list(self._rows), digest, self._keep)
+            digesting(
+                self._input_processor,
+                self.tokens,
+                self._tenant,
+                list(self._rows),
+                digest,
+                self._keep,
+            )
         ]
 
     def _keep(self, position: int, found: tuple[Any, Logits]) -> None:
@@ -70,7 +81,11 @@ class LogitsReading:
 
 
 def _columns(
-    columns: slice | NDArray[np.intp], top: int | None, _: Intake, position: int, logits: Logits
+    columns: slice | NDArray[np.intp],
+    top: int | None,
+    _: InputProcessor,
+    position: int,
+    logits: Logits,
 ) -> tuple[Any, Logits]:
     likeliest(logits)  # raises if they are broken
     if top:
@@ -91,47 +106,51 @@ class Scoring(NamedTuple):
 
 
 def scoring(
-    intake: Intake,
+    input_processor: InputProcessor,
     prompt: Prompt | Conversation,
     tenant: Tenant,
     continuations: Sequence[Continuation],
 ) -> Scoring:
     if isinstance(continuations, str) or not isinstance(continuations, Sequence):
         raise RequestError("continuations must be a list of texts or token ids.", "continuations")
-    prompts = intake.prompts
-    before_ids = before_text = prompts.encode(prompt, to_read=True)
-    prompts.check_fit(before_ids)
+    renderer = input_processor.renderer
+    before_ids = before_text = renderer.encode(prompt, to_read=True)
+    renderer.check_fit(before_ids)
     gap = ""
     if as_conversation(prompt):
-        gap = " " * prompts.tokenizer.pads_first_word  # which a reply loses, and its tokens have
+        gap = " " * renderer.tokenizer.pads_first_word  # which a reply loses, and its tokens have
     elif isinstance(prompt, str) and (text := prompt.rstrip(" ")) not in ("", prompt):
         # Words are learnt with the space before them, so a lone space would mislead the model.
-        before_text, gap = prompts.encode(text), prompt[len(text) :]
+        before_text, gap = renderer.encode(text), prompt[len(text) :]
 
     has_text = any(isinstance(given, str) for given in continuations)
     result = Scoring([], len(before_text if has_text else before_ids), [])
     for given in continuations:
         if isinstance(given, str):
             tokens = before_text
-            prompts.check_length(given, "continuations")
-            more = prompts.tokenizer.encode_exactly(gap + given) if given else []
+            renderer.check_length(given, "continuations")
+            more = renderer.tokenizer.encode_exactly(gap + given) if given else []
         else:
             tokens = before_ids
-            more = prompts.token_ids(given, "continuations", "a list of texts or token ids")
+            more = renderer.token_ids(given, "continuations", "a list of texts or token ids")
         if not more:
             raise RequestError("A continuation is empty. Give at least one token.", "continuations")
-        prompts.check_fit(tokens + more)
+        renderer.check_fit(tokens + more)
         result.entries.append([])
         positions = range(len(tokens) - 1, len(tokens) + len(more) - 1)
         digest = partial(_score, tokens + more)
         keep = partial(_keep_score, result.entries[-1], positions.start)
-        result.requests.append(digesting(intake, tokens + more, tenant, positions, digest, keep))
+        result.requests.append(
+            digesting(input_processor, tokens + more, tenant, positions, digest, keep)
+        )
     as_family(result.requests)
     return result
 
 
-def _score(tokens: list[int], intake: Intake, position: int, logits: Logits) -> TokenLogprob:
-    return intake.scorer(logits, tokens[position + 1])
+def _score(
+    tokens: list[int], input_processor: InputProcessor, position: int, logits: Logits
+) -> TokenLogprob:
+    return input_processor.scorer(logits, tokens[position + 1])
 
 
 def _keep_score(into: list[TokenLogprob], first: int, position: int, entry: TokenLogprob) -> None:
@@ -139,16 +158,16 @@ def _keep_score(into: list[TokenLogprob], first: int, position: int, entry: Toke
 
 
 def digesting(
-    intake: Intake,
+    input_processor: InputProcessor,
     tokens: list[int],
     tenant: Tenant,
     positions: Collection[int],
-    digest: Callable[[Intake, int, Logits], Any],
+    digest: Callable[[InputProcessor, int, Logits], Any],
     keep: Callable[[int, Any], None],
 ) -> Request:
     """A reading that a replica can do: `digest` runs where the logits are, and `keep` here."""
     request = reading(
-        tokens, tenant, positions, lambda at, logits: keep(at, digest(intake, at, logits))
+        tokens, tenant, positions, lambda at, logits: keep(at, digest(input_processor, at, logits))
     )
     request.recipe = partial(
         digesting, tokens=tokens, tenant=tenant, positions=positions, digest=digest

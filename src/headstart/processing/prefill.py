@@ -6,9 +6,9 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from headstart.cache.hashes import Tenant
-from headstart.client.engine_client import Runner
 from headstart.engine.request import Request
 from headstart.errors import RequestError
+from headstart.processing.input_processor import InputProcessor
 from headstart.processing.logits import digesting
 from headstart.processing.renderer import Prompt, as_conversation
 from headstart.text.conversation import Conversation
@@ -20,17 +20,20 @@ class _Options(BaseModel):
 
 
 def read_ahead(
-    runner: Runner, prompt: Prompt | Conversation, tenant: Tenant, pin_seconds: float | None = None
+    input_processor: InputProcessor,
+    prompt: Prompt | Conversation,
+    tenant: Tenant,
+    pin_seconds: float | None = None,
 ) -> Request:
     checked(_Options, {"pin_seconds": pin_seconds})
-    if not runner.prefix_cache:
+    if not input_processor.prefix_cache:
         raise RequestError("Reading ahead needs the prefix cache. Turn that on, and h2o off.")
     conversation = as_conversation(prompt)
-    tokens = runner.prompts.encode(
+    tokens = input_processor.renderer.encode(
         _left_open(conversation) if conversation else prompt, to_read=True
     )
-    runner.prompts.check_fit(tokens)
-    request = digesting(runner.intake, tokens, tenant, [len(tokens) - 1], _ignore, _ignore)
+    input_processor.renderer.check_fit(tokens)
+    request = digesting(input_processor, tokens, tenant, [len(tokens) - 1], _ignore, _ignore)
     request.read_ahead, request.pin_seconds = True, pin_seconds
     return request
 

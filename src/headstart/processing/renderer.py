@@ -9,13 +9,13 @@ from headstart.errors import Fault, RequestError
 from headstart.sampling.params import SamplingParams
 from headstart.text import dialogs
 from headstart.text.conversation import Conversation, Message
-from headstart.text.detokenizer import TextStream
+from headstart.text.detokenizer import IncrementalDetokenizer
 from headstart.text.template import ChatTemplate
 from headstart.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
 
-_LEAST_CHECKED, _USUAL_CHARACTERS = 2**16, 8  # the second is for a token, and generous
+_MIN_CHECKED, _DEFAULT_CHARACTERS = 2**16, 8  # the second is for a token, and generous
 _CUT_TOKENS = 64  # more than cutting a text in mid-word can add
 
 
@@ -27,7 +27,7 @@ class Echo(NamedTuple):
     offsets: list[int]
 
 
-class Prompts:
+class Renderer:
     def __init__(
         self, files: Files, vocab_size: int, context: int, *, llama_dialog: bool = False
     ) -> None:
@@ -120,7 +120,7 @@ class Prompts:
                         spellings[index] = spellings[index].removeprefix(b" ")
                     break
                 spellings[index] = b""
-        stream, parts, offsets = TextStream(), [], []
+        stream, parts, offsets = IncrementalDetokenizer(), [], []
         for count, spelling in enumerate(spellings, 1):
             parts.append(stream.push(spelling, last=count == len(tokens)))
             offsets.append(stream.offset)
@@ -139,7 +139,7 @@ class Prompts:
         return 0
 
     def _sizes_within(self, text: str) -> Iterator[int]:
-        size = max(_LEAST_CHECKED, _USUAL_CHARACTERS * self.context)
+        size = max(_MIN_CHECKED, _DEFAULT_CHARACTERS * self.context)
         while size < len(text):
             yield size
             size *= 2

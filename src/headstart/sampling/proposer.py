@@ -6,16 +6,16 @@ logits in the usual way, so drafts change speed and nothing else.
 
 from collections.abc import Sequence
 
-from headstart.backends.base import MOST_DRAFT_ROWS
+from headstart.backends.base import MAX_DRAFT_ROWS
 
 _MATCH_LENGTHS = (8, 3)  # how many of the latest tokens must have occurred before; tried in turn
-_MOST_TOKENS = MOST_DRAFT_ROWS - 1  # with the token itself, two full tiles of rows
+_MAX_TOKENS = MAX_DRAFT_ROWS - 1  # with the token itself, two full tiles of rows
 
 # Decoding waits on memory, so one more row costs only about this share of a one-row step.
 _ROW_COST = 0.18
 
 
-class Drafter:
+class NgramProposer:
     def __init__(self, final_length: int) -> None:
         self._final_length = final_length
         self._text = ""  # a character for each token, which makes the search str.rfind
@@ -30,7 +30,7 @@ class Drafter:
         # In a busier step, a row costs nearly as much as the token that it may bring.
         break_even = _ROW_COST * streams / (1 + _ROW_COST * (streams - 1))
         period, draft, chance = len(tokens) - self._source, [], self._hit_rate
-        for index in range(min(_MOST_TOKENS, self._final_length - len(tokens) - 1)):
+        for index in range(min(_MAX_TOKENS, self._final_length - len(tokens) - 1)):
             if chance < break_even:
                 break
             draft.append(tokens[self._source + index % period])

@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headstart.server.config import Exposure
+from headstart.server.config import HttpConfig
 from headstart.server.middleware.connections import allowed_connections, bounded_connection
-from headstart.server.middleware.stack import Front
+from headstart.server.middleware.stack import MiddlewareStack
 from headstart.server.protocols.openai.app import create_app
 from headstart.server.registry import Registry
 from headstart.server.shutdown import GracefulServer
 
 
-def single_model_app(registry: Registry, exposure: Exposure, *, on_loopback: bool) -> ASGIApp:
-    (served,), front = registry, Front(exposure, registry)
+def single_model_app(registry: Registry, http_config: HttpConfig, *, on_loopback: bool) -> ASGIApp:
+    (served,), front = registry, MiddlewareStack(http_config, registry)
     openai = create_app(registry, front.metrics)
     if (behaviour := served.deployment.behaviour) is None:
         return front.before(openai, on_loopback=on_loopback, only_openai=True)
@@ -32,7 +32,7 @@ def single_model_app(registry: Registry, exposure: Exposure, *, on_loopback: boo
 def serve(
     apps: Mapping[socket.socket, ASGIApp],
     registry: Registry,
-    exposure: Exposure,
+    http_config: HttpConfig,
     on_ready: Callable[[], None],
     tidy: Callable[[], None],
 ) -> None:
@@ -41,11 +41,11 @@ def serve(
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         await by_port[scope["server"][1]](scope, receive, send)
 
-    connections = allowed_connections(exposure.max_connections)
+    connections = allowed_connections(http_config.max_connections)
     config = uvicorn.Config(
         dispatch,
-        http=bounded_connection(exposure.read_timeout, connections),
-        timeout_keep_alive=exposure.keep_alive,
+        http=bounded_connection(http_config.read_timeout, connections),
+        timeout_keep_alive=http_config.keep_alive,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -53,8 +53,8 @@ def serve(
         server_header=False,
     )
     config.load()
-    config.ssl = exposure.tls()
+    config.ssl = http_config.tls()
     gc.freeze()  # or a full collection would walk every imported module in mid-stream
     gc.enable()
     on_ready()
-    GracefulServer(config, registry, exposure.grace, tidy).run(sockets=list(apps))
+    GracefulServer(config, registry, http_config.grace, tidy).run(sockets=list(apps))

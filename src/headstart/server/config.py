@@ -21,7 +21,7 @@ _LISTS = "api_key", "allowed_host", "allowed_origin"
 _SAGEMAKER_VARIABLES = "SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_SAFE_PORT_RANGE", "SAGEMAKER_BATCH"
 
 
-class Exposure(BaseModel):
+class HttpConfig(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     api_key: list[str] = Field([], repr=False)  # with those of the file
@@ -51,15 +51,15 @@ class Exposure(BaseModel):
                 given[name] = Given([text] if name in _LISTS else text, variable)
         for name in given.keys() & _LISTS:
             given[name] = given[name]._replace(value=_split_at_commas(given[name].value))
-        exposure = validated(cls, given)
+        http_config = validated(cls, given)
 
         keys = [
             checked_key(key, f"Key {number} of {given['api_key'].origin}")
-            for number, key in enumerate(exposure.api_key, 1)
+            for number, key in enumerate(http_config.api_key, 1)
         ]
-        if exposure.api_key_file:
-            keys += read_keys(exposure.api_key_file, given["api_key_file"].origin)
-        return exposure.model_copy(update={"api_key": keys})
+        if http_config.api_key_file:
+            keys += read_keys(http_config.api_key_file, given["api_key_file"].origin)
+        return http_config.model_copy(update={"api_key": keys})
 
     def check_address(self, address: str) -> None:
         """Raises if listening there would open the server to strangers without being asked to."""

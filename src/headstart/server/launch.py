@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from headstart.errors import SettingsError
 from headstart.server import doorman
-from headstart.server.config import Exposure
+from headstart.server.config import HttpConfig
 from headstart.server.listener import address_of, is_loopback, listen, url_of
 
 if TYPE_CHECKING:
@@ -43,16 +43,16 @@ class Launch:
     handler: "HandlerName | None"
     defaults: str | None
     settings: Mapping[str, object]
-    exposure: Exposure
+    http_config: HttpConfig
     on_ready: Callable[[], None]
 
     def serve_model(self, model: str) -> None:
         with ExitStack() as stack:
             port = 8080 if self.port is None else self.port
             host = address_of(self.host or _LOOPBACK)
-            self.exposure.check_address(host)
+            self.http_config.check_address(host)
             listener = stack.enter_context(listen(host, port))
-            with doorman.minding([listener], self.exposure.tls()):
+            with doorman.minding([listener], self.http_config.tls()):
                 from headstart.deployment.opening import open_deployment
                 from headstart.server.registry import Registry
 
@@ -67,7 +67,7 @@ class Launch:
                 from headstart.server import app
 
                 routes = app.single_model_app(
-                    registry, self.exposure, on_loopback=is_loopback(listener)
+                    registry, self.http_config, on_loopback=is_loopback(listener)
                 )
                 for preload in preloads:
                     preload.run(registry)
@@ -87,7 +87,7 @@ class Launch:
         config = read_server_config(file, given)
         with ExitStack() as stack:
             listeners = self._listeners(config, stack)
-            with doorman.minding(list(listeners.values()), self.exposure.tls()):
+            with doorman.minding(list(listeners.values()), self.http_config.tls()):
                 from headstart.server.protocols.torchserve.apis import Apis
                 from headstart.server.protocols.torchserve.store import Store
                 from headstart.server.registry import Registry
@@ -99,7 +99,7 @@ class Launch:
                     preload.run(registry)
                 on_loopback = {name: is_loopback(each) for name, each in listeners.items()}
                 apis = stack.enter_context(
-                    closing(Apis(config, store, registry, self.exposure, on_loopback))
+                    closing(Apis(config, store, registry, self.http_config, on_loopback))
                 )
             for name, listener in listeners.items():
                 logger.info("%s API at %s", name.title(), self._url_of(listener))
@@ -115,10 +115,10 @@ class Launch:
         names = ", ".join(served.name for served in registry.defaults) or "no model yet"
         url = self._url_of(next(iter(apps)))
         logger.info("Serving %s at %s/v1, and a playground at %s", names, url, url)
-        app.serve(apps, registry, self.exposure, self.on_ready, stack.close)
+        app.serve(apps, registry, self.http_config, self.on_ready, stack.close)
 
     def _url_of(self, listener: socket.socket) -> str:
-        return url_of(listener, tls=bool(self.exposure.tls_cert))
+        return url_of(listener, tls=bool(self.http_config.tls_cert))
 
     def _listeners(self, config: "ServerConfig", stack: ExitStack) -> dict[str, socket.socket]:
         port = config.inference.port if self.port is None else self.port
@@ -162,5 +162,5 @@ class Launch:
             Plugins(self.plugins),
             self.handler,
             defaults,
-            self.exposure.max_queue,
+            self.http_config.max_queue,
         )

@@ -8,12 +8,12 @@ from typing import Any
 from headstart.deployment.base import Behaviour, Capacity, Deployment, HandlerName
 from headstart.errors import SettingsError
 from headstart.server.plugins import Plugins
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 from headstart.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_USUAL_QUEUE = 1024
+_DEFAULT_QUEUE = 1024
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,11 @@ class Loader:
     defaults: dict[str, Any] | None = None
     max_queue: int | None = None
 
-    def load(self, deployment: Deployment, url: str = "", taken: int = 0) -> Served:
+    def load(self, deployment: Deployment, url: str = "", reserved_bytes: int = 0) -> ServedModel:
         capacity = Capacity(queue_size=self.max_queue).over(deployment.capacity)
-        deployment = replace(deployment, capacity=capacity.over(Capacity(queue_size=_USUAL_QUEUE)))
+        deployment = replace(
+            deployment, capacity=capacity.over(Capacity(queue_size=_DEFAULT_QUEUE))
+        )
         behaviour = deployment.behaviour
         if self.handler:
             if behaviour is None:  # its name has to fit in a path
@@ -41,7 +43,7 @@ class Loader:
                 raise SettingsError(
                     "--defaults is for TorchServe's and DJL's routes. Add --handler."
                 )
-            return Served(deployment, self.settings, self.plugins, url, taken)
+            return ServedModel(deployment, self.settings, self.plugins, url, reserved_bytes)
 
         if self.defaults is not None:
             behaviour = replace(behaviour, defaults=self.defaults)
@@ -53,6 +55,10 @@ class Loader:
             behaviour.handler,
             behaviour.reason,
         )
-        return Served(
-            replace(deployment, behaviour=behaviour), self.settings, self.plugins, url, taken
+        return ServedModel(
+            replace(deployment, behaviour=behaviour),
+            self.settings,
+            self.plugins,
+            url,
+            reserved_bytes,
         )

@@ -16,7 +16,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from headstart.engine.outputs import Completion
-from headstart.engine.stats import Tally
+from headstart.engine.stats import EngineStats
 from headstart.server.registry import Registry
 
 # Dashboards and alerts select buckets by their exact bounds, so these include all of vLLM's.
@@ -50,15 +50,15 @@ _SOURCES = "local_compute", "local_cache_hit"
 _FINISH_REASONS = "stop", "length", "abort", "error"
 _MAIN_ROUTES = "/v1/completions", "/v1/chat/completions"
 # A name that ends in _total is a counter's.
-_OF_AN_ENGINE: dict[str, tuple[str, Callable[[Tally], float]]] = {
+_OF_AN_ENGINE: dict[str, tuple[str, Callable[[EngineStats], float]]] = {
     "vllm:num_requests_running": ("Requests in the batch.", attrgetter("running")),
     "vllm:num_requests_waiting": ("Requests waiting for a place in it.", attrgetter("waiting")),
     "vllm:kv_cache_usage_perc": (
         "The share of pages that are held.",
-        lambda t: t.held_pages / t.pages,
+        lambda t: t.held_pages / t.num_pages,
     ),
     "vllm:num_preemptions_total": ("Requests that lost their pages.", attrgetter("preemptions")),
-    "headstart:kv_pages": ("Pages in the pool.", attrgetter("pages")),
+    "headstart:kv_pages": ("Pages in the pool.", attrgetter("num_pages")),
     "headstart:kv_pages_held": ("Pages of running requests and of pins.", attrgetter("held_pages")),
     "headstart:kv_pages_cached": (
         "Pages that only the prefix cache keeps.",
@@ -99,7 +99,7 @@ class Metrics:
 
     def expose(self) -> bytes:
         for served in self._models:
-            for replica in served.runner.dispatcher.tallies():
+            for replica in served.client.dispatcher.stats():
                 self.of_requests(served.name, replica)
         return generate_latest(self._registry)
 
@@ -210,22 +210,22 @@ class _Engines(Collector):
 
     def collect(self) -> Iterator[Metric]:
         names = ["model_name", "model_version", "engine"]
-        tallies = [
-            ([served.name, served.version, str(replica)], tally)
+        engines = [
+            ([served.name, served.version, str(replica)], stats)
             for served in self._models
-            for replica, tally in served.runner.dispatcher.tallies().items()
+            for replica, stats in served.client.dispatcher.stats().items()
         ]
         for name, (text, read) in _OF_AN_ENGINE.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(name, text, labels=names)
-            for labels, tally in tallies:
-                family.add_metric(labels, read(tally))
+            for labels, stats in engines:
+                family.add_metric(labels, read(stats))
             yield family
         waiting = GaugeMetricFamily(
             "vllm:num_requests_waiting_by_reason",
             "Here a request only ever waits for room.",
             labels=[*names, "reason"],
         )
-        for labels, tally in tallies:
-            waiting.add_metric([*labels, "capacity"], tally.waiting)
+        for labels, stats in engines:
+            waiting.add_metric([*labels, "capacity"], stats.waiting)
         yield waiting

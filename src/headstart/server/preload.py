@@ -32,12 +32,14 @@ class Preload(NamedTuple):
 
     def run(self, registry: Registry) -> None:
         try:
-            runner = registry.find(self.body.model).runner
+            client = registry.find(self.body.model).client
             seconds = self.body.pin_seconds
-            request = read_ahead(runner, self.body.source(), self.body.tenant(None), seconds)
+            request = read_ahead(
+                client.input_processor, self.body.source(), self.body.tenant(None), seconds
+            )
             request.pin_seconds = math.inf if seconds is None else seconds
             with progress_to(f"Preloading {self.where}") as show:
-                runner.complete([request], lambda now: show(now.done_tokens, now.prompt_tokens))
+                client.complete([request], lambda now: show(now.done_tokens, now.prompt_tokens))
         except RequestError as error:
             if error.fault is not Fault.CONFLICT:
                 raise SettingsError(f"Cannot preload {self.where}. {error}") from None

@@ -7,24 +7,24 @@ are freed with the last of them.
 from collections.abc import Iterator
 
 from headstart.errors import Fault, RequestError
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 
 
 class Registry:
     def __init__(self) -> None:
-        self._versions: dict[str, dict[str, Served]] = {}
-        self._defaults: dict[str, Served] = {}
+        self._versions: dict[str, dict[str, ServedModel]] = {}
+        self._defaults: dict[str, ServedModel] = {}
 
-    def __iter__(self) -> Iterator[Served]:
+    def __iter__(self) -> Iterator[ServedModel]:
         return iter([served for each in self._versions.values() for served in each.values()])
 
     @property
-    def defaults(self) -> list[Served]:
+    def defaults(self) -> list[ServedModel]:
         return sorted(self._defaults.values(), key=lambda served: served.name)
 
     @property
     def healthy(self) -> bool:
-        return all(served.runner.healthy for served in self)
+        return all(served.client.healthy for served in self)
 
     @property
     def ready(self) -> bool:
@@ -33,9 +33,9 @@ class Registry:
 
     @property
     def failure(self) -> str | None:
-        return next(filter(None, (served.runner.dispatcher.failure for served in self)), None)
+        return next(filter(None, (served.client.dispatcher.failure for served in self)), None)
 
-    def find(self, name: str | None, version: str | None = None) -> Served:
+    def find(self, name: str | None, version: str | None = None) -> ServedModel:
         """Without a name, the only model. Without a version, the default one."""
         models = self.defaults
         named = [m for m in models if name == m.name] or [
@@ -58,7 +58,7 @@ class Registry:
             )
         return versions[version] if version else named[0]
 
-    def versions(self, name: str) -> list[Served]:
+    def versions(self, name: str) -> list[ServedModel]:
         return list(self._versions[self.find(name).name].values())
 
     def check_free(self, name: str, version: str) -> None:
@@ -68,16 +68,16 @@ class Registry:
                 fault=Fault.CONFLICT,
             )
 
-    def add(self, served: Served) -> None:
+    def add(self, served: ServedModel) -> None:
         """A model's first version is its default."""
         self.check_free(served.name, served.version)
         self._versions.setdefault(served.name, {})[served.version] = served
         self._defaults.setdefault(served.name, served)
 
-    def set_default(self, served: Served) -> None:
+    def set_default(self, served: ServedModel) -> None:
         self._defaults[served.name] = served
 
-    def remove(self, served: Served) -> None:
+    def remove(self, served: ServedModel) -> None:
         versions = self._versions[served.name]
         if len(versions) > 1 and self._defaults[served.name] is served:
             raise RequestError(
@@ -90,4 +90,4 @@ class Registry:
 
     def close(self) -> None:
         for served in self:
-            served.runner.close()
+            served.client.close()

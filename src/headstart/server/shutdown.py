@@ -41,10 +41,10 @@ class GracefulServer(uvicorn.Server):
         closing_ports = asyncio.create_task(super().shutdown(sockets))
         await self._drain(self._grace)
 
-        runners = [served.runner for served in self._registry]
+        clients = [served.client for served in self._registry]
         # One each, so that a slow model delays no other's errors. The loop's own may be busy.
-        with ThreadPoolExecutor(len(runners) or 1) as threads:
-            ending = [loop.run_in_executor(threads, runner.close) for runner in runners]
+        with ThreadPoolExecutor(len(clients) or 1) as threads:
+            ending = [loop.run_in_executor(threads, client.close) for client in clients]
             await self._drain(_LAST_WORDS_SECONDS)
             for task in self.server_state.tasks:
                 task.cancel()

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Callable, Iterator, Sequence
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Holds back part of a character, and whatever could still become a stop string.
 
     A stop string is passed over if `may_end` objects to the text that it would leave.

@@ -17,7 +17,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-MOST_SECONDS, MOST_SIZE = 2.0, 2**24  # of the thread's own time; characters or items
+MAX_SECONDS, MAX_SIZE = 2.0, 2**24  # of the thread's own time; characters or items
 
 _SIZED = str, list, tuple
 _WIDE_FIELD = re.compile(r"[%{][^%{}\s]*(\d{7}|\*|:[^{}]*\{)")
@@ -68,7 +68,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 def render(template: Template, *variables: Mapping[str, Any], **more: Any) -> str:
-    _deadlines.set((time.monotonic() + MOST_SECONDS, time.thread_time() + MOST_SECONDS))
+    _deadlines.set((time.monotonic() + MAX_SECONDS, time.thread_time() + MAX_SECONDS))
     return template.render(*variables, **more)
 
 
@@ -111,7 +111,7 @@ def _foresee(name: str, arguments: list[Any]) -> None:
             _check(len(items) * len(separator) + _size(items))
         case "format" | "format_map", [str(form), *values]:
             fields = form.count("%") + form.count("{")
-            _check(MOST_SIZE + 1 if _WIDE_FIELD.search(form) else fields * _size(values))
+            _check(MAX_SIZE + 1 if _WIDE_FIELD.search(form) else fields * _size(values))
         case "indent" | "expandtabs" | "wordwrap", [str(text), *rest]:
             breaks = len(text) if name == "wordwrap" else text.count("\n") + text.count("\t") + 1
             _check(breaks * max((x if isinstance(x, int) else _size(x) for x in rest), default=0))
@@ -131,9 +131,9 @@ def _checked(value: Any) -> Any:
 
 
 def _check(size: float) -> None:
-    if size > MOST_SIZE:
-        raise LimitError(f"it would make more than {MOST_SIZE} characters or items")
+    if size > MAX_SIZE:
+        raise LimitError(f"it would make more than {MAX_SIZE} characters or items")
     # The thread's clock takes a system call, and cannot have run out before the wall's.
     by_wall, by_thread = _deadlines.get()
     if time.monotonic() > by_wall and time.thread_time() > by_thread:
-        raise LimitError(f"it ran for more than {MOST_SECONDS:g} seconds")
+        raise LimitError(f"it ran for more than {MAX_SECONDS:g} seconds")

@@ -22,7 +22,7 @@ from headstart.text.vocabularies import (
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Not the tags around reasoning, which the model writes into a message itself.
 _TURN_TAG = re.compile(r"(?!.*think)(<.+>|\[.+\])", re.IGNORECASE)
-_LONGEST_MATCH = 32  # bytes; a longer token is spelt by several instead
+_MAX_MATCH = 32  # bytes; a longer token is spelt by several instead
 
 # Tokenizing takes a core, and about a hundred times the text in memory.
 _HUGE_TEXT, _one_at_a_time = 2**20, threading.Lock()
@@ -139,11 +139,11 @@ class Tokenizer:
         """Shorter tokens that spell the same, or else the token itself."""
         data = self.spell(token)
         try:
-            return self._longest_tokens_first(data, min(len(data) - 1, _LONGEST_MATCH))
+            return self._longest_tokens_first(data, min(len(data) - 1, _MAX_MATCH))
         except RequestError:
             return [token]
 
-    def _longest_tokens_first(self, data: bytes, longest: int = _LONGEST_MATCH) -> list[int]:
+    def _longest_tokens_first(self, data: bytes, longest: int = _MAX_MATCH) -> list[int]:
         tokens = []
         while data:
             beginnings = (data[:end] for end in range(min(len(data), longest), 0, -1))

@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 
 from headstart import _native, machine
-from headstart.backends.base import Backend, Batch, Ceilings, Job, PageBytes
+from headstart.backends.base import Backend, BackendConfig, Batch, Ceilings, PageBytes
 from headstart.backends.cpu.numerics import numerics_id
 from headstart.backends.cpu.packing import pack_together
 from headstart.backends.cpu.policies import keep_counts
@@ -22,23 +22,23 @@ logger = logging.getLogger(__name__)
 class CpuBackend(Backend):
     page_tokens = _native.PAGE_TOKENS
 
-    def __init__(self, model: Model, job: Job) -> None:
-        super().__init__(model, job)
-        self._model, self._sizing = model, (sizing := Sizing(model, job))
+    def __init__(self, model: Model, backend_config: BackendConfig) -> None:
+        super().__init__(model, backend_config)
+        self._model, self._sizing = model, (sizing := Sizing(model, backend_config))
         self.policy, self.kernels, self.processor = (
             sizing.policy,
             sizing.isa,
             machine.processor_name(),
         )
         self.weight_bytes, self.page_bytes = sizing.weight_bytes, sizing.page_bytes
-        self.pages = sizing.pages
-        sizing.memory.check_fit(sizing.held_bytes, self.pages * self.page_bytes)
+        self.num_pages = sizing.num_pages
+        sizing.memory.check_fit(sizing.held_bytes, self.num_pages * self.page_bytes)
 
-        self._plan = _native.Plan(sizing.runtime, sizing.shape, self.pages)
-        self._store = self._plan.pages().reshape(self.pages, self.page_bytes)
+        self._plan = _native.Plan(sizing.runtime, sizing.shape, self.num_pages)
+        self._store = self._plan.pages().reshape(self.num_pages, self.page_bytes)
         self._matrices = pack_together(sizing.runtime, model, self.dtype)
         self._artifacts = {each.file for each in self._matrices.values() if each.file}
-        decode(model, Recorder(self._plan, sizing, self._matrices, job, self._keys))
+        decode(model, Recorder(self._plan, sizing, self._matrices, backend_config, self._keys))
         if sizing.widened_layers:
             layers = ", ".join(
                 f"{index} ({dtype})" for index, dtype in sizing.widened_layers.items()
@@ -46,15 +46,15 @@ class CpuBackend(Backend):
             logger.info("These layers' keys have outliers, and keep more bits: %s", layers)
 
     def step(self, batch: Batch) -> None:
-        sequences = batch.row_starts, batch.lengths, batch.page_starts, batch.pages
+        sequences = batch.query_start_loc, batch.seq_lens, batch.page_starts, batch.pages
         keep = keep_counts(self.policy, batch)
         self._check_weights()
         self._plan.step(
-            batch.tokens, batch.positions, batch.slots, *sequences, batch.output_rows, keep
+            batch.tokens, batch.positions, batch.slot_mapping, *sequences, batch.output_rows, keep
         )
         self._check_weights()  # before any page of this step is cached
 
-    def head(self, first: int, count: int) -> Floats:
+    def compute_logits(self, first: int, count: int) -> Floats:
         width = self._model.head.outputs
         logits = np.empty((count, width + -width % _native.BLOCK), np.float32)
         self._plan.head(first, logits)

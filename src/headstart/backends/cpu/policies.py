@@ -8,13 +8,13 @@ import numpy as np
 from headstart import _native
 from headstart.backends.base import Batch, Ints, window_size
 from headstart.errors import EngineError
-from headstart.model.attention import Policy
+from headstart.model.attention import AttentionPolicy
 from headstart.model.rankers import Floats, Ranker
 
 _ALL_DENSE = np.empty(0, np.int32)
 
 
-def native_policy(policy: Policy) -> _native.Policy:
+def native_policy(policy: AttentionPolicy) -> _native.Policy:
     return _native.Policy(
         keep_first=policy.keep_first,
         keep_last=policy.keep_last,
@@ -26,13 +26,15 @@ def native_policy(policy: Policy) -> _native.Policy:
     )
 
 
-def native_scoring(policy: Policy, layer: int, scale: float, window: int | None) -> _native.Scoring:
+def native_scoring(
+    policy: AttentionPolicy, layer: int, scale: float, window: int | None
+) -> _native.Scoring:
     basis = [] if policy.bases is None else policy.bases[layer].ravel().tolist()
     rank = partial(_rank, policy.rank, layer) if policy.rank else None
     return _native.Scoring(scale, window_size(window), basis, rank)
 
 
-def keep_counts(policy: Policy, batch: Batch) -> Ints:
+def keep_counts(policy: AttentionPolicy, batch: Batch) -> Ints:
     """For each token, how it attends. csrc/batch.h says what the numbers mean."""
     if not policy.decodes_sparsely and policy.coverage is None:
         return _ALL_DENSE

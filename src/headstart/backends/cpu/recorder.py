@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headstart import _native
-from headstart.backends.base import Job
+from headstart.backends.base import BackendConfig
 from headstart.backends.cpu.packing import as_tensor, layout_of, own_copy
 from headstart.backends.cpu.policies import native_scoring
 from headstart.backends.cpu.sizing import Sizing
@@ -39,11 +39,11 @@ class Recorder:
         plan: _native.Plan,
         sizing: Sizing,
         matrices: Mapping[str, PackedMatrix],
-        job: Job,
+        backend_config: BackendConfig,
         keys: KeyStatistics | None,
     ) -> None:
         self._plan, self._runtime, self._matrices = plan, sizing.runtime, matrices
-        self._policy, self._job, self._keys = sizing.policy, job, keys
+        self._policy, self._backend_config, self._keys = sizing.policy, backend_config, keys
         self._in_use: set[int] = set()
 
     def embed(
@@ -75,12 +75,12 @@ class Recorder:
             x.number,
             _norm(norm) if norm else None,
             _native.Activation[activation],
-            None if weights.partial and self._job.place.rank else _number(residual),
+            None if weights.partial and self._backend_config.place.rank else _number(residual),
             out.number,
         )
         if weights.partial:
-            assert self._job.all_reduce
-            self._plan.add_all_reduce(out.number, self._job.all_reduce)
+            assert self._backend_config.all_reduce
+            self._plan.add_all_reduce(out.number, self._backend_config.all_reduce)
         return out
 
     def norm(self, x: Buffer, norms: Sequence[Norm]) -> Buffer:
@@ -105,9 +105,9 @@ class Recorder:
         # Every query has a say in what is evicted.
         skips_rows = outputs_only and not self._policy.evicts
         self._plan.add_attend(layer, qkv.number, _number(turns), scoring, skips_rows, out.number)
-        return out if skips_rows == outputs_only else self.keep_outputs(out)
+        return out if skips_rows == outputs_only else self.select_outputs(out)
 
-    def keep_outputs(self, x: Buffer) -> Buffer:
+    def select_outputs(self, x: Buffer) -> Buffer:
         out = Buffer(self._in_use)
         self._plan.add_keep_outputs(x.number, out.number)
         return out

@@ -4,7 +4,7 @@ import os
 from functools import cache
 
 from headstart import _native
-from headstart.backends.base import Job
+from headstart.backends.base import BackendConfig
 from headstart.backends.cpu.packing import packed_bytes
 from headstart.backends.cpu.policies import native_policy
 from headstart.backends.memory import Memory
@@ -22,9 +22,9 @@ def _shared_runtime(isa: str, threads: int, process: int) -> _native.Runtime:
 
 
 class Sizing:
-    def __init__(self, model: Model, job: Job) -> None:
-        config, settings = model.config, job.settings
-        self.isa, self.threads = choose_isa(settings.isa), job.threads
+    def __init__(self, model: Model, backend_config: BackendConfig) -> None:
+        config, settings = model.config, backend_config.settings
+        self.isa, self.threads = choose_isa(settings.isa), backend_config.threads
         self.runtime = _shared_runtime(self.isa, self.threads, os.getpid())
         self.weight_bytes = packed_bytes(model, settings.dtype)
 
@@ -32,15 +32,15 @@ class Sizing:
         dtypes = [fine_enough(self.kv_dtype, layer.coarse_dtypes) for layer in model.layers]
         self.layer_dtypes = dtypes
         self.widened_layers = {i: each for i, each in enumerate(dtypes) if each != self.kv_dtype}
-        self.policy = policy_for(settings, model, job.bases)
+        self.policy = policy_for(settings, model, backend_config.bases)
         heads, stored = (config.heads, config.kv_heads), [_native.Dtype[d] for d in dtypes]
         self.shape = _native.AttentionShape(
             *heads, config.head_size, stored, native_policy(self.policy)
         )
         self.page_bytes = self.runtime.page_bytes(self.shape)
-        self.memory = Memory.of_host(job)
+        self.memory = Memory.of_host(backend_config)
         self.held_bytes = self.weight_bytes + sum(table.bytes for table in model.tables)
-        self.pages = self.memory.pool_pages(job, self.held_bytes, self.page_bytes)
+        self.num_pages = self.memory.pool_pages(backend_config, self.held_bytes, self.page_bytes)
 
 
 def choose_isa(wanted: str | None) -> str:

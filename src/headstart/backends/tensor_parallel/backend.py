@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from headstart.backends.base import Backend, Batch, Ceilings, Job, PageBytes
+from headstart.backends.base import Backend, BackendConfig, Batch, Ceilings, PageBytes
 from headstart.backends.tensor_parallel import group
 from headstart.backends.tensor_parallel.channel import Message
 from headstart.backends.tensor_parallel.rank import REFUSALS, describe
@@ -21,21 +21,21 @@ from headstart.model.weights import Model
 
 
 class SplitBackend(Backend):
-    def __init__(self, source: Source, model: Model, job: Job) -> None:
-        super().__init__(model, job._replace(observes_keys=False))
+    def __init__(self, source: Source, model: Model, backend_config: BackendConfig) -> None:
+        super().__init__(model, backend_config._replace(observes_keys=False))
         self._shares = shares(model.config, self.ranks)
         on_gpus = self.name == "torch" and torch.cuda.is_available()
         self._group, self._number = group.join(self.ranks, on_gpus=on_gpus)
         leave = weakref.finalize(self, self._group.leave, self._number)
 
-        words, arrays = describe(source, job)
+        words, arrays = describe(source, backend_config)
         sizes = [reply.words for reply in self._tell("load", *words, arrays=arrays)]
         for rank, reply in enumerate(sizes):
             if "refusal" in reply:
                 leave()
                 raise REFUSALS[reply["refusal"]](f"Rank {rank}: {reply['reason']}")
         self._page_ends = list(accumulate(each["page_bytes"] for each in sizes))
-        self.pages, self.page_bytes = min(each["pages"] for each in sizes), self._page_ends[-1]
+        self.num_pages, self.page_bytes = min(each["pages"] for each in sizes), self._page_ends[-1]
         self.weight_bytes = sum(each["weight_bytes"] for each in sizes)
 
         self._own = own = self._group.own.shares[self._number]
@@ -45,8 +45,8 @@ class SplitBackend(Backend):
     def step(self, batch: Batch) -> None:
         self._tell("step", arrays=batch)
 
-    def head(self, first: int, count: int) -> Floats:
-        return np.hstack(self._collect("head", first, count))
+    def compute_logits(self, first: int, count: int) -> Floats:
+        return np.hstack(self._collect("compute_logits", first, count))
 
     def copy_page(self, source: int, target: int) -> None:
         self._tell("copy_page", source, target)

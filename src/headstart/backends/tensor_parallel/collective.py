@@ -11,7 +11,7 @@ import torch
 import torch.distributed as distributed
 
 from headstart.errors import EngineError
-from headstart.machine import Place
+from headstart.machine import RankInfo
 
 _TIMEOUT = timedelta(minutes=10)  # the group of ranks gives up sooner
 _GLANCE = timedelta(seconds=0.5)
@@ -20,7 +20,7 @@ _GLANCE = timedelta(seconds=0.5)
 class Collective:
     """A process group of its own, which leaves torch's default one to the application."""
 
-    def __init__(self, store: Any, place: Place, *, on_gpus: bool) -> None:
+    def __init__(self, store: Any, place: RankInfo, *, on_gpus: bool) -> None:
         self._on_gpus, self._is_abandoned = on_gpus, False
         on_one_host = place.local_ranks == place.ranks
         if on_gpus:

@@ -22,7 +22,7 @@ from headstart.errors import EngineError
 logger = logging.getLogger(__name__)
 
 # For a rank that is stuck. One that has died is noticed at once, by its channel.
-_PATIENCE = 120  # seconds
+_TIMEOUT = 120  # seconds
 _SLOW_VERBS = "load", "warm_up", "numerics"
 
 _groups: dict[tuple[int, bool], "Group"] = {}
@@ -109,7 +109,7 @@ class Group:
         if self._end_reason:
             raise EngineError(self._end_reason)
         is_slow = commands[0].words[0] in _SLOW_VERBS
-        self._deadline = math.inf if is_slow else time.monotonic() + _PATIENCE
+        self._deadline = math.inf if is_slow else time.monotonic() + _TIMEOUT
         try:
             for channel, command in zip(self._channels, commands[1:], strict=True):
                 channel.send(command)
@@ -153,7 +153,7 @@ class Group:
         while not self._end_reason:
             time.sleep(1)
             if time.monotonic() > self._deadline:
-                self._end(f"A rank has not answered for {_PATIENCE} seconds.")
+                self._end(f"A rank has not answered for {_TIMEOUT} seconds.")
 
     def _say_goodbye(self) -> None:
         with self._commanding, suppress(OSError):

@@ -5,14 +5,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from headstart.backends.base import Backend, Batch, Job
+from headstart.backends.base import Backend, BackendConfig, Batch
 from headstart.backends.choice import build
 from headstart.backends.tensor_parallel.channel import Message
 from headstart.checkpoint.base import Source
 from headstart.checkpoint.layouts import open_checkpoint
 from headstart.checkpoint.locate import locate
 from headstart.errors import ModelError, SettingsError
-from headstart.machine import Place
+from headstart.machine import RankInfo
 from headstart.model.config import read_config
 from headstart.model.reader import read_model
 from headstart.model.sharding import shard
@@ -21,21 +21,21 @@ from headstart.settings import Settings
 REFUSALS = {error.__name__: error for error in (ModelError, SettingsError)}
 
 _SOURCE = TypeAdapter(Source)
-_PLAIN_FIELDS = "context", "taken", "observes_keys", "after_rope"
+_PLAIN_FIELDS = "context", "reserved_bytes", "observes_keys", "after_rope"
 
 
-def describe(source: Source, job: Job) -> Message:
+def describe(source: Source, backend_config: BackendConfig) -> Message:
     """The arguments of `load`."""
     words = {
         "source": _SOURCE.dump_python(source, mode="json"),
-        "settings": job.settings.model_dump(mode="json"),
-        **{name: getattr(job, name) for name in _PLAIN_FIELDS},
+        "settings": backend_config.settings.model_dump(mode="json"),
+        **{name: getattr(backend_config, name) for name in _PLAIN_FIELDS},
     }
-    return Message([words], [] if job.bases is None else [job.bases])
+    return Message([words], [] if backend_config.bases is None else [backend_config.bases])
 
 
 class Rank:
-    def __init__(self, place: Place, all_reduce: Callable[[Any], None]) -> None:
+    def __init__(self, place: RankInfo, all_reduce: Callable[[Any], None]) -> None:
         self._place, self._all_reduce = place, all_reduce
         self.shares: dict[int, Backend] = {}  # by the model's number
 
@@ -52,7 +52,7 @@ class Rank:
                 share.step(Batch(*arrays))
             case "warm_up" | "copy_page" | "map_pages" | "import_page":
                 getattr(share, verb)(*words, *arrays)
-            case "head" | "export_page" | "key_moments":
+            case "compute_logits" | "export_page" | "key_moments":
                 return Message(arrays=[getattr(share, verb)(*words)])
             case "numerics":
                 return Message(share.numerics().hex())
@@ -64,7 +64,7 @@ class Rank:
 
     def _load(self, number: int, given: dict[str, Any], bases: Any = None) -> Message:
         source = _SOURCE.validate_python(given["source"])
-        job = Job(
+        backend_config = BackendConfig(
             Settings(**given["settings"]),
             bases=bases,
             place=self._place,
@@ -73,7 +73,7 @@ class Rank:
         )
         try:
             model = read_model(open_checkpoint(locate(source, vet=read_config), source))
-            share = build(shard(model, self._place.rank, self._place.ranks), job)
+            share = build(shard(model, self._place.rank, self._place.ranks), backend_config)
         except (ModelError, SettingsError) as error:
             return Message({"refusal": type(error).__name__, "reason": str(error)})
         except (MemoryError, RuntimeError) as error:  # which must not end the other models' ranks

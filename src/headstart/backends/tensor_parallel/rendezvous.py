@@ -15,17 +15,17 @@ import torch.distributed as distributed
 
 from headstart.backends.tensor_parallel.channel import Channel
 from headstart.errors import EngineError
-from headstart.machine import Place
+from headstart.machine import RankInfo
 from headstart.scratch import scratch_folder
 
 # Rank 0 may have a model to download first.
-_PATIENCE = timedelta(hours=1)
+_TIMEOUT = timedelta(hours=1)
 _ADDRESS_KEY, _TOKEN_BYTES = "address", 16
 _LOOPBACK = "127.0.0.1"
 
 
 class Meeting(NamedTuple):
-    place: Place
+    place: RankInfo
     store: Any
     channels: list[Channel]  # to ranks 1 and up
 
@@ -50,14 +50,14 @@ def start_children(ranks: int, cleanup: ExitStack) -> Meeting:
         cleanup.callback(child.wait)
         cleanup.callback(child.kill)
         channels.append(Channel(ours))
-    return Meeting(Place(0, ranks, 0, ranks), file_store(path, ranks), channels)
+    return Meeting(RankInfo(0, ranks, 0, ranks), file_store(path, ranks), channels)
 
 
 def file_store(path: Path, ranks: int) -> Any:
     return distributed.FileStore(str(path), ranks)
 
 
-def await_torchruns(place: Place) -> Meeting:
+def await_torchruns(place: RankInfo) -> Meeting:
     store, token = _torchrun_store(), secrets.token_bytes(_TOKEN_BYTES)
     channels: dict[int, Channel] = {}
     with _listener(place) as listener:
@@ -76,7 +76,7 @@ def await_torchruns(place: Place) -> Meeting:
     return Meeting(place, store, [channels[rank] for rank in sorted(channels)])
 
 
-def join_rank_0(place: Place) -> tuple[Any, Channel]:
+def join_rank_0(place: RankInfo) -> tuple[Any, Channel]:
     store = _torchrun_store()
     port, token = json.loads(store.get(_ADDRESS_KEY))
     host = _LOOPBACK if _is_on_one_host(place) else os.environ["MASTER_ADDR"]
@@ -100,16 +100,16 @@ def _introduction(connection: socket.socket, token: bytes) -> int | None:
 
 
 def _torchrun_store() -> Any:
-    store, _, _ = next(distributed.rendezvous("env://", timeout=_PATIENCE))
+    store, _, _ = next(distributed.rendezvous("env://", timeout=_TIMEOUT))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # the store outlives a restart
     return distributed.PrefixStore(f"headstart/{attempt}", store)
 
 
-def _is_on_one_host(place: Place) -> bool:
+def _is_on_one_host(place: RankInfo) -> bool:
     return place.local_ranks == place.ranks or os.environ["MASTER_ADDR"] in (_LOOPBACK, "localhost")
 
 
-def _listener(place: Place) -> socket.socket:
+def _listener(place: RankInfo) -> socket.socket:
     """Between hosts, on every interface: here, MASTER_ADDR may well resolve to loopback."""
     if _is_on_one_host(place):
         return socket.create_server((_LOOPBACK, 0))

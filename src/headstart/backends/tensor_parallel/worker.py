@@ -15,12 +15,12 @@ from headstart.backends.tensor_parallel import rendezvous
 from headstart.backends.tensor_parallel.channel import Channel, Message
 from headstart.backends.tensor_parallel.collective import Collective
 from headstart.backends.tensor_parallel.rank import Rank
-from headstart.machine import Place
+from headstart.machine import RankInfo
 
 GOODBYE = Message("goodbye")
 
 
-def follow_under_torchrun(place: Place) -> NoReturn:
+def follow_under_torchrun(place: RankInfo) -> NoReturn:
     store, channel = rendezvous.join_rank_0(place)
     # torchrun signals every rank, but rank 0 still needs this one to finish its requests.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -28,7 +28,7 @@ def follow_under_torchrun(place: Place) -> NoReturn:
     _follow(place, store, channel)
 
 
-def _follow(place: Place, store: Any, channel: Channel) -> NoReturn:
+def _follow(place: RankInfo, store: Any, channel: Channel) -> NoReturn:
     commands: SimpleQueue[Message] = SimpleQueue()
 
     def listen() -> None:
@@ -56,7 +56,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to every process
     number, ranks, descriptor = map(int, sys.argv[1:4])
     _follow(
-        Place(number, ranks, number, ranks),
+        RankInfo(number, ranks, number, ranks),
         rendezvous.file_store(Path(sys.argv[4]), ranks),
         Channel(socket.socket(fileno=descriptor)),
     )

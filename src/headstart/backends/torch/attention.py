@@ -12,7 +12,7 @@ from headstart.backends.base import NO_WINDOW, PAGE_TOKENS, window_size
 from headstart.backends.memory import pages_for
 from headstart.backends.torch.clock import Clock
 from headstart.backends.torch.steps import Step
-from headstart.model.attention import Policy
+from headstart.model.attention import AttentionPolicy
 from headstart.model.config import Config
 
 
@@ -30,7 +30,9 @@ class Attention:
     kernels = "torch"
     tile_rows = NO_WINDOW
 
-    def __init__(self, config: Config, policy: Policy, store: Tensor, clock: Clock) -> None:
+    def __init__(
+        self, config: Config, policy: AttentionPolicy, store: Tensor, clock: Clock
+    ) -> None:
         """`store` is [page, all that a page holds]."""
         self._config, self._policy, self._clock = config, policy, clock
         self._layers = store.unflatten(1, (config.layers, -1))

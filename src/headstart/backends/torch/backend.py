@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from headstart import machine
-from headstart.backends.base import PAGE_TOKENS, Batch, Ceilings, Job, PageBytes
+from headstart.backends.base import PAGE_TOKENS, BackendConfig, Batch, Ceilings, PageBytes
 from headstart.backends.floats import FloatBackend, best_rate
 from headstart.backends.memory import Memory
 from headstart.backends.torch.attention import Attention
@@ -27,23 +27,25 @@ logger = logging.getLogger(__name__)
 class TorchBackend(FloatBackend):
     library = str(torch.__version__)
 
-    def __init__(self, model: Model, job: Job) -> None:
-        super().__init__(model, job)
-        self._on_gpu, self._max_batch = torch.cuda.is_available(), job.settings.max_batch
+    def __init__(self, model: Model, backend_config: BackendConfig) -> None:
+        super().__init__(model, backend_config)
+        self._on_gpu, self._max_batch = torch.cuda.is_available(), backend_config.settings.max_batch
         if self._on_gpu:
-            self._device = torch.device("cuda", job.place.local_rank)
+            self._device = torch.device("cuda", backend_config.place.local_rank)
             self.processor, self.step_tokens = torch.cuda.get_device_name(self._device), 4096
             with CAPTURING:
                 torch.cuda.empty_cache()  # what models that are gone have left
-            self._fit(model, job, Memory.of_device(torch.cuda.mem_get_info(self._device)[0]))
+            self._fit(
+                model, backend_config, Memory.of_device(torch.cuda.mem_get_info(self._device)[0])
+            )
         else:
             self._device, self.processor = torch.device("cpu"), machine.processor_name()
             torch.set_num_threads(self.threads)
-            self._fit(model, job, Memory.of_host(job))
+            self._fit(model, backend_config, Memory.of_host(backend_config))
 
         weights, dtype = Weights(model, self.dtype, self._device), DTYPES[self.dtype]
         shape = (
-            self.pages + 1,
+            self.num_pages + 1,
             self.page_bytes // dtype.itemsize,
         )  # the last takes padding's K and V
         self._store = torch.empty(shape, dtype=dtype, device=self._device)
@@ -51,11 +53,16 @@ class TorchBackend(FloatBackend):
         self._attention = _best_attention(self._on_gpu)(
             model.config, self.policy, self._store, self._clock
         )
-        self._ops = TensorOps(model, job, weights, self._attention, self._clock, self._keys)
+        self._ops = TensorOps(
+            model, backend_config, weights, self._attention, self._clock, self._keys
+        )
         self.kernels, self._graphs = self._attention.kernels, None
         if type(self._attention) is not Attention and not self._keys:
             self._graphs = Graphs(
-                self._device, job.context, self.pages, by_width=self.policy.decodes_sparsely
+                self._device,
+                backend_config.context,
+                self.num_pages,
+                by_width=self.policy.decodes_sparsely,
             )
 
     def step(self, batch: Batch) -> None:
@@ -70,7 +77,7 @@ class TorchBackend(FloatBackend):
         self._hidden = hidden[outputs]
         self._clock.stop("other ops" if self._clock.times_stages else "step")
 
-    def head(self, first: int, count: int) -> Floats:
+    def compute_logits(self, first: int, count: int) -> Floats:
         self._clock.start()
         logits = self._ops.logits(self._hidden[first : first + count]).float().cpu()
         self._clock.stop("head")
@@ -89,9 +96,9 @@ class TorchBackend(FloatBackend):
         if not (self._on_gpu and self._graphs):
             return
         rows = np.arange(min(PAGE_TOKENS, self._model.config.context), dtype=np.int32)
-        prompt = Layout.idle(len(rows), self.pages)._replace(
+        prompt = Layout.idle(len(rows), self.num_pages)._replace(
             positions=rows,
-            slots=self.pages * PAGE_TOKENS + rows,
+            slots=self.num_pages * PAGE_TOKENS + rows,
             singles=rows[:0],
             tiles=np.array([0, min(len(rows), self._attention.tile_rows)], np.int32),
         )

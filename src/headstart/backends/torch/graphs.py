@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from headstart.backends.base import MOST_DRAFT_ROWS
+from headstart.backends.base import MAX_DRAFT_ROWS
 from headstart.backends.memory import pages_for
 from headstart.backends.torch.steps import Layout, Step
 
 _ROWS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256
-_LEAST_WIDTH = 512
+_MIN_WIDTH = 512
 
 CAPTURING = threading.Lock()  # torch allows a process one capture at a time
 
@@ -42,14 +42,14 @@ class Graphs:
 
     def capture_all(self, forward: Forward, max_batch: int) -> None:
         """The largest first, so that the rest fit in its memory."""
-        most = next((rows for rows in _ROWS if rows >= max_batch * MOST_DRAFT_ROWS), _ROWS[-1])
+        most = next((rows for rows in _ROWS if rows >= max_batch * MAX_DRAFT_ROWS), _ROWS[-1])
         for rows in reversed(_ROWS[: _ROWS.index(most) + 1]):
             self._replay(forward, Layout.idle(rows, self._spare_page), 1)
 
     def _replay(self, forward: Forward, layout: Layout, longest: int) -> Tensor:
         width = self._context
         if self._by_width:
-            width = min(width, max(_LEAST_WIDTH, 1 << (longest - 1).bit_length()))
+            width = min(width, max(_MIN_WIDTH, 1 << (longest - 1).bit_length()))
         joined, shape = layout.joined(), (len(layout.tokens), width)
         self._inputs[: len(joined)] = joined
         if shape not in self._replays:

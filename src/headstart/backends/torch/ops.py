@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from headstart.backends.base import Job
+from headstart.backends.base import BackendConfig
 from headstart.backends.torch.attention import Attention
 from headstart.backends.torch.clock import Clock
 from headstart.backends.torch.steps import Step
@@ -32,13 +32,13 @@ class TensorOps:
     def __init__(
         self,
         model: Model,
-        job: Job,
+        backend_config: BackendConfig,
         weights: Weights,
         attention: Attention,
         clock: Clock,
         keys: KeyStatistics | None,
     ) -> None:
-        self._model, self._job, self._weights = model, job, weights
+        self._model, self._backend_config, self._weights = model, backend_config, weights
         self._attention, self._clock, self._keys = attention, clock, keys
         self._frequencies: Tensor | None = None
 
@@ -81,8 +81,8 @@ class TensorOps:
         elif activation != "none":
             out = _ACTIVATIONS[activation](out)
         if weights.partial:
-            assert self._job.all_reduce
-            self._job.all_reduce(out)
+            assert self._backend_config.all_reduce
+            self._backend_config.all_reduce(out)
         return out if residual is None else out.add_(residual)
 
     def norm(self, x: Tensor, norms: Sequence[Norm]) -> Tensor:
@@ -107,7 +107,7 @@ class TensorOps:
         self._clock.lap("other ops")
         return self._attention(self._step, qkv, turns, layer, scale, window)
 
-    def keep_outputs(self, x: Tensor) -> Tensor:
+    def select_outputs(self, x: Tensor) -> Tensor:
         return x
 
     def head(self, x: Tensor, weights: Linear, norm: Norm | None) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headstart.backends.base import MOST_DRAFT_ROWS, PAGE_TOKENS, Batch, Ints
-from headstart.model.attention import Policy
+from headstart.backends.base import MAX_DRAFT_ROWS, PAGE_TOKENS, Batch, Ints
+from headstart.model.attention import AttentionPolicy
 
 
 class Layout(NamedTuple):
@@ -24,21 +24,21 @@ class Layout(NamedTuple):
     pages: Ints  # last, so that the others stay in place whatever its length
 
     @classmethod
-    def of(cls, batch: Batch, policy: Policy, tile_rows: int) -> Self:
+    def of(cls, batch: Batch, policy: AttentionPolicy, tile_rows: int) -> Self:
         keep = np.zeros_like(batch.positions)
         if policy.decodes_sparsely:
             is_single = batch.positions >= batch.for_each_token(batch.prompt_lengths)
             keep[is_single] = policy.kept(batch.positions[is_single] + 1)
         else:
-            is_single = batch.for_each_token(np.diff(batch.row_starts)) <= MOST_DRAFT_ROWS
+            is_single = batch.for_each_token(np.diff(batch.query_start_loc)) <= MAX_DRAFT_ROWS
         tiles = []
-        for start, stop in pairwise(batch.row_starts.tolist()):
+        for start, stop in pairwise(batch.query_start_loc.tolist()):
             end = stop - int(is_single[start:stop].sum())  # single rows come last
             tiles += [(row, min(tile_rows, end - row)) for row in range(start, end, tile_rows)]
         return cls(
             batch.tokens,
             batch.positions,
-            batch.slots,
+            batch.slot_mapping,
             batch.for_each_token(batch.page_starts[:-1]),
             keep,
             np.flatnonzero(is_single).astype(np.int32),

@@ -8,19 +8,21 @@ from headstart.backends.torch import kernels
 from headstart.backends.torch.attention import Attention, LayerPages
 from headstart.backends.torch.clock import Clock
 from headstart.backends.torch.steps import Step
-from headstart.model.attention import Policy
+from headstart.model.attention import AttentionPolicy
 from headstart.model.config import Config
 
-_LEAST_BLOCK = 16  # of a matrix product
+_MIN_BLOCK = 16  # of a matrix product
 _HEADS_AT_ONCE = 32
-_PROGRAMS_WANTED, _MOST_PARTS = 512, 16
-_MOST_SCORES = 2**27  # at a time: half a gigabyte
+_PROGRAMS_WANTED, _MAX_PARTS = 512, 16
+_MAX_SCORES = 2**27  # at a time: half a gigabyte
 
 
 class TritonAttention(Attention):
     kernels = "Triton"
 
-    def __init__(self, config: Config, policy: Policy, store: Tensor, clock: Clock) -> None:
+    def __init__(
+        self, config: Config, policy: AttentionPolicy, store: Tensor, clock: Clock
+    ) -> None:
         super().__init__(config, policy, store, clock)
         self._block_size = _block(config.head_size)
         self._heads = {"HEADS": config.heads, "KV_HEADS": config.kv_heads}
@@ -55,7 +57,7 @@ class TritonAttention(Attention):
             )  # fmt: skip
             self._clock.lap("attention")
         # A multiple of four keeps each run's pointer aligned.
-        at_once = max(4, _MOST_SCORES // (self._config.heads * step.width) // 4 * 4)
+        at_once = max(4, _MAX_SCORES // (self._config.heads * step.width) // 4 * 4)
         for first in range(0, len(step.singles), at_once):
             self._attend_singles(step, step.singles[first : first + at_once], queries, pages, mixed)
         return mixed
@@ -66,7 +68,7 @@ class TritonAttention(Attention):
         config, rows, gathers = self._config, len(singles), self._policy.decodes_sparsely
         chosen = self._rank(step, singles, queries, pages) if gathers else singles
         parts = (
-            min(_MOST_PARTS, cdiv(_PROGRAMS_WANTED, rows * config.kv_heads)) if mixed.is_cuda else 2
+            min(_MAX_PARTS, cdiv(_PROGRAMS_WANTED, rows * config.kv_heads)) if mixed.is_cuda else 2
         )
         partials = mixed.new_empty(
             rows, config.heads, parts, config.head_size + 1, dtype=torch.float32
@@ -79,7 +81,7 @@ class TritonAttention(Attention):
         kernels.merge_parts[rows, config.heads](
             partials, mixed, singles, parts,
             HEADS=config.heads, SIZE=config.head_size,
-            BLOCK_PARTS=_MOST_PARTS, BLOCK_SIZE=self._block_size,
+            BLOCK_PARTS=_MAX_PARTS, BLOCK_SIZE=self._block_size,
         )  # fmt: skip
         self._clock.lap("exact scores and values" if gathers else "attention")
 
@@ -102,7 +104,7 @@ class TritonAttention(Attention):
 
 
 def _block(size: int) -> int:
-    return max(_LEAST_BLOCK, int(next_power_of_2(size)))
+    return max(_MIN_BLOCK, int(next_power_of_2(size)))
 
 
 def _paged(step: Step, part: Tensor, pages: LayerPages) -> tuple[object, ...]:

@@ -12,10 +12,10 @@ from jax import Array
 from numpy.typing import NDArray
 
 from headstart import machine
-from headstart.backends.base import Batch, Ceilings, Job, PageBytes, not_finite
+from headstart.backends.base import BackendConfig, Batch, Ceilings, PageBytes, not_finite
 from headstart.backends.floats import FloatBackend, best_rate
 from headstart.backends.memory import Memory
-from headstart.backends.xla.buckets import Inputs, Ladder
+from headstart.backends.xla.buckets import Buckets, Inputs
 from headstart.backends.xla.mesh import SPLIT, SPLIT_COLUMNS, WHOLE, Mesh
 from headstart.backends.xla.ops import TracedOps, multiply
 from headstart.backends.xla.pages import Pages
@@ -37,26 +37,28 @@ Weights = Mapping[str, Array]
 class XlaBackend(FloatBackend):
     library, kernels, pads = jax.__version__, "XLA", True
 
-    def __init__(self, model: Model, job: Job) -> None:
-        super().__init__(model, job)
+    def __init__(self, model: Model, backend_config: BackendConfig) -> None:
+        super().__init__(model, backend_config)
         self._mesh, self._type = Mesh(self.ranks), _DTYPES[self.dtype]
         parts = [shard(model, rank, self.ranks, even=True) for rank in range(self.ranks)]
         share, device = parts[0], self._mesh.devices[0]
         if device.platform == "cpu":
             self.processor = machine.processor_name()
-            memory = Memory.of_host(job._replace(place=machine.Place(local_ranks=self.ranks)))
+            memory = Memory.of_host(
+                backend_config._replace(place=machine.RankInfo(local_ranks=self.ranks))
+            )
         else:
             self.processor, self.step_tokens = device.device_kind, 4096
             memory = _memory_of(device)
-        self._fit(share, job, memory)
+        self._fit(share, backend_config, memory)
         self.page_bytes, self.weight_bytes = (
             self.ranks * self.page_bytes,
             self.ranks * self.weight_bytes,
         )
 
         self._weights = self._load(parts)
-        self._pages = Pages(self._mesh, share.config, self.pages + 1, self._type)
-        self._ladder = Ladder(job.context, spare_page=self.pages)
+        self._pages = Pages(self._mesh, share.config, self.num_pages + 1, self._type)
+        self._buckets = Buckets(backend_config.context, spare_page=self.num_pages)
         self._vocabulary = np.concatenate(
             [
                 rank * share.head.outputs + np.arange(len(each.vocabulary))
@@ -68,7 +70,7 @@ class XlaBackend(FloatBackend):
 
     def step(self, batch: Batch) -> None:
         pages, results = self._pages, []
-        for shape, rows, inputs in self._ladder.calls(batch):
+        for shape, rows, inputs in self._buckets.calls(batch):
             pages.stores, hidden = self._steps[shape](pages.stores, self._weights, inputs)
             results.append((rows, hidden))
             self.rows_computed += len(inputs.tokens)
@@ -81,7 +83,7 @@ class XlaBackend(FloatBackend):
                 self._hidden[places] = np.asarray(hidden)[: len(rows)][is_output]
         hidden.block_until_ready()
 
-    def head(self, first: int, count: int) -> Floats:
+    def compute_logits(self, first: int, count: int) -> Floats:
         size = _HEAD_ROWS[count > 1]
         hidden = np.pad(self._hidden[first : first + count], ((0, -count % size), (0, 0)))
         results = [
@@ -102,11 +104,11 @@ class XlaBackend(FloatBackend):
         """A program's first run takes a second longer than the next, though nothing compiles."""
         pages = self._pages
         for shape, step in self._steps.items():
-            pages.stores, hidden = step(pages.stores, self._weights, self._ladder.blank(shape))
+            pages.stores, hidden = step(pages.stores, self._weights, self._buckets.blank(shape))
         for size, head in self._heads.items():
             head(self._weights, np.zeros((size, hidden.shape[1]), self._type)).block_until_ready()
         hidden.block_until_ready()
-        pages.copy(self.pages, self.pages)
+        pages.copy(self.num_pages, self.num_pages)
 
     def measure_ceilings(self) -> Ceilings:
         side, length = (1024, 2**26) if self._mesh.devices[0].platform == "cpu" else (8192, 2**28)
@@ -156,10 +158,10 @@ class XlaBackend(FloatBackend):
 
         mesh, self._steps, self._heads = self._mesh, {}, {}
         with progress(
-            "Compiling, or reading what was compiled", len(self._ladder.shapes)
+            "Compiling, or reading what was compiled", len(self._buckets.shapes)
         ) as advance:
-            for shape in self._ladder.shapes:
-                examples = self._pages.stores, self._weights, self._ladder.blank(shape)
+            for shape in self._buckets.shapes:
+                examples = self._pages.stores, self._weights, self._buckets.blank(shape)
                 self._steps[shape] = mesh.compile(
                     step, (SPLIT, SPLIT, WHOLE), (SPLIT, WHOLE), *examples, in_place=True
                 )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headstart.backends.base import MOST_DRAFT_ROWS, PAGE_TOKENS, Batch, Ints
+from headstart.backends.base import MAX_DRAFT_ROWS, PAGE_TOKENS, Batch, Ints
 from headstart.backends.memory import pages_for
 
 _PROMPT_ROWS, _STREAM_ROWS = (16, 32, 64, 128, 256, 512), (1, 4, 16, 32)
@@ -34,7 +34,7 @@ class Call(NamedTuple):
     inputs: Inputs
 
 
-class Ladder:
+class Buckets:
     def __init__(self, context: int, spare_page: int) -> None:
         self._prompt_rows = _up_to(_PROMPT_ROWS, context)
         self._table_size = -(-pages_for(context) // BLOCK_PAGES) * BLOCK_PAGES
@@ -49,8 +49,8 @@ class Ladder:
 
     def calls(self, batch: Batch) -> Iterator[Call]:
         streams: list[int] = []
-        for start, stop in pairwise(batch.row_starts.tolist()):
-            if stop - start <= MOST_DRAFT_ROWS:
+        for start, stop in pairwise(batch.query_start_loc.tolist()):
+            if stop - start <= MAX_DRAFT_ROWS:
                 streams += range(start, stop)
                 continue
             for size, rows in _cut(range(start, stop), self._prompt_rows):
@@ -62,8 +62,8 @@ class Ladder:
         """Padding repeats the last row, but stores its K and V in the spare page."""
         _, _, slots, tables = self.blank(shape)
         padded = np.pad(rows, (0, len(slots) - len(rows)), "edge")
-        slots[: len(rows)] = batch.slots[rows]
-        sequences = np.searchsorted(batch.row_starts, padded[: shape.sequences], "right") - 1
+        slots[: len(rows)] = batch.slot_mapping[rows]
+        sequences = np.searchsorted(batch.query_start_loc, padded[: shape.sequences], "right") - 1
         for table, sequence in zip(tables, sequences, strict=True):
             pages = batch.pages[batch.page_starts[sequence] : batch.page_starts[sequence + 1]]
             table[: len(pages)] = pages

@@ -100,7 +100,7 @@ class TracedOps:
         )
         return mixed
 
-    def keep_outputs(self, x: Array) -> Array:
+    def select_outputs(self, x: Array) -> Array:
         return x
 
     def head(self, x: Array, weights: Linear, norm: Norm | None) -> None:

@@ -13,7 +13,7 @@ from headstart.server.middleware.upgrades import NeverUpgrading
 
 logger = logging.getLogger(__name__)
 
-MOST_HEADER_BYTES = 2**16
+MAX_HEADER_BYTES = 2**16
 _FULL = b"The server has as many connections as --max-connections allows. Try again shortly.\n"
 _FULL_REPLY = (
     b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: text/plain\r\nContent-Length: %d\r\n"
@@ -32,7 +32,7 @@ def allowed_connections(wanted: int) -> int:
     return files // 2
 
 
-def bounded_connection(seconds: float, most_connections: int) -> type[asyncio.Protocol]:
+def bounded_connection(seconds: float, max_connections: int) -> type[asyncio.Protocol]:
     """uvicorn itself takes any number, and waits for ever for headers or for a client to read.
 
     Past the limit, a new connection takes the place of the one that has been idle for longest.
@@ -48,11 +48,11 @@ def bounded_connection(seconds: float, most_connections: int) -> type[asyncio.Pr
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
             self._socket = transport.get_extra_info("socket")
-            if len(busy) >= most_connections:
+            if len(busy) >= max_connections:
                 self.transport.write(_FULL_REPLY)
                 self.transport.close()
                 return
-            if len(busy) + len(idle) >= most_connections:
+            if len(busy) + len(idle) >= max_connections:
                 del idle[oldest := next(iter(idle))]
                 oldest.shutdown()
             idle[self] = None
@@ -70,8 +70,8 @@ def bounded_connection(seconds: float, most_connections: int) -> type[asyncio.Pr
                 self._await_headers()
             self._unused += len(data)
             super().data_received(data)
-            if self._unused > MOST_HEADER_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The headers are over {MOST_HEADER_BYTES} bytes.")
+            if self._unused > MAX_HEADER_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The headers are over {MAX_HEADER_BYTES} bytes.")
 
         def on_headers_complete(self) -> None:
             if self._timer:

@@ -15,7 +15,7 @@ from headstart.server.protocols.refusals import RefusedError
 _SMALL_BODY = 2**16  # which is checked sooner than a thread could be woken
 
 
-def admitting(app: ASGIApp, access: Access, *, only_openai: bool) -> ASGIApp:
+def auth(app: ASGIApp, access: Access, *, only_openai: bool) -> ASGIApp:
     async def admit(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             access.check(scope)
@@ -28,12 +28,12 @@ def admitting(app: ASGIApp, access: Access, *, only_openai: bool) -> ASGIApp:
     return admit
 
 
-def limiting(app: ASGIApp, most_bytes: int, seconds: float, *, only_openai: bool) -> ASGIApp:
+def limit_body(app: ASGIApp, max_bytes: int, seconds: float, *, only_openai: bool) -> ASGIApp:
     async def limit(scope: Scope, receive: Receive, send: Send) -> None:
         is_openai = only_openai or paths.is_openai(scope["path"])
         # Anyone may call these, and none of them has a use for a body.
         is_open = paths.is_probe(scope["path"]) or paths.is_playground(scope["path"])
-        limits.body_limit.set(most_bytes)
+        limits.body_limit.set(max_bytes)
         try:
             body = b"" if is_open else await limits.read_body(scope, receive, seconds)
             if body is None:
@@ -52,7 +52,7 @@ def limiting(app: ASGIApp, most_bytes: int, seconds: float, *, only_openai: bool
     return limit
 
 
-def excusing(app: ASGIApp, *, only_openai: bool) -> ASGIApp:
+def shutdown_503(app: ASGIApp, *, only_openai: bool) -> ASGIApp:
     """For a request that is cancelled, as those are that outlast the server's grace."""
 
     async def excuse(scope: Scope, receive: Receive, send: Send) -> None:

@@ -13,16 +13,16 @@ from headstart.engine.request import Request
 from headstart.errors import RequestError
 from headstart.server.protocols.refusals import RefusedError
 
-USUAL_BODY_BYTES = 8 * 2**20
-MOST_CHOICES, MOST_DEPTH = 1024, 128
-_MOST_LOGPROBS = 2**22  # a reply is built in memory, where each takes hundreds of bytes
+DEFAULT_BODY_BYTES = 8 * 2**20
+MAX_CHOICES, MAX_DEPTH = 1024, 128
+_MAX_LOGPROBS = 2**22  # a reply is built in memory, where each takes hundreds of bytes
 
 # Parsing holds the GIL for a time that goes by the number of values, and so stalls every stream.
 _BYTES_FOR_A_VALUE = 32
 _STRUCTURE = b'"[]{},'
 _ALL_ELSE = bytes(set(range(256)) - set(_STRUCTURE))
 
-body_limit = ContextVar("body_limit", default=USUAL_BODY_BYTES)
+body_limit = ContextVar("body_limit", default=DEFAULT_BODY_BYTES)
 
 
 async def read_body(scope: Scope, receive: Receive, seconds: float) -> bytes | None:
@@ -51,8 +51,8 @@ async def read_body(scope: Scope, receive: Receive, seconds: float) -> bytes | N
 
 def check_json(body: bytes) -> None:
     """Its depth and its number of values, without parsing it."""
-    most_values = max(body_limit.get(), USUAL_BODY_BYTES) // _BYTES_FOR_A_VALUE
-    if len(body) <= MOST_DEPTH:
+    max_values = max(body_limit.get(), DEFAULT_BODY_BYTES) // _BYTES_FOR_A_VALUE
+    if len(body) <= MAX_DEPTH:
         return
     if not (encoding := json.detect_encoding(body)).startswith("utf-8"):  # as json.loads does
         body = body.decode(encoding, errors="replace").encode()
@@ -60,21 +60,21 @@ def check_json(body: bytes) -> None:
     marks = np.frombuffer(unescaped.translate(None, _ALL_ELSE), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
     opens, closes = np.isin(marks, list(b"[{")), np.isin(marks, list(b"]}"))
-    if np.count_nonzero(opens | (marks == ord(","))) > most_values:
+    if np.count_nonzero(opens | (marks == ord(","))) > max_values:
         raise RequestError(
-            f"The body has over {most_values} values. Send fewer, or raise --max-body."
+            f"The body has over {max_values} values. Send fewer, or raise --max-body."
         )
     if (
         np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32).max(initial=0)
-        > MOST_DEPTH
+        > MAX_DEPTH
     ):
-        raise RequestError(f"The body is nested over {MOST_DEPTH} levels deep. Flatten it.")
+        raise RequestError(f"The body is nested over {MAX_DEPTH} levels deep. Flatten it.")
 
 
 def check_choices(count: int) -> None:
-    if count > MOST_CHOICES:
+    if count > MAX_CHOICES:
         raise RequestError(
-            f"This request asks for over {MOST_CHOICES} answers, counting n for each prompt. "
+            f"This request asks for over {MAX_CHOICES} answers, counting n for each prompt. "
             "Split it into several.",
             "prompt",
         )
@@ -82,9 +82,9 @@ def check_choices(count: int) -> None:
 
 def check_logprobs(requests: Sequence[Request]) -> None:
     """The context bounds a lone answer, which without max_tokens could always fill that."""
-    if len(requests) > 1 and sum(each.most_logprobs for each in requests) > _MOST_LOGPROBS:
+    if len(requests) > 1 and sum(each.max_logprobs for each in requests) > _MAX_LOGPROBS:
         raise RequestError(
-            f"This request could give over {_MOST_LOGPROBS} log-probabilities, counting every "
+            f"This request could give over {_MAX_LOGPROBS} log-probabilities, counting every "
             "answer's tokens and their alternatives. Split it, ask for fewer alternatives, or set "
             "a lower limit on new tokens.",
             "logprobs",

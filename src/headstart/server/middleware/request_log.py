@@ -25,7 +25,7 @@ _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _LEFT = 499  # nginx's status for a client that left before any reply
 
 
-class Visit:
+class RequestLog:
     def __init__(self, scope: Scope, metrics: Metrics) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
         self.id = given if _SAFE_ID.fullmatch(given) else str(uuid.uuid4())
@@ -127,12 +127,12 @@ class Visit:
             self._tokens["cached_tokens"] += piece.cached_tokens
 
 
-Recorder = Callable[[Scope, Visit], None]
+Recorder = Callable[[Scope, RequestLog], None]
 
 
 def observed(app: ASGIApp, metrics: Metrics, record: Recorder | None) -> ASGIApp:
     async def observe(scope: Scope, receive: Receive, send: Send) -> None:
-        visit = scope["visit"] = Visit(scope, metrics)
+        visit = scope["visit"] = RequestLog(scope, metrics)
         watcher.set(visit.watch)
 
         async def send_with_id(message: Message) -> None:

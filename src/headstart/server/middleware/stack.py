@@ -6,19 +6,19 @@ from typing import Any
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from headstart.server.config import Exposure
+from headstart.server.config import HttpConfig
 from headstart.server.metrics import Metrics
 from headstart.server.middleware import gate
 from headstart.server.middleware.access import Access
-from headstart.server.middleware.limits import USUAL_BODY_BYTES
+from headstart.server.middleware.limits import DEFAULT_BODY_BYTES
 from headstart.server.middleware.request_log import Recorder, observed
 from headstart.server.registry import Registry
 from headstart.server.sites import pattern_for
 
 
-class Front:
-    def __init__(self, exposure: Exposure, registry: Registry) -> None:
-        self.exposure, self.metrics = exposure, Metrics(registry)
+class MiddlewareStack:
+    def __init__(self, http_config: HttpConfig, registry: Registry) -> None:
+        self.http_config, self.metrics = http_config, Metrics(registry)
 
     def before(
         self,
@@ -26,27 +26,27 @@ class Front:
         *,
         on_loopback: bool,
         only_openai: bool = False,
-        body_bytes: int = USUAL_BODY_BYTES,
+        body_bytes: int = DEFAULT_BODY_BYTES,
         cors: Mapping[str, Any] | None = None,
         own_keys: Callable[[ASGIApp], ASGIApp] | None = None,
         record: Recorder | None = None,
     ) -> ASGIApp:
         """The flags beat `body_bytes` and `cors`. `own_keys` takes the place of the API keys."""
-        exposure = self.exposure
-        if exposure.allowed_origin or not cors:
+        http_config = self.http_config
+        if http_config.allowed_origin or not cors:
             cors = {
-                "allow_origins": exposure.allowed_origin,
+                "allow_origins": http_config.allowed_origin,
                 "allow_methods": ["*"],
                 "allow_headers": ["*"],
                 "expose_headers": ["x-request-id", "retry-after"],
             }
-        keys = [] if own_keys else exposure.api_key
-        access = Access(keys, exposure.allowed_host, cors["allow_origins"], on_loopback)
+        keys = [] if own_keys else http_config.api_key
+        access = Access(keys, http_config.allowed_host, cors["allow_origins"], on_loopback)
 
-        most = exposure.max_body or body_bytes
-        app = gate.limiting(app, most, exposure.read_timeout, only_openai=only_openai)
-        app = gate.excusing(app, only_openai=only_openai)
-        app = gate.admitting(own_keys(app) if own_keys else app, access, only_openai=only_openai)
+        most = http_config.max_body or body_bytes
+        app = gate.limit_body(app, most, http_config.read_timeout, only_openai=only_openai)
+        app = gate.shutdown_503(app, only_openai=only_openai)
+        app = gate.auth(own_keys(app) if own_keys else app, access, only_openai=only_openai)
         if cors["allow_origins"]:  # outside the keys, since a browser's preflight has none
             app = CORSMiddleware(app, allow_origin_regex=pattern_for(cors["allow_origins"]), **cors)
         return observed(app, self.metrics, record)

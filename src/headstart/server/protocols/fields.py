@@ -20,7 +20,7 @@ from headstart.validation import near_miss
 
 logger = logging.getLogger(__name__)
 
-_MOST_FIELDS, _MOST_LOGGED = 256, 100
+_MAX_FIELDS, _MAX_LOGGED = 256, 100
 _OUR_NAME = {synonym: name for name, synonyms in SYNONYMS.items() for synonym in synonyms}
 _CHANGING = frozenset(EFFECTS.keys() | _OUR_NAME.keys())
 
@@ -55,8 +55,8 @@ class Fields(BaseModel):
         if not isinstance(body, Mapping):
             return body
         given = {name: value for name, value in body.items() if value is not None}
-        if len(given) > _MOST_FIELDS:
-            raise RequestError(f"An object has over {_MOST_FIELDS} fields. Send fewer.")
+        if len(given) > _MAX_FIELDS:
+            raise RequestError(f"An object has over {_MAX_FIELDS} fields. Send fewer.")
         own = _own_names(cls)
         first_names: dict[str, str] = {}
         for name, value in given.items():
@@ -86,9 +86,7 @@ class Fields(BaseModel):
                 raise _refusal(f"{name} is not supported here. {remedy}", name)
         elif not (cls.takes_metadata or near_miss(name, HARMLESS)):
             raise _refusal(f"{name[:100]} is no known parameter. Leave it out.", name)
-        elif (
-            cls.logs_names and len(_logged) < _MOST_LOGGED and (shown := name[:100]) not in _logged
-        ):
+        elif cls.logs_names and len(_logged) < _MAX_LOGGED and (shown := name[:100]) not in _logged:
             _logged.add(shown)
             logger.info("Requests have the unknown field %r, which is ignored.", shown)
 
@@ -100,7 +98,7 @@ class Fields(BaseModel):
     def _check_group(cls, name: str, group: object) -> None:
         """For an object of options that this route does not read."""
         fields = group.items() if isinstance(group, Mapping) else ()
-        for inner, value in islice(fields, _MOST_FIELDS):
+        for inner, value in islice(fields, _MAX_FIELDS):
             meant = None if inner in HARMLESS else near_miss(inner, _CHANGING)
             if meant and cls._matters(ours := _OUR_NAME.get(meant, meant), value):
                 remedy = cls.remedy_for(ours) or f"Move it out of {name}."

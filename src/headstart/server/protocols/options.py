@@ -8,7 +8,7 @@ from headstart.errors import RequestError
 from headstart.sampling.repeat_penalty import RepeatPenalty
 from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.formats import Constrained
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 from headstart.validation import Items
 
 NO_LIMIT = -1  # llama.cpp's value of max_tokens
@@ -92,7 +92,7 @@ class Options(_PassedOn, Constrained, Fields):
             asked = {option: _unnamed(value) if option == "json_schema" else value}
         return asked
 
-    def options(self, served: Served) -> dict[str, object]:
+    def options(self, served: ServedModel) -> dict[str, object]:
         """The engine's options, but for the length and the log-probabilities."""
         options = {name: getattr(self, name) for name in _PassedOn.model_fields}
         options["stop"] = self.stop or None

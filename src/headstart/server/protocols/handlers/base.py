@@ -18,7 +18,7 @@ from headstart.server.middleware.limits import check_choices, check_json
 from headstart.server.protocols.failures import first_problem, refusal_in
 from headstart.server.protocols.options import NO_LIMIT, Options
 from headstart.server.protocols.responses import escape_line_breaks
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 
 Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
@@ -94,7 +94,7 @@ class Extras(Options):
 
 @dataclass
 class Call:
-    served: Served
+    served: ServedModel
     behaviour: Behaviour
     content: str | Json | list[Any]  # text, unless the client said that it is JSON
     seed: int | None
@@ -117,14 +117,14 @@ class Call:
 
     def tokens(self, prompt: Any, extras: Extras) -> list[int]:
         last = extras.truncate_prompt_tokens
-        tokens = self.served.runner.prompts.encode(
+        tokens = self.served.client.renderer.encode(
             prompt, add_special_tokens=extras.add_special_tokens, to_read=True, last=last
         )
         # Cut here, and not only by the engine, since max_length and the echo go by what is left.
         return tokens[-last:] if last and last > 0 else tokens
 
     def plain_text(self, tokens: list[int]) -> str:
-        tokenizer = self.served.runner.prompts.tokenizer
+        tokenizer = self.served.client.renderer.tokenizer
         return tokenizer.decode(token for token in tokens if not tokenizer.is_special(token))
 
     def add(
@@ -142,13 +142,15 @@ class Call:
         if extras.alternatives is not None:
             options.setdefault("logprobs", extras.alternatives)
         options |= extras.or_else(self.defaults).options(self.served) | {"max_tokens": max_tokens}
-        self.requests.append(self.served.runner.intake.request(tokens, options, self.api_key))
+        self.requests.append(
+            self.served.client.input_processor.request(tokens, options, self.api_key)
+        )
 
     def pieces(self) -> AsyncGenerator[tuple[int, Completion]]:
-        return self.served.runner.pieces_async(self.requests, streams=self.streams)
+        return self.served.client.pieces_async(self.requests, streams=self.streams)
 
     async def answers(self) -> list[Completion]:
-        return await self.served.runner.complete_async(self.requests)
+        return await self.served.client.complete_async(self.requests)
 
 
 Handler = Callable[[Call], Answer]

@@ -23,7 +23,7 @@ def djl_neuron(call: Call) -> Answer:
     prompts = [call.tokens(each, parameters) for each in body.prompts]
     # The old handler padded every prompt to the longest, and the padding counted.
     longest = max(prompts, key=len, default=[])
-    room = max(0, call.served.runner.prompts.context - len(longest))
+    room = max(0, call.served.client.renderer.context - len(longest))
     count = parameters.new_tokens_after(longest, None, least=0)
     count = room if count is None else min(count, room)
     # Its end token was masked. But a request that says where to end has to be able to.
@@ -54,6 +54,6 @@ def djl_neuron(call: Call) -> Answer:
             return ""
         if parameters.skip_special_tokens:
             return call.plain_text(tokens)
-        return call.served.runner.prompts.decode(tokens)
+        return call.served.client.renderer.decode(tokens)
 
     return Answer(whole(), JSON)

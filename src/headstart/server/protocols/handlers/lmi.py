@@ -64,7 +64,7 @@ def _add(call: Call, prompt: str, parameters: _Parameters, **usual: object) -> N
 
 class _Exchange:
     def __init__(self, call: Call, body: Body[_Parameters], parameters: _Parameters) -> None:
-        self._call, self._tokenizer = call, call.served.runner.prompts.tokenizer
+        self._call, self._tokenizer = call, call.served.client.renderer.tokenizer
         self._parameters, self._inputs, behaviour = parameters, body.prompts, call.behaviour
         self._like_tgi = behaviour.tgi_compat or behaviour.handler == "lmi-async"
         like_pipeline = behaviour.like_pipeline

@@ -8,7 +8,7 @@ from headstart.server.protocols.handlers.djl_neuron import djl_neuron
 from headstart.server.protocols.handlers.lmi import lmi
 from headstart.server.protocols.handlers.openai import openai
 from headstart.server.protocols.options import CONSTRAINTS
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 
 HANDLERS: dict[HandlerName, Handler] = {
     "text": torchserve.text,
@@ -23,7 +23,7 @@ HANDLERS: dict[HandlerName, Handler] = {
 }
 
 
-def check_defaults(served: Served) -> None:
+def check_defaults(served: ServedModel) -> None:
     """Compiles them once at the start, or else they would fail every request."""
     behaviour = served.deployment.behaviour
     if not behaviour or not behaviour.defaults:

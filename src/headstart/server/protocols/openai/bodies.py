@@ -11,7 +11,7 @@ from headstart.sampling.params import Alternatives
 from headstart.server.protocols.field_names import OF_THE_ANSWER, OF_THE_LOGITS
 from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.options import Options
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 from headstart.text.conversation import Conversation, Tool, ToolChoice
 from headstart.validation import Items
 
@@ -46,7 +46,7 @@ class GenerationBody(Options, Body):
     return_timings: bool | None = None
     prompt_logprobs: Alternatives | None = None
 
-    def options(self, served: Served) -> dict[str, object]:
+    def options(self, served: ServedModel) -> dict[str, object]:
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is not supported here. Leave it out.", "best_of")
         return super().options(served) | {"prompt_logprobs": self.prompt_logprobs}
@@ -61,7 +61,7 @@ class CompletionBody(GenerationBody):
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if many else [self.prompt]
 
-    def options(self, served: Served) -> dict[str, object]:
+    def options(self, served: ServedModel) -> dict[str, object]:
         options = super().options(served)
         if self.echo and self.logprobs is not None:
             options["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
@@ -106,7 +106,7 @@ class ChatBody(GenerationBody, _Templating):
     def prompts(self) -> list[Any]:
         return [self.conversation(self.messages)]
 
-    def options(self, served: Served) -> dict[str, object]:
+    def options(self, served: ServedModel) -> dict[str, object]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs set to true.", "top_logprobs")
         options = super().options(served) | {"max_tokens": self.new_tokens(None)}

@@ -11,7 +11,7 @@ from headstart.text.tools import ToolCall
 Json = dict[str, object]
 
 
-class Wording(Protocol):
+class Formatter(Protocol):
     id_prefix: str
     whole_object: str
     piece_object: str
@@ -23,7 +23,7 @@ class Wording(Protocol):
     def beside_choices(self, answer: Completion) -> Json: ...
 
 
-class TextWording:
+class CompletionFormatter:
     id_prefix, whole_object, piece_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(
@@ -68,7 +68,7 @@ class TextWording:
         return logprobs
 
 
-class ChatWording:
+class ChatFormatter:
     id_prefix, whole_object, piece_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, prompt_logprobs: int | None, *, may_call: bool) -> None:

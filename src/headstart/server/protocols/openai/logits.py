@@ -23,7 +23,7 @@ from headstart.server.protocols.openai.models import with_room
 from headstart.server.protocols.openai.replies import json_response
 from headstart.server.protocols.openai.usage import cached_for_all, timings, usage
 from headstart.server.protocols.responses import Deferred
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 from headstart.validation import Items
 
 router = APIRouter(prefix="/v1")
@@ -31,7 +31,7 @@ router = APIRouter(prefix="/v1")
 Encoding = Literal["float", "base64", "npy"]
 
 # A reply is built in memory. As text, a number takes about twenty times its four bytes on the way.
-_MOST_NUMBERS: dict[Encoding, int] = {"float": 2**21, "base64": 2**26, "npy": 2**26}
+_MAX_NUMBERS: dict[Encoding, int] = {"float": 2**21, "base64": 2**26, "npy": 2**26}
 
 
 class _RawBody(ReadingBody):
@@ -58,11 +58,11 @@ class ScoreBody(_RawBody):
 @router.post("/logits")
 async def logits(request: Request, body: LogitsBody) -> Response:
     served = with_room(request, body.model)
-    runner, tenant = served.runner, body.tenant(api_key(request.scope))
-    reading = await runner.prepare(lambda: _plan(served, body, tenant))
+    client, tenant = served.client, body.tenant(api_key(request.scope))
+    reading = await client.prepare(lambda: _plan(served, body, tenant))
 
     async def reply() -> Response:
-        (answer,) = await runner.complete_async(reading.start())
+        (answer,) = await client.complete_async(reading.start())
         return await asyncio.to_thread(_encode, served, body, reading, answer)
 
     return Deferred(reply)
@@ -71,13 +71,13 @@ async def logits(request: Request, body: LogitsBody) -> Response:
 @router.post("/score")
 async def score(request: Request, body: ScoreBody) -> Response:
     served = with_room(request, body.model)
-    runner, tenant = served.runner, body.tenant(api_key(request.scope))
-    scores = await runner.prepare(
-        lambda: scoring(runner.intake, body.source(), tenant, body.continuations)
+    client, tenant = served.client, body.tenant(api_key(request.scope))
+    scores = await client.prepare(
+        lambda: scoring(client.input_processor, body.source(), tenant, body.continuations)
     )
 
     async def reply() -> Response:
-        answers = await runner.complete_async(scores.requests)
+        answers = await client.complete_async(scores.requests)
         data = [
             {
                 "index": index,
@@ -100,11 +100,13 @@ async def score(request: Request, body: ScoreBody) -> Response:
 @router.post("/prefill")
 async def prefill(request: Request, body: PrefillBody) -> Response:
     served = with_room(request, body.model)
-    runner, tenant = served.runner, body.tenant(api_key(request.scope))
-    work = await runner.prepare(lambda: read_ahead(runner, body.source(), tenant, body.pin_seconds))
+    client, tenant = served.client, body.tenant(api_key(request.scope))
+    work = await client.prepare(
+        lambda: read_ahead(client.input_processor, body.source(), tenant, body.pin_seconds)
+    )
 
     async def reply() -> Response:
-        (answer,) = await runner.complete_async([work])
+        (answer,) = await client.complete_async([work])
         used = usage(answer.prompt_tokens, answer.cached_tokens)
         whole: Json = {"object": "prefill", "model": served.name, "usage": used}
         return json_response(whole | timings([answer], body.return_timings))
@@ -112,14 +114,16 @@ async def prefill(request: Request, body: PrefillBody) -> Response:
     return Deferred(reply)
 
 
-def _plan(served: Served, body: LogitsBody, tenant: Tenant) -> LogitsReading:
+def _plan(served: ServedModel, body: LogitsBody, tenant: Tenant) -> LogitsReading:
     if body.top and body.encoding == "npy":
         raise RequestError("A .npy file has no room for top's ids. Use float or base64.", "top")
     named = {None: [-1], "last": [-1], "all": None}
     positions = body.positions if isinstance(body.positions, list) else named[body.positions]
-    intake = served.runner.intake
-    reading = LogitsReading(intake, body.source(), tenant, positions, body.token_ids, body.top)
-    most = _MOST_NUMBERS["float" if body.top else body.encoding]  # top's ids are always text
+    input_processor = served.client.input_processor
+    reading = LogitsReading(
+        input_processor, body.source(), tenant, positions, body.token_ids, body.top
+    )
+    most = _MAX_NUMBERS["float" if body.top else body.encoding]  # top's ids are always text
     if math.prod(reading.shape) > most:
         rows, columns = reading.shape
         raise RequestError(
@@ -131,7 +135,7 @@ def _plan(served: Served, body: LogitsBody, tenant: Tenant) -> LogitsReading:
 
 
 def _encode(
-    served: Served, body: LogitsBody, reading: LogitsReading, answer: Completion
+    served: ServedModel, body: LogitsBody, reading: LogitsReading, answer: Completion
 ) -> Response:
     logits = reading.logits.astype("<f4", copy=False)
     if body.encoding == "npy":

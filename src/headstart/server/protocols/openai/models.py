@@ -4,10 +4,10 @@ from fastapi import Request
 
 from headstart.server.protocols import lora
 from headstart.server.registry import Registry
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 
 
-def chosen(request: Request, name: str | None) -> Served:
+def chosen(request: Request, name: str | None) -> ServedModel:
     """A path under /predictions names the model itself, and DJL's clients may send any name."""
     registry: Registry = request.app.state.registry
     found, version = request.scope.get("model") or (name, None)
@@ -20,7 +20,7 @@ def chosen(request: Request, name: str | None) -> Served:
     return served
 
 
-def with_room(request: Request, name: str | None) -> Served:
+def with_room(request: Request, name: str | None) -> ServedModel:
     served = chosen(request, name)
     request.scope["visit"].model = served.name
     served.check_room()

@@ -15,42 +15,47 @@ from headstart.processing.prompt_lists import map_prompts
 from headstart.server.middleware.limits import check_choices, check_logprobs
 from headstart.server.protocols.openai import usage
 from headstart.server.protocols.openai.bodies import ChatBody, CompletionBody
-from headstart.server.protocols.openai.choices import ChatWording, Json, TextWording, Wording
+from headstart.server.protocols.openai.choices import (
+    ChatFormatter,
+    CompletionFormatter,
+    Formatter,
+    Json,
+)
 from headstart.server.protocols.openai.errors import describe
 from headstart.server.protocols.responses import escape_line_breaks
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 
 
 class Reply:
-    def __init__(self, served: Served, body: CompletionBody | ChatBody, api_key: str) -> None:
+    def __init__(self, served: ServedModel, body: CompletionBody | ChatBody, api_key: str) -> None:
         """Tokenizes and compiles, so it is made off the event loop."""
-        self._runner, self._body, self._n = served.runner, body, body.n or 1
+        self._client, self._body, self._n = served.client, body, body.n or 1
         self.requests = _requests_for(served, body, api_key)  # n for each prompt, in order
-        self._wording = self._wording_for(body)
+        self._formatter = self._formatter_for(body)
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._header: Json = {
-            "id": f"{self._wording.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self._formatter.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": served.name,
         }
 
     async def whole(self) -> Json:
-        wording, answers = self._wording, await self._runner.complete_async(self.requests)
+        formatter, answers = self._formatter, await self._client.complete_async(self.requests)
         body = self._header | {
-            "object": wording.whole_object,
-            "choices": [{"index": i} | wording.whole(i, a) for i, a in enumerate(answers)],
+            "object": formatter.whole_object,
+            "choices": [{"index": i} | formatter.whole(i, a) for i, a in enumerate(answers)],
             "usage": self._usage(answers),
         }
         timings = usage.timings(answers, self._body.return_timings)
-        return body | wording.beside_choices(answers[0]) | timings
+        return body | formatter.beside_choices(answers[0]) | timings
 
     async def chunks(self) -> AsyncGenerator[Json]:
-        wording, header = self._wording, self._header | {"object": self._wording.piece_object}
+        formatter, header = self._formatter, self._header | {"object": self._formatter.piece_object}
         if self._include_usage:
             header["usage"] = None
         received: list[list[Completion]] = [[] for _ in self.requests]
         start, with_progress = time.perf_counter(), bool(self._body.return_progress)
-        updates = self._runner.updates_async(self.requests, with_progress=with_progress)
+        updates = self._client.updates_async(self.requests, with_progress=with_progress)
         async with aclosing(updates):
             async for index, piece in updates:
                 if isinstance(piece, Progress):
@@ -60,8 +65,8 @@ class Reply:
                 first = not received[index]
                 received[index].append(piece)
                 news = piece.text or piece.tool_calls or piece.logprobs or piece.finish_reason
-                beside = wording.beside_choices(piece)
-                for chunk in wording.chunks(index, piece, first) if first or news else ():
+                beside = formatter.beside_choices(piece)
+                for chunk in formatter.chunks(index, piece, first) if first or news else ():
                     yield header | {"choices": [{"index": index} | chunk]} | beside
                     beside = {}
         closing = usage.timings([each[-1] for each in received], self._body.return_timings)
@@ -79,14 +84,14 @@ class Reply:
             yield _event(describe(error)[1])
         yield b"data: [DONE]\n\n"
 
-    def _wording_for(self, body: CompletionBody | ChatBody) -> Wording:
+    def _formatter_for(self, body: CompletionBody | ChatBody) -> Formatter:
         if isinstance(body, ChatBody):
-            return ChatWording(body.prompt_logprobs, may_call=bool(body.tools))
+            return ChatFormatter(body.prompt_logprobs, may_call=bool(body.tools))
         echoes = []
         if body.echo:
             for prompt, request in zip(body.prompts(), self.requests[:: self._n], strict=True):
-                echoes += [self._runner.prompts.echo(prompt, request.tokens)] * self._n
-        return TextWording(echoes, body.logprobs, body.prompt_logprobs)
+                echoes += [self._client.renderer.echo(prompt, request.tokens)] * self._n
+        return CompletionFormatter(echoes, body.logprobs, body.prompt_logprobs)
 
     def _usage(self, answers: Sequence[Completion]) -> Json:
         by_prompt = [answers[first : first + self._n] for first in range(0, len(answers), self._n)]
@@ -97,12 +102,16 @@ class Reply:
         )
 
 
-def _requests_for(served: Served, body: CompletionBody | ChatBody, api_key: str) -> list[Request]:
+def _requests_for(
+    served: ServedModel, body: CompletionBody | ChatBody, api_key: str
+) -> list[Request]:
     options, prompts = body.options(served), body.prompts()
     check_choices(len(prompts) * (body.n or 1))
     try:
-        intake, n = served.runner.intake, body.n or 1
-        samples = map_prompts(lambda prompt: intake.samples(prompt, options, n, api_key), prompts)
+        input_processor, n = served.client.input_processor, body.n or 1
+        samples = map_prompts(
+            lambda prompt: input_processor.samples(prompt, options, n, api_key), prompts
+        )
     except RequestError as error:
         error.param = body.field_for(error.param)
         raise

@@ -8,7 +8,7 @@ from headstart.server.protocols.openai.choices import Json
 from headstart.server.protocols.openai.models import chosen, with_room
 from headstart.server.protocols.openai.replies import Reply, json_response
 from headstart.server.protocols.responses import Deferred, EventStream
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 
 router = APIRouter(prefix="/v1")
 
@@ -38,7 +38,7 @@ async def chat(request: Request, body: ChatBody) -> Response:
 
 async def _respond(request: Request, body: CompletionBody | ChatBody) -> Response:
     served = with_room(request, body.model)
-    reply = await served.runner.prepare(lambda: Reply(served, body, api_key(request.scope)))
+    reply = await served.client.prepare(lambda: Reply(served, body, api_key(request.scope)))
 
     async def whole() -> Response:
         return json_response(await reply.whole())
@@ -46,14 +46,14 @@ async def _respond(request: Request, body: CompletionBody | ChatBody) -> Respons
     return EventStream(reply.events()) if body.stream else Deferred(whole)
 
 
-def _card(served: Served) -> Json:
+def _card(served: ServedModel) -> Json:
     card: Json = {
         "id": served.name,
         "object": "model",
         "created": int(served.created),
         "owned_by": "headstart",
-        "max_model_len": served.runner.prompts.context,
+        "max_model_len": served.client.renderer.context,
     }
     if served.deployment.behaviour:  # KServe asks for readiness at the same path
-        card |= {"name": served.name, "ready": served.runner.healthy}
+        card |= {"name": served.name, "ready": served.client.healthy}
     return card

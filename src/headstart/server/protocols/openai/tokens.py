@@ -30,31 +30,31 @@ class DetokenizeBody(Body):
 # These two are not coroutines, so that they run off the event loop.
 @router.post("/tokenize")
 def tokenize(request: Request, body: TokenizeBody) -> Json:
-    prompts = chosen(request, body.model).runner.prompts
+    renderer = chosen(request, body.model).client.renderer
     if body.content is None:
-        tokens = prompts.encode(body.source(), add_special_tokens=body.add_special_tokens)
+        tokens = renderer.encode(body.source(), add_special_tokens=body.add_special_tokens)
     elif body.prompt is None and body.messages is None:
-        tokens = prompts.encode(body.content, add_special_tokens=bool(body.add_special_tokens))
+        tokens = renderer.encode(body.content, add_special_tokens=bool(body.add_special_tokens))
     else:
         raise RequestError("Give one of prompt, messages and content.", "content")
-    spell = prompts.tokenizer.spell
+    spell = renderer.tokenizer.spell
     listed = [_with_piece(each, spell(each)) for each in tokens] if body.with_pieces else tokens
-    return {"count": len(tokens), "max_model_len": prompts.context, "tokens": listed}
+    return {"count": len(tokens), "max_model_len": renderer.context, "tokens": listed}
 
 
 @router.post("/detokenize")
 def detokenize(request: Request, body: DetokenizeBody) -> Json:
-    prompts = chosen(request, body.model).runner.prompts
-    tokens = prompts.token_ids(body.tokens, "tokens")
+    renderer = chosen(request, body.model).client.renderer
+    tokens = renderer.token_ids(body.tokens, "tokens")
     if body.skip_special_tokens:
-        tokens = [token for token in tokens if not prompts.tokenizer.is_special(token)]
-    return {"prompt": prompts.decode(tokens)}
+        tokens = [token for token in tokens if not renderer.tokenizer.is_special(token)]
+    return {"prompt": renderer.decode(tokens)}
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Json:
-    prompts = chosen(request, request.query_params.get("model")).runner.prompts
-    return {**prompts.tokenizer.named_tokens, "chat_template": prompts.template.source}
+    renderer = chosen(request, request.query_params.get("model")).client.renderer
+    return {**renderer.tokenizer.named_tokens, "chat_template": renderer.template.source}
 
 
 def _with_piece(token: int, spelling: bytes) -> Json:

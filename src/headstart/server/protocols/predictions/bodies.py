@@ -13,7 +13,7 @@ from headstart.errors import RequestError
 from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.handlers.base import Extras, PayloadError, parse_json, parsed
 
-_FIELDS, _MOST_FIELDS = ("data", "body"), 1000
+_FIELDS, _MAX_FIELDS = ("data", "body"), 1000
 
 
 class _BesideInput(Fields):
@@ -35,7 +35,7 @@ async def without_form(request: Request, body: bytes) -> bytes:
     """A form's field `data` or `body`. curl labels any text a form, so one without them is not."""
     match _media_type(request):
         case "application/x-www-form-urlencoded":
-            if body.count(b"&") > _MOST_FIELDS:
+            if body.count(b"&") > _MAX_FIELDS:
                 return body
             pairs = await asyncio.to_thread(parse_qsl, body.decode("latin-1"), encoding="latin-1")
             fields = dict(pairs)

@@ -10,7 +10,7 @@ from pydantic import Field
 from headstart.errors import RequestError
 from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.handlers.base import Extras, Json, PayloadError, parse_json, parsed
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 from headstart.validation import Items
 
 
@@ -18,7 +18,7 @@ class Envelope(Protocol):
     @property
     def instances(self) -> list[Any]: ...
 
-    def reply(self, served: Served, predictions: list[Any]) -> Json: ...
+    def reply(self, served: ServedModel, predictions: list[Any]) -> Json: ...
 
 
 class _Wrapping(Fields):
@@ -33,7 +33,7 @@ class _Wrapping(Fields):
 class _V1(_Wrapping):
     instances: list[Any]
 
-    def reply(self, served: Served, predictions: list[Any]) -> Json:
+    def reply(self, served: ServedModel, predictions: list[Any]) -> Json:
         return {"predictions": predictions}
 
 
@@ -53,7 +53,7 @@ class _V2(_Wrapping):
     def instances(self) -> list[Any]:
         return [text for each in self.inputs for text in _texts(each)]
 
-    def reply(self, served: Served, predictions: list[Any]) -> Json:
+    def reply(self, served: ServedModel, predictions: list[Any]) -> Json:
         texts = (each if isinstance(each, str) else json.dumps(each) for each in predictions)
         outputs = [
             {

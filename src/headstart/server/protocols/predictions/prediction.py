@@ -13,11 +13,11 @@ from headstart.server.protocols.handlers.base import Answer, Call
 from headstart.server.protocols.handlers.table import HANDLERS
 from headstart.server.protocols.predictions import errors
 from headstart.server.protocols.responses import Chunked, Deferred
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 
 
 class Prediction:
-    def __init__(self, served: Served, behaviour: Behaviour, api_key: str) -> None:
+    def __init__(self, served: ServedModel, behaviour: Behaviour, api_key: str) -> None:
         self.served, self.behaviour = served, behaviour
         # The seed is drawn here, on the event loop, so that seeds go out in order of arrival.
         self._call = Call(served, behaviour, "", served.next_seed(), api_key)
@@ -38,7 +38,7 @@ class Prediction:
             check_logprobs(self.requests)
             return answer
 
-        self._answer = await self.served.runner.prepare(translate)
+        self._answer = await self.served.client.prepare(translate)
 
     def response(self) -> Response:
         framing = self._answer.framing

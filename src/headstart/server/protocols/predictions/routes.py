@@ -19,10 +19,10 @@ from headstart.server.protocols.predictions.errors import respond
 from headstart.server.protocols.predictions.prediction import Prediction
 from headstart.server.protocols.responses import Deferred
 from headstart.server.registry import Registry
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]  # `curl -T` sends PUT
-_MOST_INSTANCES = 256
+_MAX_INSTANCES = 256
 _ENVELOPES = {"/v1/models/": "kserve", "/v2/models/": "kservev2"}
 
 
@@ -88,10 +88,10 @@ class Inference:
         return prediction.response()
 
     async def _predict_each(
-        self, request: Request, served: Served, behaviour: Behaviour, envelope: kserve.Envelope
+        self, request: Request, served: ServedModel, behaviour: Behaviour, envelope: kserve.Envelope
     ) -> Response:
-        if len(envelope.instances) > _MOST_INSTANCES:
-            raise HTTPException(400, f"Send at most {_MOST_INSTANCES} instances in a request.")
+        if len(envelope.instances) > _MAX_INSTANCES:
+            raise HTTPException(400, f"Send at most {_MAX_INSTANCES} instances in a request.")
 
         async def prepared(instance: object) -> Prediction:
             text = instance if isinstance(instance, str) else json.dumps(instance)
@@ -132,7 +132,7 @@ class Inference:
 
     async def _v2_model(self, request: Request) -> Response:
         served = self._find(request)
-        ready = served.runner.healthy and served.capacity.workers > 0
+        ready = served.client.healthy and served.capacity.workers > 0
         if request.url.path.endswith("/ready"):
             return respond({"name": served.name, "ready": ready}, 200 if ready else 503)
         tensor = {"name": "input-0", "datatype": "BYTES", "shape": [-1]}
@@ -147,11 +147,11 @@ class Inference:
             }
         )
 
-    def _find(self, request: Request) -> Served:
+    def _find(self, request: Request) -> ServedModel:
         name = request.path_params.get("model") or request.query_params.get("model_name")
         return self._registry.find(name, request.path_params.get("version"))
 
 
-def _begin(request: Request, served: Served, behaviour: Behaviour) -> Prediction:
+def _begin(request: Request, served: ServedModel, behaviour: Behaviour) -> Prediction:
     request.scope["visit"].model = served.name
     return Prediction(served, behaviour, api_key(request.scope))

@@ -9,8 +9,8 @@ from typing import Literal
 from starlette.types import ASGIApp
 
 from headstart.deployment.torchserve.server import ServerConfig
-from headstart.server.config import Exposure
-from headstart.server.middleware.stack import Front
+from headstart.server.config import HttpConfig
+from headstart.server.middleware.stack import MiddlewareStack
 from headstart.server.protocols.openai.app import create_app
 from headstart.server.protocols.predictions.routes import Inference
 from headstart.server.protocols.torchserve import gates
@@ -32,7 +32,7 @@ class Apis:
         config: ServerConfig,
         store: Store,
         registry: Registry,
-        exposure: Exposure,
+        http_config: HttpConfig,
         on_loopback: Mapping[str, bool],
     ) -> None:
         """`on_loopback` has each listener's name, as `apps` then does."""
@@ -42,7 +42,11 @@ class Apis:
         keyless = config.disable_keys or (config.disable_keys is None and is_old and is_private)
         # Those that ask for TorchServe's keys. Old clients have none, but nothing may be changed
         # without one unless keys are off. Our API keys never stand in for the management key.
-        keyed = set() if keyless or exposure.api_key or exposure.allow_anonymous else {"inference"}
+        keyed = (
+            set()
+            if keyless or http_config.api_key or http_config.allow_anonymous
+            else {"inference"}
+        )
         if not keyless or (config.enable_model_api and not config.disable_keys):
             keyed.add("management")
         self._keys = keys = KeyFile(config.key_minutes) if keyed else None
@@ -53,10 +57,10 @@ class Apis:
                 else "The management API needs its key"
             )
             logger.info("%s from %s. --disable-token-auth turns that off.", which, FILE)
-        elif not (config.disable_keys or exposure.api_key):
+        elif not (config.disable_keys or http_config.api_key):
             logger.info("As in TorchServe 0.9, which made these archives, no keys are asked for.")
 
-        front, metrics = Front(exposure, registry), Metrics()
+        front, metrics = MiddlewareStack(http_config, registry), Metrics()
         legacy = Inference(registry, "TorchServe", config.envelope)
         routes: dict[str, ASGIApp] = {
             "inference": gates.beside_openai(legacy.app, create_app(registry, front.metrics)),

@@ -25,7 +25,7 @@ from headstart.server.protocols.predictions import errors
 from headstart.server.protocols.predictions.errors import respond
 from headstart.server.protocols.torchserve.keys import KeyFile
 from headstart.server.registry import Registry
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 
 _Workers = Annotated[int, Field(ge=0, le=1024)]
 
@@ -72,7 +72,7 @@ class Management:
     def __init__(
         self,
         registry: Registry,
-        load: Callable[[Registration], Served] | None,
+        load: Callable[[Registration], ServedModel] | None,
         keys: KeyFile | None,
     ) -> None:
         self._registry, self._load, self._keys = registry, load, keys
@@ -151,10 +151,10 @@ class Management:
             raise HTTPException(404, "Token authorization is off, so there are no keys to renew.")
         return respond(self._keys.renew(parsed(_Renewal, _query(request)).type))
 
-    def _find(self, request: Request) -> Served:
+    def _find(self, request: Request) -> ServedModel:
         return self._registry.find(request.path_params["model"], request.path_params.get("version"))
 
-    def _check_may_change(self) -> Callable[[Registration], Served]:
+    def _check_may_change(self) -> Callable[[Registration], ServedModel]:
         if self._load is None:
             raise HTTPException(
                 405, "The management API is read-only. Start with --enable-model-api."
@@ -170,14 +170,14 @@ def _status(message: str, code: int = 200) -> Response:
     return respond({"status": message}, code)
 
 
-def _description(served: Served) -> Json:
-    capacity, runner = served.capacity, served.runner
+def _description(served: ServedModel) -> Json:
+    capacity, client = served.capacity, served.client
     worker = {
         "startTime": datetime.fromtimestamp(served.created, UTC)
         .isoformat(timespec="milliseconds")
         .replace("+00:00", "Z"),
-        "status": "READY" if runner.healthy else "UNLOADING",
-        "memoryUsage": runner.sizes.weight_bytes,
+        "status": "READY" if client.healthy else "UNLOADING",
+        "memoryUsage": client.sizes.weight_bytes,
         "pid": os.getpid(),
         "gpu": False,
     }
@@ -196,7 +196,7 @@ def _description(served: Served) -> Json:
             {"id": str(9000 + index)} | worker for index in range(min(capacity.workers, 1024))
         ],
         "jobQueueStatus": {
-            "remainingCapacity": max(0, (capacity.queue_size or 0) - runner.queued),
-            "pendingRequests": runner.queued,
+            "remainingCapacity": max(0, (capacity.queue_size or 0) - client.queued),
+            "pendingRequests": client.queued,
         },
     }

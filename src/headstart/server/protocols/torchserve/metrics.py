@@ -12,7 +12,7 @@ from starlette.routing import Route
 from starlette.types import Scope
 
 from headstart.server.logs import line_log
-from headstart.server.middleware.request_log import Visit
+from headstart.server.middleware.request_log import RequestLog
 from headstart.server.protocols.predictions import errors
 
 _BY_HOST, _BY_MODEL = ("Level", "Hostname"), ("ModelName", "Level", "Hostname")
@@ -48,7 +48,7 @@ class Metrics:
             routes=[Route("/metrics", self._expose)], exception_handlers=errors.HANDLERS
         )
 
-    def record(self, scope: Scope, visit: Visit) -> None:
+    def record(self, scope: Scope, visit: RequestLog) -> None:
         status, seconds = visit.status, visit.seconds
         client = ":".join(map(str, scope.get("client") or ()))
         line = f"{scope['method']} {visit.path} HTTP/{scope['http_version']}"
@@ -60,7 +60,7 @@ class Metrics:
             version = scope["model"][1] if "model" in scope else scope["path_params"].get("version")
             self._record_visit(visit, version or "default", seconds)
 
-    def _record_visit(self, visit: Visit, version: str, seconds: float) -> None:
+    def _record_visit(self, visit: RequestLog, version: str, seconds: float) -> None:
         model, queued = visit.model, visit.timings.queue if visit.timings else 0
         for (name, unit), value in zip(
             _COUNTERS.items(), (1, seconds * 1e6, queued * 1e6), strict=True

@@ -16,7 +16,7 @@ from headstart.server.loader import Loader
 from headstart.server.protocols.handlers.table import HANDLERS, check_defaults
 from headstart.server.protocols.torchserve.management import Registration
 from headstart.server.registry import Registry
-from headstart.server.served_model import Served
+from headstart.server.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Store:
             if self._listed(deployment).default_version:
                 self._registry.set_default(served)
 
-    def register(self, asked: Registration) -> Served:
+    def register(self, asked: Registration) -> ServedModel:
         stronger = Capacity(
             batch_size=asked.batch_size,
             max_batch_delay=asked.max_batch_delay,
@@ -71,15 +71,15 @@ class Store:
         archive: ExitStack,
         stronger: Capacity,
         weaker: Capacity,
-    ) -> Served:
+    ) -> ServedModel:
         self._registry.check_free(deployment.name, deployment.version)
         capacity = stronger.over(deployment.capacity).over(self._listed(deployment).capacity)
         capacity = capacity.over(weaker).over(self._config.capacity)
-        taken = sum(other.runner.sizes.reserved_bytes for other in self._registry)
-        served = self._loader.load(replace(deployment, capacity=capacity), url, taken)
+        reserved_bytes = sum(other.client.sizes.reserved_bytes for other in self._registry)
+        served = self._loader.load(replace(deployment, capacity=capacity), url, reserved_bytes)
         check_defaults(served)
         if has_replicas(self._loader.settings):  # each unpacks it again whenever it restarts
-            weakref.finalize(served.runner, archive.pop_all().close)
+            weakref.finalize(served.client, archive.pop_all().close)
         return served
 
     def _listed(self, deployment: Deployment) -> Version:
