@@ -1,6 +1,6 @@
 """Translates a JSON Schema into Lark: `sources` -> `document` -> `shapes` -> `rules`.
 
 llguidance reads schemas too, but it writes an object's keys in one order only, so a model that
-begins with a later key loses the earlier ones. Objects and arrays are therefore translated here,
-and llguidance gets the strings and numbers.
+begins with a later key loses the earlier ones. Objects, arrays and numbers are translated
+here, and llguidance gets the strings.
 """

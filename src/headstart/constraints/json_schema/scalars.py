@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from headstart.constraints.json_schema import formats, patterns
 from headstart.constraints.json_schema.document import Document, Parts
+from headstart.constraints.json_schema.numbers import UNSATISFIABLE, Numbers
 
 _OF_STRINGS = ("minLength", "maxLength", "pattern", "format")
 _OF_NUMBERS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf")
@@ -77,7 +78,10 @@ def of_type(kind: str, parts: Parts, document: Document) -> Scalar | Impossible 
         keywords = _with_formats_resolved(keywords, document)
     if kind != "integer" and not keywords and not values:
         return Scalar(kind.upper())  # STRING or NUMBER, which every grammar of JSON has
-    return _checked(lambda kept: _write(kind, kept, values), keywords, document)
+    if kind != "string":
+        keywords.sort(key=lambda keyword: keyword.name == "multipleOf")  # it may need the bounds
+        return _checked(lambda kept: _number(kind, kept, values), keywords, document)
+    return _checked(lambda kept: _string(kept, values), keywords, document)
 
 
 def _common_values(kind: str, parts: Parts) -> list[Any] | None:
@@ -123,18 +127,27 @@ def _checked(
     for keyword in keywords:
         if not (reason := problem([*kept, keyword])):
             kept.append(keyword)
-        elif "Unsatisfiable" in reason:
+        elif UNSATISFIABLE in reason:
             return Impossible(f"{keyword.name} at {keyword.path}")
         else:
             document.give_up(keyword.name, keyword.path, reason)
     return write(kept)
 
 
-def _write(kind: str, keywords: list[_Keyword], values: list[Any] | None) -> Scalar:
+def _number(kind: str, keywords: list[_Keyword], values: list[Any] | None) -> Scalar:
+    limits = [(keyword.name, keyword.value) for keyword in keywords]
+    numbers = Numbers.satisfying(limits, is_integer=kind == "integer")
+    if regexes := [numbers.among(values)] if values else numbers.patterns():
+        return Scalar(" & ".join(f"/{regex}/" for regex in regexes), is_terminal=True)
+    integer = f"%json {json.dumps(numbers.as_schema() | {'x-guidance': _OPTIONS})}"
+    return Scalar(integer if kind == "integer" else rf"{integer} /\.0+/?")
+
+
+def _string(keywords: list[_Keyword], values: list[Any] | None) -> Scalar:
     demands = [_demand(keyword) for keyword in keywords] + ([{"enum": values}] if values else [])
     if any(patterns.has_look_ahead(demand.get("pattern", "")) for demand in demands):
         return quoted(" & ".join(f"({_as_terminal(*each.popitem())})" for each in demands))
-    schema = {"type": kind, "allOf": demands or [{}], "x-guidance": _OPTIONS}
+    schema = {"type": "string", "allOf": demands or [{}], "x-guidance": _OPTIONS}
     return Scalar(f"%json {json.dumps(schema, allow_nan=False)}")
 
 
