@@ -27,9 +27,9 @@ def bare_step_seconds(backend: Backend) -> float:
         fields = {
             "tokens": [1],
             "positions": [position],
-            "slots": [position],
-            "row_starts": [0, 1],
-            "lengths": [position + 1],
+            "slot_mapping": [position],
+            "query_start_loc": [0, 1],
+            "seq_lens": [position + 1],
             "page_starts": [0, len(pages)],
             "pages": pages,
             "output_rows": [0],

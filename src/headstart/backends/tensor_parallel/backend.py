@@ -35,7 +35,10 @@ class SplitBackend(Backend):
                 leave()
                 raise REFUSALS[reply["refusal"]](f"Rank {rank}: {reply['reason']}")
         self._page_ends = list(accumulate(each["page_bytes"] for each in sizes))
-        self.num_pages, self.page_bytes = min(each["pages"] for each in sizes), self._page_ends[-1]
+        self.num_pages, self.page_bytes = (
+            min(each["num_pages"] for each in sizes),
+            self._page_ends[-1],
+        )
         self.weight_bytes = sum(each["weight_bytes"] for each in sizes)
 
         self._own = own = self._group.own.shares[self._number]

@@ -80,5 +80,5 @@ class Rank:
             reason = f"{error!r}. If memory ran out, lower kv_tokens."
             return Message({"refusal": SettingsError.__name__, "reason": reason})
         self.shares[number] = share
-        sizes = "pages", "page_bytes", "weight_bytes"
+        sizes = "num_pages", "page_bytes", "weight_bytes"
         return Message({name: getattr(share, name) for name in sizes})
