@@ -79,12 +79,13 @@ def test_tenants_never_share(server, path):
 
 def test_nor_with_credentials_of_any_kind(server):
     tenants = [{}, *({"Authorization": each} for each in ("Basic YQ==", "Basic Yg==", "a", "b"))]
-    tenants += [
-        {name: key} for name in ("X-Api-Key", "api-key", "X-Forwarded-User") for key in "ab"
-    ]
+    names = "X-Api-Key", "X-Forwarded-User", "Private-Token", "X-Amzn-Oidc-Identity", "Cookie"
+    tenants += [{name: key} for name in names for key in "ab"]
     tenants += [{"Authorization": "Bearer EMPTY", "X-Api-Key": key} for key in "ab"]
     body = {"prompt": random_tokens(30, seed=65), "cache_salt": "credentials"}
     for expected in (0, 29):
+        varying = dict.fromkeys(("User-Agent", "Idempotency-Key", "Sec-Fetch-User"), str(expected))
+        tenants = [each | varying for each in tenants]
         replies = [requests.post(f"{server.url}/v1/prefill", json=body, headers=h) for h in tenants]
         assert [cached(reply.json()) for reply in replies] == [expected] * len(tenants)
 
@@ -177,7 +178,13 @@ def test_preloaded_prompts_stay_and_serve_every_key_with_their_salt(preloaded, l
 def test_a_preload_serves_only_a_prompt_that_has_all_its_text(preloaded, llm):
     text = PROSE[1000:1400]
     document = llm.tokenize(text)
-    for length in (1, 63, 64, 65, len(document) - 1):  # each would confirm a guess
+    for length in (
+        1,
+        63,
+        64,
+        65,
+        len(llm.tokenize(text.rstrip())) - 1,
+    ):  # each would confirm a guess
         assert cached(ask(preloaded, key=f"guess {length}", prompt=[*document[:length], 5, 5])) == 0
     (last,) = llm.tokenize(text[-1], add_special_tokens=False)
     split = [*llm.tokenize(text[:-1]), last, 5]
@@ -189,10 +196,11 @@ def test_a_preloads_last_tokens_may_merge_with_what_follows():
     engine = toy_engine.new_engine(16, spell=spellings.__getitem__)
     for preload in ([0] * 9 + [1], [0] * 9 + [1] + [3] * 9):
         toy_engine.answer(engine, preload, 0, tenant=Tenant(None), read_ahead=True)
-    tails = {(2, 0): 9, (4, 0): 9, (1, 0): 10, (3, 0): 0, (1, 3, 3, 3, 3, 0): 10, (): 0}
+    tails = {(2, 0): 9, (4, 0): 9, (1, 0): 10, (3, 0): 9, (1, 3, 3, 3, 3, 0): 10, (): 8}
     for tail, expected in tails.items():
         request = toy_engine.answer(engine, [0] * 9 + [*tail], tenant=Tenant(str(tail)))
         assert request.cached_tokens == expected, tail
+    assert toy_engine.answer(engine, [0] * 8 + [3], tenant=Tenant("guess")).cached_tokens == 0
 
 
 def test_a_preload_that_gave_way_comes_back(tiny, tmp_path, llm):
@@ -247,6 +255,17 @@ def test_a_bad_preload_file(tmp_path, content, message):
     (tmp_path / "bad.json").write_bytes(content)
     with pytest.raises(SettingsError, match=message):
         read_preloads(tmp_path / "bad.json")
+
+
+@pytest.mark.parametrize(
+    "body", ['{"model": "m", "prompt": "a"}', '[{"name": "n", "role": "user"}]']
+)
+def test_a_body_in_a_text_file_is_refused(tmp_path, body):
+    (path := tmp_path / "p.txt").write_text(f"{body}\n{body}")
+    with pytest.raises(SettingsError, match="holds JSON"):
+        read_preloads(path)
+    path.write_text('{"title": "a"} is a document.')
+    assert read_preloads(path)[0].body.prompt == path.read_text()
 
 
 def test_timings_and_progress_in_the_library(llm):

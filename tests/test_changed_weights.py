@@ -3,6 +3,8 @@
 import os
 import shutil
 import stat
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import checkpoints
@@ -93,15 +95,25 @@ def test_packed_weights_follow_the_content_of_their_source(deployed, monkeypatch
     assert new != old
 
 
-@pytest.mark.parametrize("mode", [0o600, 0o640, 0o644])
-@pytest.mark.parametrize("is_archive", [False, True])
-def test_they_are_as_private_as_their_source(deployed, tmp_path, mode, is_archive):
-    deployed.weights.chmod(0o644)
-    model = pack(deployed.folder, tmp_path / "m.mar") if is_archive else deployed.folder
-    (model if is_archive else deployed.weights).chmod(mode)
-    deployed.load(model)
+@pytest.mark.parametrize(
+    ("folder_mode", "file_mode", "expected"),
+    [(0o755, 0o644, 0o644), (0o755, 0o640, 0o600), (0o700, 0o644, 0o600)],
+)
+def test_they_are_as_private_as_their_source(deployed, folder_mode, file_mode, expected):
+    with tempfile.TemporaryDirectory(dir="/tmp") as public:  # unlike tmp_path, anyone can reach it
+        os.chmod(public, 0o755)  # noqa: PTH101
+        folder = shutil.copytree(deployed.folder, Path(public, "m"))
+        weights = folder / deployed.weights.relative_to(deployed.folder)
+        weights.parent.chmod(folder_mode)
+        weights.chmod(file_mode)
+        deployed.load(folder)
+        assert stat.S_IMODE((folder / deployed.packed.name).stat().st_mode) == expected
+
+
+def test_those_of_an_archive_are_private(deployed, tmp_path):
+    deployed.load(pack(deployed.folder, tmp_path / "m.mar"))
     (packed,) = tmp_path.rglob("*.headstart")
-    assert stat.S_IMODE(packed.stat().st_mode) == (0o644 if mode == 0o644 else 0o600)
+    assert stat.S_IMODE(packed.stat().st_mode) == 0o600
 
 
 def test_those_that_another_user_could_have_written_are_made_again(deployed):

@@ -100,6 +100,9 @@ def test_a_misspelt_key_is_named_with_the_nearest(archive, tmp_path, caplog):
     }
 
 
+UNHONOURED = "stop", "num_beams", "adapter_path", "model_dir"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -123,8 +126,10 @@ def test_a_misspelt_key_is_named_with_the_nearest(archive, tmp_path, caplog):
         ("handler: {model_path: checkpoint/final}", "no checkpoint in .*checkpoint/final"),
         ("handler: {converted_ckpt_dir: tuned, model_path: checkpoint}", "in .*/tuned"),
         ("handler: {model_path: checkpoint, tokenizer_path: mine}", "tokenizer_path .*/mine"),
+        ("model_path: tuned\nhandler: {model_name: owner/base}", "Write handler.model_path"),
+        *((STREAMING.replace("amp:", f"{key}:"), f"{key} .* would change") for key in UNHONOURED),
     ],
-    ids=range(17),
+    ids=range(22),
 )
 def test_a_value_that_cannot_work_names_its_place(archive, text, message):
     (archive / "model-config.yaml").write_text(text)
@@ -155,13 +160,15 @@ def test_which_checkpoint_an_archive_means(archive, handler, model):
         ("option.entryPoint=djl_python.huggingface # not neuron", "comment"),
         ("option.output_formatter=ndjson", "'jsonlines'"),
         ("option.task=text-embedding", "'text-generation'"),
+        ("model_id=owner/tuned", "Write option.model_id"),
+        ("option.temperature=0.7", "would change the answers"),
         ("option.modelId=owner/tuned", "Write option.model_id"),
         ('option.stop_sequence=["User:"]', "would change the answers"),
         ('headstart.defaults={"regex": "a", "regex": "b"}', "'regex' twice"),
     ],
 )
 def test_a_property_that_cannot_be_honoured(tmp_path, line, message):
-    (tmp_path / "serving.properties").write_text(line)
+    (tmp_path / "serving.properties").write_text(f"option.model_id=owner/base\n{line}")
     with pytest.raises(SettingsError, match=message):
         read(tmp_path)
 

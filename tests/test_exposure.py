@@ -39,6 +39,7 @@ def test_a_key_is_read_alike_from_every_source(keys_from, key):
         *("this is a secret", "Bearer secret", "secret # old", "secret,", "secret\u2013a"),
         *("-----", "====", "-", ";secret", "//secret", "-- secret", "!secret"),
         *('"secret"', "'secret'", "${SECRET}", "$(SECRET)", "<secret>", "%SECRET%"),
+        *("secrets:", "HEADSTART_API_KEY=secret"),
     ],
 )
 def test_so_is_a_mistake_whose_error_does_not_repeat_it(keys_from, key):

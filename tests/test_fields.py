@@ -247,6 +247,10 @@ def test_openais_fields_that_we_lack(server):
         "moderation": {"model": "any"},
         "reasoning_effort": "high",
         "verbosity": "low",
+        "think": True,
+        "ebnf": 'root ::= "a"',
+        "nvext": {"guided_choice": ["a"]},
+        "text": {"format": {"type": "json_object"}},
     }.items():
         error = refusal(server, "/v1/chat/completions", messages=MESSAGES, **{name: value})
         assert error["param"] == name
@@ -254,6 +258,8 @@ def test_openais_fields_that_we_lack(server):
     assert "tool_calls" in refusal(server, "/v1/chat/completions", messages=[called])["message"]
     harmless = {"modalities": ["text"], "verbosity": "medium", "reasoning_effort": "none"}
     harmless |= {"store": True, "service_tier": "auto", "prompt_cache_key": "a"}
+    off = {"think": False, "thinking": {"type": "disabled"}, "reasoning": {"enabled": False}}
+    harmless["extra_body"] = off
     harmless["prediction"] = {"type": "content", "content": "a"}
     usual = chat(server, seed=1, max_tokens=5).choices
     assert chat(server, seed=1, max_tokens=5, **harmless).choices == usual

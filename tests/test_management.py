@@ -5,6 +5,7 @@ import socket
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -120,6 +121,13 @@ def test_old_archives_need_keys_beyond_loopback(tiny, tmp_path, monkeypatch):
                 client = TestClient(apis.apps["inference"])
                 assert client.get("/ping").status_code == status
                 assert client.get("/v2/health/live").status_code == 200
+        for disable_keys, status in ((None, 200), (False, 400)):  # the file's own demand stands
+            asked, anonymous = (
+                replace(config, disable_keys=disable_keys),
+                HttpConfig(allow_anonymous=True),
+            )
+            with closing(Apis(asked, store, registry, anonymous, {"inference": False})) as apis:
+                assert TestClient(apis.apps["inference"]).get("/ping").status_code == status
 
 
 def test_a_folder_alone_has_one_listener_and_no_keys(tiny, tmp_path):

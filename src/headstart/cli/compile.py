@@ -40,7 +40,7 @@ def compile_model(
         is_taken = path != out and path.exists()
         if is_taken and not fingerprint.matches(artifact.fingerprint_of(path)):
             raise SettingsError(
-                f"{out} already holds an artifact of another model or dtype. "
+                f"{out} already holds an artifact, which may be of another model or dtype. "
                 f"Choose another folder, or name {path} itself to replace it."
             )
         try:

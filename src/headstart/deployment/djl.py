@@ -99,7 +99,7 @@ def read_deployment(folder: Path, scratch: Path) -> Deployment:
         ),
     )
     shared.mention_neuron_files(folder)
-    keys.report(PROPERTIES if stored else "the environment", _IDLE)
+    keys.report(PROPERTIES if stored else "the environment", _IDLE, _VITAL)
     return deployment
 
 

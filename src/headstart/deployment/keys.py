@@ -17,6 +17,14 @@ from headstart.validation import near_miss
 
 logger = logging.getLogger(__name__)
 
+# What handlers' own code commonly reads, to choose the model or how it generates.
+_CHANGE_ANSWERS = """
+    model_id model_dir checkpoint checkpoint_dir checkpoint_path ckpt_dir adapter* lora* peft*
+    chat_template* system_prompt prompt_template stop stop_* eos_token_id num_beams do_sample
+    temperature top_p top_k min_p typical_p *_penalty no_repeat_ngram_size bad_words* logit_bias
+    max_new_tokens min_new_tokens min_length guided_* response_format
+"""
+
 
 def from_json(value: object) -> object:
     try:
@@ -93,12 +101,7 @@ class Keys:
         for name in self.under(prefix):
             if _matches(name, patterns.split()):
                 self._asked.add(prefix + name)
-                given = self._values[prefix + name]
-                if str(given.value).lower() not in ("false", "none", "auto"):
-                    raise SettingsError(
-                        f"{given.origin} would change the answers, and is not supported. Remove "
-                        "it, and make the change in the checkpoint's files or in each request."
-                    )
+                _refuse_unless_off(self._values[prefix + name])
 
     def refuse_near_misses(self, vital: frozenset[str]) -> None:
         """Were one of the `vital` keys misspelt, another model or other answers would be served."""
@@ -106,12 +109,15 @@ class Keys:
             if key in vital:
                 continue
             # A nested key's parent may be the one that is misspelt.
-            parent = ".".join(key.split(".")[:2])
-            if meant := near_miss(key, vital) or (parent != key and near_miss(parent, vital)):
-                raise SettingsError(f"{given.origin} is not a known key. Write {meant}.")
+            for name in (key, ".".join(key.split(".")[:2])):
+                if (meant := near_miss(name, vital)) and _ends_like(name, meant):
+                    raise SettingsError(f"{given.origin} is not a known key. Write {meant}.")
 
-    def report(self, place: object, idle: str) -> None:
-        """Name the keys that nothing asked for. `idle` has patterns for the old server's own."""
+    def report(self, place: object, idle: str, vital: Collection[str] = ()) -> None:
+        """Name the keys that nothing asked for. `idle` has patterns for the old server's own.
+
+        An unknown key is refused if it looks like a misplaced `vital` one, or would change answers.
+        """
         patterns, ignored = idle.split(), []
         known = self._asked | {pattern.rstrip(".*") for pattern in patterns}
         for key, given in self._values.items():
@@ -119,6 +125,10 @@ class Keys:
                 continue
             if _matches(key, patterns):
                 ignored.append(key)
+            elif meant := next((each for each in sorted(vital) if _ends_like(key, each)), None):
+                raise SettingsError(f"{given.origin} is not a known key. Write {meant}.")
+            elif vital and _matches(key.rpartition(".")[2], _CHANGE_ANSWERS.split()):
+                _refuse_unless_off(given)
             else:
                 warn_of_unknown(given.origin, key, known)
         if ignored:
@@ -128,6 +138,18 @@ class Keys:
 def warn_of_unknown(origin: str, key: str, known: Collection[str]) -> None:
     nearest = get_close_matches(key[:200], sorted(known), n=1, cutoff=0)[0]
     logger.warning("%s is not a known key, and is ignored. The nearest is %s.", origin, nearest)
+
+
+def _refuse_unless_off(given: Given) -> None:
+    if str(given.value).lower() not in ("false", "none", "auto"):
+        raise SettingsError(
+            f"{given.origin} would change the answers, and is not supported. Remove it, and make "
+            "the change in the checkpoint's files or in each request."
+        )
+
+
+def _ends_like(key: str, other: str) -> bool:
+    return bool(near_miss(key.rpartition(".")[2], frozenset([other.rpartition(".")[2]])))
 
 
 def _matches(key: str, patterns: list[str]) -> bool:

@@ -52,8 +52,9 @@ class Preloads:
             return common
         if not self._spell:
             return 0
-        missing = b"".join(map(self._spell, preload[common:]))
-        for text in accumulate(map(self._spell, prompt[common:])):
+        # Editors end a file with a line break, which is no secret.
+        missing = b"".join(map(self._spell, preload[common:])).rstrip()
+        for text in accumulate(map(self._spell, prompt[common:]), initial=b""):
             if len(text) >= len(missing):
                 return common if text.startswith(missing) else 0
         return 0

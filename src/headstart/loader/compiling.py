@@ -33,7 +33,7 @@ def compile_artifact(
     matrices = pack_each(
         Sizing(model, BackendConfig(settings, model.config.context)).runtime, model, dtype
     )
-    is_public = all(file.stat().st_mode & stat.S_IROTH for file in checkpoint.weight_files)
+    is_public = all(map(_anyone_can_read, checkpoint.weight_files))
     artifact.write(
         path,
         files,
@@ -70,6 +70,12 @@ def kept_artifact(path: Path, checkpoint: Checkpoint, settings: Settings) -> Che
         return checkpoint
     logger.info("The packed weights are kept for the next start in %s", path)
     return artifact.read(path)
+
+
+def _anyone_can_read(file: Path) -> bool:
+    file = file.resolve()
+    is_reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in file.parents)
+    return is_reachable and bool(file.stat().st_mode & stat.S_IROTH)
 
 
 def _check_trusted(path: Path, checkpoint: Checkpoint) -> None:

@@ -17,6 +17,7 @@ _MISTAKES = {
     r",": "has a comma",
     r"[\"'`]": "has a quote",
     r"^(//|--|[^\w+/-])": "starts like a comment or a placeholder",
+    r":$|=[^=]": "looks like a heading or NAME=value",
     r"^[\W_]+$": "has no letter or digit",
 }
 

@@ -21,7 +21,6 @@ from headstart.text.files import read_text
 logger = logging.getLogger(__name__)
 
 _JSON_SUFFIXES = ".json", ".jsonl", ".ndjson", ".jsonlines"
-_START_OF_A_BODY = re.compile(r'[\s\[]*\{\s*"(prompt|messages|role)"\s*:')
 _NOT_SPACE = re.compile(r"\S")
 _FORMS = 'Write {"prompt": "..."}, {"messages": [...]}, or a list of such objects or of messages.'
 
@@ -53,7 +52,7 @@ def read_preloads(path: Path) -> list[Preload]:
     """A JSON file has bodies for /v1/prefill. Any other is one prompt, as it stands."""
     text = read_text(path, "--preload")
     if path.suffix.lower() not in _JSON_SUFFIXES:
-        if _START_OF_A_BODY.match(text):
+        if _starts_with_a_body(path, text):
             raise SettingsError(
                 f"{path} holds JSON, but its name says that it is one prompt. Name it .jsonl. "
                 'If that JSON is itself the prompt, write it there as {"prompt": "..."}.'
@@ -67,6 +66,14 @@ def read_preloads(path: Path) -> list[Preload]:
         _checked(f"prompt {number} of {path}" if several else str(path), content)
         for number, content in enumerate(found, 1)
     ]
+
+
+def _starts_with_a_body(path: Path, text: str) -> bool:
+    try:
+        first = next(_bodies(path, text), None)
+    except SettingsError:
+        return False
+    return isinstance(first, dict) and bool(first.keys() & {"prompt", "messages", "role"})
 
 
 def _bodies(path: Path, text: str) -> Iterator[object]:

@@ -109,7 +109,7 @@ def read_archive(folder: Path, name: str, keep_packed: Path) -> Deployment:
     if keys.peek("deviceType", Text) == "cpu" and (cpu := keys.given("deviceType", Text)):
         deployment = replace(deployment, configured={"backend": cpu, **deployment.configured})
     shared.mention_neuron_files(folder)
-    keys.report(path.name, _IDLE)
+    keys.report(path.name, _IDLE, _VITAL)
     return deployment
 
 

@@ -1,14 +1,14 @@
 """Whose cache a request may use: that of the requests which carry the same credentials."""
 
+import re
+
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
 _SHARED = "one tenant"
 # Where clients send a key, and where proxies that have checked a login name its user.
-_OTHER_CREDENTIALS = (
-    *("api-key", "apikey", "x-api-key", "x-auth-token", "x-goog-api-key"),
-    *("ocp-apim-subscription-key", "proxy-authorization"),
-    *("remote-user", "x-forwarded-user", "x-auth-request-user", "x-consumer-id"),
+_CREDENTIAL = re.compile(
+    r"(?!sec-|.*idempotency|.*user-agent).*(key|token|auth|user|email|identity|consumer|cookie).*"
 )
 
 
@@ -23,13 +23,11 @@ def api_key(scope: Scope) -> str:
     Each takes a line, and no header can hold a line break, so different ones never give the same.
     """
     headers, token = Headers(scope=scope), bearer_token(scope)
-    names = [*_OTHER_CREDENTIALS]
-    if _SHARED in scope:
-        token = ""
-    elif not token:
-        names.append("authorization")
-    others = [f"{name}: {value}" for name in names for value in headers.getlist(name)]
-    return "\n".join([token, *others])
+    names = set(filter(_CREDENTIAL.fullmatch, headers))
+    if token or _SHARED in scope:
+        names.discard("authorization")
+    others = [f"{name}: {value}" for name in sorted(names) for value in headers.getlist(name)]
+    return "\n".join(["" if _SHARED in scope else token, *others])
 
 
 def ignore_key(scope: Scope) -> None:

@@ -29,6 +29,13 @@ SYNONYMS: dict[str, tuple[str, ...]] = {
     "add_special_tokens": ("add_special",),
 }
 
+# These can only turn thinking off.
+THINKING = _each(
+    "reasoning reasoning_effort thinking think enable_thinking",
+    *(False, "none", {"type": "disabled"}, {"enabled": False}, {"effort": "none"}),
+    remedy="Give the template's own switch in chat_template_kwargs.",
+)
+
 # These change what the model reads, or which model reads it.
 OF_THE_PROMPT = {
     **_each("prompt messages inputs dialog input_prefix input_suffix input_extra", "", []),
@@ -36,6 +43,7 @@ OF_THE_PROMPT = {
     **_each("system system_prompt instructions", "", remedy="Send it as a system message."),
     **_each("chat_template chat_template_kwargs tool_prompt", "", {}),
     **_each("add_special_tokens add_generation_prompt truncate_prompt_tokens"),
+    **_each("add_bos_token", remedy="Use add_special_tokens."),
     **_each("continue_final_message", False),
     **_each("parse_special", True),
     **_each("truncation_side", "left"),
@@ -45,11 +53,7 @@ OF_THE_PROMPT = {
     **_each("function_call", "none", "auto", remedy="Use tool_choice."),
     **_each("web_search_options"),
     **_each("verbosity", "medium"),
-    **_each("reasoning_effort", "none"),
-    **_each(
-        "reasoning thinking think enable_thinking",
-        remedy="Give the template's own switch in chat_template_kwargs.",
-    ),
+    **THINKING,
     **_each(
         "adapter adapters adapter_id lora lora_path lora_request",
         "",
@@ -72,6 +76,7 @@ OF_THE_LOGITS = {
     **_each("min_keep", 0, 1),
     **_each("logit_bias sequence_bias allowed_token_ids logits_processors samplers", [], {}),
     **_each("bad_words bad_words_ids bad_sequences force_words_ids vllm_xargs", [], {}),
+    **_each("banned_strings banned_tokens", "", []),
     **_each("suppress_tokens begin_suppress_tokens", [], remedy="Use logit_bias."),
     **_each("temp", remedy="Use temperature."),
     **_each("rep_pen", 1, remedy="Use repetition_penalty."),
@@ -88,7 +93,12 @@ OF_THE_ANSWER = {
         remedy="Use max_tokens, which counts new tokens.",
     ),
     **_each("min_length", 0, 1, remedy="Use min_tokens, which counts new tokens."),
-    **_each("stop_sequence stop_strings stop_words", "", [], remedy="Use stop."),
+    **_each(
+        "stop_sequence stop_strings stop_words stopping_strings stop_regex",
+        "",
+        [],
+        remedy="Use stop.",
+    ),
     **_each("eos_token_id", remedy="Use stop_token_ids."),
     **_each("random_seed manual_seed", remedy="Use seed."),
     **_each("streaming", remedy="Use stream."),
@@ -101,8 +111,10 @@ OF_THE_ANSWER = {
     **_each("response_format structured_outputs regex json_schema choices grammar", ""),
     **_each("guided_json guided_regex guided_choice guided_grammar", ""),
     **_each("guided_decoding guided_whitespace_pattern structural_tag", ""),
-    **_each("grammar_lazy", False),
-    **_each("format", "", "text", remedy="Use response_format."),
+    **_each("ebnf grammar_string", "", remedy="Use grammar."),
+    **_each("schema response_schema", "", remedy="Use response_format."),
+    **_each("grammar_lazy no_stop_trim ban_eos_token", False),
+    **_each("format", "", "text", {"type": "text"}, remedy="Use response_format."),
     **_each("echo return_full_text details decoder_input_details", False),
     **_each("logprobs top_logprobs top_n_tokens logprob_token_ids", False),
     **_each("n_probs post_sampling_probs", False, remedy="Use logprobs."),
@@ -116,7 +128,7 @@ EFFECTS = OF_THE_PROMPT | OF_THE_LOGITS | OF_THE_ANSWER
 GROUPS = frozenset(
     """
     parameters params options extra_body sampling_params generation_config generate_kwargs
-    model_kwargs
+    model_kwargs nvext text
     """.split()  # noqa: SIM905
 )
 

@@ -8,7 +8,7 @@ from headstart.cache.hashes import Tenant
 from headstart.errors import RequestError
 from headstart.processing.renderer import Prompt
 from headstart.sampling.params import Alternatives
-from headstart.server.protocols.field_names import OF_THE_ANSWER, OF_THE_LOGITS
+from headstart.server.protocols.field_names import OF_THE_ANSWER, OF_THE_LOGITS, THINKING
 from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.options import Options
 from headstart.server.served_model import ServedModel
@@ -92,7 +92,7 @@ class _Templating(BaseModel):
 
     def conversation(self, messages: list[ChatMessage]) -> Conversation:
         options = dict(self)
-        if options.get("reasoning_effort") == "none":  # the one effort that is not refused
+        if options.keys() & THINKING:  # any value but "off" has been refused
             switches = self.chat_template_kwargs or {}
             options["chat_template_kwargs"] = {"enable_thinking": False} | switches
         return Conversation.take_from(options, [message.model_dump() for message in messages])

@@ -42,11 +42,8 @@ class Apis:
         keyless = config.disable_keys or (config.disable_keys is None and is_old and is_private)
         # Those that ask for TorchServe's keys. Old clients have none, but nothing may be changed
         # without one unless keys are off. Our API keys never stand in for the management key.
-        keyed = (
-            set()
-            if keyless or http_config.api_key or http_config.allow_anonymous
-            else {"inference"}
-        )
+        is_anonymous = http_config.allow_anonymous and config.disable_keys is None
+        keyed = set() if keyless or http_config.api_key or is_anonymous else {"inference"}
         if not keyless or (config.enable_model_api and not config.disable_keys):
             keyed.add("management")
         self._keys = keys = KeyFile(config.key_minutes) if keyed else None
