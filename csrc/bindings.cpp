@@ -150,11 +150,11 @@ void bind_plan(nb::module_& m) {
            "pages"_a)
       .def("add_embed", &Plan::add_embed, "table"_a, "by_position"_a, "residual"_a.none(), "out"_a,
            nb::keep_alive<1, 2>())
-      .def("add_turns", &Plan::add_turns, "frequencies"_a, "out"_a)
+      .def("add_cos_sin", &Plan::add_cos_sin, "frequencies"_a, "out"_a)
       .def("add_linear", &Plan::add_linear, "matrix"_a, "x"_a, "norm"_a.none(), "activation"_a,
            "residual"_a.none(), "out"_a, nb::keep_alive<1, 2>())
       .def("add_norm", &Plan::add_norm, "x"_a, "norms"_a, "out"_a)
-      .def("add_attend", &Plan::add_attend, "layer"_a, "qkv"_a, "turns"_a.none(), "scoring"_a,
+      .def("add_attend", &Plan::add_attend, "layer"_a, "qkv"_a, "cos_sin"_a.none(), "scoring"_a,
            "outputs_only"_a, "out"_a)
       .def(
           "add_observer",

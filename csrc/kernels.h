@@ -191,8 +191,8 @@ struct Kernels {
   // Each of these three writes `width` floats, then zeros up to the end of the block.
   void (*widen)(const byte* source, Dtype, int width, float* out);
   void (*normalize)(const float* x, int width, const Norm&, float* out);
-  // `turns` holds `pairs` cosines, then as many sines. Element i turns with element i + pairs.
-  void (*load_head)(const float* x, int width, const float* turns, int pairs, float scale,
+  // `cos_sin` holds `pairs` cosines, then as many sines. Element i rotates with element i + pairs.
+  void (*load_head)(const float* x, int width, const float* cos_sin, int pairs, float scale,
                     float* out);
 
   void (*fold)(float* totals, const float* partials, int rows, int depth);

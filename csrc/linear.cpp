@@ -6,7 +6,7 @@ namespace {
 // A block of encoded rows should stay in the second-level cache while the weights pass it. Yet
 // each block reads all the weights again, so it never shrinks to where memory would set the pace.
 constexpr size_t kRowBlockBytes = 192 << 10;
-constexpr int kLeastBlockRows = 96;
+constexpr int kMinBlockRows = 96;
 
 // Without an early exit, so that it vectorizes.
 bool all_finite(std::span<const float> values) {
@@ -82,9 +82,9 @@ void Matrix::apply(const Rows& x, const Norm& norm, Activation activation, const
     format.encode(spare, layout_.depth, encoded + row * stride);
   });
 
-  const int most_rows = std::max(kLeastBlockRows, static_cast<int>(kRowBlockBytes / stride));
+  const int max_rows = std::max(kMinBlockRows, static_cast<int>(kRowBlockBytes / stride));
   const int block_rows =
-      round_up(divide_up(x.count, divide_up(x.count, most_rows)), kernels.tile_rows);
+      round_up(divide_up(x.count, divide_up(x.count, max_rows)), kernels.tile_rows);
   const int strips = layout_.columns / kStrip;
   runtime_->pool.run(divide_up(x.count, block_rows) * strips, [&](int task, int) {
     const int row = task / strips * block_rows, column = task % strips * kStrip;

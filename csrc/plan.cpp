@@ -53,15 +53,15 @@ void Plan::add_embed(Tensor table, bool by_position, std::optional<int> residual
 }
 
 // Computed for each step and shared by its layers: a table for 128k positions would take 64 MB.
-void Plan::add_turns(std::vector<float> frequencies, int out) {
+void Plan::add_cos_sin(std::vector<float> frequencies, int out) {
   add("embed", [=, this](const Batch& batch) {
     const int pairs = static_cast<int>(frequencies.size());
-    const Rows& turns = resize(out, batch.size(), 2 * pairs);
-    runtime_->for_each_row(turns.count, 0, [&](int row, float*) {
+    const Rows& cos_sin = resize(out, batch.size(), 2 * pairs);
+    runtime_->for_each_row(cos_sin.count, 0, [&](int row, float*) {
       for (int i = 0; i < pairs; ++i) {
         // Rounded to a float first, as it was when the model was trained.
         const float angle = batch.positions[row] * frequencies[i];
-        turns[row][i] = std::cos(angle), turns[row][pairs + i] = std::sin(angle);
+        cos_sin[row][i] = std::cos(angle), cos_sin[row][pairs + i] = std::sin(angle);
       }
     });
   });
@@ -101,12 +101,12 @@ void Plan::add_norm(int x, const std::vector<NormWeights>& norms, int out) {
   });
 }
 
-void Plan::add_attend(int layer, int qkv, std::optional<int> turns, Scoring scoring,
+void Plan::add_attend(int layer, int qkv, std::optional<int> cos_sin, Scoring scoring,
                       bool outputs_only, int out) {
   add("attention", [=, this](const Batch& batch) {
     const Batch::Ints queries = outputs_only ? batch.output_rows : all_rows_;
     const int count = static_cast<int>(queries.size());
-    attention_.apply(batch, layer, rows(qkv), turns ? rows(*turns) : Rows{}, scoring, queries,
+    attention_.apply(batch, layer, rows(qkv), cos_sin ? rows(*cos_sin) : Rows{}, scoring, queries,
                      resize(out, count, attention_.query_width()));
   });
 }

@@ -26,13 +26,13 @@ class Plan {
 
   // Tables and packed matrices are read in place, and must outlive the plan.
   void add_embed(Tensor table, bool by_position, std::optional<int> residual, int out);
-  void add_turns(std::vector<float> frequencies, int out);
+  void add_cos_sin(std::vector<float> frequencies, int out);
   void add_linear(const Matrix& matrix, int x, const std::optional<NormWeights>& norm,
                   Activation activation, std::optional<int> residual, int out);
   // Each norm takes as many columns as it is wide, from the left. The rest pass unchanged.
   void add_norm(int x, const std::vector<NormWeights>& norms, int out);
-  void add_attend(int layer, int qkv, std::optional<int> turns, Scoring scoring, bool outputs_only,
-                  int out);
+  void add_attend(int layer, int qkv, std::optional<int> cos_sin, Scoring scoring,
+                  bool outputs_only, int out);
   // Shows these buffers to `observe`, which must not keep them.
   void add_observer(std::vector<int> buffers,
                     std::function<void(const std::vector<Rows>&)> observe);

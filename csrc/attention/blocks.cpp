@@ -10,7 +10,7 @@ namespace {
 // One tile on most processors. The estimate then costs about 6% of dense attention.
 constexpr int kSampledQueries = 6;
 // With fewer queries than this in a block, it would cost as much as it saves.
-constexpr size_t kLeastQueries = 3 * kSampledQueries;
+constexpr size_t kMinQueries = 3 * kSampledQueries;
 
 class BlockPass {
  public:
@@ -34,7 +34,7 @@ class BlockPass {
     const int seen = divide_up(block[0].visible, kPageTokens);
     int count = seen;
     std::iota(chosen_, chosen_ + seen, 0);
-    if (block.size() >= kLeastQueries && seen > 3) {
+    if (block.size() >= kMinQueries && seen > 3) {
       estimate(block, head, seen);
       count = choose(seen);
     }

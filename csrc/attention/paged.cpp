@@ -50,12 +50,12 @@ void PagedAttention::check(const Batch& batch) const {
   }
 }
 
-void PagedAttention::check(int layer, const Batch& batch, const Rows& qkv, const Rows& turns,
+void PagedAttention::check(int layer, const Batch& batch, const Rows& qkv, const Rows& cos_sin,
                            const Scoring& scoring) const {
   require(layer >= 0 && layer < std::ssize(layers_) && scoring.window > 0 &&
               qkv.count == batch.size() &&
               qkv.width == (shape_.heads + 2 * shape_.kv_heads) * shape_.head_size &&
-              turns.width <= shape_.head_size,
+              cos_sin.width <= shape_.head_size,
           "the rows do not fit the heads");
   const int sketched = shape_.policy.sketched;
   const bool is_plain = !sketched || sketched == shape_.head_size;
@@ -69,12 +69,12 @@ void PagedAttention::check(int layer, const Batch& batch, const Rows& qkv, const
       "a ranker needs whole keys");
 }
 
-void PagedAttention::apply(const Batch& batch, int layer, const Rows& qkv, const Rows& turns,
+void PagedAttention::apply(const Batch& batch, int layer, const Rows& qkv, const Rows& cos_sin,
                            const Scoring& scoring, Batch::Ints query_rows, const Rows& out) {
-  check(layer, batch, qkv, turns, scoring);
+  check(layer, batch, qkv, cos_sin, scoring);
   require(out.count == std::ssize(query_rows), "the output does not fit the queries");
   const auto& [layout, offset] = layers_[layer];
-  const LayerStep step{runtime_, shape_, layout, scoring, batch, qkv, turns, out};
+  const LayerStep step{runtime_, shape_, layout, scoring, batch, qkv, cos_sin, out};
   const LayerPages pages{store_.data() + offset, page_bytes_, layout.bytes, batch.page_starts,
                          batch.pages};
   const bool has_rows = shape_.policy.sketched, evicts = shape_.policy.evicts;

@@ -20,8 +20,8 @@ class PagedAttention {
   void check(const Batch& batch) const;
 
   // Rotates and stores the keys and values in `qkv`, then attends causally for the ascending
-  // `query_rows` of the batch, into consecutive rows of `out`. `turns` is empty without RoPE.
-  void apply(const Batch& batch, int layer, const Rows& qkv, const Rows& turns,
+  // `query_rows` of the batch, into consecutive rows of `out`. `cos_sin` is empty without RoPE.
+  void apply(const Batch& batch, int layer, const Rows& qkv, const Rows& cos_sin,
              const Scoring& scoring, Batch::Ints query_rows, const Rows& out);
 
   // Seconds in each stage of selective attention since the last call, summed over the threads.
@@ -34,7 +34,7 @@ class PagedAttention {
     size_t offset;  // within a page
   };
 
-  void check(int layer, const Batch&, const Rows& qkv, const Rows& turns, const Scoring&) const;
+  void check(int layer, const Batch&, const Rows& qkv, const Rows& cos_sin, const Scoring&) const;
   void store_panels(const LayerStep&, const LayerPages&) const;
   void sort_queries(const LayerStep&, Batch::Ints query_rows);
 

@@ -39,7 +39,7 @@ struct LayerStep {
   const HeadLayout& layout;
   const Scoring& scoring;
   const Batch& batch;
-  Rows qkv, turns, out;
+  Rows qkv, cos_sin, out;
 
   size_t query_stride() const {
     return round_up<size_t>(layout.format.encoded_bytes(layout.depth), 64);
@@ -75,7 +75,7 @@ struct LayerStep {
   // Another core may have written them, and they have seldom stayed in its nearest caches.
   void prefetch_heads(int row, int first, int count) const {
     prefetch(qkv[row] + first * shape.head_size, count * shape.head_size * sizeof(float));
-    if (turns.width) prefetch(turns[row], turns.width * sizeof(float));
+    if (cos_sin.width) prefetch(cos_sin[row], cos_sin.width * sizeof(float));
   }
 
   void prefetch_keys_after(int row) const {  // and the values
@@ -86,9 +86,9 @@ struct LayerStep {
   }
 
   void load_head(int row, int head, bool rotate, float scale, float* to) const {
-    const int pairs = rotate ? turns.width / 2 : 0;
+    const int pairs = rotate ? cos_sin.width / 2 : 0;
     runtime.kernels.load_head(qkv[row] + head * shape.head_size, shape.head_size,
-                              pairs ? turns[row] : nullptr, pairs, scale, to);
+                              pairs ? cos_sin[row] : nullptr, pairs, scale, to);
   }
 };
 

@@ -60,9 +60,9 @@ inline void normalize(const float* x, int width, const Norm& norm, float* out) {
   zero_padding(out, width);
 }
 
-inline void load_head(const float* __restrict x, int width, const float* __restrict turns,
+inline void load_head(const float* __restrict x, int width, const float* __restrict cos_sin,
                       int pairs, float scale, float* __restrict out) {
-  const float *cos = turns, *sin = turns + pairs;
+  const float *cos = cos_sin, *sin = cos_sin + pairs;
   for (int i = 0; i < pairs; ++i) out[i] = (x[i] * cos[i] - x[i + pairs] * sin[i]) * scale;
   for (int i = 0; i < pairs; ++i) out[i + pairs] = (x[i + pairs] * cos[i] + x[i] * sin[i]) * scale;
   for (int i = 2 * pairs; i < width; ++i) out[i] = x[i] * scale;

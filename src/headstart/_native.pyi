@@ -86,7 +86,7 @@ class Plan:
     def add_embed(
         self, table: Tensor, by_position: bool, residual: int | None, out: int
     ) -> None: ...
-    def add_turns(self, frequencies: list[float], out: int) -> None: ...
+    def add_cos_sin(self, frequencies: list[float], out: int) -> None: ...
     def add_linear(
         self,
         matrix: Matrix,
@@ -101,7 +101,7 @@ class Plan:
         self,
         layer: int,
         qkv: int,
-        turns: int | None,
+        cos_sin: int | None,
         scoring: Scoring,
         outputs_only: bool,
         out: int,

@@ -91,14 +91,14 @@ class KeyStatistics:
         size = config.head_size + 1
         self.moments = np.zeros((config.layers, config.kv_heads, size, size))
 
-    def observe(self, layer: int, qkv: Floats, turns: Floats | None = None) -> None:
-        """Takes a layer's rows before RoPE, and their turns."""
+    def observe(self, layer: int, qkv: Floats, cos_sin: Floats | None = None) -> None:
+        """Takes a layer's rows before RoPE, and their cos_sin."""
         config = self._config
         heads = qkv.reshape(len(qkv), -1, config.head_size)
         keys = heads[:, config.heads : config.heads + config.kv_heads]
-        if self._after_rope and turns is not None:
-            cos, sin = np.split(turns[:, None], 2, axis=-1)
-            one, other, rest = np.split(keys, [cos.shape[-1], turns.shape[-1]], axis=-1)
+        if self._after_rope and cos_sin is not None:
+            cos, sin = np.split(cos_sin[:, None], 2, axis=-1)
+            one, other, rest = np.split(keys, [cos.shape[-1], cos_sin.shape[-1]], axis=-1)
             keys = np.concatenate([one * cos - other * sin, other * cos + one * sin, rest], -1)
         by_head = np.dstack([keys, np.ones(keys.shape[:2])]).transpose(1, 0, 2)
         self.moments[layer] += by_head.transpose(0, 2, 1) @ by_head

@@ -21,7 +21,7 @@ class Ops(Protocol[Rows]):
     ) -> Rows:
         """The table's row for each token or for its position, plus `residual`."""
 
-    def turns(self, frequencies: NDArray[np.float32]) -> Rows:
+    def cos_sin(self, frequencies: NDArray[np.float32]) -> Rows:
         """The cosines, then the sines, of each token's position times `frequencies`."""
 
     def linear(
@@ -42,7 +42,7 @@ class Ops(Protocol[Rows]):
         self,
         qkv: Rows,
         layer: int,
-        turns: Rows | None,
+        cos_sin: Rows | None,
         *,
         scale: float,
         window: int | None,
@@ -67,9 +67,9 @@ def decode(model: Model, ops: Ops[Rows]) -> None:
         x = ops.linear(x, model.project_in)
     if model.positions:
         x = ops.embed(model.positions, by_position=True, residual=x)
-    turns = ops.turns(rope.frequencies(config.rotary_size)) if rope else None
+    cos_sin = ops.cos_sin(rope.frequencies(config.rotary_size)) if rope else None
     for index, layer in enumerate(model.layers):
-        x = _layer(ops, config, index, layer, x, turns)
+        x = _layer(ops, config, index, layer, x, cos_sin)
     if model.project_out:
         ops.head(ops.linear(x, model.project_out, norm=model.final_norm), model.head, None)
     else:
@@ -77,7 +77,7 @@ def decode(model: Model, ops: Ops[Rows]) -> None:
 
 
 def _layer(
-    ops: Ops[Rows], config: Config, index: int, layer: Layer, x: Rows, turns: Rows | None
+    ops: Ops[Rows], config: Config, index: int, layer: Layer, x: Rows, cos_sin: Rows | None
 ) -> Rows:
     def before(norm: Norm) -> Norm | None:
         return norm if config.norm_first else None
@@ -91,7 +91,7 @@ def _layer(
     # Past the last layer's K and V, a row matters only if its logits are wanted.
     last = index == config.layers - 1
     scale, window = config.attention_scale(index), config.window(index)
-    mixed = ops.attend(qkv, index, turns, scale=scale, window=window, outputs_only=last)
+    mixed = ops.attend(qkv, index, cos_sin, scale=scale, window=window, outputs_only=last)
     if last:
         x = ops.select_outputs(x)
     attended = after(layer.attention_norm, ops.linear(mixed, layer.attention_out, residual=x))

@@ -55,9 +55,9 @@ class Recorder:
         self._plan.add_embed(rows, by_position, _number(residual), out.number)
         return out
 
-    def turns(self, frequencies: NDArray[np.float32]) -> Buffer:
+    def cos_sin(self, frequencies: NDArray[np.float32]) -> Buffer:
         out = Buffer(self._in_use)
-        self._plan.add_turns(frequencies.tolist(), out.number)
+        self._plan.add_cos_sin(frequencies.tolist(), out.number)
         return out
 
     def linear(
@@ -92,19 +92,19 @@ class Recorder:
         self,
         qkv: Buffer,
         layer: int,
-        turns: Buffer | None,
+        cos_sin: Buffer | None,
         *,
         scale: float,
         window: int | None,
         outputs_only: bool,
     ) -> Buffer:
         if self._keys:
-            shown = [each.number for each in (qkv, turns) if each]
+            shown = [each.number for each in (qkv, cos_sin) if each]
             self._plan.add_observer(shown, partial(self._keys.observe, layer))
         out, scoring = Buffer(self._in_use), native_scoring(self._policy, layer, scale, window)
         # Every query has a say in what is evicted.
         skips_rows = outputs_only and not self._policy.evicts
-        self._plan.add_attend(layer, qkv.number, _number(turns), scoring, skips_rows, out.number)
+        self._plan.add_attend(layer, qkv.number, _number(cos_sin), scoring, skips_rows, out.number)
         return out if skips_rows == outputs_only else self.select_outputs(out)
 
     def select_outputs(self, x: Buffer) -> Buffer:

@@ -42,13 +42,13 @@ class Attention:
         self,
         step: Step,
         qkv: Tensor,
-        turns: Tensor | None,
+        cos_sin: Tensor | None,
         layer: int,
         scale: float,
         window: int | None,
     ) -> Tensor:
         config, pages = self._config, self._pages(layer, scale, window)
-        rotated = self._store(step, qkv.unflatten(1, (-1, config.head_size)), turns, pages)
+        rotated = self._store(step, qkv.unflatten(1, (-1, config.head_size)), cos_sin, pages)
         queries, keys = rotated.split([config.heads, config.kv_heads], dim=1)
         if pages.basis is not None:
             self._clock.lap("attention")
@@ -69,14 +69,16 @@ class Attention:
         sketches = part[:, end:].unflatten(1, (heads, PAGE_TOKENS, -1))
         return LayerPages(kv, sketches, self._bases[layer], scale, window)
 
-    def _store(self, step: Step, heads: Tensor, turns: Tensor | None, pages: LayerPages) -> Tensor:
+    def _store(
+        self, step: Step, heads: Tensor, cos_sin: Tensor | None, pages: LayerPages
+    ) -> Tensor:
         """Returns the queries and keys, rotated."""
         rotated, values = heads.split(
             [heads.shape[1] - self._config.kv_heads, self._config.kv_heads], 1
         )
-        if turns is not None:
-            cos, sin = turns[:, None].chunk(2, dim=-1)
-            one, other, rest = rotated.tensor_split([cos.shape[-1], turns.shape[-1]], dim=-1)
+        if cos_sin is not None:
+            cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+            one, other, rest = rotated.tensor_split([cos.shape[-1], cos_sin.shape[-1]], dim=-1)
             rotated = torch.cat([one * cos - other * sin, other * cos + one * sin, rest], -1).to(
                 heads
             )

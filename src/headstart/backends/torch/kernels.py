@@ -17,7 +17,7 @@ LEAST = tl.constexpr(-1e30)  # finite, so that a row which has seen nothing has 
 @triton.jit
 def rotate_and_store(
     qkv: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     slots: tl.tensor,
     rotated: tl.tensor,
     kv: tl.tensor,
@@ -40,7 +40,7 @@ def rotate_and_store(
     if PAIRS > 0:
         turning, is_first = rotates & (column < 2 * PAIRS), column < PAIRS
         partner = tl.load(source + tl.where(is_first, PAIRS, -PAIRS), turning, other=0.0)
-        turn = turns + row * 2 * PAIRS + column % PAIRS
+        turn = cos_sin + row * 2 * PAIRS + column % PAIRS
         cos, sin = tl.load(turn), tl.load(turn + PAIRS)
         x = tl.where(turning, (x * cos + partner * tl.where(is_first, -sin, sin)).to(x.dtype), x)
     tl.store(rotated + (row * (HEADS + KV_HEADS) + head) * SIZE + column, x, rotates)

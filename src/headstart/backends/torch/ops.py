@@ -57,7 +57,7 @@ class TensorOps:
         rows = functional.embedding(indices, self._weights.tables[table.name])
         return rows if residual is None else rows + residual
 
-    def turns(self, frequencies: NDArray[np.float32]) -> Tensor:
+    def cos_sin(self, frequencies: NDArray[np.float32]) -> Tensor:
         if self._frequencies is None:
             self._frequencies = torch.tensor(frequencies, device=self._step.positions.device)
         angles = self._step.positions[:, None] * self._frequencies
@@ -95,17 +95,17 @@ class TensorOps:
         self,
         qkv: Tensor,
         layer: int,
-        turns: Tensor | None,
+        cos_sin: Tensor | None,
         *,
         scale: float,
         window: int | None,
         outputs_only: bool,
     ) -> Tensor:
         if self._keys:
-            shown = (each.float().cpu().numpy() for each in (qkv, turns) if each is not None)
+            shown = (each.float().cpu().numpy() for each in (qkv, cos_sin) if each is not None)
             self._keys.observe(layer, *shown)
         self._clock.lap("other ops")
-        return self._attention(self._step, qkv, turns, layer, scale, window)
+        return self._attention(self._step, qkv, cos_sin, layer, scale, window)
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return x

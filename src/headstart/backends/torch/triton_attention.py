@@ -37,12 +37,14 @@ class TritonAttention(Attention):
             "num_stages": 2,
         }
 
-    def _store(self, step: Step, heads: Tensor, turns: Tensor | None, pages: LayerPages) -> Tensor:
+    def _store(
+        self, step: Step, heads: Tensor, cos_sin: Tensor | None, pages: LayerPages
+    ) -> Tensor:
         rows, count, size = heads.shape
         rotated = heads.new_empty(rows, count - self._config.kv_heads, size)
         kernels.rotate_and_store[rows, cdiv(count, _HEADS_AT_ONCE)](
-            heads.contiguous(), turns, step.slots, rotated, pages.kv, pages.kv.stride(0),
-            SIZE=size, PAIRS=0 if turns is None else turns.shape[1] // 2,
+            heads.contiguous(), cos_sin, step.slots, rotated, pages.kv, pages.kv.stride(0),
+            SIZE=size, PAIRS=0 if cos_sin is None else cos_sin.shape[1] // 2,
             BLOCK_HEADS=_HEADS_AT_ONCE, BLOCK_SIZE=self._block_size, **self._heads,
         )  # fmt: skip
         return rotated

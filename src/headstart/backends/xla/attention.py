@@ -21,7 +21,7 @@ product = partial(jnp.einsum, precision="highest", preferred_element_type=jnp.fl
 def attend(
     store: Array,
     qkv: Array,
-    turns: Array | None,
+    cos_sin: Array | None,
     inputs: Inputs,
     *,
     size: int,
@@ -32,9 +32,9 @@ def attend(
     kv_heads = store.shape[2] // (2 * size)
     heads = qkv.reshape(len(qkv), -1, size)
     rotated, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
-    if turns is not None:
-        cos, sin = jnp.split(turns[:, None], 2, axis=-1)
-        one, other, rest = jnp.split(rotated, [cos.shape[-1], turns.shape[-1]], axis=-1)
+    if cos_sin is not None:
+        cos, sin = jnp.split(cos_sin[:, None], 2, axis=-1)
+        one, other, rest = jnp.split(rotated, [cos.shape[-1], cos_sin.shape[-1]], axis=-1)
         rotated = jnp.dstack([one * cos - other * sin, other * cos + one * sin, rest]).astype(
             qkv.dtype
         )

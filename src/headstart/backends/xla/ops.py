@@ -74,7 +74,7 @@ class TracedOps:
         ]
         return rows if residual is None else rows + residual
 
-    def turns(self, frequencies: NDArray[np.float32]) -> Array:
+    def cos_sin(self, frequencies: NDArray[np.float32]) -> Array:
         angles = self._inputs.positions[:, None].astype(jnp.float32) * frequencies
         return jnp.hstack([jnp.cos(angles), jnp.sin(angles)])
 
@@ -82,7 +82,7 @@ class TracedOps:
         self,
         qkv: Array,
         layer: int,
-        turns: Array | None,
+        cos_sin: Array | None,
         *,
         scale: float,
         window: int | None,
@@ -92,7 +92,7 @@ class TracedOps:
         self.stores[layer], mixed = attend(
             self.stores[layer],
             qkv,
-            turns,
+            cos_sin,
             self._inputs,
             size=self._head_size,
             scale=scale,
