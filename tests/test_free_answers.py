@@ -60,6 +60,9 @@ def test_the_models_own_tokens_come_out(llm, schema, layout):
         {"additionalProperties": False},
         {"additionalProperties": {"type": "integer"}},
         {"additionalProperties": False, "minProperties": 2, "maxProperties": 4},
+        {"additionalProperties": True, "minProperties": 1},
+        {"additionalProperties": True, "maxProperties": 4},
+        {"additionalProperties": {"type": "integer"}, "minProperties": 1, "maxProperties": 4},
         {"additionalProperties": False, "patternProperties": {"^[ax]": {"minimum": 1}}},
     ],
     ids=str,
@@ -73,6 +76,33 @@ def test_required_keys_keep_their_order_and_the_others_go_anywhere(walker, requi
             in_order = [key for key in keys if key in required] == sorted(required)
             assert allows(json.dumps(value)) == (validator.is_valid(value) and in_order), keys
     assert not allows('{"a": 1, "b": 1, "c": 1, "c": 1, "d": 1}')
+
+
+@pytest.mark.parametrize("ensure_ascii", [False, True])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": ["café", "cafeteria", "😀", {"größe": "é\n"}]},
+        {"enum": ["café", "thé", "😀"], "minLength": 3, "pattern": "^c"},
+        {"enum": ["café", "thé"], "pattern": "^(?!t)"},
+        {"properties": {"größe": {"const": 1}}, "required": ["größe"], "additionalProperties": {}},
+        {"properties": {"😀": {"const": 2}}, "additionalProperties": {"const": 1}},
+        {"propertyNames": {"enum": ["größe", "😀"]}},
+    ],
+    ids=str,
+)
+def test_a_fixed_string_or_a_key_may_be_spelt_with_escapes(walker, schema, ensure_ascii):
+    validator, allows = jsonschema.Draft202012Validator(schema), walker.judge(schema)
+    objects = {"größe": 1}, {"größe": "é\n"}, {"😀": 1}, {"😀": 2}, {"größe": 1, 'é"😀\\': 1}
+    for value in ("café", "thé", "cafe", "😀", *objects):
+        text = json.dumps(value, ensure_ascii=ensure_ascii)
+        assert allows(text) == validator.is_valid(value), text
+
+
+def test_a_listed_key_cannot_pass_for_another_by_its_spelling(walker):
+    allows = walker.judge({"properties": {"aéé": {"const": 1}}, "additionalProperties": True})
+    for key in (r"a\u00e9\u00e9", r"a\u00E9\u00e9", r"a\u00e9é", r"\u0061éé"):
+        assert not allows(f'{{"{key}": 2}}')
 
 
 def test_random_values_are_allowed_only_if_valid_and_in_any_layout(walker):
@@ -111,6 +141,11 @@ def test_random_values_are_allowed_only_if_valid_and_in_any_layout(walker):
         ({"propertyNames": {"maxLength": 1}}, [{"b": 1}], [{"bb": 1}]),
         ({"propertyNames": False, "type": "object"}, [{}], [{"a": 1}]),
         ({"required": ["a"], "maxProperties": 2}, [{"b": 1, "a": 1}], [{"a": 1, "b": 1, "c": 1}]),
+        (
+            {"properties": {"b": {}}, "required": ["a"], "minProperties": 2, "maxProperties": 2},
+            [{"a": 1, "b": 1}, {"c": 1, "a": 1}],
+            [{"a": 1}, {"b": 1, "c": 1}, {"a": 1, "b": 1, "c": 1}],
+        ),
         ({"enum": [1, True, [1], {"a": None}]}, [1, True, [1], {"a": None}], [False, [], {}]),
         ({"$ref": "#x", "$defs": {"a": {"$anchor": "x", "const": 1}}}, [1], [2]),
         ({"$id": "urn:a", "$ref": "#/$defs/a~1b%20", "$defs": {"a/b ": {"const": 1}}}, [1], [2]),

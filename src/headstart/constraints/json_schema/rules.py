@@ -3,11 +3,12 @@
 import json
 import logging
 from functools import lru_cache
+from itertools import accumulate, pairwise
 
 from pydantic import PydanticUserError
 
 from headstart.constraints.json_schema.document import Document, Parts
-from headstart.constraints.json_schema.scalars import Scalar, literal
+from headstart.constraints.json_schema.scalars import Scalar, one_of
 from headstart.constraints.json_schema.shapes import Array, Object, Shape, Shapes, Union
 from headstart.constraints.json_schema.sources import Loose, as_text
 from headstart.constraints.stack import check_length, on_deep_stack
@@ -36,7 +37,7 @@ STRING: "\"" (/[^"\\\x00-\x1f]/ | /\\["\\\/bfnrt]/ | "\\u" UNICODE)* "\""
 _PARAMETER_BITS = 64  # of a parametric rule
 # Keys of the model's own choosing that may come while a required one is missing. A model that has
 # not been told that key would otherwise never get to it.
-_MOST_EARLY_KEYS = 3
+_MAX_EARLY_KEYS = 3
 _CACHED_SCHEMAS = 64
 
 
@@ -181,50 +182,55 @@ class _Writer:
         """One or more members. The required ones keep their order, and the rest go anywhere.
 
         The rules are parametric. The parameter holds a count of the required members so far, a
-        count of the others, and a bit for each optional member, which keeps it from coming twice.
+        count of the early others, a count of all that are not required if the others need one, and
+        a bit for each optional member, which keeps it from coming twice.
         """
-        middle = max(1, len(required).bit_length())
-        top = middle + _MOST_EARLY_KEYS.bit_length()
-        written, early, high = f"[0:{middle}]", f"[{middle}:{top}]", f"[{top}:{_PARAMETER_BITS}]"
-        member, after = self._new_name(), self._new_name()
-        room = _PARAMETER_BITS - top
+        if least == 1 and not required:
+            # There is always one. And llguidance would lose the count in a rule with one choice.
+            least = 0
         is_counted = bool(least) or most is not None
-        if is_counted and len(optional) > room:
+        # Optional members can be counted by their bits. The others have none.
+        count_bits = max(least, most or 0).bit_length() if others else 0
+        widths = max(1, len(required).bit_length()), _MAX_EARLY_KEYS.bit_length(), count_bits
+        edges = [0, *accumulate(widths), _PARAMETER_BITS]
+        written, early, count, bits = (f"[{low}:{high}]" for low, high in pairwise(edges))
+        first_bit = edges[-2]
+        room = _PARAMETER_BITS - first_bit
+        if is_counted and not others and len(optional) > room:
             raise RequestError(
                 f"Remove minProperties and maxProperties from the object of over {room} properties."
             )
-        if is_counted and optional:
-            others = []  # they have no bits to be counted by
-        # Without optional members, their bits are free to count the others.
-        count = "bit_count_" if optional else ""
-        has_room = "true" if most is None else f"{count}lt({high}, {most})"
+        prefix, counter = ("", count) if count_bits else ("bit_count_", bits)
+        has_room = "true" if most is None else f"{prefix}lt({counter}, {most})"
         has_more = has_room
         if not others and len(optional) <= room:
-            has_more = f"and({has_room}, bit_count_lt({high}, {len(optional)}))"
+            has_more = f"and({has_room}, bit_count_lt({bits}, {len(optional)}))"
         has_required = f"eq({written}, {len(required)})"
+        may_invent = f"or({has_required}, lt({early}, {_MAX_EARLY_KEYS}))"
 
-        choices = [
+        member, extra, after = self._new_name(), self._new_name(), self._new_name()
+        members = [
             f"{text} {after}::incr({written}) %if eq({written}, {index})"
             for index, text in enumerate(required)
         ]
-        choices += [
-            f"{text} {after}::set_bit({bit}) %if and(bit_clear({bit}), {has_room})"
-            for bit, text in enumerate(optional[:room], top)
+        members.append(f"{extra}::{f'incr({count})' if count_bits else '_'} %if {has_room}")
+        extras = [
+            f"{text} {after}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, text in enumerate(optional[:room], first_bit)
         ]
-        choices += [f"{text} {after}::_" for text in optional[room:]]
-        counter = high if is_counted else early
-        may_invent = f"and({has_room}, or({has_required}, lt({counter}, {_MOST_EARLY_KEYS})))"
-        choices += [f"{text} {after}::incr({counter}) %if {may_invent}" for text in others]
+        extras += [f"{text} {after}::_" for text in optional[room:]]
+        extras += [f"{text} {after}::incr({early}) %if {may_invent}" for text in others]
         self._lines += [
-            f"{member}::_ : " + "\n | ".join(choices),
-            f'{after}::_ : "" %if and({has_required}, {count}ge({high}, {least}))',
+            f"{member}::_ : " + "\n | ".join(members),
+            f"{extra}::_ : " + "\n | ".join(extras),
+            f'{after}::_ : "" %if and({has_required}, {prefix}ge({counter}, {least}))',
             f" | COMMA {member}::_ %if or(not({has_required}), {has_more})",
         ]
         return f"{member}::0"
 
 
 def _key(name: str) -> str:
-    return literal(json.dumps(name, ensure_ascii=False))
+    return f"({one_of([name])})"
 
 
 def _repeat(item: str, least: int, most: int | None) -> str:

@@ -1,7 +1,7 @@
 """Writes the strings, numbers, booleans and nulls that satisfy some parts of a schema."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,6 +17,13 @@ _OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": 
 
 # The text between the quotes of a string that has no escapes, and so reads as it is written.
 UNESCAPED = r'/[^"\\\x00-\x1f\x7f]*/'
+# The same as json.dumps writes it, without ensure_ascii and with it.
+_AS_IT_IS = r'/([^"\\\x00-\x1f]|\\["\\bfnrt])*/'
+_NOT_ASCII = (
+    r"00[89a-f][0-9a-f]|(0[1-9a-f]|[1-9a-cef][0-9a-f]|d[0-7])[0-9a-f]{2}"
+    r"|d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}"
+)
+_IN_ASCII = rf'/([^"\\\x00-\x1f\x7f-\x{{10ffff}}]|\\["\\bfnrt]|\\u({_NOT_ASCII}))*/'
 
 
 class Scalar(NamedTuple):
@@ -43,6 +50,23 @@ def quoted(terminal: str) -> Scalar:
     return Scalar(rf'"\"" (({terminal}) & {UNESCAPED}) "\""', is_terminal=True)
 
 
+def spellings(text: str) -> list[str]:
+    """As a JSON string: as it is, and with escapes for whatever is not ASCII."""
+    return list(dict.fromkeys(json.dumps(text, ensure_ascii=each) for each in (False, True)))
+
+
+def one_of(texts: Iterable[str]) -> str:
+    """Any spelling of any of these strings, in Lark."""
+    return " | ".join(literal(spelt) for text in texts for spelt in spellings(text))
+
+
+def key_other_than(names: list[str]) -> Scalar:
+    """Only the two `spellings` of a key are allowed, so that none of the names can slip through."""
+    return Scalar(
+        f'("\\"" ({_AS_IT_IS} | {_IN_ASCII}) "\\"") & ~({one_of(names)})', is_terminal=True
+    )
+
+
 def complaint(scalar: Scalar) -> str:
     """Why llguidance refuses it, if it does."""
     limits = LLParserLimits(verbose_errors=False)
@@ -55,8 +79,7 @@ def complaint(scalar: Scalar) -> str:
 
 def matches(scalar: Scalar, text: str) -> bool:
     """Unlike `re`, llguidance takes linear time for any pattern."""
-    matcher = LLMatcher(_bytes_as_tokens(), _alone(scalar), log_level=0)
-    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+    return _judge(scalar)(text)
 
 
 def of_type(kind: str, parts: Parts, document: Document) -> Scalar | Impossible | None:
@@ -81,7 +104,13 @@ def of_type(kind: str, parts: Parts, document: Document) -> Scalar | Impossible 
     if kind != "string":
         keywords.sort(key=lambda keyword: keyword.name == "multipleOf")  # it may need the bounds
         return _checked(lambda kept: _number(kind, kept, values), keywords, document)
-    return _checked(lambda kept: _string(kept, values), keywords, document)
+    string = _checked(lambda kept: _string(kept, values), keywords, document)
+    if isinstance(string, Impossible) or all(len(spellings(each)) == 1 for each in values or ()):
+        return string
+    # llguidance allows only one spelling of a fixed string.
+    allows = _judge(string)
+    kept = [each for each in values or () if any(map(allows, spellings(each)))]
+    return Scalar(one_of(kept), is_terminal=True) if kept else string
 
 
 def _common_values(kind: str, parts: Parts) -> list[Any] | None:
@@ -170,6 +199,16 @@ def _as_terminal(keyword: str, value: Any) -> str:
         case "enum":
             return " | ".join(map(literal, value))
     raise ValueError(f"the format {value} cannot be combined with a look-ahead")
+
+
+def _judge(scalar: Scalar) -> Callable[[str], bool]:
+    start = LLMatcher(_bytes_as_tokens(), _alone(scalar), log_level=0)
+
+    def allows(text: str) -> bool:
+        matcher = start.deep_copy()
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+    return allows
 
 
 def _alone(scalar: Scalar) -> str:

@@ -197,6 +197,8 @@ class Shapes:
         if key:
             reason = "beside other keywords about keys, only an enum is supported"
             self._document.give_up("propertyNames", key[-1].path.rpartition("/")[0], reason)
+        if not terminals:
+            return scalars.key_other_than(names)
         demands = [f"{'' if each == pattern else '~'}({t.lark})" for each, t in terminals.items()]
         if names:
             demands.append(f"~({' | '.join(map(scalars.literal, names))})")
