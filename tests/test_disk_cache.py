@@ -251,17 +251,25 @@ def test_two_servers_on_one_folder_and_kill_9(tiny, tmp_path, cold, cached):
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="the pages were computed on one")
 @pytest.mark.parametrize("attention", ["dense", "loki", "sparq"])
-def test_pages_of_version_1_still_give_a_cold_runs_bits(tmp_path, monkeypatch, attention):
+@pytest.mark.parametrize(
+    ("isa", "sample"), [("portable", "1"), ("avx2", "1-avx2"), ("avx512_vnni", "1-avx512_vnni")]
+)
+def test_pages_of_version_1_still_give_a_cold_runs_bits(
+    tmp_path, monkeypatch, attention, isa, sample
+):
     """Never regenerate them. A failure means that the kernels' bits or a page's name changed."""
-    monkeypatch.setenv("HEADSTART_ISA", "portable")
-    stored = shutil.copytree(Path(__file__).parent / "disk_caches/1", tmp_path / "1")
+    if isa not in _native.supported_isas():
+        pytest.skip(f"this processor lacks {isa}")
+    monkeypatch.setenv("HEADSTART_ISA", isa)
+    samples = Path(__file__).parent / "disk_caches"
+    shutil.copytree(samples / sample / "pages", tmp_path / "pages")
     prompt = [2 + i * i % 37 for i in range(70)]
     settings = {"attention": attention}
     if attention != "dense":  # few tokens, so that the stored sketches decide which
         settings |= {"keep": 12, "keep_first": 1, "keep_last": 2}
     if attention == "loki":
         settings["calibration"] = Path(__file__).parent / "calibrations/1.npz"
-    with LLM(stored / "model.headstart", cache_dir=stored, **settings) as llm:
+    with LLM(samples / "1/model.headstart", cache_dir=tmp_path, **settings) as llm:
         warm, cold = (llm.generate(prompt, cache_salt=salt, **OPTIONS) for salt in ("1", "none"))
     assert (warm.cached_tokens, cold.cached_tokens) == (69, 0)
     assert warm.logprobs == cold.logprobs
