@@ -5,6 +5,7 @@ import enum
 import json
 import shutil
 import subprocess
+from collections import Counter, OrderedDict
 from decimal import Decimal
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
@@ -16,6 +17,8 @@ import pytest
 import schemas
 from pydantic import BaseModel, Field
 from serving import chat
+
+from headstart import RequestError
 
 ZOD = Path(__file__).parent / "zod"
 AN_ID = "123e4567-e89b-42d3-a456-426614174000"
@@ -85,6 +88,18 @@ AS_A_CLASS = {
     "set": (set[Size], [2, 1]),
     "frozenset": (frozenset[str], ["a"]),
     "decimal": (Decimal, "12.50"),
+    "money": (Annotated[Decimal, Field(max_digits=4, decimal_places=2, gt=0)], 12.5),
+    "dict by int": (dict[int, bool], {"-12": True}),
+    "dict by bounded int": (dict[Annotated[int, Field(gt=0, le=12)], bool], {"12": True}),
+    "dict by float": (dict[float, bool], {"1.5": True}),
+    "dict by decimal": (dict[Annotated[Decimal, Field(max_digits=2)], bool], {"1.5": True}),
+    "dict by bool": (dict[bool | None, bool], {"true": True}),
+    "dict by int enum": (dict[Size, Size], {"2": 1}),
+    "dict by pattern": (dict[Annotated[str, Field(pattern="^a$")], bool], {"a": True}),
+    "dict by time": (dict[dt.time, bool], {"14:30:00": True}),
+    "dict by any": (dict[Any, bool], {"a": True}),
+    "ordered dict": (OrderedDict[int, bool], {"1": True}),
+    "counter": (Counter[int], {"1": 2}),
     "local time": (dt.time, "14:30:00"),
     "naive": (pydantic.NaiveDatetime, "2024-05-01T14:30:00"),
 }
@@ -168,6 +183,62 @@ def test_pydantic(walker, name):
         assert len(answers) > 3
         for answer in (usual, *answers):
             model.model_validate_json(answer)
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"max_digits": 4, "decimal_places": 2},
+        {"max_digits": 2, "decimal_places": 2},
+        {"max_digits": 3},
+        {"max_digits": 40, "ge": 0},
+        {"decimal_places": 1},
+        {"gt": 0},
+        {"ge": Decimal("-0.5"), "lt": 100, "multiple_of": Decimal("0.25")},
+    ],
+    ids=str,
+)
+def test_a_decimal_keeps_to_its_limits_as_a_number_or_a_string(walker, limits):
+    model = pydantic.create_model("Model", value=(Decimal, Field(**limits)))
+    allows = walker.judge(model)
+    numbers = [
+        "-5",
+        "-0.5",
+        "0",
+        "0.00",
+        "0.001",
+        "0.0001",
+        "0.12",
+        "0.250",
+        "1",
+        "3.14159",
+        "12.5",
+        "99.99",
+        "100",
+        "999",
+        "1000.0",
+    ]
+    for value in (*numbers, *map(json.dumps, numbers)):
+        try:
+            is_valid = bool(model.model_validate_json(text := f'{{"value": {value}}}'))
+        except pydantic.ValidationError:
+            is_valid = False
+        assert allows(text) == is_valid, text
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (Annotated[set[str], Field(min_length=3)], "A set has a min_length"),
+        (Annotated[frozenset[int], Field(min_length=2)], "A set has a min_length"),
+        (dict[tuple[int, int], str], "A dict has keys"),
+        (dict[Literal[1], str], "A dict has keys"),
+    ],
+    ids=str,
+)
+def test_a_type_that_no_grammar_can_keep_valid_is_refused(llm, kind, message):
+    with pytest.raises(RequestError, match=message):
+        llm.parse("a", pydantic.create_model("Model", value=(kind, ...)))
 
 
 def test_a_model_with_a_set_goes_through_response_format(server, llm):
