@@ -287,7 +287,7 @@ def test_a_tool_that_is_not_allowed_cannot_be_called(llm):
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[1:]}}
     options = wanting(llm, '<tool_call>\n{"name": "tag", "arguments": {"tags": []}}\n</tool_call>')
     for choice, name in (("auto", "tag"), (allowed, "person")):
-        reply = llm.chat(MESSAGES, tools=tools, tool_choice=choice, max_tokens=70, **options)
+        reply = llm.chat(MESSAGES, tools=tools, tool_choice=choice, max_tokens=200, **options)
         assert reply.tool_calls[0].name == name
 
 

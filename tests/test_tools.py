@@ -1,6 +1,7 @@
 """Tool calls: their prompts, their grammars and their parsing."""
 
 import inspect
+import itertools
 import json
 import re
 
@@ -9,18 +10,22 @@ import openai
 import pydantic
 import pytest
 import transformers
-from checkpoints import EOS
+from checkpoints import EOS, VOCAB
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llguidance import LLMatcher, LLTokenizer
 from serving import MESSAGES, chat, refusal, running_server
 from stepping import reciting
 
-from headstart import LLM
+from headstart import LLM, RequestError
 from headstart.checkpoint.files import Files
+from headstart.constraints.grammars import for_reply
 from headstart.processing.renderer import Renderer
+from headstart.sampling.params import SamplingParams
+from headstart.server.protocols.openai.bodies import ChatBody
 from headstart.text.call_parser import CallParser
 from headstart.text.conversation import Conversation
-from headstart.text.tools import as_plain_messages, join_calls
+from headstart.text.tools import HERMES, LLAMA_3, as_plain_messages, join_calls
 
 SCHEMAS = {
     "add": {
@@ -72,6 +77,11 @@ REPLIES = [
     ("It is\n<tool_response>\n4 C\n</tool_response>\nnow.", "It is\n4 C\nnow.", []),
     ('<tool_call>\n{"name": "absent"}\n</tool_call>', '{"name": "absent"}', []),
     ("A <tool_call> word </tool_call> <tool_call", "A word <tool_call", []),
+    ('Sure.\n<tool_call>\n{"name": "add", "arguments":', "Sure.", []),
+    ('<tool_call>{"name": "ad', "", []),
+    ('<tool_call>{"arguments": {}, "name": "add"', "", []),
+    ('{"name": "add", "param', "", []),
+    ('<tool_call>{"name": "Ad', '{"name": "Ad', []),
     (f"{THOUGHT}\n{NOW}", THOUGHT, [("now", "{}")]),
     *(
         (prose, prose, [])
@@ -163,7 +173,8 @@ def test_auto_through_the_official_client(tiny, llm, tmp_path):
 
         for index, (_, prose, calls) in enumerate(REPLIES):
             choice = ask(index)
-            assert (choice.message.content, calls_of(choice.message)) == (prose or None, calls)
+            content = (prose or None) if calls else prose
+            assert (choice.message.content, calls_of(choice.message)) == (content, calls)
             assert choice.finish_reason == ("tool_calls" if calls else "stop")
         assert calls_of(ask(1, parallel_tool_calls=False).message) == [("now", "{}")]
         refused = ask(1, tool_choice="none")
@@ -173,9 +184,11 @@ def test_auto_through_the_official_client(tiny, llm, tmp_path):
 
 
 @pytest.mark.parametrize("choice", ["required", "add", "say", "now"])
-def test_a_required_or_named_call_is_enforced(server, choice):
+def test_a_required_or_named_call_is_enforced(server, llm, choice):
     named = {"type": "function", "function": {"name": choice}}
     options = {"tools": TOOLS, "tool_choice": named if choice in SCHEMAS else choice}
+    # Random weights would fill the context with whitespace.
+    options["logit_bias"] = {t: -3 for t in range(VOCAB) if llm.detokenize([t]).isspace()}
     replies = [whole_and_streamed(server, **options, seed=seed) for seed in range(6)]
     for reply in replies:
         assert (reply.finish_reason, reply.message.content) == ("tool_calls", None)
@@ -242,7 +255,57 @@ def test_calls_are_enforced_in_the_models_own_format(native):
     llm, opening = native
     named = {"type": "function", "function": {"name": "add"}}
     reply = llm.chat(MESSAGES, tools=TOOLS, tool_choice=named)
-    assert llm.detokenize(reply.token_ids).startswith(opening + reply.tool_calls[0].arguments)
+    written, expected = llm.detokenize(reply.token_ids), opening + reply.tool_calls[0].arguments
+    assert "".join(written.split()).startswith("".join(expected.split()))
+
+
+ADD = '{"name": "add", "arguments": {"a": 1, "b": 2}}'
+CALLS = [
+    f"<tool_call>{ADD}</tool_call>",
+    f"<tool_call>\n{ADD.replace(' ', '')}\n</tool_call>\n",
+    f"<tool_call> {json.dumps(json.loads(ADD), indent=2)} </tool_call>{NOW}\n\n{NOW}",
+]
+
+
+@pytest.mark.parametrize(
+    ("choice", "text"),
+    [
+        *((choice, text) for choice in ("auto", "required") for text in CALLS),
+        *(("auto", text) for text in ('{"a": 1}', '{"name": "adder"}', '{"type": "add"}', ADD)),
+        ("auto", f"Sure.\n{NOW}\nAnd: {NOW} Done."),
+    ],
+)
+def test_a_valid_reply_is_the_same_under_a_grammar(llm, choice, text):
+    options = trying_to_say(llm, text) | {"parallel_tool_calls": True}
+    free = llm.chat(MESSAGES, tools=TOOLS, **options)
+    bound = llm.chat(MESSAGES, tools=STRICT, tool_choice=choice, **options)
+    assert (bound.token_ids, bound.text) == (free.token_ids, free.text)
+
+
+@pytest.mark.parametrize("form", [HERMES, LLAMA_3], ids=["hermes", "llama"])
+def test_no_invalid_call_passes_for_prose(form):
+    conversation = Conversation(messages=MESSAGES, tools=STRICT)
+    vocabulary = LLTokenizer("byte")
+    start = LLMatcher(vocabulary, for_reply(SamplingParams(), conversation, form).lark)
+    wrong = ADD.replace("1", "0")
+    parts = [
+        *(" ", "\x1c", ";", "word", "<think>", "</think>", "<tool_call>", "</tool_call>", NOW, ADD),
+        *(
+            wrong,
+            f"<tool_call>{wrong}</tool_call>",
+            '{"name": "add"}',
+            '{"name": 1, "name": "add"}',
+        ),
+        *('{"arguments": {}, "name": "add"}', '{"type": 1, "name": "\\u0061dd"}'),
+    ]
+    calls = 0
+    for text in map("".join, itertools.product(["", *parts], repeat=3)):
+        tokens = [*text.encode(), vocabulary.eos_token]
+        if start.validate_tokens(tokens) == len(tokens):
+            for call in CallParser(SCHEMAS, several=True).push(text, last=True)[1]:
+                calls += 1
+                assert call.name == "now" or call.arguments == '{"a": 1, "b": 2}', text
+    assert calls > 10
 
 
 def test_a_strict_function_is_enforced_under_auto_and_prose_stays_free(native):
@@ -332,6 +395,33 @@ def test_prompts_with_tools_equal_those_of_transformers(editable, template):
     expected = reference.apply_chat_template(history({"a": 1}), tools=TOOLS)["input_ids"]
     conversation = Conversation(messages=history('{"a":1}'), tools=TOOLS)
     assert Renderer(Files.find(editable), 999, 999).encode(conversation) == expected
+
+
+def test_a_tool_keeps_its_own_keys_in_their_order(editable):
+    (editable / "chat_template.jinja").write_text("{{ tools | tojson }}{{ messages[0].content }}")
+    function = {"name": "f", "strict": True, "parameters": {}, "description": "d", "return": {}}
+    tools = [{"function": function, "type": "function"}]
+    reference = transformers.AutoTokenizer.from_pretrained(editable)
+    expected = reference.apply_chat_template(MESSAGES, tools=tools)["input_ids"]
+    (from_server,) = ChatBody.model_validate({"messages": MESSAGES, "tools": tools}).prompts()
+    for conversation in (Conversation(messages=MESSAGES, tools=tools), from_server):
+        assert Renderer(Files.find(editable), 999, 999).encode(conversation) == expected
+
+
+@pytest.mark.parametrize("with_system", ["", "{{ raise_exception('No system role.') }}"])
+def test_without_a_system_role_the_first_user_turn_offers_the_tools(editable, with_system):
+    (editable / "chat_template.jinja").write_text(
+        "{% for m in messages %}{% if m.role == 'system' %}" + with_system + "{% else %}"
+        "[{{ m.role }}] {{ m.content }}{% endif %}{% endfor %}"
+    )
+    template = Renderer(Files.find(editable), 999, 999).template
+    text = template.render(Conversation(messages=history("{}"), tools=TOOLS))
+    assert text.startswith("[user] You can call")
+    assert all(json.dumps(tool) in text for tool in TOOLS)
+    assert (text.count("[user]"), text.count("héllo")) == (1, 1)
+    with_a_system_message = [{"role": "system", "content": "Be brief."}, *MESSAGES]
+    with pytest.raises(RequestError, match="system"):
+        template.render(Conversation(messages=with_a_system_message, tools=TOOLS))
 
 
 def test_a_template_that_knows_no_tools_gets_them_as_text(tiny):
@@ -437,7 +527,7 @@ def test_a_stop_string_does_not_cut_an_enforced_call(llm):
 def test_a_function_that_takes_any_object_may_get_arguments(llm):
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
     options = {"tool_choice": "required", "logit_bias": {llm.tokenize("}")[-1]: -100}}
-    (call,) = llm.chat(MESSAGES, tools=tools, max_tokens=60, **options).tool_calls
+    (call,) = llm.chat(MESSAGES, tools=tools, max_tokens=120, **options).tool_calls
     assert re.match(r'\{\s*"', call.arguments)
 
 

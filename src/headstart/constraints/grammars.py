@@ -1,30 +1,23 @@
 """Writes each kind of constraint in llguidance's dialect of Lark."""
 
-import logging
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from llguidance import regex_to_lark
 
-from headstart.constraints import gbnf
+from headstart.constraints import gbnf, tool_calls
 from headstart.constraints.json_schema.rules import TERMINALS, rules_for
 from headstart.constraints.json_schema.scalars import literal
-from headstart.constraints.json_schema.sources import Loose
 from headstart.constraints.stack import check_length
 from headstart.errors import RequestError
 from headstart.sampling.params import SamplingParams
-from headstart.text.conversation import Conversation, Function
-from headstart.text.tools import OPENING_TAG, CallFormat
-
-logger = logging.getLogger(__name__)
+from headstart.text.conversation import Conversation
+from headstart.text.tools import CallFormat
 
 # Rule options that llguidance accepts, but leaves to the engine to carry out.
 _IGNORED_OPTION = re.compile(
     r"^[ \t]*[?!]?[\w-]+\s*\[[^\]\n]*\b(stop|temperature)\s*=", re.MULTILINE
 )
-
-_OUTLINE = {"type", "title", "description", "properties", "required"}
 
 
 class Grammar(NamedTuple):
@@ -63,19 +56,12 @@ def for_reply(
             "none.",
             param,
         )
-    calls = _call_rules(functions, form, conversation.may_call_several)
     if conversation.must_call:
-        start = "start: opening calls"
-    elif params.constraints:
-        return _json("answer | opening calls", f"{_answer_rules(params)}\n{calls}", "tools")
-    else:
-        # Prose that opened with a brace could be taken for a call, and so escape the grammar.
-        start = r"start: PROSE | lead calls" + "\n" + r"PROSE: /\s*[^\s{](?s:.*)/"
-        tagged = f"lead: tag {literal(form.opening.removeprefix(OPENING_TAG))}\n"
-        tagged += f"tag[lazy]: (PROSE? & ~IN_THOUGHT) {literal(OPENING_TAG)}\n"
-        tagged += r"IN_THOUGHT: /(?s:.*)<think>/ ~/(?s:.*)<\/think>(?s:.*)/"
-        start += "\n" + (tagged if form.opening else "lead: opening")
-    return Grammar(f"{start}\n{calls}{TERMINALS}", "tools")
+        return Grammar(f"start: calls\n{tool_calls.only(conversation, form)}{TERMINALS}", "tools")
+    if params.constraints:
+        rules = f"{_answer_rules(params)}\n{tool_calls.only(conversation, form)}"
+        return _json("answer | calls", rules, "tools")
+    return Grammar(f"start: reply\n{tool_calls.in_prose(conversation, form)}{TERMINALS}", "tools")
 
 
 def _json(start: str, rules: str, param: str) -> Grammar:
@@ -91,40 +77,6 @@ def _one_terminal(terminal: str, param: str) -> Grammar:
     _check_length(terminal, param)
     padded = Grammar(f'start: ANSWER\nANSWER: " "? ({terminal})', param, b" ")
     return Grammar(f"start: ANSWER\nANSWER: {terminal}", param, padded=padded)
-
-
-def _call_rules(functions: Sequence[Function], form: CallFormat, several: bool) -> str:
-    more = f" ({literal(form.separator)} opening call)*" if several and form.separator else ""
-    names = [f"function{index}" for index in range(len(functions))]
-    rules = [
-        f"opening: {literal(form.opening)}",
-        f"calls: call{more}",
-        # In the pieces that JSON is cut into, so that a call and a JSON answer can begin alike.
-        rf'call: "{{" "\"name\"" ": " ({" | ".join(names)}) {literal("}" + form.closing)}',
-    ]
-    for name, function in zip(names, functions, strict=True):
-        head = f'"{function.name}"', ", ", f'"{form.arguments_key}"', ": "
-        rules.append(f"{name}: {' '.join(map(literal, head))} {name}_arguments")
-        rules.append(_argument_rules(function, f"{name}_arguments"))
-    return "\n".join(rules)
-
-
-def _argument_rules(function: Function, name: str) -> str:
-    """Only a strict function promises its whole schema, and so only that can fail the request."""
-    title, schema = f"The schema of {function.name}'s parameters", function.parameters or {}
-    lists_none = not schema or (schema.get("properties") == {} and not schema.get("required"))
-    if lists_none and schema.keys() <= _OUTLINE:
-        schema = schema | {"additionalProperties": False}
-    as_object = schema | {"type": "object", "nullable": False}
-    if function.strict:
-        if schema.get("type", "object") != "object":
-            raise RequestError(f"{title} must have the type object.", "tools")
-        return rules_for(as_object, name, "tools", title)
-    try:
-        return rules_for(Loose(as_object), name, "tools", title)
-    except RequestError as error:
-        logger.warning("%s is not strict, so any object is allowed: %r", title, str(error)[:500])
-        return rules_for({"type": "object"}, name, "tools", title)
 
 
 def _as_lark(grammar: str) -> str:

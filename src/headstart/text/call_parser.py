@@ -2,7 +2,8 @@
 
 A call is a JSON object that names an offered function. It follows <tool_call>, or another call, or
 opens the reply. Whatever turns out not to be one is passed on as prose, without the tags of calls
-and results. A <think> block holds no calls, and is passed on unchanged.
+and results. A call that is cut off before its arguments is left out. A <think> block holds no
+calls, and is passed on unchanged.
 """
 
 import json
@@ -154,6 +155,9 @@ class CallParser:
             end = _Nesting().end_in(body)
             if end is None and not last:
                 return False
+            if end is None and self._is_cut_off(body, is_tagged=bool(lead["tag"])):
+                self._drop(len(self._unread))
+                return False
             if end and not self._only and (call := self._whole_call(body[:end])):
                 self._open(*call, lead.end() + end)
                 return self._end_call()
@@ -183,6 +187,21 @@ class CallParser:
         self._take(trail.end())
         return self._enter(self._read_prose)
 
+    def _is_cut_off(self, body: str, *, is_tagged: bool) -> bool:
+        """Whether this unfinished object was to be a call. Without a tag, it needs a name."""
+        if not is_tagged and (self._only or not _NAMED.match(body)):
+            return False
+        text = "".join(body.split())
+        heads = (
+            f'{{{kind}"name":"{name}","{key}":'
+            for kind in ("", '"type":"function",')
+            for name in self._names
+            for key in ("arguments", "parameters")
+        )
+        return any(head.startswith(text) or text.startswith(head) for head in heads) or any(
+            text.endswith(f'"name":"{name}"') for name in self._names
+        )
+
     def _whole_call(self, text: str) -> tuple[str, str] | None:
         try:
             call = json.loads(text)
@@ -191,6 +210,8 @@ class CallParser:
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
         if not isinstance(name, str) or name not in self._names:
             return None
+        if not re.search(rf'"name"\s*:\s*"{re.escape(name)}"', text):
+            return None  # it is spelt with escapes, so a grammar would not have seen a call
         return name, arguments if isinstance(arguments, str) else json.dumps(arguments)
 
     def _open(self, name: str, arguments: str, length: int) -> None:

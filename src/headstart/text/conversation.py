@@ -1,6 +1,6 @@
 """A conversation with the tools on offer, checked, in OpenAI's shapes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -21,6 +21,20 @@ class Function(BaseModel):
 class Tool(BaseModel):
     type: Literal["function"]
     function: Function
+    _given: Mapping[str, Any] | None = None
+
+    @property
+    def as_given(self) -> Mapping[str, Any]:
+        """With the caller's own keys in the caller's order, which a template writes as they are."""
+        return self._given or self.model_dump(exclude_none=True)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        tool = validate(given)
+        if isinstance(given, Mapping) and isinstance(given["function"], Mapping):
+            tool._given = given
+        return tool
 
     @model_validator(mode="before")
     @classmethod

@@ -109,7 +109,7 @@ class ChatTemplate:
     def _render(self, conversation: Conversation, messages: list[Message]) -> ChatText:
         template, _, escaper = self._for(conversation)
         shown = conversation.tools if conversation.functions else ()
-        tools = escaper.escape([tool.model_dump(exclude_none=True) for tool in shown])
+        tools = escaper.escape([tool.as_given for tool in shown])
         messages = _with_tools_as_text(template, [_escaped(m, escaper) for m in messages], tools)
         if conversation.reminder and not template.knows_tools:
             messages[-1]["content"] += conversation.reminder
@@ -180,7 +180,8 @@ def _with_tools_as_text(
     """Whatever of tools, calls and results the template would not write itself."""
     has_calls = any("tool_calls" in message for message in messages)
     if not template.knows_tools and (tools or has_calls):
-        return as_plain_messages([m | {"content": text_of(m)} for m in messages], tools)
+        texts = [m | {"content": text_of(m)} for m in messages]
+        return as_plain_messages(texts, tools, has_system_role=template.shows("system"))
     if has_calls and template.ignores_calls:
         return [
             as_plain_messages([m | {"content": text_of(m)}], [])[0] if "tool_calls" in m else m

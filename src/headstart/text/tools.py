@@ -44,13 +44,15 @@ def join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
 
 
 def as_plain_messages(
-    messages: Sequence[dict[str, Any]], tools: Sequence[object]
+    messages: Sequence[dict[str, Any]], tools: Sequence[object], *, has_system_role: bool = True
 ) -> list[dict[str, Any]]:
     """The tools, calls and results written into the messages' text.
 
     A model that was not trained on tools imitates the turns before its own: it makes its last call
     again, and echoes any tags around a result. So a call that has a result is not shown as the
     assistant's turn. Both are added to the user's turn, in plain words.
+
+    The tools are offered in the system message or, without that role, in the first user turn.
     """
     plain: list[dict[str, Any]] = []
     for message, results in _with_results(messages):
@@ -63,7 +65,6 @@ def as_plain_messages(
             _add_turn(plain, "user", report)
     if not tools:
         return plain
-    system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     example = _written({"function": {"name": "FUNCTION", "arguments": {"PARAMETER": "VALUE"}}})
     offer = (
@@ -71,7 +72,14 @@ def as_plain_messages(
         f"If you need one, reply only with its call:\n{example}\n"
         "If its result is already given, answer the user in your own words."
     )
-    return [{"role": "system", "content": "\n\n".join([*system, offer])}, *plain]
+    if has_system_role:
+        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
+        return [{"role": "system", "content": "\n\n".join([*system, offer])}, *plain]
+    for turn in plain:
+        if turn["role"] == "user":
+            turn["content"] = f"{offer}\n\n{turn['content']}"
+            return plain
+    return [{"role": "user", "content": offer}, *plain]
 
 
 def _with_results(

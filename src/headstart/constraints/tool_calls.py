@@ -1,0 +1,106 @@
+"""Writes the rules for a reply's tool calls, which agree with what `text.call_parser` reads."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+from headstart.constraints.json_schema.rules import rules_for
+from headstart.constraints.json_schema.scalars import literal, one_of
+from headstart.constraints.json_schema.sources import Loose
+from headstart.errors import RequestError
+from headstart.text.conversation import Conversation, Function
+from headstart.text.tools import CLOSING_TAG, OPENING_TAG, CallFormat
+
+logger = logging.getLogger(__name__)
+
+_OUTLINE = {"type", "title", "description", "properties", "required"}
+
+# The lexer never goes back, so whitespace between two parts is one piece that cannot be empty.
+_TAGGED = f"""
+GAP: SPACE & /(?s:.+)/
+tagged: GAP? call GAP? {literal(CLOSING_TAG)}
+"""
+
+# SKIPPED is what the parser passes over before a call without tags, and NAME_FIRST is how such a
+# call usually starts.
+_PROSE = rf"""
+ANY: /(?s:.*)/
+BLANK: /[\s\x1c-\x1f]*/
+SKIPPED: /[\s\x1c-\x1f,;"')\]}}]*/ ({literal(CLOSING_TAG)} /[\s\x1c-\x1f,;]*/)?
+IS: BLANK ":" BLANK
+FIRST_KEY: SKIPPED "{{" BLANK
+NAME_FIRST: FIRST_KEY ("\"type\"" IS "\"function\"" BLANK "," BLANK)? "\"name\"" IS "\""
+OTHER_FIRST: FIRST_KEY (/"(type|arguments|parameters)"/ | "\"name\"" IS /[^"\s\x1c-\x1f]/)
+TEXT: ANY & ~((NAME_FIRST CALLED | OTHER_FIRST ANY "\"name\"" IS "\"" NAME) ANY)
+PROSE: TEXT & /\s*\S(?s:.*)/
+LATER_TEXT: TEXT & /(?s:.+)/
+IN_THOUGHT: ANY "<think>" ~(ANY "</think>" ANY)
+tag[lazy]: (TEXT & ~IN_THOUGHT) {literal(OPENING_TAG)}
+"""
+
+
+def only(conversation: Conversation, form: CallFormat) -> str:
+    """The rule `calls`, for one or more in the model's own format, with nothing else."""
+    rules = _call_rules(conversation.functions, form)
+    if not form.opening:
+        return f"calls: call\n{rules}"
+    tagged = f"{literal(OPENING_TAG)} tagged"
+    more = f" (GAP? {tagged})* GAP?" if _has_room_for_several(conversation, form) else ""
+    return f"calls: {tagged}{more}{_TAGGED}{rules}"
+
+
+def in_prose(conversation: Conversation, form: CallFormat) -> str:
+    """The rule `reply`, for any text in which whatever the parser takes for a call is valid."""
+    functions = conversation.functions
+    names = "|".join(re.escape(function.name) for function in functions)
+    more = " any_call* LATER_TEXT?" if _has_room_for_several(conversation, form) else ""
+    # Without a tag, a call of a function that is shown but not allowed would end up as prose.
+    bars_other_names = not form.opening and len(functions) < len(conversation.tools)
+    rules = [
+        f"reply: PROSE | any_call{more}",
+        f'NAME: /({names})"/',
+        "CALLED: " + ('""' if bars_other_names else "NAME"),
+    ]
+    untagged = []
+    for index, function in enumerate(functions):
+        # One piece, since up to here it could still have been prose.
+        rules.append(f'HEAD{index}: NAME_FIRST "{function.name}\\""')
+        untagged.append(f"HEAD{index} arguments_key function{index}_arguments CLOSE_OBJECT")
+    rules += [
+        f"any_call: tag tagged | {' | '.join(untagged)}",
+        f"arguments_key: COMMA ({one_of(['arguments', 'parameters'])}) COLON",
+    ]
+    return "\n".join(rules) + _PROSE + _TAGGED + _call_rules(functions, form)
+
+
+def _has_room_for_several(conversation: Conversation, form: CallFormat) -> bool:
+    return conversation.may_call_several and form.separator is not None
+
+
+def _call_rules(functions: Sequence[Function], form: CallFormat) -> str:
+    names = [f"function{index}" for index in range(len(functions))]
+    # In the pieces that JSON is cut into, so that a call and a JSON answer can begin alike.
+    rules = [f"call: OPEN_OBJECT {one_of(['name'])} COLON ({' | '.join(names)}) CLOSE_OBJECT"]
+    for name, function in zip(names, functions, strict=True):
+        head = f"{one_of([function.name])} COMMA {one_of([form.arguments_key])} COLON"
+        rules.append(f"{name}: {head} {name}_arguments")
+        rules.append(_argument_rules(function, f"{name}_arguments"))
+    return "\n".join(rules)
+
+
+def _argument_rules(function: Function, name: str) -> str:
+    """Only a strict function promises its whole schema, and so only that can fail the request."""
+    title, schema = f"The schema of {function.name}'s parameters", function.parameters or {}
+    lists_none = not schema or (schema.get("properties") == {} and not schema.get("required"))
+    if lists_none and schema.keys() <= _OUTLINE:
+        schema = schema | {"additionalProperties": False}
+    as_object = schema | {"type": "object", "nullable": False}
+    if function.strict:
+        if schema.get("type", "object") != "object":
+            raise RequestError(f"{title} must have the type object.", "tools")
+        return rules_for(as_object, name, "tools", title)
+    try:
+        return rules_for(Loose(as_object), name, "tools", title)
+    except RequestError as error:
+        logger.warning("%s is not strict, so any object is allowed: %r", title, str(error)[:500])
+        return rules_for({"type": "object"}, name, "tools", title)
