@@ -77,10 +77,10 @@ kernel-tests: module system-packages
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python tests/native/builds.py
 
 # Without Node, the tests that need Zod are skipped.
-zod: $(if $(shell command -v npm),tests/zod/node_modules)
+zod: $(if $(shell command -v npm),tests/constraints/zod/node_modules)
 
-tests/zod/node_modules: tests/zod/package.json
-	cd tests/zod && npm install --no-package-lock --ignore-scripts --no-audit --no-fund
+tests/constraints/zod/node_modules: tests/constraints/zod/package.json
+	cd tests/constraints/zod && npm install --no-package-lock --ignore-scripts --no-audit --no-fund
 	touch $@
 
 system-packages:

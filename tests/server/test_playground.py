@@ -8,12 +8,12 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import requests
 from browsers import BROWSER, browser_tab, visiting
 from checkpoints import PROSE
+from paths import SUPPORT
 from playwright.sync_api import expect
 from serving import HEADSTART, launched, running_server, wait_until
 
@@ -23,7 +23,6 @@ from headstart.progress import current_stage
 KEY = "a-secret"
 MARKUP = "<img src=x onerror=alert(1)><b>é世</b>"
 PHONE = {"width": 390, "height": 720}
-TESTS = Path(__file__).parent
 SLOWLY = "--plugin=user_code:slowly"
 
 # A plugin whose import stops part of the way through a task, until the file `go` appears.
@@ -40,7 +39,7 @@ plugin = print
 
 @pytest.fixture(scope="module")
 def served(tiny):
-    with running_server(tiny, "--api-key", KEY, SLOWLY, cwd=TESTS) as server:
+    with running_server(tiny, "--api-key", KEY, SLOWLY, cwd=SUPPORT) as server:
         server.client.api_key = KEY
         yield server
 
@@ -407,7 +406,7 @@ def loading_server(model, folder):
     with subprocess.Popen(
         [*HEADSTART, "serve", model, *flags],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(TESTS)},
+        env=os.environ | {"PYTHONPATH": str(SUPPORT)},
         stderr=subprocess.DEVNULL,
     ) as process:
 

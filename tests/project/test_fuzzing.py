@@ -13,12 +13,12 @@ import tracemalloc
 import zipfile
 import zlib
 from collections import Counter
-from pathlib import Path
 
 import layouts
 import pytest
 import torch
 from deployments import CHAT, DJL, pack, write_archive
+from paths import TESTS
 from safetensors.torch import save_file
 
 from headstart import LLM, HeadstartError, ModelError, SettingsError
@@ -147,7 +147,7 @@ def test_pickles_that_break_the_standard_unpickler(tmp_path, data):
 
 def test_an_artifact(tmp_path):
     """Its index gets a matching checksum, or no mutation would reach what lies behind that."""
-    data = (Path(__file__).parent / "artifacts/1/qwen3.headstart").read_bytes()
+    data = (TESTS / "artifacts/1/qwen3.headstart").read_bytes()
     path, (start,) = tmp_path / "artifact", struct.unpack_from("<Q", data, 16)
 
     def with_index(index):

@@ -4,11 +4,11 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import triton
+from paths import ROOT
 from random_weights import LLAMA_2_13B, random_bases, random_model
 from stepping import scripted_engine
 from triton.backends.compiler import GPUTarget
@@ -20,7 +20,6 @@ from headstart.cache.hashes import Tenant
 from headstart.processing.logits import reading
 from headstart.settings import Settings
 
-ROOT = Path(__file__).parents[1]
 THIN = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
 
 

@@ -12,6 +12,7 @@ import checkpoints
 import numpy as np
 import pytest
 from checkpoints import log_softmax, mean_kl
+from paths import TESTS
 from serving import MESSAGES, assert_fails, run
 
 from headstart import LLM, ModelError, SettingsError, _native
@@ -26,7 +27,7 @@ TOKENS = checkpoints.random_tokens(70)
 
 # Written by the first release of each format version, beside transformers' logits for the tokens
 # 0 to 39. Never write these again: they stand for the files that users have.
-RELEASED = sorted(Path(__file__).parent.glob("artifacts/*/*.headstart"))
+RELEASED = sorted(TESTS.glob("artifacts/*/*.headstart"))
 
 
 def compiled(folder, path, **settings):

@@ -6,19 +6,19 @@ import signal
 import socket
 import subprocess
 from collections import Counter
-from pathlib import Path
 
 import openai
 import pytest
 import requests
 from checkpoints import random_tokens
+from paths import SUPPORT
 from prometheus_client.parser import text_string_to_metric_families
 from serving import HEADSTART, complete, running_server, serving_with, wait_until
 
 from headstart.errors import ModelError
 from headstart.server.protocols.failures import public_message
 
-PLUGINS = {"PYTHONPATH": Path(__file__).parent}
+PLUGINS = {"PYTHONPATH": SUPPORT}
 SLOW = {"ignore_eos": True, "logits_processors": ["slowly"]}
 # What vLLM's Grafana dashboards query, and the targets that their overview offers.
 DASHBOARD = """

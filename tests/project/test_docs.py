@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import typer
+from paths import ROOT
 from serving import running_server
 
 import headstart
 from headstart.cli import app
 
-ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 MODEL, USUAL_URL = "HuggingFaceTB/SmolLM2-135M-Instruct", "http://127.0.0.1:8080"
 

@@ -14,6 +14,7 @@ import openai
 import pytest
 from checkpoints import random_tokens
 from deployments import chunks, file_server, pack, torchserve, write_archive
+from paths import SUPPORT
 from replicas import SIMULATED, RoundRobin, simulate
 from serving import (
     MESSAGES,
@@ -83,10 +84,10 @@ def listening_addresses(pids):
 
 @pytest.fixture(scope="module")
 def fleet(tiny, tmp_path_factory):
-    folder, here = tmp_path_factory.mktemp("fleet"), Path(__file__).parent
+    folder = tmp_path_factory.mktemp("fleet")
     (folder / "preload.json").write_text(json.dumps({"prompt": PRELOADED}))
     variables = {
-        "PYTHONPATH": f"{here / 'loopback_only'}:{here}",
+        "PYTHONPATH": f"{SUPPORT / 'loopback_only'}:{SUPPORT}",
         "REFUSED_HOSTS": folder / "refused",
     }
     flags = "--replicas=2", "--preload", folder / "preload.json", "--plugin=user_code:slowly"

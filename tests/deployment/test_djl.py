@@ -13,6 +13,7 @@ import pytest
 import requests
 from deployments import DJL, assert_refused, chunks, objects
 from huggingface_hub import InferenceClient
+from paths import ROOT
 from serving import MESSAGES, launched, running_server
 
 PROMPTS = ["An object", "Every object has an identity"]
@@ -232,7 +233,7 @@ def test_without_a_rolling_batch_replies_are_the_pipelines(tiny, tmp_path, llm):
 
 def test_the_containers_entry_point(tiny, tmp_path, llm):
     """As `docker run IMAGE serve` would start it, but on loopback and with our own folder."""
-    lines = (Path(__file__).parents[1] / "Dockerfile").read_text().replace("\\\n", " ").splitlines()
+    lines = (ROOT / "Dockerfile").read_text().replace("\\\n", " ").splitlines()
     last = dict(line.split(" ", 1) for line in lines if line[:1].isupper())
     variables = dict(word.split("=") for word in shlex.split(last["ENV"]))
     assert (variables["HEADSTART_HOST"], variables["HEADSTART_MODEL"], last["EXPOSE"]) == (

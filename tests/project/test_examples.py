@@ -1,9 +1,9 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
 EXPECTED = {
     "classify.py": r"positive \(\d+%\): I loved.*\nnegative \(\d+%\): A terrible",
@@ -14,9 +14,7 @@ EXPECTED = {
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[1].glob("examples/*.py")), ids=lambda path: path.name
-)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example_does_what_it_says(path):
     printed = subprocess.check_output([sys.executable, path], text=True)
     assert re.match(EXPECTED[path.name], printed), printed

@@ -15,6 +15,7 @@ from checkpoints import PROSE
 from deployments import torchserve, write_archive
 from hypothesis import given
 from hypothesis import strategies as st
+from paths import SUPPORT
 from serving import assert_fails, run, running_server
 
 from headstart import LLM, RequestError
@@ -36,7 +37,7 @@ def guarded(tiny, tmp_path_factory):
     flags = "--handler=lmi --allowed-host=llm.example --max-body=2MB --read-timeout=1"
     flags += f" --allowed-origin={SITE},http://localhost:*,https://*.Wild.example:443"
     flags += " --max-batch=1 --max-queue=2 --plugin=user_code:slowly"
-    variables = {"HEADSTART_API_KEY": ",".join(KEYS[:2]), "PYTHONPATH": __file__.rpartition("/")[0]}
+    variables = {"HEADSTART_API_KEY": ",".join(KEYS[:2]), "PYTHONPATH": SUPPORT}
     with running_server(
         tiny, *flags.split(), "--api-key-file", keys, variables=variables
     ) as server:

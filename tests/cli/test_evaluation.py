@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-from pathlib import Path
 
 import checkpoints
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import PROSE, log_softmax, mean_kl, reference_logprobs
+from paths import TESTS
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from typer.testing import CliRunner
 
@@ -84,14 +84,14 @@ def test_a_calibration_is_found_again_and_tied_to_its_weights(
 
 def test_a_calibration_of_version_1_opens_and_a_damaged_one_says_so(tmp_path):
     """Never regenerate it."""
-    here, path = Path(__file__).parent, tmp_path / "calibration.npz"
+    path = tmp_path / "calibration.npz"
 
     def start():
-        LLM(here / "disk_caches/1/model.headstart", attention="loki", calibration=path).close()
+        LLM(TESTS / "disk_caches/1/model.headstart", attention="loki", calibration=path).close()
 
     with pytest.raises(SettingsError, match="Cannot read"):
         start()
-    shutil.copy(here / "calibrations/1.npz", path)
+    shutil.copy(TESTS / "calibrations/1.npz", path)
     start()
     content, stored = path.read_bytes(), dict(np.load(path))
     at = content.index(stored["bases"].tobytes()) + 9
@@ -161,7 +161,7 @@ def test_a_sweep_shows_every_method_losing_less_as_it_keeps_more(tiny, text, tmp
         (["--prompt-tokens", 1024], "longer than --prompt-tokens"),
         (["--kv-tokens", 128], "there is room for 128"),
         (
-            ["--reference", Path(__file__).parent / "artifacts/1/llama.headstart"],
+            ["--reference", TESTS / "artifacts/1/llama.headstart"],
             "another vocabulary",
         ),
         (["--tokens", 30, "--pass-keys", 1], "A pass key needs"),

@@ -2,7 +2,7 @@
 
 Each must give the same logits and the same greedy answer, or be refused by name. To try more:
 
-    SEEDS=500 pytest tests/test_altered_checkpoints.py
+    SEEDS=500 pytest tests/checkpoint/test_altered_checkpoints.py
 """
 
 import json

@@ -6,11 +6,11 @@ import shutil
 import signal
 import stat
 import threading
-from pathlib import Path
 
 import checkpoints
 import pytest
 from checkpoints import random_tokens
+from paths import TESTS
 from serving import post, running_server, wait_until
 
 from headstart import LLM, SettingsError, _native
@@ -152,7 +152,7 @@ def test_the_folder_keeps_its_limit(cached, tiny, tmp_path, monkeypatch):
 
 
 def test_a_limit_of_version_1_still_opens():
-    assert limit.read(Path(__file__).parent / "disk_caches/limit-1") == 50 * 10**9
+    assert limit.read(TESTS / "disk_caches/limit-1") == 50 * 10**9
 
 
 def test_a_folder_of_the_users_own_pages_is_left_alone(cached, tmp_path):
@@ -261,14 +261,14 @@ def test_pages_of_version_1_still_give_a_cold_runs_bits(
     if isa not in _native.supported_isas():
         pytest.skip(f"this processor lacks {isa}")
     monkeypatch.setenv("HEADSTART_ISA", isa)
-    samples = Path(__file__).parent / "disk_caches"
+    samples = TESTS / "disk_caches"
     shutil.copytree(samples / sample / "pages", tmp_path / "pages")
     prompt = [2 + i * i % 37 for i in range(70)]
     settings = {"attention": attention}
     if attention != "dense":  # few tokens, so that the stored sketches decide which
         settings |= {"keep": 12, "keep_first": 1, "keep_last": 2}
     if attention == "loki":
-        settings["calibration"] = Path(__file__).parent / "calibrations/1.npz"
+        settings["calibration"] = TESTS / "calibrations/1.npz"
     with LLM(samples / "1/model.headstart", cache_dir=tmp_path, **settings) as llm:
         warm, cold = (llm.generate(prompt, cache_salt=salt, **OPTIONS) for salt in ("1", "none"))
     assert (warm.cached_tokens, cold.cached_tokens) == (69, 0)

@@ -1,9 +1,9 @@
 """Which backend a machine gets, and what is said when it cannot be had."""
 
 import sys
-from pathlib import Path
 
 import pytest
+from paths import TESTS
 
 from headstart import LLM, SettingsError, machine
 from headstart.backends import choice
@@ -122,7 +122,7 @@ def test_xla_lacks_more(chosen, name, value):
 @pytest.mark.parametrize("settings", [{"backend": "torch"}, {"tensor_parallel": 2}])
 def test_an_artifact_runs_only_whole_and_on_the_cpu_backend(settings):
     with pytest.raises(SettingsError, match="Give the checkpoint"):
-        LLM(next(Path(__file__).parent.glob("artifacts/1/*.headstart")), **settings)
+        LLM(next(TESTS.glob("artifacts/1/*.headstart")), **settings)
 
 
 @pytest.mark.parametrize(
