@@ -22,6 +22,10 @@ class RankInfo(NamedTuple):
     local_rank: int = 0  # on its own host
     local_ranks: int = 1
 
+    @property
+    def on_one_host(self) -> bool:
+        return self.local_ranks == self.ranks
+
 
 def torchrun() -> RankInfo | None:
     """This process's place, if torchrun started it beside others."""

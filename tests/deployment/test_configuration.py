@@ -78,6 +78,14 @@ def test_properties_as_people_save_them(tmp_path, habit, caplog):
     assert "not a known key" not in caplog.text
 
 
+def test_a_latin_1_value_is_refused(archive, tmp_path):
+    (archive / "model-config.yaml").write_text("handler: {model_path: café}", "latin-1")
+    (tmp_path / "serving.properties").write_text("option.model_id=café", "latin-1")
+    for folder, key in [(archive, "handler.model_path"), (tmp_path, "option.model_id")]:
+        with pytest.raises(SettingsError, match=f"{key} in .* Save the file as UTF-8"):
+            read(folder)
+
+
 def test_a_misspelt_key_is_named_with_the_nearest(archive, tmp_path, caplog):
     (archive / "model-config.yaml").write_text(
         STREAMING.replace("tp_degree", "tp_degre").replace("batchSize", "batchsize")

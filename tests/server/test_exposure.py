@@ -48,6 +48,15 @@ def test_so_is_a_mistake_whose_error_does_not_repeat_it(keys_from, key):
     assert "secret" not in str(caught.value).rpartition("keys")[2].lower()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
+def test_a_file_of_keys_as_editors_save_it(tmp_path, encoding):
+    (path := tmp_path / "keys").write_text("# José's\nsecret\n", encoding)
+    assert HttpConfig.from_flags({"api_key_file": path}).api_key == ["secret"]
+    path.write_text("sécret\n", encoding)
+    with pytest.raises(SettingsError, match="outside ASCII"):
+        HttpConfig.from_flags({"api_key_file": path})
+
+
 @pytest.mark.parametrize(
     ("content", "message"), [("# nothing", "holds no key"), ("a\r\none,two", "Line 2 .* a comma")]
 )

@@ -131,6 +131,13 @@ def test_the_llama_2_dialog(tmp_path, config):
             prompts.encode(dialog)
 
 
+@pytest.mark.parametrize("size", [0, 1, 100])
+def test_a_truncated_sentencepiece_model(tmp_path, size):
+    (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model()[:size])
+    with pytest.raises(ModelError, match=r"tokenizer\.model is damaged"):
+        Tokenizer(Files.find(tmp_path))
+
+
 def test_a_checkpoint_without_a_tokenizer(tmp_path):
     (tmp_path / "vocab.json").write_text("{}")
     with pytest.raises(ModelError, match=r"has no tokenizer.*merges\.txt"):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from headstart.encoding import decode_text
 from headstart.errors import ModelError
 
 CONFIG = "config.json"
@@ -107,7 +108,7 @@ def neighbour(index: Path, name: object) -> Path:
 def _decode(data: bytes, where: str) -> str:
     """As an editor may have saved it: with a byte order mark, CRLF, or in UTF-16."""
     try:
-        text = data.decode(encoding_of(data))
+        text = decode_text(data)
     except UnicodeDecodeError as error:
         raise ModelError(f"{where} is not Unicode text ({error}). Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -121,8 +122,3 @@ def _parse_json(text: str, where: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{where} does not hold a JSON object. Correct or replace it.")
     return content
-
-
-def encoding_of(data: bytes) -> str:
-    """Windows writes UTF-16, or a byte order mark before UTF-8."""
-    return "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"

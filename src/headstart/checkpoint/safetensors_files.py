@@ -1,4 +1,7 @@
-"""Files in the safetensors format. Its library can only copy tensors out, and not in bf16."""
+"""Reads safetensors files in place.
+
+The safetensors library copies each tensor, gives no offsets to map, and fails on FP8.
+"""
 
 import math
 from pathlib import Path

@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 from headstart.cli import options
 from headstart.cli.prefill_bar import stream_with_bar
+from headstart.encoding import decode_text
 from headstart.errors import RequestError
 
 
@@ -25,9 +26,9 @@ def generate(
 
     if prompt == "-":
         try:
-            prompt = sys.stdin.buffer.read().decode("utf-8-sig")
+            prompt = decode_text(sys.stdin.buffer.read())
         except UnicodeDecodeError as error:
-            raise RequestError(f"The prompt is not UTF-8 ({error}). Convert it first.") from None
+            raise RequestError(f"The prompt is not UTF-8 ({error}). Save it as UTF-8.") from None
     source = [{"role": "user", "content": prompt}] if chat else prompt
     with LLM(model, **settings) as llm:
         for piece in stream_with_bar(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from headstart.checkpoint.files import encoding_of
+from headstart.encoding import decode_text
 from headstart.errors import SettingsError
 from headstart.settings import Given
 
@@ -29,7 +29,7 @@ def read_properties(path: Path) -> dict[str, Given]:
         raise SettingsError(
             f"{path} is not a valid properties file ({error}). Correct it."
         ) from None
-    values = {key: Given(unquoted(value), f"{key} in {path.name}") for key, value in pairs}
+    values = {key: _given(key, unquoted(value), path) for key, value in pairs}
     for key in sorted({key for key, value in pairs if unquoted(value) != values[key].value}):
         logger.warning("%s is set twice. As in Java, the last one counts.", values[key].origin)
     return values
@@ -52,7 +52,7 @@ def read_yaml(path: Path) -> dict[str, Given]:
     for key, value in _flatten(tree or {}, ""):
         if key in values:
             raise SettingsError(f"{path} has {key} twice, nested and with dots. Keep one.")
-        values[key] = Given(value, f"{key} in {path.name}")
+        values[key] = _given(key, value, path)
     return values
 
 
@@ -69,12 +69,14 @@ def _read(path: Path) -> str:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > _MAX_BYTES:
         raise SettingsError(f"{path} is too large for a configuration file. Check the path.")
-    encoding = encoding_of(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")  # Java's own encoding for properties
-    return io.StringIO(text, newline=None).read()
+    return io.StringIO(decode_text(data, "replace"), newline=None).read()
+
+
+def _given(key: str, value: object, path: Path) -> Given:
+    """Refuse a byte that is not UTF-8 in a key or a value. Only a comment may have one."""
+    if "\N{REPLACEMENT CHARACTER}" in f"{key}{value}":
+        raise SettingsError(f"{key} in {path} is not UTF-8. Save the file as UTF-8.")
+    return Given(value, f"{key} in {path.name}")
 
 
 def _check_node(node: Any, allowance: Iterator[int]) -> None:

@@ -34,7 +34,7 @@ def checked_key(key: str, where: str) -> str:
 
 def read_keys(path: Path, origin: str) -> list[str]:
     """One key on each line. A line that starts with # is a comment."""
-    lines = map(str.strip, re.split(r"\r\n?|\n", read_text(path, origin)))
+    lines = map(str.strip, re.split(r"\r\n?|\n", read_text(path, origin, "replace")))
     keys = [
         checked_key(line, f"Line {number} of {path}")
         for number, line in enumerate(lines, 1)

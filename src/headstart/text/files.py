@@ -1,16 +1,16 @@
-"""Text files that a user names."""
+"""Reads a text file that a flag names, such as a prompt to preload or a list of API keys."""
 
 from pathlib import Path
+from typing import Literal
 
-from headstart.checkpoint.files import encoding_of
+from headstart.encoding import decode_text
 from headstart.errors import SettingsError
 
 
-def read_text(path: Path, flag: str) -> str:
-    """Exactly as it stands, line endings included, but for a byte order mark."""
+def read_text(path: Path, flag: str, errors: Literal["strict", "replace"] = "strict") -> str:
+    """The file's exact text, line endings included, except for a byte order mark."""
     try:
-        data = path.read_bytes()
-        return data.decode(encoding_of(data))
+        return decode_text(path.read_bytes(), errors)
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check {flag}.") from None
     except UnicodeDecodeError as error:

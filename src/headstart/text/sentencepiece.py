@@ -1,22 +1,15 @@
-"""SentencePiece's tokenizer.model, rebuilt for the library that runs every other vocabulary.
+"""Converts SentencePiece's tokenizer.model to a tokenizer of the `tokenizers` library.
 
-The sentencepiece package does not tell a model's type or normalizer, so its protobuf is read here.
+That library runs every other vocabulary, so the rest of the engine sees one kind of tokenizer.
 """
 
 import re
-import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-# Field numbers and constants of sentencepiece_model.proto.
-_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _KIND = 1, 2, 3
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 1, 2, 3, 4, 6
-_MODEL_TYPE, _BOS_ID, _EOS_ID = 3, 41, 42
-_UNIGRAM, _BPE = 1, 2
-_CHARACTER_MAP, _ADD_DUMMY_PREFIX, _REMOVE_EXTRA_SPACES = 2, 3, 4
+from headstart.errors import ModelError
 
 _SPACE = "\u2581"
 
@@ -29,22 +22,21 @@ def read_sentencepiece(
     With `legacy`, the text after each added token gets a space before it, like a text of its own.
     User-defined pieces are cut out of the text, and are added tokens only with `add_user_pieces`.
     """
-    fields = list(_fields(data))
-    entries = [dict(_fields(value)) for number, value in fields if number == _PIECES]
-    trainer, normalizer = (dict(_fields(dict(fields).get(n, b""))) for n in (_TRAINER, _NORMALIZER))
-    texts = _rename([entry[_TEXT].decode() for entry in entries], renamed)
-    scores = [struct.unpack("<f", entry.get(_SCORE, bytes(4)))[0] for entry in entries]
-    kinds = [entry.get(_KIND, _NORMAL) for entry in entries]
-    if _UNKNOWN not in kinds:
-        raise ValueError("it is no SentencePiece model")
-    unknown, has_bytes = kinds.index(_UNKNOWN), _BYTE in kinds
-    user_pieces = [text for text, kind in zip(texts, kinds, strict=True) if kind == _USER_DEFINED]
+    proto = _parse(data)
+    trainer, piece_type = proto.trainer_spec, proto.SentencePiece
+    texts = _rename([piece.piece for piece in proto.pieces], renamed)
+    scores = [piece.score for piece in proto.pieces]
+    kinds = [piece.type for piece in proto.pieces]
+    if piece_type.UNKNOWN not in kinds:
+        raise ValueError("it is not a SentencePiece model")
+    unknown, has_bytes = kinds.index(piece_type.UNKNOWN), piece_type.BYTE in kinds
+    user_pieces = [texts[i] for i, kind in enumerate(kinds) if kind == piece_type.USER_DEFINED]
 
     model: models.Model
-    if (model_type := trainer.get(_MODEL_TYPE, _UNIGRAM)) == _UNIGRAM:
+    if trainer.model_type == trainer.UNIGRAM:
         model = models.Unigram(list(zip(texts, scores, strict=True)), unknown, has_bytes)
-    elif model_type == _BPE:
-        ranks = {texts[i]: -scores[i] for i, kind in enumerate(kinds) if kind == _NORMAL}
+    elif trainer.model_type == trainer.BPE:
+        ranks = {texts[i]: -scores[i] for i, kind in enumerate(kinds) if kind == piece_type.NORMAL}
         ids = {text: i for i, text in enumerate(texts)}
         model = models.BPE(
             ids,
@@ -58,20 +50,17 @@ def read_sentencepiece(
         raise ValueError("only BPE and unigram models are supported")
 
     tokenizer = Tokenizer(model)
-    _set_stages(tokenizer, normalizer, user_pieces, legacy=legacy)
+    _set_stages(tokenizer, proto.normalizer_spec, user_pieces, legacy=legacy)
+    special = piece_type.UNKNOWN, piece_type.CONTROL
     tokenizer.add_tokens(
         [
-            AddedToken(text, normalized=False, special=kind != _USER_DEFINED)
+            AddedToken(text, normalized=False, special=kind in special)
             for text, kind in zip(texts, kinds, strict=True)
-            if kind in (_UNKNOWN, _CONTROL) or (kind == _USER_DEFINED and add_user_pieces)
+            if kind in special or (kind == piece_type.USER_DEFINED and add_user_pieces)
         ]
     )
-    named = {
-        "bos_token": trainer.get(_BOS_ID, 1),
-        "eos_token": trainer.get(_EOS_ID, 2),
-        "unk_token": unknown,
-    }
-    return tokenizer, {name: texts[i] for name, i in named.items() if i < len(texts)}  # or else -1
+    named = {"bos_token": trainer.bos_id, "eos_token": trainer.eos_id, "unk_token": unknown}
+    return tokenizer, {name: texts[i] for name, i in named.items() if 0 <= i < len(texts)}
 
 
 def merges_by_rank(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
@@ -90,24 +79,22 @@ def word_decoder(*, drop_first_space: bool) -> decoders.Decoder:
 
 
 def _rename(texts: list[str], renamed: Mapping[int, str]) -> list[str]:
-    """A name that another piece keeps is not given out again."""
+    """Give pieces their new names, unless a piece that is not renamed already has that name."""
     kept = {text for i, text in enumerate(texts) if i not in renamed}
     return [
         text if renamed.get(i) in kept else renamed.get(i, text) for i, text in enumerate(texts)
     ]
 
 
-def _set_stages(
-    tokenizer: Tokenizer, spec: Mapping[int, Any], user_pieces: list[str], *, legacy: bool
-) -> None:
+def _set_stages(tokenizer: Tokenizer, spec: Any, user_pieces: list[str], *, legacy: bool) -> None:
     changes: list[normalizers.Normalizer] = []
     cuts: list[pre_tokenizers.PreTokenizer] = []
-    if spec.get(_CHARACTER_MAP):
-        changes.append(normalizers.Precompiled(spec[_CHARACTER_MAP]))
-    if spec.get(_REMOVE_EXTRA_SPACES, True):
+    if spec.precompiled_charsmap:
+        changes.append(normalizers.Precompiled(spec.precompiled_charsmap))
+    if spec.remove_extra_whitespaces:
         changes.append(normalizers.Replace(Regex(r"\A +| +\z| (?= )"), ""))
     changes.append(normalizers.Replace(" ", _SPACE))
-    if adds_space := bool(spec.get(_ADD_DUMMY_PREFIX, True)):
+    if spec.add_dummy_prefix:
         scheme = "always" if legacy else "first"
         cuts.append(pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False))
         if legacy:  # SentencePiece adds its space before another too, and Metaspace does not
@@ -117,30 +104,16 @@ def _set_stages(
         cuts.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
     tokenizer.normalizer = normalizers.Sequence(changes)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(cuts)
-    tokenizer.decoder = word_decoder(drop_first_space=adds_space)
+    tokenizer.decoder = word_decoder(drop_first_space=spec.add_dummy_prefix)
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """Each field's number, with an integer or the bytes that it holds."""
-    at = 0
-
-    def varint() -> int:
-        nonlocal at
-        value = 0
-        for shift in range(0, 70, 7):
-            value |= (message[at] & 0x7F) << shift
-            at += 1
-            if message[at - 1] < 0x80:
-                return value
-        raise ValueError("a number never ends")
-
-    while at < len(message):
-        number, wire_type = divmod(varint(), 8)
-        if wire_type == 0:
-            yield number, varint()
-            continue
-        size = varint() if wire_type == 2 else {1: 8, 5: 4}.get(wire_type, len(message) + 1)
-        at += size
-        if at > len(message):
-            raise ValueError("it ends too early")
-        yield number, message[at - size : at]
+def _parse(data: bytes) -> Any:
+    """The file's ModelProto. Few checkpoints need protobuf, so it is imported on use."""
+    try:
+        from sentencepiece import sentencepiece_model_pb2
+    except Exception as error:  # protobuf raises its own VersionError if it is the older of the two
+        raise ModelError(
+            f"Cannot import sentencepiece, which reads tokenizer.model ({error}). "
+            "Run: pip install --upgrade sentencepiece protobuf"
+        ) from None
+    return sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]

@@ -1,15 +1,13 @@
 """The all-reduce: NCCL between GPUs, and gloo between CPUs."""
 
-import os
 import threading
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
-from unittest.mock import patch
 
 import torch
-import torch.distributed as distributed
 
+from headstart.backends.tensor_parallel.process_groups import gloo_group, nccl_group
 from headstart.errors import EngineError
 from headstart.machine import RankInfo
 
@@ -22,19 +20,7 @@ class Collective:
 
     def __init__(self, store: Any, place: RankInfo, *, on_gpus: bool) -> None:
         self._on_gpus, self._is_abandoned = on_gpus, False
-        on_one_host = place.local_ranks == place.ranks
-        if on_gpus:
-            if on_one_host:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            # Or NCCL's watchdog would end the process, rather than let its requests fail.
-            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-            torch.cuda.set_device(place.local_rank)
-            options = distributed.ProcessGroupNCCL.Options()
-            options._timeout = _TIMEOUT
-            self._group = distributed.ProcessGroupNCCL(store, place.rank, place.ranks, options)
-        else:
-            with patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "lo"} if on_one_host else {}):
-                self._group = distributed.ProcessGroupGloo(store, place.rank, place.ranks, _TIMEOUT)
+        self._group = (nccl_group if on_gpus else gloo_group)(store, place, _TIMEOUT)
 
     def all_reduce(self, terms: Any) -> None:
         """In place, of a tensor or a numpy array."""

@@ -106,7 +106,7 @@ def _torchrun_store() -> Any:
 
 
 def _is_on_one_host(place: RankInfo) -> bool:
-    return place.local_ranks == place.ranks or os.environ["MASTER_ADDR"] in (_LOOPBACK, "localhost")
+    return place.on_one_host or os.environ["MASTER_ADDR"] in (_LOOPBACK, "localhost")
 
 
 def _listener(place: RankInfo) -> socket.socket:
