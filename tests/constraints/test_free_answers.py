@@ -149,6 +149,7 @@ def test_random_values_are_allowed_only_if_valid_and_in_any_layout(walker):
         ({"enum": [1, True, [1], {"a": None}]}, [1, True, [1], {"a": None}], [False, [], {}]),
         ({"$ref": "#x", "$defs": {"a": {"$anchor": "x", "const": 1}}}, [1], [2]),
         ({"$id": "urn:a", "$ref": "#/$defs/a~1b%20", "$defs": {"a/b ": {"const": 1}}}, [1], [2]),
+        ({"$id": "a/b.json", "items": {"$ref": "#"}, "maxItems": 1}, [[[[]]]], [[[[1, 2]]]]),
         ({"format": "date"}, ["2000-02-29", "2024-02-29"], ["2023-02-29", "1900-02-29"]),
         ({"format": "time"}, ["14:30:00.123456789Z"], ["14:30:00.0000000000Z", "14:30:00"]),
     ],

@@ -109,6 +109,10 @@ class Document:
             if not _is_schema(schema := self._find(address)):
                 self.give_up("$ref", part.path, f"the document has no schema at {address}")
                 schema = True
+            if isinstance(schema, dict) and schema is self._named.get(base):
+                schema = schema | {
+                    "$id": ""
+                }  # `base` has come from it, and it must not count twice
             self._targets[address] = self._read(schema, f"#{fragment}", base)
         return [self._targets[address]]
 
