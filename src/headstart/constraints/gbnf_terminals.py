@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterable, Iterator
 from headstart.constraints.gbnf_nodes import Character, Choice, Node, Repeat, Sequence, reachable
 
 # The search for competing steps can take exponential time. It is given up after a second or two.
-_MOST_WORK = 1_000_000
+_MAX_WORK = 1_000_000
 
 
 class _TooMuchWorkError(Exception):
@@ -136,7 +136,7 @@ class _Graph:
 
     def _spend(self, work: int) -> None:
         self._work += work
-        if self._work > _MOST_WORK:
+        if self._work > _MAX_WORK:
             raise _TooMuchWorkError
 
 

@@ -9,7 +9,7 @@ from headstart.constraints.json_schema.document import TYPES, Document, Part, Pa
 from headstart.constraints.json_schema.scalars import Impossible, Scalar
 from headstart.errors import RequestError
 
-_MOST_STEPS = 200_000  # alternatives multiply where several anyOf describe one value
+_MAX_STEPS = 200_000  # alternatives multiply where several anyOf describe one value
 _DEEPEST_SEARCH = 40  # levels below a value at which it can still turn out to be impossible
 
 
@@ -46,7 +46,7 @@ class Shapes:
     def of(self, parts: Parts) -> list[Shape]:
         """A value satisfies the parts if it has any of these shapes."""
         self._steps += 1 + len(parts)
-        if self._steps > _MOST_STEPS:
+        if self._steps > _MAX_STEPS:
             raise RequestError("It has too many alternatives. Use fewer anyOf and oneOf.")
         if parts not in self._known:
             self._known[parts] = self._work_out(parts)
