@@ -9,7 +9,7 @@ import numpy as np
 
 from headstart.checkpoint.files import CONFIG, Files
 from headstart.checkpoint.tensors import StoredTensor
-from headstart.model.reader import outline_model
+from headstart.model.reader import dummy_model
 from headstart.model.weights import Model
 
 LLAMA_2_13B = {
@@ -33,7 +33,7 @@ def random_model(config: dict[str, object], into: dict[str, np.ndarray] | None =
     noise = np.random.default_rng(0).standard_normal(2**21, np.float32)
     matrices, gains = (noise * spread).astype(np.float16), (1 + noise / 5).astype(np.float16)
 
-    def make_up(name: str, *shape: int) -> StoredTensor:
+    def make_tensor(name: str, *shape: int) -> StoredTensor:
         source = gains if len(shape) == 1 else matrices
         windows = np.lib.stride_tricks.sliding_window_view(source, shape[-1])
         windows = windows[zlib.crc32(name.encode()) % 2**19 :: 37]
@@ -42,7 +42,7 @@ def random_model(config: dict[str, object], into: dict[str, np.ndarray] | None =
             into[name] = whole.copy()
         return StoredTensor(name, "fp16", shape, whole.__getitem__)
 
-    return outline_model(Files(Path("random"), {CONFIG: json.dumps(config).encode()}), make_up)
+    return dummy_model(Files(Path("random"), {CONFIG: json.dumps(config).encode()}), make_tensor)
 
 
 def random_bases(model: Model) -> np.ndarray:

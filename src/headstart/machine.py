@@ -18,13 +18,13 @@ class RankInfo(NamedTuple):
     """Of one process, among those that a model is split over."""
 
     rank: int = 0
-    ranks: int = 1
+    tp_size: int = 1
     local_rank: int = 0  # on its own host
-    local_ranks: int = 1
+    local_tp_size: int = 1
 
     @property
     def on_one_host(self) -> bool:
-        return self.local_ranks == self.ranks
+        return self.local_tp_size == self.tp_size
 
 
 def torchrun() -> RankInfo | None:

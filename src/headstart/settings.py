@@ -65,7 +65,7 @@ class SettingsOptions(TypedDict, total=False):
 class Given(NamedTuple):
     value: object
     origin: str  # for people to read
-    firm: bool = False  # the caller's own word, which is refused rather than adjusted
+    explicit: bool = False  # the caller's own word, which is refused rather than adjusted
 
 
 def _as_path(value: object) -> object:
@@ -135,11 +135,13 @@ class Settings(BaseModel):
         variables = {variable_for(name): name for name in cls.model_fields}
         warn_of_unknown_variables(cls.model_fields)
         values = {
-            name: Given(os.environ[key], key, firm=True)
+            name: Given(os.environ[key], key, explicit=True)
             for key, name in variables.items()
             if os.environ.get(key)
         }
-        values |= {k: Given(value, k, firm=True) for k, value in given.items() if value is not None}
+        values |= {
+            k: Given(value, k, explicit=True) for k, value in given.items() if value is not None
+        }
         return cls._from(values)
 
     def over(self, weaker: Mapping[str, Given]) -> Self:

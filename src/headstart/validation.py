@@ -14,7 +14,7 @@ from headstart.errors import RequestError
 Model = TypeVar("Model", bound=BaseModel)
 
 # Among shorter names, one letter is the difference between two words: `mode` and `model`.
-_SHORTEST_WITH_TYPOS, _MAX_NAME = 6, 100
+_MIN_TYPO_LENGTH, _MAX_NAME = 6, 100
 
 
 def checked(model: type[Model], options: Mapping[str, object]) -> Model:
@@ -57,7 +57,7 @@ def _forms(name: str) -> list[str]:
     """Its letters, then those with one left out. Names one typo apart have a form in common."""
     letters = re.sub(r"[\W_]", "", name.casefold())
     forms = [letters, letters.removesuffix("s")]
-    if len(letters) >= _SHORTEST_WITH_TYPOS:
+    if len(letters) >= _MIN_TYPO_LENGTH:
         forms += [letters[:at] + letters[at + 1 :] for at in range(len(letters))]
     return forms
 

@@ -78,9 +78,9 @@ def families(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def few_shapes(monkeypatch):
-    """And quickly compiled ones. test_xla.py has the whole ladder, as it is compiled for users."""
-    monkeypatch.setattr(buckets, "_PROMPT_ROWS", (64,))
-    monkeypatch.setattr(buckets, "_STREAM_ROWS", (4,))
+    """And quickly compiled ones. test_xla.py has all the buckets, as users get them."""
+    monkeypatch.setattr(buckets, "_PREFILL_ROWS", (64,))
+    monkeypatch.setattr(buckets, "_DECODE_ROWS", (4,))
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)

@@ -20,9 +20,9 @@ NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="NCCL needs
 def test_a_group_reduces_and_leaves_the_default_group_alone(build, device):
     interface = os.environ.get("GLOO_SOCKET_IFNAME")
     group = build(distributed.HashStore(), RankInfo(), TIMEOUT)
-    terms = torch.arange(3.0, device=device)
-    group.allreduce([terms]).wait()
-    assert (terms.tolist(), group.options._timeout) == ([0, 1, 2], TIMEOUT)
+    partial_sums = torch.arange(3.0, device=device)
+    group.allreduce([partial_sums]).wait()
+    assert (partial_sums.tolist(), group.options._timeout) == ([0, 1, 2], TIMEOUT)
     assert not distributed.is_initialized()
     assert os.environ.get("GLOO_SOCKET_IFNAME") == interface
     group.abort()

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 from headstart import LLM, EngineError, ModelError, SettingsError
 from headstart.backends.tensor_parallel import group
 from headstart.cli import app
-from headstart.model.sharding import shard, shares
+from headstart.model.sharding import plan_shards, shard
 
 SPLIT = "--tensor-parallel=2", "--dtype=fp32"
 
@@ -28,7 +28,7 @@ def test_every_number_of_ranks_covers_the_model_once(heads, kv_heads):
     changes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 8}
     config = random_model(LLAMA_2_13B | changes | {"num_hidden_layers": 1}).config
     for ranks in range(1, heads + 1):
-        every = shares(config, ranks)
+        every = plan_shards(config, ranks)
         assert [head for share in every for head in share.heads] == list(range(heads))
         assert [column for share in every for column in share.columns] == list(range(13824))
         for share in every:
@@ -38,7 +38,7 @@ def test_every_number_of_ranks_covers_the_model_once(heads, kv_heads):
                 != set()
             )
     with pytest.raises(SettingsError, match=f"splits {heads} ways at most"):
-        shares(config, heads + 1)
+        plan_shards(config, heads + 1)
 
 
 def test_a_rank_holds_only_its_share():

@@ -79,7 +79,7 @@ def test_every_kernel_compiles_once_and_fits_a_small_gpu(architecture, monkeypat
         if isinstance(each, triton.JITFunction) and name[0] != "_"
     ]
     # Once each, whatever the batch; and that one both with and without a gather.
-    assert sorted(each.name for each in compiled) == sorted([*public, "attend_singles"])
+    assert sorted(each.name for each in compiled) == sorted([*public, "attend_decode"])
     for each in compiled:
         assert f".target sm_{architecture}" in each.asm["ptx"] and each.asm["cubin"]
         assert each.metadata.shared <= (99 if architecture == 80 else 227) * 1024

@@ -55,12 +55,12 @@ def test_nothing_is_compiled_or_even_traced_while_serving(local, tiny, events):
 
 def test_kv_is_updated_in_place(local):
     backend = local.backend
-    places = [store.unsafe_buffer_pointer() for store in backend._pages.stores]
+    places = [store.unsafe_buffer_pointer() for store in backend._pages.kv_caches]
     local([random_tokens(100)], 3)
     backend.copy_page(0, 1)
-    assert [store.unsafe_buffer_pointer() for store in backend._pages.stores] == places
+    assert [store.unsafe_buffer_pointer() for store in backend._pages.kv_caches] == places
     for program in backend._steps.values():  # nor by way of a copy
-        assert program.memory_analysis().temp_size_in_bytes < backend._pages.stores[0].nbytes
+        assert program.memory_analysis().temp_size_in_bytes < backend._pages.kv_caches[0].nbytes
 
 
 def test_the_next_start_compiles_nothing(local, tiny, events):
@@ -73,15 +73,15 @@ def test_the_next_start_compiles_nothing(local, tiny, events):
     )
 
 
-def test_any_length_is_cut_into_the_ladder_with_little_padding():
-    ladder, before = Buckets(4096, spare_page=64), 0
+def test_any_length_is_cut_into_buckets_with_little_padding():
+    buckets, before = Buckets(4096, spare_page=64), 0
     for length in range(1, 3001):
         rows, ends = np.arange(length, dtype=np.int32), np.array([0, length])
         batch = Batch(
             rows, rows, rows, ends, ends[1:], np.array([0, 64]), np.arange(64), rows[:0], ends[1:]
         )
-        calls = list(ladder.calls(batch))
-        assert {call.shape for call in calls} <= set(ladder.shapes)
+        calls = list(buckets.calls(batch))
+        assert {call.shape for call in calls} <= set(buckets.shapes)
         assert np.array_equal(np.concatenate([call.rows for call in calls]), rows)
         computed = sum(len(call.inputs.tokens) for call in calls)
         assert length < 500 or computed < 1.15 * length

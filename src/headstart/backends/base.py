@@ -32,12 +32,13 @@ class BackendConfig(NamedTuple):
     bases: Floats | None = None  # Loki's
     observes_keys: bool = False  # for a calibration
     after_rope: bool = False
-    place: machine.RankInfo = machine.RankInfo()
+    rank_info: machine.RankInfo = machine.RankInfo()
     all_reduce: Callable[[Any], None] | None = None  # sums an array over the ranks, in place
 
     @property
     def threads(self) -> int:
-        return max(1, (self.settings.threads or machine.usable_cores()) // self.place.local_ranks)
+        host_threads = self.settings.threads or machine.usable_cores()
+        return max(1, host_threads // self.rank_info.local_tp_size)
 
 
 class Batch(NamedTuple):
@@ -78,14 +79,12 @@ class Backend(ABC):
 
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:
         settings = backend_config.settings
-        self.name, self.ranks = settings.backend or "cpu", settings.tensor_parallel
+        self.name, self.tp_size = settings.backend or "cpu", settings.tensor_parallel
         self.dtype, self.kv_dtype = settings.dtype, settings.kv_dtype or settings.dtype
-        self.threads, self.vocab_size = backend_config.threads, model.tokens.shape[0]
-        self._keys = (
-            KeyStatistics(model.config, backend_config.after_rope)
-            if backend_config.observes_keys
-            else None
-        )
+        self.threads, self.vocab_size = backend_config.threads, model.embed_tokens.shape[0]
+        self._keys: KeyStatistics | None = None
+        if backend_config.observes_keys:
+            self._keys = KeyStatistics(model.config, backend_config.after_rope)
 
     @property
     def reserved_bytes(self) -> int:

@@ -36,31 +36,31 @@ def choose(settings: Settings, checkpoint: Checkpoint) -> Settings:
     """Settles backend, dtype and tensor_parallel. What a file asks for in vain gets a warning."""
     if settings.backend is None:
         settings = settings.with_given(
-            "backend", Given(_best(settings, checkpoint), "the hardware")
+            "backend", Given(_best_backend(settings, checkpoint), "the hardware")
         )
     backend = settings.backend or "cpu"
     if backend != "cpu":
         require(_LIBRARIES[backend], f"The {backend} backend")
     devices = _count_devices(backend)
-    settings = _with_ranks(settings, devices)
+    settings = _resolve_tp_size(settings, devices)
     if checkpoint.matrices and (backend != "cpu" or settings.tensor_parallel > 1):
         raise SettingsError(
-            f"{checkpoint.files.place} is a compiled artifact, which only the cpu backend runs, "
+            f"{checkpoint.files.location} is a compiled artifact, which only the cpu backend runs, "
             "and without tensor_parallel. Give the checkpoint that it was compiled from."
         )
 
     if backend == "cpu":
-        if settings.dtype != "int8" and not (dtype := settings.given["dtype"]).firm:
+        if settings.dtype != "int8" and not (dtype := settings.given["dtype"]).explicit:
             logger.info("%s asks for %s. --dtype int8 is faster.", dtype.origin, dtype.value)
         return settings
-    usual = {"dtype": _usual_dtype(checkpoint, backend, on_accelerator=devices > 0)}
-    while lack := next(_lacks(backend, settings.over(usual)), None):
-        name, problem = lack
-        if settings.given[name].firm:
+    default = {"dtype": _default_dtype(checkpoint, backend, on_accelerator=devices > 0)}
+    while found := next(_unsupported(backend, settings.over(default)), None):
+        name, problem = found
+        if settings.given[name].explicit:
             raise SettingsError(f"{problem}. Leave it out, or use the cpu backend.")
         logger.warning("%s. It is ignored.", problem)
         settings = settings.without(name)
-    return settings.over(usual)
+    return settings.over(default)
 
 
 def build(model: Model, backend_config: BackendConfig) -> Backend:
@@ -80,15 +80,19 @@ def build(model: Model, backend_config: BackendConfig) -> Backend:
             return CpuBackend(model, backend_config)
 
 
-def _best(settings: Settings, checkpoint: Checkpoint) -> BackendName:
+def _best_backend(settings: Settings, checkpoint: Checkpoint) -> BackendName:
     if not (kind := machine.accelerator()):
         return "cpu"
     backend, plugin = _ACCELERATORS[kind]
     library = _LIBRARIES[backend]
-    lacks = _lacks(backend, settings.over({"dtype": Given(settings.kv_dtype or "bf16", "")}))
+    unsupported = _unsupported(
+        backend, settings.over({"dtype": Given(settings.kv_dtype or "bf16", "")})
+    )
     if checkpoint.matrices:
         reason = "a compiled artifact runs only on the CPU. Give its checkpoint"
-    elif problem := next((text for name, text in lacks if settings.given[name].firm), None):
+    elif problem := next(
+        (text for name, text in unsupported if settings.given[name].explicit), None
+    ):
         reason = f"{problem}. Leave it out"
     elif not is_installed(library):
         reason = f"{library} is not installed. Run: {install_command(library)}"
@@ -114,18 +118,15 @@ def _count_devices(backend: str) -> int:
     return 0
 
 
-def _with_ranks(settings: Settings, devices: int) -> Settings:
-    given, ranks, launch = (
-        settings.given.get("tensor_parallel"),
-        settings.tensor_parallel,
-        machine.torchrun(),
-    )
-    if given is None or ranks == 1:
+def _resolve_tp_size(settings: Settings, devices: int) -> Settings:
+    given, tp_size = settings.given.get("tensor_parallel"), settings.tensor_parallel
+    launch = machine.torchrun()
+    if given is None or tp_size == 1:
         return settings
-    if not given.firm:
-        if ranks == ALL_DEVICES:
+    if not given.explicit:
+        if tp_size == ALL_DEVICES:
             return settings.with_given("tensor_parallel", given._replace(value=max(1, devices)))
-        if ranks <= devices:
+        if tp_size <= devices:
             return settings
         where = f"on one of the {devices} accelerators" if devices else "on all the CPU's cores"
         logger.warning(
@@ -135,19 +136,19 @@ def _with_ranks(settings: Settings, devices: int) -> Settings:
             where,
         )
         return settings.without("tensor_parallel")
-    if launch and (ranks != launch.ranks or settings.backend == "xla"):
+    if launch and (tp_size != launch.tp_size or settings.backend == "xla"):
         raise SettingsError(
-            f"torchrun started {launch.ranks} ranks. Set tensor_parallel to that, with the cpu or "
-            "torch backend."
+            f"torchrun started {launch.tp_size} ranks. Set tensor_parallel to that, with the cpu "
+            "or torch backend."
         )
-    if 0 < devices < (launch.local_ranks if launch else ranks):
+    if 0 < devices < (launch.local_tp_size if launch else tp_size):
         raise SettingsError(
-            f"{given.origin} is {ranks}, but this host has {devices} accelerators. Lower it."
+            f"{given.origin} is {tp_size}, but this host has {devices} accelerators. Lower it."
         )
     return settings
 
 
-def _usual_dtype(checkpoint: Checkpoint, backend: str, *, on_accelerator: bool) -> Given:
+def _default_dtype(checkpoint: Checkpoint, backend: str, *, on_accelerator: bool) -> Given:
     if not on_accelerator:
         return Given("fp32", "the processor")
     if backend == "xla":  # a TPU multiplies in nothing else
@@ -160,9 +161,9 @@ def _usual_dtype(checkpoint: Checkpoint, backend: str, *, on_accelerator: bool) 
     return Given("fp16" if is_fp16 else "bf16", "the checkpoint")
 
 
-def _lacks(backend: str, settings: Settings) -> Iterator[tuple[str, str]]:
+def _unsupported(backend: str, settings: Settings) -> Iterator[tuple[str, str]]:
     """The name of each setting that an accelerator's backend cannot honour, and why."""
-    offers: dict[str, tuple[object, ...]] = {
+    supported: dict[str, tuple[object, ...]] = {
         "dtype": _FLOATS,
         "kv_dtype": (settings.dtype,),
         "attention": ATTENTION[backend],
@@ -170,8 +171,8 @@ def _lacks(backend: str, settings: Settings) -> Iterator[tuple[str, str]]:
         "reference_kernels": (False,),
     }
     if backend == "xla":
-        offers["threads"] = ()
-    for name, values in offers.items():
+        supported["threads"] = ()
+    for name, values in supported.items():
         if (given := settings.given.get(name)) and given.value not in (*values, None):
             choices = ", ".join(str(value) for value in values if value)
             offer = f"only {choices}" if choices else "no such setting"

@@ -22,10 +22,8 @@ class FloatBackend(Backend):
 
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:
         super().__init__(model, backend_config)
-        self._model, self.policy = (
-            model,
-            policy_for(backend_config.settings, model, backend_config.bases),
-        )
+        self._model = model
+        self.policy = policy_for(backend_config.settings, model, backend_config.bases)
 
     def numerics(self) -> bytes:
         model, bases = self._model, self.policy.bases
@@ -35,23 +33,21 @@ class FloatBackend(Backend):
         facts = {
             "kernels": [self.name, _VERSION, self.library, self.processor, self.kernels],
             "dtype": self.dtype,
-            "ranks": self.ranks,
+            "ranks": self.tp_size,
             "config": model.config.model_dump(exclude_defaults=True),
             "weights": checksums(contents),
             "bases": None if bases is None else sha256(bases.tobytes()).hexdigest(),
         }
         return sha256(json.dumps(facts, sort_keys=True).encode()).digest()
 
-    def _fit(self, share: Model, backend_config: BackendConfig, memory: Memory) -> None:
+    def _size_kv_cache(self, shard: Model, backend_config: BackendConfig, memory: Memory) -> None:
         """Sizes the pool for a device that holds `share`. Loki's pages also hold its sketches."""
-        config, element = share.config, FLOAT_DTYPES[self.dtype].itemsize
+        config, element = shard.config, FLOAT_DTYPES[self.dtype].itemsize
         sketched = 0 if self.policy.bases is None else self.policy.sketched
         token = config.layers * config.kv_heads * (2 * config.head_size + sketched)
-        self.page_bytes, self.weight_bytes = (
-            PAGE_TOKENS * token * element,
-            share.matrix_size * element,
-        )
-        held = self.weight_bytes + element * sum(math.prod(table.shape) for table in share.tables)
+        self.page_bytes = PAGE_TOKENS * token * element
+        self.weight_bytes = shard.matrix_size * element
+        held = self.weight_bytes + element * sum(math.prod(table.shape) for table in shard.tables)
         self.num_pages = memory.pool_pages(backend_config, held, self.page_bytes)
         memory.check_fit(held, self.num_pages * self.page_bytes)
 

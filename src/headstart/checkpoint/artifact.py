@@ -129,9 +129,9 @@ def write(
                 for name, each in matrices
             },
         }
-        place = _append(out, [_Index.model_validate(index).model_dump_json().encode()])
+        blob = _append(out, [_Index.model_validate(index).model_dump_json().encode()])
         out.seek(0)
-        out.write(_HEADER.pack(_MAGIC, VERSION, place["start"], place["size"], place["checksum"]))
+        out.write(_HEADER.pack(_MAGIC, VERSION, blob["start"], blob["size"], blob["checksum"]))
 
 
 def is_artifact(path: Path) -> bool:

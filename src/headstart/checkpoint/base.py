@@ -18,7 +18,7 @@ class Source:
     revision: str | None = None
     tokenizer: Path | None = None  # a file or a folder, if it lies apart from the weights
     arguments: Path | None = None  # likewise, Meta's params.json or model_args.json
-    keep_packed: Path | None = None  # an artifact to start from, made anew when it is out of date
+    artifact_path: Path | None = None  # an artifact to start from, made anew when it is out of date
     also_in: tuple[Path, ...] = ()  # folders for small files that the checkpoint's own lacks
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from headstart.checkpoint import files
 from headstart.checkpoint.pickles import Call, read_pickle
 from headstart.checkpoint.tensors import Extent, Piece, Shape, StoredTensor, assemble
-from headstart.checkpoint.torch_files import as_shape, explained, read_tensor
+from headstart.checkpoint.torch_files import as_model_error, as_shape, read_tensor
 
 METADATA = ".metadata"
 
@@ -27,15 +27,17 @@ _ALLOWED = re.compile(
 
 def read_distributed(folder: Path) -> dict[str, StoredTensor]:
     path = folder / METADATA
-    with explained(path):
+    with as_model_error(path):
         match read_pickle(io.BytesIO(files.read_bytes(path)), _ALLOWED):
-            case Call(state={"state_dict_metadata": dict(entries), "storage_data": dict(places)}):
-                return _assemble_all(path, entries, places)
+            case Call(
+                state={"state_dict_metadata": dict(entries), "storage_data": dict(locations)}
+            ):
+                return _assemble_all(path, entries, locations)
         raise ValueError("it does not list tensors")
 
 
 def _assemble_all(
-    path: Path, entries: dict[Any, Any], places: dict[Any, Any]
+    path: Path, entries: dict[Any, Any], locations: dict[Any, Any]
 ) -> dict[str, StoredTensor]:
     shapes = {
         name: _numbers(entry.state["size"])
@@ -43,8 +45,8 @@ def _assemble_all(
         if isinstance(entry, Call) and isinstance(entry.state, dict) and "size" in entry.state
     }
     pieces = defaultdict(list)
-    for index, place in places.items():
-        match index, place:
+    for index, location in locations.items():
+        match index, location:
             case Call(state={"fqn": str(name), **rest}), Call(
                 state={"relative_path": file, "offset": start, "length": size}
             ):

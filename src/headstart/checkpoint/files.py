@@ -35,8 +35,8 @@ OPTIONAL = (
 class Files:
     """By their usual names. Each is a path or, as an artifact holds it, its content."""
 
-    def __init__(self, place: Path, sources: Mapping[str, Path | bytes]) -> None:
-        self.place, self.sources = place, sources
+    def __init__(self, location: Path, sources: Mapping[str, Path | bytes]) -> None:
+        self.location, self.sources = location, sources
 
     @classmethod
     def find(cls, *folders: Path) -> Self:
@@ -63,10 +63,10 @@ class Files:
 
     def where(self, name: str) -> str:
         source = self.sources.get(name)
-        return str(source) if isinstance(source, Path) else f"{name} of {self.place}"
+        return str(source) if isinstance(source, Path) else f"{name} of {self.location}"
 
     def data(self, name: str) -> bytes:
-        source = self.sources.get(name, self.place / name)
+        source = self.sources.get(name, self.location / name)
         return read_bytes(source) if isinstance(source, Path) else source
 
     def text(self, name: str) -> str:

@@ -19,8 +19,8 @@ Tensors = dict[str, StoredTensor]
 _PICKLED = "pytorch_model.bin"
 _SPLIT_INDEX = f"{_PICKLED}/key_to_filename.json"
 # In order of preference. Each may be sharded instead, with an index beside the shards.
-_USUAL_NAMES = "model.safetensors", _PICKLED
-WEIGHTS = [name + suffix for name in _USUAL_NAMES for suffix in ("", ".index.json")]
+_WEIGHT_NAMES = "model.safetensors", _PICKLED
+WEIGHTS = [name + suffix for name in _WEIGHT_NAMES for suffix in ("", ".index.json")]
 ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -48,7 +48,7 @@ def open_checkpoint(path: Path, source: Source) -> Checkpoint:
         return artifact.read(path / artifact.DEFAULT_NAME)
     lacking = "weights" if (path / files.CONFIG).exists() else f"{files.CONFIG} and no weights"
     raise ModelError(
-        f"{path} has no {lacking}. A checkpoint's folder holds {', '.join(_USUAL_NAMES)}, their "
+        f"{path} has no {lacking}. A checkpoint's folder holds {', '.join(_WEIGHT_NAMES)}, their "
         "shards, consolidated.00.pth, or what torch.distributed.checkpoint wrote."
     )
 
@@ -130,8 +130,11 @@ def _read_split(index: Path) -> Tensors:
 def _open_meta(folder: Path, source: Source) -> Checkpoint:
     # Meta's download has the tokenizer above the weights, and the converter its arguments too.
     folders = folder, folder.resolve().parent
-    places = [source.arguments, *(each / name for each in folders for name in meta.ARGUMENT_FILES)]
-    path = next((place for place in places if place and place.exists()), None)
+    locations = [
+        source.arguments,
+        *(each / name for each in folders for name in meta.ARGUMENT_FILES),
+    ]
+    path = next((location for location in locations if location and location.exists()), None)
     if path is None:
         raise ModelError(f"{folder} has no {' or '.join(meta.ARGUMENT_FILES)}. Put it there.")
     arguments = meta.read_arguments(path)

@@ -26,14 +26,14 @@ _KNOWN = (
 )
 
 
-def locate(source: Source, vet: Callable[[Files], object]) -> Path:
+def locate(source: Source, check_config: Callable[[Files], object]) -> Path:
     """The path of that name, or else the hub model of that id, downloaded if need be.
 
-    `vet` gets only config.json, and may raise to spare the rest of the download.
+    `check_config` gets only config.json, and may raise to spare the rest of the download.
     """
     path = find_local(source)
     if path is None:
-        return download(source, vet)
+        return download(source, check_config)
     if path != Path(os.path.expanduser(source.model)):  # a snapshot in the hub's cache
         _complete(source, path)
     return path
@@ -47,26 +47,28 @@ def find_local(source: Source) -> Path | None:
     return cached if cached and _is_loadable(cached) else None
 
 
-def download(source: Source, vet: Callable[[Files], object], *, whole: bool = True) -> Path:
+def download(
+    source: Source, check_config: Callable[[Files], object], *, whole: bool = True
+) -> Path:
     """Without `whole`, only config.json."""
     from huggingface_hub import hf_hub_download
 
     model, revision = source.model, source.revision
-    with _explained(source):
+    with _as_model_error(source):
         listed = _list_files(model, revision)
         first = layouts.ADAPTER_CONFIG if layouts.ADAPTER_CONFIG in listed else files.CONFIG
         if first not in listed:
             raise ModelError(f"{model} has no {first}. Choose a model in Hugging Face's layout.")
         snapshot = Path(hf_hub_download(model, first, revision=revision)).parent
         layouts.refuse_adapter(snapshot)
-        vet(Files.find(snapshot))
+        check_config(Files.find(snapshot))
         if whole:
             _fetch(model, snapshot, listed)
     return snapshot
 
 
 @contextmanager
-def _explained(source: Source) -> Iterator[None]:
+def _as_model_error(source: Source) -> Iterator[None]:
     """Turns the errors of the hub's client into ours."""
     from huggingface_hub import errors
 
@@ -120,8 +122,8 @@ def _is_loadable(folder: Path) -> bool:
 
 def _complete(source: Source, snapshot: Path) -> None:
     """Every tool shares the cache, and a snapshot holds only the files that one has asked for."""
-    possible = [name for name in _KNOWN if not _absence_mark(snapshot, name).exists()]
-    missing = [name for name in _wanted(snapshot, possible) if not (snapshot / name).exists()]
+    possible = [name for name in _KNOWN if not _no_exist_marker(snapshot, name).exists()]
+    missing = [name for name in _needed_files(snapshot, possible) if not (snapshot / name).exists()]
     if not missing:
         return
     try:  # a machine without a network would wait for the retries at every start
@@ -135,7 +137,7 @@ def _complete(source: Source, snapshot: Path) -> None:
             str(error).strip().partition("\n")[0].rstrip("."),
         )
         return
-    with _explained(source):
+    with _as_model_error(source):
         _fetch(source.model, snapshot, listed)
 
 
@@ -163,7 +165,7 @@ def _list_files(model: str, revision: str | None, **backoff: Any) -> list[str]:
     return [file["rfilename"] for file in reply.json().get("siblings") or ()]
 
 
-def _wanted(snapshot: Path, available: Collection[str]) -> list[str]:
+def _needed_files(snapshot: Path, available: Collection[str]) -> list[str]:
     """Which of these files a start reads. The weights, or their index, come last."""
     small = Files(snapshot, dict.fromkeys(available, b"")).used
     adapter = [layouts.ADAPTER_CONFIG] if layouts.ADAPTER_CONFIG in available else []
@@ -183,7 +185,7 @@ def _fetch(model: str, snapshot: Path, listed: Collection[str]) -> None:
             # The folder is named for a commit, so all the files come from the same one.
             hf_hub_download(model, name, revision=snapshot.name, tqdm_class=DownloadBar)
 
-    for name in _wanted(snapshot, listed):
+    for name in _needed_files(snapshot, listed):
         fetch(name)
         layouts.refuse_adapter(snapshot)
     if (weights := layouts.first_weights(snapshot)) and weights.exists():
@@ -191,11 +193,11 @@ def _fetch(model: str, snapshot: Path, listed: Collection[str]) -> None:
             fetch(shard.name)
     with suppress(OSError):  # a read-only cache only means asking again at the next start
         for name in set(_KNOWN).difference(listed):
-            mark = _absence_mark(snapshot, name)
+            mark = _no_exist_marker(snapshot, name)
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
 
 
-def _absence_mark(snapshot: Path, name: str) -> Path:
+def _no_exist_marker(snapshot: Path, name: str) -> Path:
     """Where the hub's cache records that a commit has no such file."""
     return snapshot.parents[1] / ".no_exist" / snapshot.name / name

@@ -68,9 +68,9 @@ def read_shards(paths: Sequence[Path], arguments: Arguments) -> dict[str, Stored
         try:
             slices = [shard[name] for shard in shards]
             *starts, total = accumulate((part.shape[axis] for part in slices), initial=0)
-            corners = [(0, start) if axis else (start, 0) for start in starts]
+            offsets = [(0, start) if axis else (start, 0) for start in starts]
             shape = (first.shape[0], total) if axis else (total, first.shape[1])
-            joined[name] = assemble(name, shape, list(map(Piece, corners, slices)))
+            joined[name] = assemble(name, shape, list(map(Piece, offsets, slices)))
         except (LookupError, ValueError):
             raise ModelError(
                 f"The shards in {paths[0].parent} disagree about {name}. "

@@ -42,9 +42,9 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         start, end = (8 + header_size + offset for offset in entry.data_offsets)
         dtype = _DTYPES.get(entry.dtype, entry.dtype)
-        holder = FLOAT_DTYPES.get(dtype)
+        numpy_dtype = FLOAT_DTYPES.get(dtype)
         if start != at or (
-            holder is not None and math.prod(entry.shape) * holder.itemsize != end - start
+            numpy_dtype is not None and math.prod(entry.shape) * numpy_dtype.itemsize != end - start
         ):
             raise damaged(path, f"{name} does not fit its place")
         tensors[name] = StoredTensor.at(Extent(path, start, end - start), name, dtype, entry.shape)

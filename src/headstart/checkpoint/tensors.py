@@ -81,9 +81,9 @@ class StoredTensor:
         """`strides` count elements, and must stay within the extent."""
 
         def rows(wanted: slice) -> NDArray[Any]:
-            holder = FLOAT_DTYPES[dtype]
-            steps = strides and tuple(step * holder.itemsize for step in strides)
-            whole: NDArray[Any] = np.ndarray(shape, holder, extent.array(), strides=steps)
+            numpy_dtype = FLOAT_DTYPES[dtype]
+            steps = strides and tuple(step * numpy_dtype.itemsize for step in strides)
+            whole: NDArray[Any] = np.ndarray(shape, numpy_dtype, extent.array(), strides=steps)
             return whole[wanted]
 
         return cls(name, dtype, shape, rows)
@@ -135,19 +135,19 @@ def zeros(name: str, *shape: int) -> StoredTensor:
 
 
 class Piece(NamedTuple):
-    corner: Shape  # where it starts in the whole
+    offsets: Shape  # where it starts in the whole
     tensor: StoredTensor
 
     @property
     def ranges(self) -> list[range]:
         return [
-            range(at, at + size) for at, size in zip(self.corner, self.tensor.shape, strict=True)
+            range(at, at + size) for at, size in zip(self.offsets, self.tensor.shape, strict=True)
         ]
 
 
 def assemble(name: str, shape: Shape, pieces: Sequence[Piece]) -> StoredTensor:
     """One tensor from the pieces that ranks saved. Raises ValueError unless they tile it."""
-    if not _tile(shape, pieces) or len({piece.tensor.dtype for piece in pieces}) != 1:
+    if not _pieces_tile(shape, pieces) or len({piece.tensor.dtype for piece in pieces}) != 1:
         raise ValueError(f"the pieces of {name} do not fit together")
     first = pieces[0].tensor
     if len(pieces) == 1:
@@ -159,21 +159,21 @@ def assemble(name: str, shape: Shape, pieces: Sequence[Piece]) -> StoredTensor:
             own, *others = piece.ranges
             start, stop = max(wanted.start, own.start), min(wanted.stop, own.stop)
             if start < stop:
-                place = [slice(start - wanted.start, stop - wanted.start)]
-                place += [slice(other.start, other.stop) for other in others]
-                out[tuple(place)] = piece.tensor.rows(slice(start - own.start, stop - own.start))
+                location = [slice(start - wanted.start, stop - wanted.start)]
+                location += [slice(other.start, other.stop) for other in others]
+                out[tuple(location)] = piece.tensor.rows(slice(start - own.start, stop - own.start))
         return out
 
     return StoredTensor(name, first.dtype, shape, rows)
 
 
-def _tile(shape: Shape, pieces: Sequence[Piece]) -> bool:
+def _pieces_tile(shape: Shape, pieces: Sequence[Piece]) -> bool:
     def overlap(one: Piece, other: Piece) -> bool:
         axes = zip(one.ranges, other.ranges, strict=True)
         return all(max(a.start, b.start) < min(a.stop, b.stop) for a, b in axes)
 
     return (
-        all(len(piece.corner) == len(piece.tensor.shape) == len(shape) for piece in pieces)
+        all(len(piece.offsets) == len(piece.tensor.shape) == len(shape) for piece in pieces)
         and all(r.stop <= size for p in pieces for r, size in zip(p.ranges, shape, strict=True))
         and sum(math.prod(piece.tensor.shape) for piece in pieces) == math.prod(shape)
         and not any(overlap(*pair) for pair in combinations(pieces, 2))

@@ -61,7 +61,7 @@ class _Window:
 
 
 def read_state_dict(path: Path) -> dict[str, StoredTensor]:
-    with explained(path):
+    with as_model_error(path):
         saved, tensor = _open(Extent.whole(path))
         if not isinstance(saved, dict) or not all(isinstance(name, str) for name in saved):
             raise ValueError("it holds no tensors by name")
@@ -69,13 +69,13 @@ def read_state_dict(path: Path) -> dict[str, StoredTensor]:
 
 
 def read_tensor(extent: Extent, name: str) -> StoredTensor:
-    with explained(extent.path):
+    with as_model_error(extent.path):
         saved, tensor = _open(extent)
         return tensor(name, saved)
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def as_model_error(path: Path) -> Iterator[None]:
     """Turns what is wrong with a file of pickles into a ModelError."""
     try:
         yield
@@ -162,7 +162,7 @@ def _read_zip(file: _Window) -> tuple[Any, _Storages]:
     if content("byteorder") not in (b"", b"little"):
         raise ValueError("its numbers are not little-endian")
     saved = read_pickle(io.BytesIO(content("data.pkl")), _ALLOWED)
-    return saved, {name.removeprefix("data/"): place for name, place in entries.items()}
+    return saved, {name.removeprefix("data/"): location for name, location in entries.items()}
 
 
 def _read_legacy(file: _Window) -> tuple[Any, _Storages]:

@@ -62,10 +62,10 @@ def main() -> None:
     try:
         if launch := machine.torchrun():
             if launch.rank:
-                from headstart.backends.tensor_parallel.worker import follow_under_torchrun
+                from headstart.backends.tensor_parallel.worker import run_torchrun_worker
 
-                follow_under_torchrun(launch)
-            os.environ.setdefault("HEADSTART_TENSOR_PARALLEL", str(launch.ranks))
+                run_torchrun_worker(launch)
+            os.environ.setdefault("HEADSTART_TENSOR_PARALLEL", str(launch.tp_size))
         app(prog_name="headstart")
     except HeadstartError as error:
         sys.exit(f"Error: {error}")

@@ -66,7 +66,7 @@ def bench(
 
     given, lengths = Settings.resolve(**settings), _numbers(prompt_tokens, "--prompt-tokens")
     given = given.with_given(
-        "reference_kernels", Given(kernels == "reference", "reference_kernels", firm=True)
+        "reference_kernels", Given(kernels == "reference", "reference_kernels", explicit=True)
     )
     if text:
         if plot or len(lengths or ()) > 1:
@@ -74,7 +74,7 @@ def bench(
                 "This benchmark has one prompt length, and no plot.", param_hint="--text"
             )
         load = throughput.Load(batch, lengths[0] if lengths else 1988, new_tokens or 32, seed)
-        given = given.over({"attention": Given("loki", "the attention of --text", firm=True)})
+        given = given.over({"attention": Given("loki", "the attention of --text", explicit=True)})
         measure = partial(
             throughput.run_throughput, model, given, Text(text), load, warm_ups, repeats
         )

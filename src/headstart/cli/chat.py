@@ -21,7 +21,7 @@ Ctrl-C stops a reply. Type several lines between triple quotes (\"\"\")."""
 _QUOTES = '"""'
 
 # The oldest exchanges are dropped until this share of the context, or max_tokens, is left to reply.
-_MIN_ROOM = 1 / 8
+_MIN_REPLY_FRACTION = 1 / 8
 
 # A model could otherwise move the cursor, or retitle the window.
 _CONTROL_CHARACTERS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
@@ -65,7 +65,7 @@ class _Chat:
         self._note("Type a message, or /help.")
         while True:
             try:
-                if not self._obey(_read_message()):
+                if not self._handle(_read_message()):
                     return
             except EOFError:
                 return
@@ -74,7 +74,7 @@ class _Chat:
             except RequestError as error:
                 self._console.print(str(error), style="red")
 
-    def _obey(self, line: str) -> bool:
+    def _handle(self, line: str) -> bool:
         match line.strip():
             case "/exit" | "/quit":
                 return False
@@ -98,23 +98,23 @@ class _Chat:
 
     def _answer(self, turns: list[dict[str, str]]) -> None:
         kept = self._fitting(turns)
-        pieces, arrivals, ending = [], [], ""
+        deltas, arrivals, ending = [], [], ""
         start = time.perf_counter()
         with closing(stream_with_bar(self._llm, self._opening + kept, **self._sampling)) as stream:
             if len(kept) < len(turns):
                 self._note(f"The oldest {len(turns) - len(kept)} messages no longer fit.")
             try:
-                for piece in stream:
+                for delta in stream:
                     arrivals.append(time.perf_counter() - start)
-                    pieces.append(piece)
-                    print(piece.text.translate(_CONTROL_CHARACTERS), end="", flush=True)
+                    deltas.append(delta)
+                    print(delta.text.translate(_CONTROL_CHARACTERS), end="", flush=True)
             except KeyboardInterrupt:
                 ending = " · stopped"
         print(flush=True)
-        if not pieces:
+        if not deltas:
             return
-        self._history = [*kept, {"role": "assistant", "content": "".join(map(str, pieces))}]
-        last, count = pieces[-1], len(pieces)
+        self._history = [*kept, {"role": "assistant", "content": "".join(map(str, deltas))}]
+        last, count = deltas[-1], len(deltas)
         rate = f" at {(count - 1) / (arrivals[-1] - arrivals[0]):.0f}/s" if count > 1 else ""
         self._note(
             f"First token in {arrivals[0]:.2f} s ({last.prompt_tokens} read, {last.cached_tokens} "
@@ -124,8 +124,8 @@ class _Chat:
 
     def _fitting(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         context = self._llm.context
-        most = context - min(self._sampling["max_tokens"], context * _MIN_ROOM)
-        while len(turns) > 1 and len(self._llm.tokenize(self._opening + turns)) > most:
+        max_tokens = context - min(self._sampling["max_tokens"], context * _MIN_REPLY_FRACTION)
+        while len(turns) > 1 and len(self._llm.tokenize(self._opening + turns)) > max_tokens:
             turns = turns[2:]
         return turns
 

@@ -31,8 +31,8 @@ def generate(
             raise RequestError(f"The prompt is not UTF-8 ({error}). Save it as UTF-8.") from None
     source = [{"role": "user", "content": prompt}] if chat else prompt
     with LLM(model, **settings) as llm:
-        for piece in stream_with_bar(
+        for delta in stream_with_bar(
             llm, source, max_tokens=max_tokens, ignore_eos=ignore_eos, **sampling
         ):
-            print(piece.text, end="", flush=True)
+            print(delta.text, end="", flush=True)
         print()

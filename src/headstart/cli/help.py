@@ -11,8 +11,8 @@ class SectionedCommand(TyperCommand):
         sections = defaultdict(list)
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
-                usual = f"{parameter.param_type_name.title()}s"
-                sections[getattr(parameter, "rich_help_panel", None) or usual].append(record)
+                default = f"{parameter.param_type_name.title()}s"
+                sections[getattr(parameter, "rich_help_panel", None) or default].append(record)
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records, col_max=26)

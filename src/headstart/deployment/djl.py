@@ -19,12 +19,12 @@ from headstart.settings import Given
 PROPERTIES = "serving.properties"
 
 _DOWNLOAD_DIR = "SERVING_DOWNLOAD_DIR"
-_OWN_NAMES = {
+_VARIABLE_KEYS = {
     "HF_MODEL_ID": "option.model_id",
     "HF_REVISION": "option.revision",
     "TENSOR_PARALLEL_DEGREE": "option.tensor_parallel_degree",
 }
-_IDLE = """
+_IGNORED = """
     engine max_batch_delay max_idle_time load_on_devices retry_threshold required_memory_mb
     reserved_memory_mb gpu.* cpu.* load_models model_store
     option.unroll option.handler option.model_loading_timeout option.predict_timeout
@@ -36,8 +36,8 @@ _IDLE = """
     option.save_mp_checkpoint_path option.pipeline_parallel_degree option.max_tokens
     option.enable_lora option.max_loras option.max_lora_rank option.max_cpu_loras
 """
-_VITAL = frozenset(
-    ("option.model_id", "option.revision", "option.rolling_batch", *shared.VITAL_KEYS)
+_CRITICAL = frozenset(
+    ("option.model_id", "option.revision", "option.rolling_batch", *shared.CRITICAL_KEYS)
 )
 _UNSUPPORTED = f"stop_sequence bedrock_compat rotary_* {shared.VLLM_UNSUPPORTED}"
 
@@ -74,8 +74,8 @@ def read_deployment(folder: Path, scratch: Path) -> Deployment:
     path = folder / PROPERTIES
     stored = read_properties(path) if path.exists() else {}
     # DJL itself takes entryPoint and minWorkers in more than one spelling.
-    keys = Keys({_plain(key): given for key, given in (_from_environment() | stored).items()})
-    keys.refuse_near_misses(_VITAL)
+    keys = Keys({_canonical(key): given for key, given in (_from_environment() | stored).items()})
+    keys.refuse_near_misses(_CRITICAL)
     keys.refuse("option.", _UNSUPPORTED)
     keys.get("option.task", _Task)
     model_id = keys.get("option.model_id", _Name)
@@ -95,15 +95,15 @@ def read_deployment(folder: Path, scratch: Path) -> Deployment:
             keys,
             dtype=["option.amp", "option.dtype"],
             context=["option.n_positions", "option.max_model_len"],
-            ranks=["option.tensor_parallel_degree"],
+            tp_size=["option.tensor_parallel_degree"],
         ),
     )
-    shared.mention_neuron_files(folder)
-    keys.report(PROPERTIES if stored else "the environment", _IDLE, _VITAL)
+    shared.log_neuron_files(folder)
+    keys.check_unused(PROPERTIES if stored else "the environment", _IGNORED, _CRITICAL)
     return deployment
 
 
-def _plain(key: str) -> str:
+def _canonical(key: str) -> str:
     spellings = {
         "minWorkers": "min_workers",
         "maxWorkers": "max_workers",
@@ -120,9 +120,9 @@ def _from_environment() -> dict[str, Given]:
     values = {}
     for name, value in sorted(os.environ.items(), key=lambda item: item[0].startswith("OPTION_")):
         prefix, _, rest = name.lower().partition("_")
-        key = {"option": f"option.{rest}", "serving": rest}.get(prefix) or _OWN_NAMES.get(name)
+        key = {"option": f"option.{rest}", "serving": rest}.get(prefix) or _VARIABLE_KEYS.get(name)
         if key and name != _DOWNLOAD_DIR:
-            values[_plain(key)] = Given(unquoted(value), name)
+            values[_canonical(key)] = Given(unquoted(value), name)
     return values
 
 
@@ -133,7 +133,7 @@ def _behaviour(keys: Keys, folder: Path) -> Behaviour:
         rolling = "disable"
     async_mode, features = keys.get("option.async_mode", bool), keys.get("features", Text, "")
     has_async_engine = "vllm" in features or "trtllm" in features
-    signs: list[tuple[bool, HandlerName, str]] = [
+    rules: list[tuple[bool, HandlerName, str]] = [
         (async_mode or "async" in entry_point, "lmi-async", "it asks for the async mode"),
         (
             "neuron" in entry_point and rolling in (None, "disable"),
@@ -156,9 +156,9 @@ def _behaviour(keys: Keys, folder: Path) -> Behaviour:
         ),
         (True, "lmi", "nothing in it points to another"),
     ]
-    handler, reason = next((name, reason) for found, name, reason in signs if found)
+    handler, reason = next((name, reason) for found, name, reason in rules if found)
     adapters = tuple(sorted(path.parent.name for path in folder.glob("adapters/*/adapter_*.json")))
-    shared.mention_adapters(adapters)
+    shared.warn_of_adapters(adapters)
     return Behaviour(
         handler=handler,
         reason=reason,
@@ -174,11 +174,11 @@ def _behaviour(keys: Keys, folder: Path) -> Behaviour:
 def _source(folder: Path, model_id: str | None, revision: str | None, scratch: Path) -> Source:
     beside = folder / (model_id or "")
     model = str(beside) if os.path.exists(beside) else str(model_id)
-    downloads, keep_packed = scratch, None
+    downloads, artifact_path = scratch, None
     identity = str(Path(model).resolve()) if os.path.exists(model) else model
     own = f"{_readable(Path(identity).name)}-{sha256(identity.encode()).hexdigest()[:12]}"
     if chosen := os.environ.get(_DOWNLOAD_DIR):
-        downloads, keep_packed = Path(chosen), Path(chosen, f"{own}.headstart")
+        downloads, artifact_path = Path(chosen), Path(chosen, f"{own}.headstart")
     if model.startswith("s3://"):
         try:
             model = str(s3.download(model, downloads / own))
@@ -187,7 +187,7 @@ def _source(folder: Path, model_id: str | None, revision: str | None, scratch: P
                 f"Cannot download to {downloads}: {error.strerror}. Set {_DOWNLOAD_DIR} to a "
                 "folder with enough space."
             ) from None
-    return Source(model, revision, keep_packed=keep_packed, also_in=(folder,))
+    return Source(model, revision, artifact_path=artifact_path, also_in=(folder,))
 
 
 def _readable(name: str) -> str:

@@ -103,36 +103,36 @@ class Keys:
                 self._asked.add(prefix + name)
                 _refuse_unless_off(self._values[prefix + name])
 
-    def refuse_near_misses(self, vital: frozenset[str]) -> None:
+    def refuse_near_misses(self, critical: frozenset[str]) -> None:
         """Were one of the `vital` keys misspelt, another model or other answers would be served."""
         for key, given in self._values.items():
-            if key in vital:
+            if key in critical:
                 continue
             # A nested key's parent may be the one that is misspelt.
             for name in (key, ".".join(key.split(".")[:2])):
-                if (meant := near_miss(name, vital)) and _ends_like(name, meant):
+                if (meant := near_miss(name, critical)) and _ends_like(name, meant):
                     raise SettingsError(f"{given.origin} is not a known key. Write {meant}.")
 
-    def report(self, place: object, idle: str, vital: Collection[str] = ()) -> None:
+    def check_unused(self, location: object, harmless: str, critical: Collection[str] = ()) -> None:
         """Name the keys that nothing asked for. `idle` has patterns for the old server's own.
 
         An unknown key is refused if it looks like a misplaced `vital` one, or would change answers.
         """
-        patterns, ignored = idle.split(), []
+        patterns, ignored = harmless.split(), []
         known = self._asked | {pattern.rstrip(".*") for pattern in patterns}
         for key, given in self._values.items():
             if key in self._asked:
                 continue
             if _matches(key, patterns):
                 ignored.append(key)
-            elif meant := next((each for each in sorted(vital) if _ends_like(key, each)), None):
+            elif meant := next((each for each in sorted(critical) if _ends_like(key, each)), None):
                 raise SettingsError(f"{given.origin} is not a known key. Write {meant}.")
-            elif vital and _matches(key.rpartition(".")[2], _CHANGE_ANSWERS.split()):
+            elif critical and _matches(key.rpartition(".")[2], _CHANGE_ANSWERS.split()):
                 _refuse_unless_off(given)
             else:
                 warn_of_unknown(given.origin, key, known)
         if ignored:
-            logger.info("These keys of %s have no meaning here: %s", place, ", ".join(ignored))
+            logger.info("These keys of %s have no meaning here: %s", location, ", ".join(ignored))
 
 
 def warn_of_unknown(origin: str, key: str, known: Collection[str]) -> None:

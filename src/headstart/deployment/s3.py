@@ -34,7 +34,7 @@ def download(url: str, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     try:
         client = boto3.client("s3")
-        with _taking_turns(folder):
+        with _locked(folder):
             if not (objects := _list(client, bucket, prefix)):
                 raise ModelError(f"{url} holds no files. Check option.model_id.")
             _mirror(client, bucket, objects, folder)
@@ -58,7 +58,7 @@ def download(url: str, folder: Path) -> Path:
 
 
 @contextmanager
-def _taking_turns(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     """Replicas share the folder, and each would remove the others' unfinished files.
 
     The lock is on the folder itself, which may be a complete copy that is mounted read-only.

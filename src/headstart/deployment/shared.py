@@ -22,8 +22,8 @@ _DTYPES = {
     "s8": "int8",
 }
 # An archive may come from anyone, so it has no say in which files, code or machines are used.
-_OPERATORS_OWN = {"cache_dir", "cache_size", "calibration", "replicas", "ray_address"}
-VITAL_KEYS = DEFAULTS_KEY, "headstart.handler"
+_OPERATOR_ONLY = {"cache_dir", "cache_size", "calibration", "replicas", "ray_address"}
+CRITICAL_KEYS = DEFAULTS_KEY, "headstart.handler"
 # The arguments of vLLM's engine that change its answers, and that have no equal here.
 VLLM_UNSUPPORTED = """
     tokenizer tokenizer_revision chat_template rope_scaling* rope_theta hf_overrides* hf_config_path
@@ -32,11 +32,11 @@ VLLM_UNSUPPORTED = """
 """
 _NEURON_FILES = "neuron_cache", "neuronxcc-*", "*.neff", "compiled"
 
-_OldDtype = Annotated[
+_LegacyDtype = Annotated[
     Dtype | Literal["auto"], BeforeValidator(lambda v: _DTYPES.get(str(v).lower(), str(v).lower()))
 ]
 # DJL's word for all the devices, and torchrun's.
-_Ranks = Annotated[
+_TpSize = Annotated[
     Count, BeforeValidator(lambda v: ALL_DEVICES if v in ("max", "gpu", "auto") else v)
 ]
 # Neuron takes a list of the lengths to compile for.
@@ -47,20 +47,20 @@ _Lengths = Annotated[
 
 
 def configured_settings(
-    keys: Keys, *, dtype: list[str], context: list[str], ranks: list[str]
+    keys: Keys, *, dtype: list[str], context: list[str], tp_size: list[str]
 ) -> dict[str, Given]:
     """From the old keys of these names, and from our own, which beat them."""
     settings = {}
     for key in dtype:
-        if (given := keys.given(key, _OldDtype)) and given.value != "auto":
+        if (given := keys.given(key, _LegacyDtype)) and given.value != "auto":
             settings["dtype"] = given
     for key in context:
         if (given := keys.given(key, _Lengths)) and isinstance(given.value, list) and given.value:
             settings["context"] = given._replace(value=max(given.value))
-    for key in ranks:
-        if (given := keys.given(key, _Ranks)) and given.value not in (0, 1):
+    for key in tp_size:
+        if (given := keys.given(key, _TpSize)) and given.value not in (0, 1):
             settings["tensor_parallel"] = given
-    for name in SettingsOptions.__annotations__.keys() - _OPERATORS_OWN:
+    for name in SettingsOptions.__annotations__.keys() - _OPERATOR_ONLY:
         if given := keys.given(f"headstart.{name}", Method if name == "attention" else object):
             settings[name] = given
     return settings
@@ -72,7 +72,7 @@ def with_overrides(behaviour: Behaviour, keys: Keys) -> Behaviour:
     return replace(behaviour, defaults=keys.get(DEFAULTS_KEY, JsonObject, {}))
 
 
-def mention_neuron_files(folder: Path) -> None:
+def log_neuron_files(folder: Path) -> None:
     found = {
         path.name
         for pattern in _NEURON_FILES
@@ -86,7 +86,7 @@ def mention_neuron_files(folder: Path) -> None:
         )
 
 
-def mention_adapters(names: Sequence[str]) -> None:
+def warn_of_adapters(names: Sequence[str]) -> None:
     if names:
         logger.warning(
             "LoRA adapters are not supported, so a request for one is refused: %s", ", ".join(names)

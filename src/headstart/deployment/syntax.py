@@ -79,9 +79,9 @@ def _given(key: str, value: object, path: Path) -> Given:
     return Given(value, f"{key} in {path.name}")
 
 
-def _check_node(node: Any, allowance: Iterator[int]) -> None:
+def _check_node(node: Any, budget: Iterator[int]) -> None:
     """Counts the nodes, and refuses a repeated key, of which PyYAML would keep only the last."""
-    next(allowance)
+    next(budget)
     children = node if isinstance(node, tuple) else getattr(node, "value", ())
     if getattr(node, "id", None) == "mapping":
         lines: dict[str, int] = {}
@@ -94,7 +94,7 @@ def _check_node(node: Any, allowance: Iterator[int]) -> None:
                 )
             lines[key.value] = line
     for child in () if isinstance(children, str) else children:
-        _check_node(child, allowance)
+        _check_node(child, budget)
 
 
 def _flatten(tree: dict[Any, Any], prefix: str) -> Iterator[tuple[str, object]]:

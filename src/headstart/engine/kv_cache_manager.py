@@ -158,7 +158,7 @@ class KVCacheManager:
 
     def _free_evicted(self, request: Request) -> None:
         """The step has moved what it kept into the first slots."""
-        request.evicted = request.computed - int(self._policy.kept(request.computed))
+        request.evicted = request.computed - int(self._policy.kv_budget(request.computed))
         needed = self.pool.pages_for(len(request.tokens) + 1 - request.evicted)
         self.pool.release(request.pages[needed:])
         del request.pages[needed:]

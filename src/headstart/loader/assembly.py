@@ -26,9 +26,9 @@ def make_backend(source: Source, model: Model, backend_config: BackendConfig) ->
         backend_config.settings.tensor_parallel > 1 and backend_config.settings.backend != "xla"
     ):  # which has a mesh
         require("torch", "tensor_parallel")
-        from headstart.backends.tensor_parallel.backend import SplitBackend
+        from headstart.backends.tensor_parallel.backend import TensorParallelBackend
 
-        backend = SplitBackend(source, model, backend_config)
+        backend = TensorParallelBackend(source, model, backend_config)
     else:
         backend = build(model, backend_config)
     backend.warm_up()
@@ -36,7 +36,7 @@ def make_backend(source: Source, model: Model, backend_config: BackendConfig) ->
         "%s weights (%d MB) on %s with %s kernels; %s K/V for %d tokens (up to %d MB)",
         backend.dtype,
         backend.weight_bytes // 10**6,
-        f"{backend.ranks} ranks of " * (backend.ranks > 1)
+        f"{backend.tp_size} ranks of " * (backend.tp_size > 1)
         + (f"{backend.threads} threads" if backend.name == "cpu" else backend.processor),
         backend.kernels,
         backend.kv_dtype,

@@ -8,7 +8,7 @@ from headstart.backends.cpu.sizing import choose_isa
 from headstart.checkpoint.base import Source
 from headstart.errors import SettingsError
 from headstart.loader.assembly import make_backend, make_engine
-from headstart.model.calibration import Calibration, Weights, fit, read_calibration
+from headstart.model.calibration import Calibration, WeightDigests, fit, read_calibration
 from headstart.model.weights import Model
 from headstart.processing.input_processor import InputProcessor
 from headstart.processing.renderer import Renderer
@@ -28,7 +28,7 @@ def calibrate(
     model: Model,
     renderer: Renderer,
     backend_config: BackendConfig,
-    weights: Weights,
+    weights: WeightDigests,
     tokens: Sequence[int] | None = None,
 ) -> Calibration:
     """From these tokens or, without any, from text that the model generates."""
@@ -65,10 +65,10 @@ def calibration_for(
     source: Source, model: Model, renderer: Renderer, backend_config: BackendConfig
 ) -> Calibration:
     """The file that was given, or the one in the usual place, or else a new one to keep there."""
-    weights, settings = Weights.of(model), backend_config.settings
+    weights, settings = WeightDigests.of(model), backend_config.settings
     if settings.calibration:
         return read_calibration(settings.calibration.expanduser(), weights, model.config)
-    path = weights.usual_path
+    path = weights.default_path
     if path.exists():
         try:
             logger.info("Loki uses the calibration in %s", path)

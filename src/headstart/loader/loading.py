@@ -42,8 +42,8 @@ def open_model(source: Source, settings: Settings) -> Opened:
     checkpoint, settings = open_fitted(source, settings)
     settings = choose(settings, checkpoint)
     packs = settings.backend == "cpu" and settings.tensor_parallel == 1
-    if source.keep_packed and packs and not checkpoint.matrices:
-        checkpoint = kept_artifact(source.keep_packed, checkpoint, settings)
+    if source.artifact_path and packs and not checkpoint.matrices:
+        checkpoint = kept_artifact(source.artifact_path, checkpoint, settings)
     return Opened(checkpoint, settings, read_model(checkpoint), make_renderer(checkpoint, settings))
 
 
@@ -91,7 +91,7 @@ def load(source: Source, settings: Settings, reserved_bytes: int = 0) -> Loaded:
     # The scheduler relies on any one request fitting in the pool.
     room = backend.num_pages * backend.page_tokens
     if context > room:
-        if settings.context and settings.given["context"].firm:
+        if settings.context and settings.given["context"].explicit:
             raise SettingsError(
                 f"context is {context}, but the K/V pool holds {room} tokens. "
                 "Lower context, or raise kv_tokens."
@@ -103,7 +103,7 @@ def load(source: Source, settings: Settings, reserved_bytes: int = 0) -> Loaded:
 
 def open_fitted(source: Source, settings: Settings) -> tuple[Checkpoint, Settings]:
     logger.info("Loading %s", source.model)
-    checkpoint = open_checkpoint(locate(source, vet=read_config), source)
+    checkpoint = open_checkpoint(locate(source, check_config=read_config), source)
     check_supported(checkpoint.files, compiled=bool(checkpoint.matrices))
     return checkpoint, fitted(settings, checkpoint)
 
@@ -114,7 +114,7 @@ def fitted(settings: Settings, checkpoint: Checkpoint) -> Settings:
     def overrule(name: str, better: Given, reason: str, remedy: str) -> Settings:
         if given := settings.given.get(name):
             problem = f"{given.origin} is {given.value}, but {reason}."
-            if given.firm:
+            if given.explicit:
                 raise SettingsError(f"{problem} {remedy}")
             logger.warning("%s Using %s.", problem, better.value)
         return settings.with_given(name, better)
@@ -136,7 +136,7 @@ def fitted(settings: Settings, checkpoint: Checkpoint) -> Settings:
     if checkpoint.dtype:
         compiled = Given(checkpoint.dtype, "the artifact")
         if settings.dtype != checkpoint.dtype:
-            reason = f"{checkpoint.files.place} was compiled in {checkpoint.dtype}"
+            reason = f"{checkpoint.files.location} was compiled in {checkpoint.dtype}"
             settings = overrule("dtype", compiled, reason, "Leave it out, or compile again.")
         settings = settings.over({"dtype": compiled})
     return settings

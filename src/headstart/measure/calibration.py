@@ -9,7 +9,7 @@ from headstart.errors import SettingsError
 from headstart.loader.calibrating import calibrate
 from headstart.loader.loading import open_model
 from headstart.measure.texts import Text
-from headstart.model.calibration import Weights, is_calibration
+from headstart.model.calibration import WeightDigests, is_calibration
 from headstart.settings import Settings
 
 
@@ -26,9 +26,9 @@ def run_calibration(
         tokens = text.tokens(prompts, least=2 * size, most=most) if text else None
         backend_config = BackendConfig(settings, prompts.context, after_rope=after_rope)
         calibration = calibrate(
-            deployment.source, model, prompts, backend_config, Weights.of(model), tokens
+            deployment.source, model, prompts, backend_config, WeightDigests.of(model), tokens
         )
-    path = out or calibration.weights.usual_path
+    path = out or calibration.weights.default_path
     try:
         calibration.save(path)
     except OSError as error:

@@ -80,7 +80,7 @@ def _plan(model: str, given: Settings, trial: Trial) -> tuple[Settings, list[lis
     if (
         checkpoint.dtype not in (None, "fp32")
         and not trial.reference
-        and not deployment.source.keep_packed
+        and not deployment.source.artifact_path
     ):
         raise SettingsError(
             f"{model} was compiled in {checkpoint.dtype}, so it cannot be its own fp32 reference. "
@@ -118,8 +118,8 @@ def _check_reference(reference: str, config: Config) -> None:
 def _exact(model: str, settings: Settings, trial: Trial) -> LocalEngine:
     exact = dense_twin(settings)
     for name in ("dtype", "kv_dtype"):
-        exact = exact.with_given(name, Given("fp32", "the reference's dtype", firm=True))
-    return LocalEngine(trial.reference or model, exact, keep_packed=False)
+        exact = exact.with_given(name, Given("fp32", "the reference's dtype", explicit=True))
+    return LocalEngine(trial.reference or model, exact, use_artifact=False)
 
 
 def _variants(settings: Settings) -> list[Settings]:

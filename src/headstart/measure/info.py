@@ -14,7 +14,7 @@ from headstart.checkpoint.locate import download, find_local
 from headstart.deployment.base import Deployment
 from headstart.loader.loading import fitted
 from headstart.model.config import read_config
-from headstart.model.reader import outline_model, read_model
+from headstart.model.reader import dummy_model, read_model
 from headstart.model.weights import Model
 from headstart.settings import Given, Settings
 
@@ -75,4 +75,4 @@ def _open(source: Source) -> tuple[Checkpoint, Model]:
     files = Files.find(download(source, read_config, whole=False))
     return Checkpoint(
         "on the hub, not yet downloaded (so the memory is a lower bound)", files, {}
-    ), outline_model(files)
+    ), dummy_model(files)

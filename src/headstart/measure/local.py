@@ -16,12 +16,14 @@ class LocalEngine:
     """Stepped by the calling thread. It has no prefix cache, so every request is cold."""
 
     def __init__(
-        self, name: str, settings: Settings, *, reserved_bytes: int = 0, keep_packed: bool = True
+        self, name: str, settings: Settings, *, reserved_bytes: int = 0, use_artifact: bool = True
     ) -> None:
         with open_deployment(name) as deployment:
             settings = deployment.settings(settings)
             source = (
-                deployment.source if keep_packed else replace(deployment.source, keep_packed=None)
+                deployment.source
+                if use_artifact
+                else replace(deployment.source, artifact_path=None)
             )
             self._model, self.input_processor, self.backend = load(source, settings, reserved_bytes)
         uncached = settings.model_copy(update={"prefix_cache": False, "cache_dir": None})
@@ -56,7 +58,7 @@ class LocalEngine:
         backend = self.backend
         return {
             "backend": backend.name,
-            "tensor_parallel": backend.ranks,
+            "tensor_parallel": backend.tp_size,
             "processor": backend.processor,
             "isa": backend.kernels,
             "threads": backend.threads,

@@ -40,7 +40,7 @@ class Load:
             "speculation": False,
         }
         for name, value in fixed.items():
-            settings = settings.with_given(name, Given(value, f"the batch's {name}", firm=True))
+            settings = settings.with_given(name, Given(value, f"the batch's {name}", explicit=True))
         try:
             return LocalEngine(
                 model, settings, reserved_bytes=beside.backend.reserved_bytes if beside else 0

@@ -43,17 +43,17 @@ class AttentionPolicy:
     def decodes_sparsely(self) -> bool:
         return self.evicts or self.sketched > 0
 
-    def kept(self, seen: ArrayLike) -> NDArray[np.int32]:
+    def kv_budget(self, seq_len: ArrayLike) -> NDArray[np.int32]:
         """Of so many tokens, how many are attended to, or else left stored."""
         wanted: ArrayLike = self.keep
         if self.keep <= 1:
             # Past the window a token expires with every step, so what is stored must stop growing.
-            counted = np.minimum(seen, self.window) if self.window and self.keep < 1 else seen
+            counted = np.minimum(seq_len, self.window) if self.window and self.keep < 1 else seq_len
             wanted = np.maximum(np.ceil(np.multiply(counted, self.keep)), self.keep_least)
-        kept = np.minimum(seen, np.maximum(wanted, self.keep_first + self.keep_last))
+        budget = np.minimum(seq_len, np.maximum(wanted, self.keep_first + self.keep_last))
         if self.window:  # eviction reorders tokens, so a window can mask none
-            kept = np.where(kept < seen, np.minimum(kept, max(1, self.window - 1)), kept)
-        return np.asarray(kept, np.int32)
+            budget = np.where(budget < seq_len, np.minimum(budget, max(1, self.window - 1)), budget)
+        return np.asarray(budget, np.int32)
 
     def skips_blocks(
         self, positions: NDArray[np.int32], prompt_lengths: NDArray[np.int32]

@@ -27,7 +27,7 @@ VERSION = 1
 _REMEDY = "Run `headstart calibrate` again."
 
 
-class Weights(NamedTuple):
+class WeightDigests(NamedTuple):
     """Digests, which do not depend on the dtype that a model is run in."""
 
     unpacked: str  # of its embeddings, norms and biases
@@ -46,28 +46,28 @@ class Weights(NamedTuple):
         unpacked = {name: tensor.slabs() for name, tensor in model.unpacked.items()}
         return cls(digest(checksums(unpacked)), digest(checksums(keys)))
 
-    def could_be(self, other: Self) -> bool:
+    def matches(self, other: Self) -> bool:
         keys_agree = self.keys == other.keys or not (self.keys and other.keys)
         return self.unpacked == other.unpacked and keys_agree
 
     @property
-    def usual_path(self) -> Path:
+    def default_path(self) -> Path:
         name = f"{self.unpacked[:16]}{self.keys[:16]}.npz"
         return machine.cache_folder() / "calibrations" / name
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    weights: Weights
+    weights: WeightDigests
     after_rope: bool
     tokens: int
     bases: Floats  # [layer, K/V head, head size, component], by falling variance
     variances: Floats  # [layer, K/V head, component]
 
-    def ranks(self, share: float = 0.9) -> NDArray[np.intp]:
+    def ranks(self, fraction: float = 0.9) -> NDArray[np.intp]:
         """For each layer and head, the fewest components that hold this share of the variance."""
         held = self.variances.cumsum(axis=-1)
-        return np.asarray((held < share * held[..., -1:]).sum(axis=-1) + 1)
+        return np.asarray((held < fraction * held[..., -1:]).sum(axis=-1) + 1)
 
     def save(self, path: Path) -> None:
         """Raises OSError."""
@@ -104,7 +104,7 @@ class KeyStatistics:
         self.moments[layer] += by_head.transpose(0, 2, 1) @ by_head
 
 
-def fit(moments: NDArray[np.float64], weights: Weights, after_rope: bool) -> Calibration:
+def fit(moments: NDArray[np.float64], weights: WeightDigests, after_rope: bool) -> Calibration:
     # The mean counts only here. In a score it would shift all of a query's logits alike.
     tokens = int(moments[0, 0, -1, -1])
     means = moments[..., -1, :-1] / tokens
@@ -113,10 +113,10 @@ def fit(moments: NDArray[np.float64], weights: Weights, after_rope: bool) -> Cal
     return Calibration(weights, after_rope, tokens, bases, variances.clip(min=0))
 
 
-def read_calibration(path: Path, weights: Weights, config: Config) -> Calibration:
+def read_calibration(path: Path, weights: WeightDigests, config: Config) -> Calibration:
     calibration = _read(path)
     shape = config.layers, config.kv_heads, config.head_size, config.head_size
-    if not calibration.weights.could_be(weights) or calibration.bases.shape != shape:
+    if not calibration.weights.matches(weights) or calibration.bases.shape != shape:
         raise SettingsError(
             f"{path} was calibrated for another model. Run `headstart calibrate` on this one."
         )
@@ -139,7 +139,7 @@ def _read(path: Path) -> Calibration:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             if (version := int(stored["version"])) == VERSION:
                 return Calibration(
-                    Weights(*map(str, stored["weights"])),
+                    WeightDigests(*map(str, stored["weights"])),
                     bool(stored["after_rope"]),
                     int(stored["tokens"]),
                     np.asarray_chkfinite(stored["bases"], np.float32),

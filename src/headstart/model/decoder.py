@@ -60,13 +60,13 @@ class Ops(Protocol[Rows]):
         """Name the hidden states that a step leaves, and how they become logits."""
 
 
-def decode(model: Model, ops: Ops[Rows]) -> None:
+def forward(model: Model, ops: Ops[Rows]) -> None:
     config, rope = model.config, model.config.rope_parameters
-    x = ops.embed(model.tokens)
+    x = ops.embed(model.embed_tokens)
     if model.project_in:
         x = ops.linear(x, model.project_in)
-    if model.positions:
-        x = ops.embed(model.positions, by_position=True, residual=x)
+    if model.embed_positions:
+        x = ops.embed(model.embed_positions, by_position=True, residual=x)
     cos_sin = ops.cos_sin(rope.frequencies(config.rotary_size)) if rope else None
     for index, layer in enumerate(model.layers):
         x = _layer(ops, config, index, layer, x, cos_sin)
@@ -91,12 +91,12 @@ def _layer(
     # Past the last layer's K and V, a row matters only if its logits are wanted.
     last = index == config.layers - 1
     scale, window = config.attention_scale(index), config.window(index)
-    mixed = ops.attend(qkv, index, cos_sin, scale=scale, window=window, outputs_only=last)
+    attended = ops.attend(qkv, index, cos_sin, scale=scale, window=window, outputs_only=last)
     if last:
         x = ops.select_outputs(x)
-    attended = after(layer.attention_norm, ops.linear(mixed, layer.attention_out, residual=x))
+    residual = after(layer.attention_norm, ops.linear(attended, layer.attention_out, residual=x))
 
-    x, norm = (attended, layer.mlp_norm) if layer.mlp_norm else (x, layer.attention_norm)
+    x, norm = (residual, layer.mlp_norm) if layer.mlp_norm else (x, layer.attention_norm)
     activation = _ACTIVATIONS.get(config.activation, "gelu_tanh")
     inner = ops.linear(x, layer.mlp_in, norm=before(norm), activation=activation)
-    return after(norm, ops.linear(inner, layer.mlp_out, residual=attended))
+    return after(norm, ops.linear(inner, layer.mlp_out, residual=residual))

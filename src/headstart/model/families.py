@@ -79,7 +79,7 @@ LLAMA = Family(
     base_prefix=r"model\.",
     layer_prefix="layers.{}.",
     modules={
-        "tokens": ("embed_tokens",),
+        "embed_tokens": ("embed_tokens",),
         "attention_norm": ("input_layernorm",),
         "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
         "attention_out": ("self_attn.o_proj",),
@@ -144,8 +144,8 @@ GPT2 = Family(
     base_prefix=r"transformer\.",
     layer_prefix="h.{}.",
     modules={
-        "tokens": ("wte",),
-        "positions": ("wpe",),
+        "embed_tokens": ("wte",),
+        "embed_positions": ("wpe",),
         "attention_norm": ("ln_1",),
         "qkv": ("attn.c_attn",),
         "attention_out": ("attn.c_proj",),
@@ -175,7 +175,7 @@ GPTJ = Family(
     base_prefix=GPT2.base_prefix,
     layer_prefix=GPT2.layer_prefix,
     modules={
-        "tokens": ("wte",),
+        "embed_tokens": ("wte",),
         "attention_norm": ("ln_1",),
         "qkv": ("attn.q_proj", "attn.k_proj", "attn.v_proj"),
         "attention_out": ("attn.out_proj",),
@@ -213,9 +213,9 @@ OPT = Family(
     base_prefix=r"(model\.)?decoder\.",
     layer_prefix="layers.{}.",
     modules={
-        "tokens": ("embed_tokens",),
+        "embed_tokens": ("embed_tokens",),
         "project_in": ("project_in",),
-        "positions": ("embed_positions",),
+        "embed_positions": ("embed_positions",),
         "attention_norm": ("self_attn_layer_norm",),
         "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
         "attention_out": ("self_attn.out_proj",),

@@ -17,7 +17,7 @@ _MAX_NOISE = 0.06
 _INT8_ERROR, _FP16_ERROR, _BF16_ERROR = 0.0085, 0.0002, 0.0017
 
 
-def coarse_dtypes(queries: Vector, keys: Vector, scale: float) -> frozenset[str]:
+def lossy_kv_dtypes(queries: Vector, keys: Vector, scale: float) -> frozenset[str]:
     """`queries` and `keys` give each dimension's typical size, as [heads, head size]."""
     keys = keys.repeat(len(queries) // len(keys), axis=0)
     # int8 rotates a head first, which spreads the error evenly. A float errs in proportion.
@@ -31,5 +31,5 @@ def coarse_dtypes(queries: Vector, keys: Vector, scale: float) -> frozenset[str]
     return frozenset(dtype for dtype, each in noise.items() if each * scale > _MAX_NOISE)
 
 
-def fine_enough(wanted: str, coarse: frozenset[str]) -> str:
+def safe_kv_dtype(wanted: str, coarse: frozenset[str]) -> str:
     return next(dtype for dtype in (wanted, "fp16", "fp32") if dtype not in coarse)

@@ -13,7 +13,7 @@ from headstart.checkpoint.files import Files
 from headstart.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, zeros
 from headstart.errors import ModelError
 from headstart.model.config import read_config
-from headstart.model.outliers import coarse_dtypes
+from headstart.model.outliers import lossy_kv_dtypes
 from headstart.model.weights import Layer, Linear, Model, Norm, Vector
 
 logger = logging.getLogger(__name__)
@@ -26,14 +26,14 @@ def read_model(checkpoint: Checkpoint) -> Model:
     return _Reader(checkpoint).model()
 
 
-def outline_model(files: Files, make_up: Callable[..., StoredTensor] = zeros) -> Model:
+def dummy_model(files: Files, make_tensor: Callable[..., StoredTensor] = zeros) -> Model:
     """A model whose weights are not at hand. `make_up` gets each one's name and then its sizes."""
-    return _Outliner(files, make_up).model()
+    return _DummyReader(files, make_tensor).model()
 
 
 class _Reader:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._place = checkpoint, checkpoint.files.place
+        self._checkpoint, self._location = checkpoint, checkpoint.files.location
         self._family, self._config = read_config(checkpoint.files)
         self._unused: dict[str, StoredTensor] = {}
         for stored_name, tensor in checkpoint.tensors.items():
@@ -41,44 +41,50 @@ class _Reader:
             if self._unused.setdefault(name, tensor) is not tensor:
                 raise self._mismatch(f"has the tensor {name} twice, with and without a prefix")
         self._unpacked: dict[str, StoredTensor] = {}
-        self._left_out: list[str] = []
+        self._ignored: list[str] = []
 
     def model(self) -> Model:
         config, family = self._config, self._family
-        width, narrow = config.width, config.embedding_width
-        tokens, head = self._tokens_and_head()
-        projected = narrow != width and "project_in" in family.modules
+        width, embedding_width = config.width, config.embedding_width
+        embed_tokens, head = self._embeddings_and_head()
+        projected = embedding_width != width and "project_in" in family.modules
         has_final_norm = config.norm_first and not config.no_final_norm
         model = Model(
             config=config,
-            tokens=tokens,
-            project_in=self._linear(None, "project_in", narrow, [width]) if projected else None,
-            positions=None if family.rotary else self._positions(),
+            embed_tokens=embed_tokens,
+            project_in=self._linear(None, "project_in", embedding_width, [width])
+            if projected
+            else None,
+            embed_positions=None if family.rotary else self._positions(),
             layers=[self._layer(index) for index in range(config.layers)],
             final_norm=self._norms(None, "final_norm", width)[0] if has_final_norm else None,
-            project_out=self._linear(None, "project_out", width, [narrow]) if projected else None,
+            project_out=self._linear(None, "project_out", width, [embedding_width])
+            if projected
+            else None,
             head=replace(head, sensitive=family.sensitive_head),
             unpacked=self._unpacked,
         )
         self._check_unused()
         return model
 
-    def _tokens_and_head(self) -> tuple[StoredTensor, Linear]:
+    def _embeddings_and_head(self) -> tuple[StoredTensor, Linear]:
         """Tied weights may be stored under either name. If both are stored, both are used."""
         config = self._config
-        table, head = (f"{self._family.modules[role][0]}.weight" for role in ("tokens", "head"))
+        table, head = (
+            f"{self._family.modules[role][0]}.weight" for role in ("embed_tokens", "head")
+        )
         stored = [name for name in (table, head) if name in self._unused]
         if len(stored) == 1 and not self._checkpoint.matrices:  # an artifact holds its head apart
             if not config.tie_word_embeddings:
                 raise ModelError(
-                    f"The checkpoint in {self._place} has only one of {table} and {head}. "
+                    f"The checkpoint in {self._location} has only one of {table} and {head}. "
                     "If they are tied, set tie_word_embeddings to true in its config. "
                     "Otherwise, check that no file of it is missing."
                 )
             self._unused[table] = self._unused.pop(stored[0])
-        tokens = self._keep(table, config.vocab_size, config.embedding_width)
-        shared = tokens if config.tie_word_embeddings and head not in self._unused else None
-        return tokens, self._linear(
+        embed_tokens = self._take_unpacked(table, config.vocab_size, config.embedding_width)
+        shared = embed_tokens if config.tie_word_embeddings and head not in self._unused else None
+        return embed_tokens, self._linear(
             None, "head", config.embedding_width, [config.vocab_size], shared=shared
         )
 
@@ -86,22 +92,22 @@ class _Reader:
         """An unknown tensor inside the decoder is a sign of another architecture."""
         for name in self._unused:
             if re.fullmatch(_OTHER_HEADS, name):
-                self._left_out.append(name)
+                self._ignored.append(name)
             elif not re.fullmatch(self._family.ignored, name):
                 raise self._mismatch(f"has the tensor {name}, for which its config has no place")
-        if self._left_out:
-            first, *others = self._left_out
+        if self._ignored:
+            first, *others = self._ignored
             logger.warning(
                 "Ignoring %s in %s, as transformers does: the model that its config describes "
                 "has no such tensor.",
                 f"{first} and {len(others)} more" if others else first,
-                self._place,
+                self._location,
             )
 
     def _positions(self) -> StoredTensor:
         first, config = self._family.first_position, self._config
-        name = f"{self._family.modules['positions'][0]}.weight"
-        table = self._keep(name, first + config.context, config.width)
+        name = f"{self._family.modules['embed_positions'][0]}.weight"
+        table = self._take_unpacked(name, first + config.context, config.width)
         return table.reordered(np.arange(first, first + config.context)) if first else table
 
     def _layer(self, index: int) -> Layer:
@@ -114,7 +120,7 @@ class _Reader:
             head_norms = [norms[0]] * config.heads + [norms[1]] * config.kv_heads
             sizes = np.abs(np.concatenate([norm.gain for norm in head_norms]))
         by_head = sizes[: queries + keys].reshape(-1, config.head_size)
-        coarse = coarse_dtypes(
+        coarse = lossy_kv_dtypes(
             by_head[: config.heads], by_head[config.heads :], config.attention_scale(index)
         )
         mlp_widths = [config.mlp_width] * len(self._family.modules["mlp_in"])
@@ -122,7 +128,7 @@ class _Reader:
             attention_norm=self._norms(index, "attention_norm", width)[0],
             qkv=replace(qkv, sensitive="int8" in coarse),  # the outliers magnify its errors too
             head_norms=head_norms,
-            coarse_dtypes=coarse,
+            lossy_kv_dtypes=coarse,
             attention_out=self._linear(index, "attention_out", queries, [width]),
             mlp_norm=next(iter(self._norms(index, "mlp_norm", width)), None),
             mlp_in=self._linear(index, "mlp_in", width, mlp_widths),
@@ -137,11 +143,11 @@ class _Reader:
         def norm(module: str) -> Norm:
             epsilon, centered = self._config.norm_epsilon, self._family.centered_norm
             if not self._config.affine_norms:
-                self._leave_out(f"{module}.weight", f"{module}.bias")
+                self._ignore(f"{module}.weight", f"{module}.bias")
                 return Norm(np.ones(width, np.float32), None, epsilon, centered)
             if not centered:
-                self._leave_out(f"{module}.bias")
-            gain, bias = self._keep(f"{module}.weight", width), self._bias(module, width)
+                self._ignore(f"{module}.bias")
+            gain, bias = self._take_unpacked(f"{module}.weight", width), self._bias(module, width)
             return Norm(gain.to_float32(), bias.to_float32() if bias else None, epsilon, centered)
 
         return [norm(module) for module in self._modules(layer, role)]
@@ -171,7 +177,7 @@ class _Reader:
         else:
             parts = [shared] if shared else arrange([weight(*each) for each in sized])
         if not self._has_bias(role):
-            self._leave_out(*(f"{module}.bias" for module in modules))
+            self._ignore(*(f"{module}.bias" for module in modules))
         bias = self._joined_bias(sized, arrange)
         return Linear(
             name=name, inputs=inputs, outputs=outputs, gated=gated, parts=parts, bias=bias
@@ -184,7 +190,7 @@ class _Reader:
     def _packed(self, name: str, *shape: int) -> PackedMatrix:
         matrix = self._checkpoint.matrices.get(name)
         if matrix is None or (matrix.inputs, matrix.outputs, matrix.gated) != shape:
-            raise artifact.damaged(self._place, f"the matrix {name} does not fit its config")
+            raise artifact.damaged(self._location, f"the matrix {name} does not fit its config")
         return matrix
 
     def _has_bias(self, role: str) -> bool:
@@ -206,12 +212,12 @@ class _Reader:
     def _bias(self, module: str, width: int) -> StoredTensor | None:
         """One that is not stored is zero, as in transformers."""
         name = f"{module}.bias"
-        return self._keep(name, width) if name in self._unused else None
+        return self._take_unpacked(name, width) if name in self._unused else None
 
-    def _leave_out(self, *names: str) -> None:
-        self._left_out += [name for name in names if self._unused.pop(name, None)]
+    def _ignore(self, *names: str) -> None:
+        self._ignored += [name for name in names if self._unused.pop(name, None)]
 
-    def _keep(self, name: str, *shape: int) -> StoredTensor:
+    def _take_unpacked(self, name: str, *shape: int) -> StoredTensor:
         tensor = self._unpacked[name] = self._take(name, *shape)
         return tensor
 
@@ -221,7 +227,7 @@ class _Reader:
             raise self._mismatch(f"lacks the tensor {name}")
         if tensor.dtype not in FLOAT_DTYPES:
             raise ModelError(
-                f"The tensor {name} in {self._place} is of type {tensor.dtype}. "
+                f"The tensor {name} in {self._location} is of type {tensor.dtype}. "
                 f"Give weights in one of: {', '.join(FLOAT_DTYPES)}."
             )
         if tensor.shape != shape:
@@ -230,15 +236,15 @@ class _Reader:
 
     def _mismatch(self, problem: str) -> ModelError:
         return ModelError(
-            f"The checkpoint in {self._place} {problem}. Check that no file of it is missing, and "
-            "that its configuration and weights come from the same model."
+            f"The checkpoint in {self._location} {problem}. Check that no file of it is missing, "
+            "and that its configuration and weights come from the same model."
         )
 
 
-class _Outliner(_Reader):
-    def __init__(self, files: Files, make_up: Callable[..., StoredTensor]) -> None:
+class _DummyReader(_Reader):
+    def __init__(self, files: Files, make_tensor: Callable[..., StoredTensor]) -> None:
         super().__init__(Checkpoint("", files, {}))
-        self._make_up = make_up
+        self._make_tensor = make_tensor
 
     def _take(self, name: str, *shape: int) -> StoredTensor:
-        return self._make_up(name, *shape)
+        return self._make_tensor(name, *shape)

@@ -78,9 +78,9 @@ class Rope(BaseModel, allow_inf_nan=False):
         plain: NDArray[np.float32] = np.reciprocal(periods)
         if self.rope_type == "default":
             return plain
-        kept_share: NDArray[np.float32] = np.zeros_like(plain)
+        unscaled: NDArray[np.float32] = np.zeros_like(plain)
         if self.rope_type == "llama3":  # short wavelengths are kept, and only long ones stretched
             turns = self.original_max_position_embeddings * plain / (2 * math.pi)
             band = self.high_freq_factor - self.low_freq_factor
-            kept_share = np.clip((turns - self.low_freq_factor) / band, 0, 1)
-        return np.asarray(kept_share * plain + (1 - kept_share) * plain / self.factor, np.float32)
+            unscaled = np.clip((turns - self.low_freq_factor) / band, 0, 1)
+        return np.asarray(unscaled * plain + (1 - unscaled) * plain / self.factor, np.float32)

@@ -58,7 +58,7 @@ class Layer:
     attention_norm: Norm
     qkv: Linear
     head_norms: Sequence[Norm]  # for each head of queries, then of keys; or none
-    coarse_dtypes: frozenset[str]  # those in which its keys would lose too much
+    lossy_kv_dtypes: frozenset[str]  # those in which its keys would lose too much
     attention_out: Linear
     mlp_norm: Norm | None  # None: the MLP works beside attention, on the same input
     mlp_in: Linear
@@ -68,9 +68,9 @@ class Layer:
 @dataclass(frozen=True, kw_only=True)
 class Model:
     config: Config
-    tokens: StoredTensor
+    embed_tokens: StoredTensor
     project_in: Linear | None
-    positions: StoredTensor | None
+    embed_positions: StoredTensor | None
     layers: Sequence[Layer]
     final_norm: Norm | None
     project_out: Linear | None
@@ -86,7 +86,7 @@ class Model:
 
     @property
     def tables(self) -> list[StoredTensor]:
-        return [table for table in (self.tokens, self.positions) if table]
+        return [table for table in (self.embed_tokens, self.embed_positions) if table]
 
     @property
     def matrix_size(self) -> int:

@@ -39,16 +39,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return self.from_string(_Checkpoints().visit(tree).set_environment(self))
 
     def concat(self, parts: Iterable[str]) -> str:
-        kept, size = [], 0
+        collected, size = [], 0
         for part in parts:
             _check(size := size + len(part))
-            kept.append(part)
-        return "".join(kept)
+            collected.append(part)
+        return "".join(collected)
 
     def call(self, context: Context, function: Any, /, *given: Any, **named: Any) -> Any:
         owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
         if isinstance(owner, str):
-            _foresee(function.__name__, [owner, *given, *named.values()])
+            _check_before_call(function.__name__, [owner, *given, *named.values()])
         return _checked(super().call(context, function, *given, **named))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -63,7 +63,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
             _check(left * _size(right) if isinstance(left, int) else right * _size(left))
         elif operator == "%" and isinstance(left, str):
-            _foresee("format", [left, right])
+            _check_before_call("format", [left, right])
         return _checked(super().call_binop(context, operator, left, right))
 
 
@@ -96,13 +96,13 @@ def _bounded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         if name == "join":  # as the method has them, and with its items read
             given = (*given[:skipped], items := list(given[skipped]), *given[skipped + 1 :])
             arguments = [arguments[1] if arguments[1:] else "", items]
-        _foresee(name, arguments)
+        _check_before_call(name, arguments)
         return _checked(function(*given, **named))
 
     return run
 
 
-def _foresee(name: str, arguments: list[Any]) -> None:
+def _check_before_call(name: str, arguments: list[Any]) -> None:
     """Of a filter or a method of strings, with its subject first."""
     match name, arguments:
         case "replace", [str(text), str(old), str(new), *_]:

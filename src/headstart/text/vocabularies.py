@@ -70,7 +70,7 @@ class _Stored(NamedTuple):
 def read_vocabulary(found: Files) -> Vocabulary:
     if not found.vocabulary:
         raise ModelError(
-            f"{found.place} has no tokenizer. Add its {files.TOKENIZER}, its "
+            f"{found.location} has no tokenizer. Add its {files.TOKENIZER}, its "
             f"{files.TOKENIZER_MODEL}, or its {files.VOCABULARY} and {files.MERGES}."
         )
     config, form = TokenizerConfig(found), found.vocabulary[0]

@@ -9,10 +9,10 @@ from headstart import _native, machine
 from headstart.backends.base import Backend, BackendConfig, Batch, Ceilings, PageBytes
 from headstart.backends.cpu.numerics import numerics_id
 from headstart.backends.cpu.packing import pack_together
-from headstart.backends.cpu.policies import keep_counts
+from headstart.backends.cpu.policies import kv_budgets
 from headstart.backends.cpu.recorder import Recorder
 from headstart.backends.cpu.sizing import Sizing
-from headstart.model.decoder import decode
+from headstart.model import decoder
 from headstart.model.rankers import Floats
 from headstart.model.weights import Model
 
@@ -25,20 +25,18 @@ class CpuBackend(Backend):
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:
         super().__init__(model, backend_config)
         self._model, self._sizing = model, (sizing := Sizing(model, backend_config))
-        self.policy, self.kernels, self.processor = (
-            sizing.policy,
-            sizing.isa,
-            machine.processor_name(),
-        )
+        self.policy, self.kernels = sizing.policy, sizing.isa
+        self.processor = machine.processor_name()
         self.weight_bytes, self.page_bytes = sizing.weight_bytes, sizing.page_bytes
         self.num_pages = sizing.num_pages
         sizing.memory.check_fit(sizing.held_bytes, self.num_pages * self.page_bytes)
 
         self._plan = _native.Plan(sizing.runtime, sizing.shape, self.num_pages)
-        self._store = self._plan.pages().reshape(self.num_pages, self.page_bytes)
+        self._kv_cache = self._plan.pages().reshape(self.num_pages, self.page_bytes)
         self._matrices = pack_together(sizing.runtime, model, self.dtype)
         self._artifacts = {each.file for each in self._matrices.values() if each.file}
-        decode(model, Recorder(self._plan, sizing, self._matrices, backend_config, self._keys))
+        recorder = Recorder(self._plan, sizing, self._matrices, backend_config, self._keys)
+        decoder.forward(model, recorder)
         if sizing.widened_layers:
             layers = ", ".join(
                 f"{index} ({dtype})" for index, dtype in sizing.widened_layers.items()
@@ -46,12 +44,10 @@ class CpuBackend(Backend):
             logger.info("These layers' keys have outliers, and keep more bits: %s", layers)
 
     def step(self, batch: Batch) -> None:
+        tokens = batch.tokens, batch.positions, batch.slot_mapping
         sequences = batch.query_start_loc, batch.seq_lens, batch.page_starts, batch.pages
-        keep = keep_counts(self.policy, batch)
         self._check_weights()
-        self._plan.step(
-            batch.tokens, batch.positions, batch.slot_mapping, *sequences, batch.output_rows, keep
-        )
+        self._plan.step(*tokens, *sequences, batch.output_rows, kv_budgets(self.policy, batch))
         self._check_weights()  # before any page of this step is cached
 
     def compute_logits(self, first: int, count: int) -> Floats:
@@ -62,13 +58,13 @@ class CpuBackend(Backend):
         return logits[:, :width]
 
     def copy_page(self, source: int, target: int) -> None:
-        self._store[target] = self._store[source]
+        self._kv_cache[target] = self._kv_cache[source]
 
     def export_page(self, page: int) -> PageBytes:
-        return np.array(self._store[page])
+        return np.array(self._kv_cache[page])
 
     def import_page(self, page: int, content: PageBytes) -> None:
-        self._store[page] = content
+        self._kv_cache[page] = content
 
     def numerics(self) -> bytes:
         return numerics_id(self._model, self._matrices, self._sizing)
@@ -79,7 +75,7 @@ class CpuBackend(Backend):
         return Ceilings(operations, peak.bytes_read)
 
     def map_pages(self, count: int) -> None:
-        self._store[:count, :: mmap.PAGESIZE] = 0
+        self._kv_cache[:count, :: mmap.PAGESIZE] = 0
 
     def take_profile(self) -> dict[str, float]:
         return self._plan.take_profile()

@@ -34,18 +34,18 @@ def native_scoring(
     return _native.Scoring(scale, window_size(window), basis, rank)
 
 
-def keep_counts(policy: AttentionPolicy, batch: Batch) -> Ints:
+def kv_budgets(policy: AttentionPolicy, batch: Batch) -> Ints:
     """For each token, how it attends. csrc/batch.h says what the numbers mean."""
     if not policy.decodes_sparsely and policy.coverage is None:
         return _ALL_DENSE
     positions, prompt_lengths = batch.positions, batch.for_each_token(batch.prompt_lengths)
-    keep = np.zeros_like(positions)
+    kv_budget = np.zeros_like(positions)
     if policy.decodes_sparsely:
         # A prompt's last token attends densely, but the first eviction follows it.
         sparse = positions >= prompt_lengths - policy.evicts
-        keep[sparse] = policy.kept(positions[sparse] + 1)
-    keep[policy.skips_blocks(positions, prompt_lengths)] = _native.BY_BLOCKS
-    return keep
+        kv_budget[sparse] = policy.kv_budget(positions[sparse] + 1)
+    kv_budget[policy.skips_blocks(positions, prompt_lengths)] = _native.BY_BLOCKS
+    return kv_budget
 
 
 def _rank(rank: Ranker, layer: int, kv_head: int, queries: Floats, keys: Floats) -> Floats:

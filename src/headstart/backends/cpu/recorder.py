@@ -75,7 +75,7 @@ class Recorder:
             x.number,
             _norm(norm) if norm else None,
             _native.Activation[activation],
-            None if weights.partial and self._backend_config.place.rank else _number(residual),
+            None if weights.partial and self._backend_config.rank_info.rank else _number(residual),
             out.number,
         )
         if weights.partial:
@@ -99,8 +99,8 @@ class Recorder:
         outputs_only: bool,
     ) -> Buffer:
         if self._keys:
-            shown = [each.number for each in (qkv, cos_sin) if each]
-            self._plan.add_observer(shown, partial(self._keys.observe, layer))
+            observed = [each.number for each in (qkv, cos_sin) if each]
+            self._plan.add_observer(observed, partial(self._keys.observe, layer))
         out, scoring = Buffer(self._in_use), native_scoring(self._policy, layer, scale, window)
         # Every query has a say in what is evicted.
         skips_rows = outputs_only and not self._policy.evicts

@@ -10,7 +10,7 @@ from headstart.backends.cpu.policies import native_policy
 from headstart.backends.memory import Memory
 from headstart.errors import SettingsError
 from headstart.model.attention import policy_for
-from headstart.model.outliers import fine_enough
+from headstart.model.outliers import safe_kv_dtype
 from headstart.model.weights import Model
 
 
@@ -29,7 +29,7 @@ class Sizing:
         self.weight_bytes = packed_bytes(model, settings.dtype)
 
         self.kv_dtype = settings.kv_dtype or settings.dtype
-        dtypes = [fine_enough(self.kv_dtype, layer.coarse_dtypes) for layer in model.layers]
+        dtypes = [safe_kv_dtype(self.kv_dtype, layer.lossy_kv_dtypes) for layer in model.layers]
         self.layer_dtypes = dtypes
         self.widened_layers = {i: each for i, each in enumerate(dtypes) if each != self.kv_dtype}
         self.policy = policy_for(settings, model, backend_config.bases)

@@ -13,83 +13,85 @@ from numpy.typing import NDArray
 from headstart.backends.base import Backend, BackendConfig, Batch, Ceilings, PageBytes
 from headstart.backends.tensor_parallel import group
 from headstart.backends.tensor_parallel.channel import Message
-from headstart.backends.tensor_parallel.rank import REFUSALS, describe
+from headstart.backends.tensor_parallel.rank import LOAD_ERRORS, load_arguments
 from headstart.checkpoint.base import Source
 from headstart.model.rankers import Floats
-from headstart.model.sharding import shares
+from headstart.model.sharding import plan_shards
 from headstart.model.weights import Model
 
 
-class SplitBackend(Backend):
+class TensorParallelBackend(Backend):
     def __init__(self, source: Source, model: Model, backend_config: BackendConfig) -> None:
         super().__init__(model, backend_config._replace(observes_keys=False))
-        self._shares = shares(model.config, self.ranks)
+        self._specs = plan_shards(model.config, self.tp_size)
         on_gpus = self.name == "torch" and torch.cuda.is_available()
-        self._group, self._number = group.join(self.ranks, on_gpus=on_gpus)
-        leave = weakref.finalize(self, self._group.leave, self._number)
+        self._group, self._model_id = group.join(self.tp_size, on_gpus=on_gpus)
+        release = weakref.finalize(self, self._group.release, self._model_id)
 
-        words, arrays = describe(source, backend_config)
-        sizes = [reply.words for reply in self._tell("load", *words, arrays=arrays)]
+        arguments, arrays = load_arguments(source, backend_config)
+        sizes = [reply.payload for reply in self._broadcast("load", *arguments, arrays=arrays)]
         for rank, reply in enumerate(sizes):
-            if "refusal" in reply:
-                leave()
-                raise REFUSALS[reply["refusal"]](f"Rank {rank}: {reply['reason']}")
+            if "error" in reply:
+                release()
+                raise LOAD_ERRORS[reply["error"]](f"Rank {rank}: {reply['reason']}")
         self._page_ends = list(accumulate(each["page_bytes"] for each in sizes))
-        self.num_pages, self.page_bytes = (
-            min(each["num_pages"] for each in sizes),
-            self._page_ends[-1],
-        )
+        self.num_pages = min(each["num_pages"] for each in sizes)
+        self.page_bytes = self._page_ends[-1]
         self.weight_bytes = sum(each["weight_bytes"] for each in sizes)
 
-        self._own = own = self._group.own.shares[self._number]
-        self.policy, self.processor, self.kernels = own.policy, own.processor, own.kernels
-        self.threads, self.step_tokens = own.threads, own.step_tokens
+        self._local = local = self._group.local.backends[self._model_id]
+        self.policy, self.processor, self.kernels = local.policy, local.processor, local.kernels
+        self.threads, self.step_tokens = local.threads, local.step_tokens
 
     def step(self, batch: Batch) -> None:
-        self._tell("step", arrays=batch)
+        self._broadcast("step", arrays=batch)
 
     def compute_logits(self, first: int, count: int) -> Floats:
-        return np.hstack(self._collect("compute_logits", first, count))
+        return np.hstack(self._gather_arrays("compute_logits", first, count))
 
     def copy_page(self, source: int, target: int) -> None:
-        self._tell("copy_page", source, target)
+        self._broadcast("copy_page", source, target)
 
     def export_page(self, page: int) -> PageBytes:
-        return np.concatenate(self._collect("export_page", page))
+        return np.concatenate(self._gather_arrays("export_page", page))
 
     def import_page(self, page: int, content: PageBytes) -> None:
-        words, parts = ["import_page", self._number, page], np.split(content, self._page_ends[:-1])
-        self._group.ask([Message(words, [part]) for part in parts])
+        parts = np.split(content, self._page_ends[:-1])
+        self._group.call([Message(["import_page", self._model_id, page], [part]) for part in parts])
 
     def numerics(self) -> bytes:
-        return sha256(" ".join(reply.words for reply in self._tell("numerics")).encode()).digest()
+        ids = [reply.payload for reply in self._broadcast("numerics")]
+        return sha256(" ".join(ids).encode()).digest()
 
     def measure_ceilings(self) -> Ceilings:
-        each = [reply.words for reply in self._tell("measure_ceilings")]
+        each = [reply.payload for reply in self._broadcast("measure_ceilings")]
         return Ceilings(*np.sum(each, axis=0).tolist())
 
     def warm_up(self) -> None:
-        self._tell("warm_up")
+        self._broadcast("warm_up")
 
     def map_pages(self, count: int) -> None:
-        self._tell("map_pages", count)
+        self._broadcast("map_pages", count)
 
     def watch(self, on_failure: Callable[[str], None]) -> None:
-        self._group.watch(self._number, on_failure)
+        self._group.watch(self._model_id, on_failure)
 
     def key_moments(self) -> NDArray[np.float64]:
-        by_rank = zip(self._shares, self._collect("key_moments"), strict=True)
-        distinct = {share.kv_heads: moments for share, moments in by_rank}
+        by_rank = zip(self._specs, self._gather_arrays("key_moments"), strict=True)
+        distinct = {spec.kv_heads: moments for spec, moments in by_rank}
         return np.concatenate(list(distinct.values()), axis=1)
 
     def take_profile(self) -> dict[str, float]:
-        return self._own.take_profile()
+        return self._local.take_profile()
 
     def take_stages(self) -> dict[str, float]:
-        return dict(self._tell("take_stages")[0].words)  # timing may change how a rank steps
+        return dict(self._broadcast("take_stages")[0].payload)  # timing may change how a rank steps
 
-    def _tell(self, verb: str, *words: object, arrays: Sequence[Any] = ()) -> list[Message]:
-        return self._group.ask([Message([verb, self._number, *words], arrays)] * self.ranks)
+    def _broadcast(
+        self, method: str, *arguments: object, arrays: Sequence[Any] = ()
+    ) -> list[Message]:
+        command = Message([method, self._model_id, *arguments], arrays)
+        return self._group.call([command] * self.tp_size)
 
-    def _collect(self, verb: str, *words: object) -> list[NDArray[Any]]:
-        return [reply.arrays[0] for reply in self._tell(verb, *words)]
+    def _gather_arrays(self, method: str, *arguments: object) -> list[NDArray[Any]]:
+        return [reply.arrays[0] for reply in self._broadcast(method, *arguments)]

@@ -16,7 +16,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5, "TCP_USER
 
 
 class Message(NamedTuple):
-    words: Any = None
+    payload: Any = None
     arrays: Sequence[NDArray[Any]] = ()
 
 
@@ -31,15 +31,15 @@ class Channel:
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def send(self, message: Message) -> None:
-        forms = [(array.dtype.str, array.shape) for array in message.arrays]
-        header = json.dumps([message.words, forms]).encode()
+        layouts = [(array.dtype.str, array.shape) for array in message.arrays]
+        header = json.dumps([message.payload, layouts]).encode()
         contents = (array.tobytes() for array in message.arrays)
         self._socket.sendall(b"".join([_LENGTH.pack(len(header)), header, *contents]))
 
     def receive(self) -> Message:
         (length,) = _LENGTH.unpack(self._read((_LENGTH.size,), "u1").data)
-        words, forms = json.loads(self._read((length,), "u1").tobytes())
-        return Message(words, [self._read(shape, dtype) for dtype, shape in forms])
+        payload, layouts = json.loads(self._read((length,), "u1").tobytes())
+        return Message(payload, [self._read(shape, dtype) for dtype, shape in layouts])
 
     def shut(self) -> None:
         """Wakes whoever is receiving, at either end."""

@@ -12,29 +12,29 @@ from headstart.errors import EngineError
 from headstart.machine import RankInfo
 
 _TIMEOUT = timedelta(minutes=10)  # the group of ranks gives up sooner
-_GLANCE = timedelta(seconds=0.5)
+_POLL_INTERVAL = timedelta(seconds=0.5)
 
 
 class Collective:
     """A process group of its own, which leaves torch's default one to the application."""
 
-    def __init__(self, store: Any, place: RankInfo, *, on_gpus: bool) -> None:
-        self._on_gpus, self._is_abandoned = on_gpus, False
-        self._group = (nccl_group if on_gpus else gloo_group)(store, place, _TIMEOUT)
+    def __init__(self, store: Any, rank_info: RankInfo, *, on_gpus: bool) -> None:
+        self._on_gpus, self._is_aborted = on_gpus, False
+        self._group = (nccl_group if on_gpus else gloo_group)(store, rank_info, _TIMEOUT)
 
-    def all_reduce(self, terms: Any) -> None:
+    def all_reduce(self, partial_sums: Any) -> None:
         """In place, of a tensor or a numpy array."""
-        work = self._group.allreduce([torch.as_tensor(terms)])
+        work = self._group.allreduce([torch.as_tensor(partial_sums)])
         # Gloo cannot be interrupted, and would wait out its timeout for a host that has vanished.
         while not self._on_gpus and not work.is_completed():
-            if self._is_abandoned:
+            if self._is_aborted:
                 raise EngineError("A rank has ended.")
             with suppress(RuntimeError):
-                work.wait(_GLANCE)
+                work.wait(_POLL_INTERVAL)
         work.wait()
 
-    def abandon(self) -> None:
+    def abort(self) -> None:
         """From another thread: ends an all-reduce that can never finish."""
-        self._is_abandoned = True
+        self._is_aborted = True
         if self._on_gpus:  # this does not return while any graph holds one of its collectives
             threading.Thread(target=self._group.abort, daemon=True).start()

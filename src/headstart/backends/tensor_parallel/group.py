@@ -16,34 +16,34 @@ from headstart.backends.tensor_parallel import rendezvous
 from headstart.backends.tensor_parallel.channel import Channel, Message
 from headstart.backends.tensor_parallel.collective import Collective
 from headstart.backends.tensor_parallel.rank import Rank
-from headstart.backends.tensor_parallel.worker import GOODBYE, follow_under_torchrun
+from headstart.backends.tensor_parallel.worker import SHUTDOWN, run_torchrun_worker
 from headstart.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
 # For a rank that is stuck. One that has died is noticed at once, by its channel.
 _TIMEOUT = 120  # seconds
-_SLOW_VERBS = "load", "warm_up", "numerics"
+_SLOW_METHODS = "load", "warm_up", "numerics"
 
 _groups: dict[tuple[int, bool], "Group"] = {}
-_joining = threading.Lock()
+_join_lock = threading.Lock()
 
 
-def join(ranks: int, *, on_gpus: bool) -> tuple["Group", int]:
+def join(tp_size: int, *, on_gpus: bool) -> tuple["Group", int]:
     """A group, and a new model's number in it."""
-    with _joining:
-        group = _groups.get((ranks, on_gpus))
-        if group is None or (number := group.enrol()) is None:
-            group = _groups[ranks, on_gpus] = Group(ranks, on_gpus)
-            number = 0
-        return group, number
+    with _join_lock:
+        group = _groups.get((tp_size, on_gpus))
+        if group is None or (model_id := group.register()) is None:
+            group = _groups[tp_size, on_gpus] = Group(tp_size, on_gpus)
+            model_id = 0
+        return group, model_id
 
 
 class Group:
-    def __init__(self, ranks: int, on_gpus: bool) -> None:
+    def __init__(self, tp_size: int, on_gpus: bool) -> None:
         # One command at a time, or ranks could enter two models' collectives in either order.
-        self._commanding, self._ending = threading.Lock(), threading.Lock()
-        self._numbers, self._leaving = itertools.count(1), deque[int]()
+        self._command_lock, self._end_lock = threading.Lock(), threading.Lock()
+        self._model_ids, self._released = itertools.count(1), deque[int]()
         self._watchers: dict[int, Callable[[str], None] | None] = {0: None}  # for each model
         self._cleanup, self._end_reason = ExitStack(), ""
         self._collective: Collective | None = None
@@ -51,11 +51,11 @@ class Group:
 
         self._launch = launch = machine.torchrun()
         if launch and launch.rank:
-            follow_under_torchrun(launch)
-        place, store, self._channels = (
-            rendezvous.await_torchruns(launch)
+            run_torchrun_worker(launch)
+        rank_info, store, self._channels = (
+            rendezvous.accept_torchrun_workers(launch)
             if launch
-            else rendezvous.start_children(ranks, self._cleanup)
+            else rendezvous.spawn_workers(tp_size, self._cleanup)
         )
         self._replies = [SimpleQueue[Message | None]() for _ in self._channels]
         for rank, channel in enumerate(self._channels, 1):
@@ -66,54 +66,54 @@ class Group:
             self._gather()  # so that a rank which cannot start is not waited for below
             for channel in self._channels:
                 channel.send(Message(on_gpus))
-            self._collective = Collective(store, place, on_gpus=on_gpus)
+            self._collective = Collective(store, rank_info, on_gpus=on_gpus)
         except BaseException:
             self._end("The ranks could not start.")
             raise
-        self.own = Rank(place, self._collective.all_reduce)
-        threading.Thread(target=self._keep_time, name="headstart-ranks", daemon=True).start()
+        self.local = Rank(rank_info, self._collective.all_reduce)
+        threading.Thread(target=self._watchdog, name="headstart-ranks", daemon=True).start()
         if launch:
-            atexit.register(self._say_goodbye)
+            atexit.register(self._shut_down_workers)
 
-    def enrol(self) -> int | None:
+    def register(self) -> int | None:
         """None if the group has ended."""
-        with self._commanding:
+        with self._command_lock:
             if self._end_reason and self._launch:
                 raise EngineError(f"{self._end_reason} Only torchrun can start them again.")
             if self._end_reason:
                 return None
-            self._watchers[number := next(self._numbers)] = None
-            return number
+            self._watchers[model_id := next(self._model_ids)] = None
+            return model_id
 
-    def watch(self, number: int, on_failure: Callable[[str], None]) -> None:
-        self._watchers[number] = on_failure
+    def watch(self, model_id: int, on_failure: Callable[[str], None]) -> None:
+        self._watchers[model_id] = on_failure
         if self._end_reason:
             on_failure(self._end_reason)
 
-    def leave(self, number: int) -> None:
+    def release(self, model_id: int) -> None:
         """Never waits, since a finalizer may run on a thread that is in mid-command."""
-        self._leaving.append(number)
-        if self._commanding.acquire(blocking=False):
+        self._released.append(model_id)
+        if self._command_lock.acquire(blocking=False):
             try:
-                self._unload_leavers()
+                self._unload_released()
             finally:
-                self._commanding.release()
+                self._command_lock.release()
 
-    def ask(self, commands: Sequence[Message]) -> list[Message]:
+    def call(self, commands: Sequence[Message]) -> list[Message]:
         """A command for each rank, and each one's reply."""
-        with self._commanding:
-            self._unload_leavers()
-            return self._ask(commands)
+        with self._command_lock:
+            self._unload_released()
+            return self._call(commands)
 
-    def _ask(self, commands: Sequence[Message]) -> list[Message]:
+    def _call(self, commands: Sequence[Message]) -> list[Message]:
         if self._end_reason:
             raise EngineError(self._end_reason)
-        is_slow = commands[0].words[0] in _SLOW_VERBS
+        is_slow = commands[0].payload[0] in _SLOW_METHODS
         self._deadline = math.inf if is_slow else time.monotonic() + _TIMEOUT
         try:
             for channel, command in zip(self._channels, commands[1:], strict=True):
                 channel.send(command)
-            return [self.own.obey(commands[0]), *self._gather()]
+            return [self.local.execute(commands[0]), *self._gather()]
         except BaseException as error:  # the others may be waiting in a collective
             if isinstance(error, OSError | RuntimeError):
                 time.sleep(0.1)  # if a rank has died, its listener has the better reason
@@ -126,13 +126,13 @@ class Group:
         finally:
             self._deadline = math.inf
 
-    def _unload_leavers(self) -> None:
-        while self._leaving:
-            del self._watchers[number := self._leaving.popleft()]
-            self.own.shares.pop(number, None)
+    def _unload_released(self) -> None:
+        while self._released:
+            del self._watchers[model_id := self._released.popleft()]
+            self.local.backends.pop(model_id, None)
             if self._watchers or self._launch:
                 with suppress(EngineError):
-                    self._ask([Message(["unload", number])] * (len(self._channels) + 1))
+                    self._call([Message(["unload", model_id])] * (len(self._channels) + 1))
             else:
                 self._end("The ranks are closed.")
 
@@ -149,20 +149,20 @@ class Group:
         self._end(f"Rank {rank} has ended or cannot be reached.")
         channel.close()
 
-    def _keep_time(self) -> None:
+    def _watchdog(self) -> None:
         while not self._end_reason:
             time.sleep(1)
             if time.monotonic() > self._deadline:
                 self._end(f"A rank has not answered for {_TIMEOUT} seconds.")
 
-    def _say_goodbye(self) -> None:
-        with self._commanding, suppress(OSError):
+    def _shut_down_workers(self) -> None:
+        with self._command_lock, suppress(OSError):
             self._end_reason = self._end_reason or "The ranks are closed."
             for channel in self._channels:
-                channel.send(GOODBYE)
+                channel.send(SHUTDOWN)
 
     def _end(self, reason: str) -> None:
-        with self._ending:
+        with self._end_lock:
             if self._end_reason:
                 return
             self._end_reason = reason
@@ -172,5 +172,5 @@ class Group:
             channel.shut()
             replies.put(None)
         if self._collective:
-            self._collective.abandon()
+            self._collective.abort()
         self._cleanup.close()

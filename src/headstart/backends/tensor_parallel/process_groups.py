@@ -15,17 +15,17 @@ import torch.distributed as distributed
 from headstart.machine import RankInfo
 
 
-def nccl_group(store: Any, place: RankInfo, timeout: timedelta) -> Any:
-    if place.on_one_host:
+def nccl_group(store: Any, rank_info: RankInfo, timeout: timedelta) -> Any:
+    if rank_info.on_one_host:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # Otherwise NCCL's watchdog kills the process on an error, where only its requests should fail.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    torch.cuda.set_device(place.local_rank)
+    torch.cuda.set_device(rank_info.local_rank)
     options = distributed.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    return distributed.ProcessGroupNCCL(store, place.rank, place.ranks, options)
+    return distributed.ProcessGroupNCCL(store, rank_info.rank, rank_info.tp_size, options)
 
 
-def gloo_group(store: Any, place: RankInfo, timeout: timedelta) -> Any:
-    with patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "lo"} if place.on_one_host else {}):
-        return distributed.ProcessGroupGloo(store, place.rank, place.ranks, timeout)
+def gloo_group(store: Any, rank_info: RankInfo, timeout: timedelta) -> Any:
+    with patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "lo"} if rank_info.on_one_host else {}):
+        return distributed.ProcessGroupGloo(store, rank_info.rank, rank_info.tp_size, timeout)

@@ -18,67 +18,68 @@ from headstart.model.reader import read_model
 from headstart.model.sharding import shard
 from headstart.settings import Settings
 
-REFUSALS = {error.__name__: error for error in (ModelError, SettingsError)}
+LOAD_ERRORS = {error.__name__: error for error in (ModelError, SettingsError)}
 
 _SOURCE = TypeAdapter(Source)
 _PLAIN_FIELDS = "context", "reserved_bytes", "observes_keys", "after_rope"
 
 
-def describe(source: Source, backend_config: BackendConfig) -> Message:
+def load_arguments(source: Source, backend_config: BackendConfig) -> Message:
     """The arguments of `load`."""
-    words = {
+    arguments = {
         "source": _SOURCE.dump_python(source, mode="json"),
         "settings": backend_config.settings.model_dump(mode="json"),
         **{name: getattr(backend_config, name) for name in _PLAIN_FIELDS},
     }
-    return Message([words], [] if backend_config.bases is None else [backend_config.bases])
+    return Message([arguments], [] if backend_config.bases is None else [backend_config.bases])
 
 
 class Rank:
-    def __init__(self, place: RankInfo, all_reduce: Callable[[Any], None]) -> None:
-        self._place, self._all_reduce = place, all_reduce
-        self.shares: dict[int, Backend] = {}  # by the model's number
+    def __init__(self, rank_info: RankInfo, all_reduce: Callable[[Any], None]) -> None:
+        self._rank_info, self._all_reduce = rank_info, all_reduce
+        self.backends: dict[int, Backend] = {}  # by the model's number
 
-    def obey(self, command: Message) -> Message:
-        (verb, number, *words), arrays = command
-        if verb == "load":
-            return self._load(number, *words, *arrays)
-        if verb == "unload":
-            self.shares.pop(number, None)
+    def execute(self, command: Message) -> Message:
+        (method, model_id, *arguments), arrays = command
+        if method == "load":
+            return self._load(model_id, *arguments, *arrays)
+        if method == "unload":
+            self.backends.pop(model_id, None)
             return Message()
-        share = self.shares[number]
-        match verb:
+        backend = self.backends[model_id]
+        match method:
             case "step":
-                share.step(Batch(*arrays))
+                backend.step(Batch(*arrays))
             case "warm_up" | "copy_page" | "map_pages" | "import_page":
-                getattr(share, verb)(*words, *arrays)
+                getattr(backend, method)(*arguments, *arrays)
             case "compute_logits" | "export_page" | "key_moments":
-                return Message(arrays=[getattr(share, verb)(*words)])
+                return Message(arrays=[getattr(backend, method)(*arguments)])
             case "numerics":
-                return Message(share.numerics().hex())
+                return Message(backend.numerics().hex())
             case "measure_ceilings":
-                return Message(share.measure_ceilings())
+                return Message(backend.measure_ceilings())
             case "take_stages":
-                return Message(share.take_stages())
+                return Message(backend.take_stages())
         return Message()
 
-    def _load(self, number: int, given: dict[str, Any], bases: Any = None) -> Message:
+    def _load(self, model_id: int, given: dict[str, Any], bases: Any = None) -> Message:
         source = _SOURCE.validate_python(given["source"])
         backend_config = BackendConfig(
             Settings(**given["settings"]),
             bases=bases,
-            place=self._place,
+            rank_info=self._rank_info,
             all_reduce=self._all_reduce,
             **{name: given[name] for name in _PLAIN_FIELDS},
         )
         try:
-            model = read_model(open_checkpoint(locate(source, vet=read_config), source))
-            share = build(shard(model, self._place.rank, self._place.ranks), backend_config)
+            model = read_model(open_checkpoint(locate(source, check_config=read_config), source))
+            local = shard(model, self._rank_info.rank, self._rank_info.tp_size)
+            backend = build(local, backend_config)
         except (ModelError, SettingsError) as error:
-            return Message({"refusal": type(error).__name__, "reason": str(error)})
+            return Message({"error": type(error).__name__, "reason": str(error)})
         except (MemoryError, RuntimeError) as error:  # which must not end the other models' ranks
             reason = f"{error!r}. If memory ran out, lower kv_tokens."
-            return Message({"refusal": SettingsError.__name__, "reason": reason})
-        self.shares[number] = share
+            return Message({"error": SettingsError.__name__, "reason": reason})
+        self.backends[model_id] = backend
         sizes = "num_pages", "page_bytes", "weight_bytes"
-        return Message({name: getattr(share, name) for name in sizes})
+        return Message({name: getattr(backend, name) for name in sizes})

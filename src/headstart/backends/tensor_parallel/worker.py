@@ -17,23 +17,23 @@ from headstart.backends.tensor_parallel.collective import Collective
 from headstart.backends.tensor_parallel.rank import Rank
 from headstart.machine import RankInfo
 
-GOODBYE = Message("goodbye")
+SHUTDOWN = Message("shutdown")
 
 
-def follow_under_torchrun(place: RankInfo) -> NoReturn:
-    store, channel = rendezvous.join_rank_0(place)
+def run_torchrun_worker(rank_info: RankInfo) -> NoReturn:
+    store, channel = rendezvous.connect_to_rank_0(rank_info)
     # torchrun signals every rank, but rank 0 still needs this one to finish its requests.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    _follow(place, store, channel)
+    _run_worker(rank_info, store, channel)
 
 
-def _follow(place: RankInfo, store: Any, channel: Channel) -> NoReturn:
+def _run_worker(rank_info: RankInfo, store: Any, channel: Channel) -> NoReturn:
     commands: SimpleQueue[Message] = SimpleQueue()
 
     def listen() -> None:
         with suppress(OSError):
-            while (command := channel.receive()).words != GOODBYE.words:
+            while (command := channel.receive()).payload != SHUTDOWN.payload:
                 commands.put(command)
             os._exit(0)
         os._exit(1)  # the main thread may be inside a collective, where nothing else reaches it
@@ -41,10 +41,10 @@ def _follow(place: RankInfo, store: Any, channel: Channel) -> NoReturn:
     threading.Thread(target=listen, daemon=True).start()
     try:
         channel.send(Message())
-        collective = Collective(store, place, on_gpus=commands.get().words)
-        rank = Rank(place, collective.all_reduce)
+        collective = Collective(store, rank_info, on_gpus=commands.get().payload)
+        rank = Rank(rank_info, collective.all_reduce)
         while True:
-            channel.send(rank.obey(commands.get()))
+            channel.send(rank.execute(commands.get()))
     except Exception:
         # If the fault is another rank's, the channel is about to close, and end this quietly.
         time.sleep(0.5)
@@ -54,9 +54,9 @@ def _follow(place: RankInfo, store: Any, channel: Channel) -> NoReturn:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager sends it to every process
-    number, ranks, descriptor = map(int, sys.argv[1:4])
-    _follow(
-        RankInfo(number, ranks, number, ranks),
-        rendezvous.file_store(Path(sys.argv[4]), ranks),
+    rank, tp_size, descriptor = map(int, sys.argv[1:4])
+    _run_worker(
+        RankInfo(rank, tp_size, rank, tp_size),
+        rendezvous.file_store(Path(sys.argv[4]), tp_size),
         Channel(socket.socket(fileno=descriptor)),
     )

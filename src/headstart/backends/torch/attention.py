@@ -31,12 +31,12 @@ class Attention:
     tile_rows = NO_WINDOW
 
     def __init__(
-        self, config: Config, policy: AttentionPolicy, store: Tensor, clock: Clock
+        self, config: Config, policy: AttentionPolicy, kv_cache: Tensor, clock: Clock
     ) -> None:
         """`store` is [page, all that a page holds]."""
         self._config, self._policy, self._clock = config, policy, clock
-        self._layers = store.unflatten(1, (config.layers, -1))
-        self._bases = None if policy.bases is None else torch.tensor(policy.bases).to(store)
+        self._layers = kv_cache.unflatten(1, (config.layers, -1))
+        self._bases = None if policy.bases is None else torch.tensor(policy.bases).to(kv_cache)
 
     def __call__(
         self,
@@ -48,16 +48,16 @@ class Attention:
         window: int | None,
     ) -> Tensor:
         config, pages = self._config, self._pages(layer, scale, window)
-        rotated = self._store(step, qkv.unflatten(1, (-1, config.head_size)), cos_sin, pages)
+        rotated = self._write_kv(step, qkv.unflatten(1, (-1, config.head_size)), cos_sin, pages)
         queries, keys = rotated.split([config.heads, config.kv_heads], dim=1)
         if pages.basis is not None:
             self._clock.lap("attention")
-            place = step.slots // PAGE_TOKENS, slice(None), step.slots % PAGE_TOKENS
-            pages.sketches[place] = self._sketch(keys, pages)
+            index = step.slots // PAGE_TOKENS, slice(None), step.slots % PAGE_TOKENS
+            pages.sketches[index] = self._sketch(keys, pages)
             self._clock.lap("projection")
-        mixed = self._attend(step, queries, pages)
+        out = self._attend(step, queries, pages)
         self._clock.lap("attention")
-        return mixed.flatten(1)
+        return out.flatten(1)
 
     def _pages(self, layer: int, scale: float, window: int | None) -> LayerPages:
         heads, size, part = self._config.kv_heads, self._config.head_size, self._layers[:, layer]
@@ -69,7 +69,7 @@ class Attention:
         sketches = part[:, end:].unflatten(1, (heads, PAGE_TOKENS, -1))
         return LayerPages(kv, sketches, self._bases[layer], scale, window)
 
-    def _store(
+    def _write_kv(
         self, step: Step, heads: Tensor, cos_sin: Tensor | None, pages: LayerPages
     ) -> Tensor:
         """Returns the queries and keys, rotated."""
@@ -79,43 +79,37 @@ class Attention:
         if cos_sin is not None:
             cos, sin = cos_sin[:, None].chunk(2, dim=-1)
             one, other, rest = rotated.tensor_split([cos.shape[-1], cos_sin.shape[-1]], dim=-1)
-            rotated = torch.cat([one * cos - other * sin, other * cos + one * sin, rest], -1).to(
-                heads
-            )
-        place = step.slots // PAGE_TOKENS, slice(None), step.slots % PAGE_TOKENS
-        pages.kv[place] = torch.cat([rotated[:, self._config.heads :], values], dim=1)
+            parts = [one * cos - other * sin, other * cos + one * sin, rest]
+            rotated = torch.cat(parts, -1).to(heads)
+        index = step.slots // PAGE_TOKENS, slice(None), step.slots % PAGE_TOKENS
+        pages.kv[index] = torch.cat([rotated[:, self._config.heads :], values], dim=1)
         return rotated
 
     def _attend(self, step: Step, queries: Tensor, pages: LayerPages) -> Tensor:
-        layout, mixed = step.layout, torch.empty_like(queries)
-        starts = np.flatnonzero(np.diff(layout.tables, prepend=-1, append=-1))
+        arrays, out = step.arrays, torch.empty_like(queries)
+        starts = np.flatnonzero(np.diff(arrays.tables, prepend=-1, append=-1))
         for start, stop in pairwise(starts.tolist()):
-            length, positions = (
-                int(layout.positions[stop - 1]) + 1,
-                step.positions[start:stop, None],
-            )
-            table = step.pages[int(layout.tables[start]) :][: pages_for(length)]
-            keys, values = _in_order(pages.kv, table, length).chunk(2)
+            length = int(arrays.positions[stop - 1]) + 1
+            positions = step.positions[start:stop, None]
+            table = step.pages[int(arrays.tables[start]) :][: pages_for(length)]
+            keys, values = _gather(pages.kv, table, length).chunk(2)
             tokens = torch.arange(length, device=table.device)
-            seen = (tokens <= positions) & (tokens > positions - pages.window)
-            if sparse := np.count_nonzero(layout.keep[start:stop]):
-                seen = seen.repeat(len(keys), 1, 1)
-                rows, sketches = (
-                    slice(stop - sparse, stop),
-                    _in_order(pages.sketches, table, length),
-                )
-                self._narrow(seen[:, -sparse:], step, rows, queries, sketches, pages)
-                seen = seen.repeat_interleave(queries.shape[1] // len(keys), dim=0)[None]
-            own = queries[start:stop].transpose(0, 1)
-            mixed[start:stop] = scaled_dot_product_attention(
-                own[None], keys[None], values[None], seen, scale=pages.scale, enable_gqa=True
+            visible = (tokens <= positions) & (tokens > positions - pages.window)
+            if sparse := np.count_nonzero(arrays.kv_budget[start:stop]):
+                visible = visible.repeat(len(keys), 1, 1)
+                rows, sketches = slice(stop - sparse, stop), _gather(pages.sketches, table, length)
+                self._sparsify(visible[:, -sparse:], step, rows, queries, sketches, pages)
+                visible = visible.repeat_interleave(queries.shape[1] // len(keys), dim=0)[None]
+            q = queries[start:stop].transpose(0, 1)
+            out[start:stop] = scaled_dot_product_attention(
+                q[None], keys[None], values[None], visible, scale=pages.scale, enable_gqa=True
             )[0].transpose(0, 1)
             self._clock.lap("exact scores and values" if sparse else "attention")
-        return mixed
+        return out
 
-    def _narrow(
+    def _sparsify(
         self,
-        seen: Tensor,
+        visible: Tensor,
         step: Step,
         rows: slice,
         queries: Tensor,
@@ -125,11 +119,11 @@ class Attention:
         """Leaves only the chosen tokens in `seen`, which is [K/V head, row, token]."""
         sketched = self._sketch(queries[rows], pages).unflatten(1, (len(sketches), -1))
         scores = torch.einsum("rkgd,knd->rkgn", sketched.float(), sketches.float()) * pages.scale
-        scores.masked_fill_(~seen[0, :, None, None], -torch.inf)
+        scores.masked_fill_(~visible[0, :, None, None], -torch.inf)
         self._clock.lap("approximate scores")
-        chosen = self._choose(scores, step.positions[rows], pages.window).transpose(0, 1)
-        is_kept = torch.arange(chosen.shape[-1], device=seen.device) < step.keep[rows, None]
-        seen &= torch.zeros_like(seen).scatter_(2, chosen, is_kept.expand_as(chosen))
+        chosen = self._top_tokens(scores, step.positions[rows], pages.window).transpose(0, 1)
+        is_kept = torch.arange(chosen.shape[-1], device=visible.device) < step.kv_budget[rows, None]
+        visible &= torch.zeros_like(visible).scatter_(2, chosen, is_kept.expand_as(chosen))
         self._clock.lap("selection")
 
     def _sketch(self, heads: Tensor, pages: LayerPages) -> Tensor:
@@ -139,7 +133,7 @@ class Attention:
         groups = heads.unflatten(1, (len(pages.basis), -1))
         return torch.einsum("rkgd,kds->rkgs", groups, pages.basis).flatten(1, 2)
 
-    def _choose(self, scores: Tensor, positions: Tensor, window: int) -> Tensor:
+    def _top_tokens(self, scores: Tensor, positions: Tensor, window: int) -> Tensor:
         """From [row, K/V head, group, token], the tokens that each group keeps, the best first."""
         policy, width = self._policy, scores.shape[-1]
         tokens = torch.arange(width, device=scores.device)
@@ -147,9 +141,9 @@ class Attention:
         always = (tokens < policy.keep_first) | (ages < policy.keep_last)
         importance = scores.softmax(-1).sum(2).masked_fill_(always, torch.inf)
         importance.masked_fill_((ages < 0) | (ages >= window), -1)
-        return importance.topk(int(policy.kept(width))).indices
+        return importance.topk(int(policy.kv_budget(width))).indices
 
 
-def _in_order(paged: Tensor, table: Tensor, length: int) -> Tensor:
+def _gather(paged: Tensor, table: Tensor, length: int) -> Tensor:
     """[head, token, size]."""
     return paged.transpose(0, 1)[:, table].flatten(1, 2)[:, :length]

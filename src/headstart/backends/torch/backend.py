@@ -13,9 +13,9 @@ from headstart.backends.floats import FloatBackend, best_rate
 from headstart.backends.memory import Memory
 from headstart.backends.torch.attention import Attention
 from headstart.backends.torch.clock import Clock
-from headstart.backends.torch.graphs import CAPTURING, Graphs
+from headstart.backends.torch.graphs import CAPTURE_LOCK, Graphs
 from headstart.backends.torch.ops import TensorOps
-from headstart.backends.torch.steps import Layout, Step
+from headstart.backends.torch.steps import Step, StepArrays
 from headstart.backends.torch.weights import DTYPES, Weights
 from headstart.imports import is_installed
 from headstart.model.rankers import Floats
@@ -31,27 +31,24 @@ class TorchBackend(FloatBackend):
         super().__init__(model, backend_config)
         self._on_gpu, self._max_batch = torch.cuda.is_available(), backend_config.settings.max_batch
         if self._on_gpu:
-            self._device = torch.device("cuda", backend_config.place.local_rank)
+            self._device = torch.device("cuda", backend_config.rank_info.local_rank)
             self.processor, self.step_tokens = torch.cuda.get_device_name(self._device), 4096
-            with CAPTURING:
+            with CAPTURE_LOCK:
                 torch.cuda.empty_cache()  # what models that are gone have left
-            self._fit(
-                model, backend_config, Memory.of_device(torch.cuda.mem_get_info(self._device)[0])
-            )
+            memory = Memory.of_device(torch.cuda.mem_get_info(self._device)[0])
         else:
             self._device, self.processor = torch.device("cpu"), machine.processor_name()
             torch.set_num_threads(self.threads)
-            self._fit(model, backend_config, Memory.of_host(backend_config))
+            memory = Memory.of_host(backend_config)
+        self._size_kv_cache(model, backend_config, memory)
 
         weights, dtype = Weights(model, self.dtype, self._device), DTYPES[self.dtype]
-        shape = (
-            self.num_pages + 1,
-            self.page_bytes // dtype.itemsize,
-        )  # the last takes padding's K and V
-        self._store = torch.empty(shape, dtype=dtype, device=self._device)
+        # One spare page takes the KV of padding rows.
+        shape = self.num_pages + 1, self.page_bytes // dtype.itemsize
+        self._kv_cache = torch.empty(shape, dtype=dtype, device=self._device)
         self._clock = Clock(self._on_gpu)
         self._attention = _best_attention(self._on_gpu)(
-            model.config, self.policy, self._store, self._clock
+            model.config, self.policy, self._kv_cache, self._clock
         )
         self._ops = TensorOps(
             model, backend_config, weights, self._attention, self._clock, self._keys
@@ -67,13 +64,13 @@ class TorchBackend(FloatBackend):
 
     def step(self, batch: Batch) -> None:
         self._clock.start()
-        layout = Layout.of(batch, self.policy, self._attention.tile_rows)
+        arrays = StepArrays.of(batch, self.policy, self._attention.tile_rows)
         outputs = torch.from_numpy(batch.output_rows).to(self._device)
         is_timed = self._on_gpu and self._clock.times_stages
-        if self._graphs and self._graphs.can_run(layout) and not is_timed:
-            hidden = self._graphs.run(self._ops.forward, layout)
+        if self._graphs and self._graphs.can_run(arrays) and not is_timed:
+            hidden = self._graphs.run(self._ops.forward, arrays)
         else:
-            hidden = self._forward(layout)
+            hidden = self._forward(arrays)
         self._hidden = hidden[outputs]
         self._clock.stop("other ops" if self._clock.times_stages else "step")
 
@@ -84,22 +81,22 @@ class TorchBackend(FloatBackend):
         return np.asarray(logits)
 
     def copy_page(self, source: int, target: int) -> None:
-        self._store[target] = self._store[source]
+        self._kv_cache[target] = self._kv_cache[source]
 
     def export_page(self, page: int) -> PageBytes:
-        return np.asarray(self._store[page].to("cpu", copy=True).view(torch.uint8))
+        return np.asarray(self._kv_cache[page].to("cpu", copy=True).view(torch.uint8))
 
     def import_page(self, page: int, content: PageBytes) -> None:
-        self._store[page] = torch.tensor(content).view(self._store.dtype)
+        self._kv_cache[page] = torch.tensor(content).view(self._kv_cache.dtype)
 
     def warm_up(self) -> None:
         if not (self._on_gpu and self._graphs):
             return
         rows = np.arange(min(PAGE_TOKENS, self._model.config.context), dtype=np.int32)
-        prompt = Layout.idle(len(rows), self.num_pages)._replace(
+        prompt = StepArrays.idle(len(rows), self.num_pages)._replace(
             positions=rows,
             slots=self.num_pages * PAGE_TOKENS + rows,
-            singles=rows[:0],
+            decode_rows=rows[:0],
             tiles=np.array([0, min(len(rows), self._attention.tile_rows)], np.int32),
         )
         self._ops.logits(self._forward(prompt))
@@ -107,7 +104,7 @@ class TorchBackend(FloatBackend):
 
     def measure_ceilings(self) -> Ceilings:
         side, length = (8192, 2**29) if self._on_gpu else (1024, 2**26)
-        square = torch.randn(side, side, dtype=self._store.dtype, device=self._device)
+        square = torch.randn(side, side, dtype=self._kv_cache.dtype, device=self._device)
         long = torch.ones(length, device=self._device)
         return Ceilings(
             best_rate(2 * side**3, lambda: (square @ square)[0, 0].item()),
@@ -120,23 +117,23 @@ class TorchBackend(FloatBackend):
     def take_stages(self) -> dict[str, float]:
         return self._clock.take_stages()
 
-    def _forward(self, layout: Layout) -> torch.Tensor:
-        width = int(layout.positions.max()) + 1
-        return self._ops.forward(Step(layout, layout.joined().to(self._device), width))
+    def _forward(self, arrays: StepArrays) -> torch.Tensor:
+        width = int(arrays.positions.max()) + 1
+        return self._ops.forward(Step(arrays, arrays.packed().to(self._device), width))
 
 
 def _best_attention(on_gpu: bool) -> type[Attention]:
     if not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
         return Attention
-    if on_gpu and (obstacle := _obstacle_to_triton()):
-        logger.warning("Attention is several times slower than it could be: %s.", obstacle)
+    if on_gpu and (reason := _why_no_triton()):
+        logger.warning("Attention is several times slower than it could be: %s.", reason)
         return Attention
     from headstart.backends.torch.triton_attention import TritonAttention
 
     return TritonAttention
 
 
-def _obstacle_to_triton() -> str | None:
+def _why_no_triton() -> str | None:
     if torch.cuda.get_device_capability() < (8, 0):
         return "our kernels need an Ampere GPU or a later one"
     if not is_installed("triton"):

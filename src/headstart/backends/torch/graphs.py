@@ -9,12 +9,12 @@ from torch import Tensor
 
 from headstart.backends.base import MAX_DRAFT_ROWS
 from headstart.backends.memory import pages_for
-from headstart.backends.torch.steps import Layout, Step
+from headstart.backends.torch.steps import Step, StepArrays
 
 _ROWS = 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256
 _MIN_WIDTH = 512
 
-CAPTURING = threading.Lock()  # torch allows a process one capture at a time
+CAPTURE_LOCK = threading.Lock()  # torch allows a process one capture at a time
 
 Forward = Callable[[Step], Tensor]
 
@@ -26,35 +26,35 @@ class Graphs:
         self, device: torch.device, context: int, spare_page: int, *, by_width: bool
     ) -> None:
         self._context, self._spare_page, self._by_width = context, spare_page, by_width
-        room = _ROWS[-1] * (len(Layout._fields) + pages_for(context)) + 64
+        room = _ROWS[-1] * (len(StepArrays._fields) + pages_for(context)) + 64
         self._inputs = torch.zeros(room, dtype=torch.int32, device=device)
         self._replays: dict[tuple[int, int], Callable[[], Tensor]] = {}
         self._memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
-    def can_run(self, layout: Layout) -> bool:
-        return not len(layout.tiles) and len(layout.tokens) <= _ROWS[-1]
+    def can_run(self, arrays: StepArrays) -> bool:
+        return not len(arrays.tiles) and len(arrays.tokens) <= _ROWS[-1]
 
-    def run(self, forward: Forward, layout: Layout) -> Tensor:
-        rows = next(rows for rows in _ROWS if rows >= len(layout.tokens))
+    def run(self, forward: Forward, arrays: StepArrays) -> Tensor:
+        rows = next(rows for rows in _ROWS if rows >= len(arrays.tokens))
         return self._replay(
-            forward, layout.padded(rows, self._spare_page), int(layout.positions.max()) + 1
+            forward, arrays.padded(rows, self._spare_page), int(arrays.positions.max()) + 1
         )
 
     def capture_all(self, forward: Forward, max_batch: int) -> None:
         """The largest first, so that the rest fit in its memory."""
-        most = next((rows for rows in _ROWS if rows >= max_batch * MAX_DRAFT_ROWS), _ROWS[-1])
-        for rows in reversed(_ROWS[: _ROWS.index(most) + 1]):
-            self._replay(forward, Layout.idle(rows, self._spare_page), 1)
+        max_rows = next((rows for rows in _ROWS if rows >= max_batch * MAX_DRAFT_ROWS), _ROWS[-1])
+        for rows in reversed(_ROWS[: _ROWS.index(max_rows) + 1]):
+            self._replay(forward, StepArrays.idle(rows, self._spare_page), 1)
 
-    def _replay(self, forward: Forward, layout: Layout, longest: int) -> Tensor:
+    def _replay(self, forward: Forward, arrays: StepArrays, max_seq_len: int) -> Tensor:
         width = self._context
         if self._by_width:
-            width = min(width, max(_MIN_WIDTH, 1 << (longest - 1).bit_length()))
-        joined, shape = layout.joined(), (len(layout.tokens), width)
-        self._inputs[: len(joined)] = joined
+            width = min(width, max(_MIN_WIDTH, 1 << (max_seq_len - 1).bit_length()))
+        packed, shape = arrays.packed(), (len(arrays.tokens), width)
+        self._inputs[: len(packed)] = packed
         if shape not in self._replays:
             self._replays[shape] = self._capture(
-                partial(forward, Step(layout, self._inputs, width))
+                partial(forward, Step(arrays, self._inputs, width))
             )
         return self._replays[shape]()
 
@@ -65,7 +65,7 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         # Other models' threads may be using the device meanwhile.
         with (
-            CAPTURING,
+            CAPTURE_LOCK,
             torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"),
         ):
             hidden = run()

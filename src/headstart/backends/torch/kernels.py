@@ -11,7 +11,7 @@ from headstart.backends.base import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
-LEAST = tl.constexpr(-1e30)  # finite, so that a row which has seen nothing has weights of zero
+MIN_SCORE = tl.constexpr(-1e30)  # finite, so that a row which has seen nothing has weights of zero
 
 
 @triton.jit
@@ -38,11 +38,11 @@ def rotate_and_store(
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + column
     x = tl.load(source, inside, other=0.0)
     if PAIRS > 0:
-        turning, is_first = rotates & (column < 2 * PAIRS), column < PAIRS
-        partner = tl.load(source + tl.where(is_first, PAIRS, -PAIRS), turning, other=0.0)
-        turn = cos_sin + row * 2 * PAIRS + column % PAIRS
-        cos, sin = tl.load(turn), tl.load(turn + PAIRS)
-        x = tl.where(turning, (x * cos + partner * tl.where(is_first, -sin, sin)).to(x.dtype), x)
+        in_pair, is_first = rotates & (column < 2 * PAIRS), column < PAIRS
+        partner = tl.load(source + tl.where(is_first, PAIRS, -PAIRS), in_pair, other=0.0)
+        cos_at = cos_sin + row * 2 * PAIRS + column % PAIRS
+        cos, sin = tl.load(cos_at), tl.load(cos_at + PAIRS)
+        x = tl.where(in_pair, (x * cos + partner * tl.where(is_first, -sin, sin)).to(x.dtype), x)
     tl.store(rotated + (row * (HEADS + KV_HEADS) + head) * SIZE + column, x, rotates)
 
     slot = tl.load(slots + row).to(tl.int64)
@@ -51,7 +51,7 @@ def rotate_and_store(
 
 
 @triton.jit
-def _places(
+def _token_pointers(
     paged: tl.tensor,
     page_stride: int,
     table: tl.tensor,
@@ -67,15 +67,15 @@ def _places(
 
 
 @triton.jit
-def _absorb(
+def _online_softmax(
     queries: tl.tensor,
     keys_at: tl.tensor,
     present: tl.tensor,
-    seen: tl.tensor,
+    visible: tl.tensor,
     scale: float,
-    top: tl.tensor,
-    total: tl.tensor,
-    mixed: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    acc: tl.tensor,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -84,16 +84,16 @@ def _absorb(
     loaded = present[:, None] & (tl.arange(0, BLOCK_SIZE)[None, :] < SIZE)
     keys = tl.load(keys_at, loaded, other=0.0)
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
-    scores = tl.where(seen, scores, float("-inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+    scores = tl.where(visible, scores, float("-inf"))
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
     values = tl.load(keys_at + KV_HEADS * PAGE * SIZE, loaded, other=0.0)
-    mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
-    return new_top, total * fade + tl.sum(weights, 1), mixed
+    acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+    return new_max, row_sum * rescale + tl.sum(weights, 1), acc
 
 
 @triton.jit
-def attend_tiles(
+def attend_prefill(
     queries: tl.tensor,
     query_stride: int,
     out: tl.tensor,
@@ -118,32 +118,33 @@ def attend_tiles(
     table, start = pages + tl.load(tables + first_row), tl.load(positions + first_row)
     row, column = tl.arange(0, BLOCK_ROWS)[:, None], tl.arange(0, BLOCK_SIZE)[None, :]
     inside = (row < count) & (column < SIZE)
-    own = tl.load(
+    q = tl.load(
         queries + (first_row + row) * query_stride + head * SIZE + column, inside, other=0.0
     )
     head_keys = kv + head // (HEADS // KV_HEADS) * PAGE * SIZE
 
-    top, total = tl.full([BLOCK_ROWS], LEAST, tl.float32), tl.zeros([BLOCK_ROWS], tl.float32)
-    mixed = tl.zeros([BLOCK_ROWS, BLOCK_SIZE], tl.float32)
+    row_max = tl.full([BLOCK_ROWS], MIN_SCORE, tl.float32)
+    row_sum = tl.zeros([BLOCK_ROWS], tl.float32)
+    acc = tl.zeros([BLOCK_ROWS, BLOCK_SIZE], tl.float32)
     oldest = tl.maximum(0, start + 1 - window) // BLOCK_TOKENS * BLOCK_TOKENS
     for first in range(oldest, start + count, BLOCK_TOKENS):
         tokens = first + tl.arange(0, BLOCK_TOKENS)
         present, ages = tokens < start + count, start + row - tokens[None, :]
-        keys_at = _places(head_keys, page_stride, table, tokens, present, SIZE, BLOCK_SIZE)
-        seen = (ages >= 0) & (ages < window)
-        top, total, mixed = _absorb(
-            own, keys_at, present, seen, scale, top, total, mixed, KV_HEADS, SIZE, BLOCK_SIZE
+        keys_at = _token_pointers(head_keys, page_stride, table, tokens, present, SIZE, BLOCK_SIZE)
+        visible = (ages >= 0) & (ages < window)
+        row_max, row_sum, acc = _online_softmax(
+            q, keys_at, present, visible, scale, row_max, row_sum, acc, KV_HEADS, SIZE, BLOCK_SIZE
         )
-    result = mixed / tl.maximum(total, 1e-30)[:, None]
+    result = acc / tl.maximum(row_sum, 1e-30)[:, None]
     tl.store(out + ((first_row + row) * HEADS + head) * SIZE + column, result, inside)
 
 
 @triton.jit(do_not_specialize=["chosen_stride", "parts"])
-def attend_singles(
+def attend_decode(
     queries: tl.tensor,
     query_stride: int,
     partials: tl.tensor,
-    singles: tl.tensor,
+    decode_rows: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
     pages: tl.tensor,
@@ -151,7 +152,7 @@ def attend_singles(
     page_stride: int,
     scale: float,
     window: int,
-    keep: tl.tensor,
+    kv_budget: tl.tensor,
     chosen: tl.tensor,
     chosen_stride: int,
     parts: int,
@@ -169,19 +170,20 @@ def attend_singles(
     Leaves [row, head, part, SIZE + 1]: a part's result, and then the logarithm of its weight.
     """
     index, kv_head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    row = tl.load(singles + index).to(tl.int64)
+    row = tl.load(decode_rows + index).to(tl.int64)
     table, end = pages + tl.load(tables + row), tl.load(positions + row) + 1
     count = tl.minimum(end, window)
     oldest = end - count
     if GATHERS:
-        count = tl.minimum(count, tl.load(keep + row))
+        count = tl.minimum(count, tl.load(kv_budget + row))
     member, column = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK_SIZE)[None, :]
     head, is_head = kv_head * (HEADS // KV_HEADS) + member, member < HEADS // KV_HEADS
     inside = is_head[:, None] & (column < SIZE)
-    own = tl.load(queries + row * query_stride + head[:, None] * SIZE + column, inside, other=0.0)
+    q = tl.load(queries + row * query_stride + head[:, None] * SIZE + column, inside, other=0.0)
 
-    top, total = tl.full([BLOCK_GROUP], LEAST, tl.float32), tl.zeros([BLOCK_GROUP], tl.float32)
-    mixed = tl.zeros([BLOCK_GROUP, BLOCK_SIZE], tl.float32)
+    row_max = tl.full([BLOCK_GROUP], MIN_SCORE, tl.float32)
+    row_sum = tl.zeros([BLOCK_GROUP], tl.float32)
+    acc = tl.zeros([BLOCK_GROUP, BLOCK_SIZE], tl.float32)
     for first in range(part * BLOCK_TOKENS, count, parts * BLOCK_TOKENS):
         ordinals = first + tl.arange(0, BLOCK_TOKENS)
         present = ordinals < count
@@ -190,33 +192,33 @@ def attend_singles(
             tokens = tl.load(listed, present, other=0).to(tl.int32)
         else:
             tokens = oldest + ordinals
-        keys_at = _places(
+        keys_at = _token_pointers(
             kv + kv_head * PAGE * SIZE, page_stride, table, tokens, present, SIZE, BLOCK_SIZE
         )
-        top, total, mixed = _absorb(
-            own,
+        row_max, row_sum, acc = _online_softmax(
+            q,
             keys_at,
             present,
             present[None, :],
             scale,
-            top,
-            total,
-            mixed,
+            row_max,
+            row_sum,
+            acc,
             KV_HEADS,
             SIZE,
             BLOCK_SIZE,
         )
-    total = tl.maximum(total, 1e-30)
+    row_sum = tl.maximum(row_sum, 1e-30)
     result = partials + ((index * HEADS + head) * parts + part) * (SIZE + 1)
-    tl.store(result[:, None] + column, mixed / total[:, None], inside)
-    tl.store(result + SIZE, top + tl.log2(total), is_head)
+    tl.store(result[:, None] + column, acc / row_sum[:, None], inside)
+    tl.store(result + SIZE, row_max + tl.log2(row_sum), is_head)
 
 
 @triton.jit(do_not_specialize=["parts"])
 def merge_parts(
     partials: tl.tensor,
     out: tl.tensor,
-    singles: tl.tensor,
+    decode_rows: tl.tensor,
     parts: int,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -230,11 +232,11 @@ def merge_parts(
     logarithms = tl.load(results + SIZE, part < parts, other=float("-inf"))
     weights = tl.exp2(logarithms - tl.max(logarithms, 0))
     inside = (part < parts)[:, None] & (column < SIZE)[None, :]
-    mixed = tl.sum(
+    acc = tl.sum(
         tl.load(results[:, None] + column[None, :], inside, other=0.0) * weights[:, None], 0
     )
-    row = tl.load(singles + index).to(tl.int64)
-    tl.store(out + (row * HEADS + head) * SIZE + column, mixed / tl.sum(weights, 0), column < SIZE)
+    row = tl.load(decode_rows + index).to(tl.int64)
+    tl.store(out + (row * HEADS + head) * SIZE + column, acc / tl.sum(weights, 0), column < SIZE)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -242,7 +244,7 @@ def score_sketches(
     queries: tl.tensor,
     scores: tl.tensor,
     width: int,
-    singles: tl.tensor,
+    decode_rows: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
     pages: tl.tensor,
@@ -259,21 +261,19 @@ def score_sketches(
 ) -> None:
     """Loki's scores [row, head, width]: a program for each row, K/V head and block of tokens."""
     index, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row = tl.load(singles + index)
+    row = tl.load(decode_rows + index)
     tokens = tl.program_id(2) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     ages = tl.load(positions + row) - tokens
     present, table = (ages >= 0) & (ages < window), pages + tl.load(tables + row)
     member, column = tl.arange(0, BLOCK_GROUP)[:, None], tl.arange(0, BLOCK_SIZE)[None, :]
-    line, is_head = (
-        index * HEADS + kv_head * (HEADS // KV_HEADS) + member,
-        member < HEADS // KV_HEADS,
-    )
+    line = index * HEADS + kv_head * (HEADS // KV_HEADS) + member
+    is_head = member < HEADS // KV_HEADS
 
-    own = tl.load(queries + line * SIZE + column, is_head & (column < SIZE), other=0.0)
-    keys_at = _places(
+    q = tl.load(queries + line * SIZE + column, is_head & (column < SIZE), other=0.0)
+    keys_at = _token_pointers(
         sketches + kv_head * PAGE * SIZE, page_stride, table, tokens, present, SIZE, BLOCK_SIZE
     )
     keys = tl.load(keys_at, present[:, None] & (column < SIZE), other=0.0)
-    products = tl.dot(own, tl.trans(keys), input_precision="ieee") * scale
+    products = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
     result = tl.where(present[None, :], products, float("-inf"))
     tl.store(scores + line * width + tokens[None, :], result, is_head & (tokens < width)[None, :])

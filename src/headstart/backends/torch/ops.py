@@ -15,8 +15,9 @@ from headstart.backends.torch.clock import Clock
 from headstart.backends.torch.steps import Step
 from headstart.backends.torch.weights import Weights
 from headstart.checkpoint.tensors import StoredTensor
+from headstart.model import decoder
 from headstart.model.calibration import KeyStatistics
-from headstart.model.decoder import Activation, decode
+from headstart.model.decoder import Activation
 from headstart.model.weights import Linear, Model, Norm, norm_runs
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -44,7 +45,7 @@ class TensorOps:
 
     def forward(self, step: Step) -> Tensor:
         self._step = step
-        decode(self._model, self)
+        decoder.forward(self._model, self)
         return self._hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -102,8 +103,8 @@ class TensorOps:
         outputs_only: bool,
     ) -> Tensor:
         if self._keys:
-            shown = (each.float().cpu().numpy() for each in (qkv, cos_sin) if each is not None)
-            self._keys.observe(layer, *shown)
+            observed = (each.float().cpu().numpy() for each in (qkv, cos_sin) if each is not None)
+            self._keys.observe(layer, *observed)
         self._clock.lap("other ops")
         return self._attention(self._step, qkv, cos_sin, layer, scale, window)
 

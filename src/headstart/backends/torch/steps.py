@@ -11,37 +11,37 @@ from headstart.backends.base import MAX_DRAFT_ROWS, PAGE_TOKENS, Batch, Ints
 from headstart.model.attention import AttentionPolicy
 
 
-class Layout(NamedTuple):
+class StepArrays(NamedTuple):
     """The arrays of a Step, still on the host."""
 
     tokens: Ints
     positions: Ints
     slots: Ints
     tables: Ints  # for each row, where its sequence's pages begin in `pages`
-    keep: Ints  # for each row, how many tokens it attends to, or 0 for all
-    singles: Ints  # the rows that are not in a tile
+    kv_budget: Ints  # for each row, how many tokens it attends to, or 0 for all
+    decode_rows: Ints  # the rows that are not in a tile
     tiles: Ints  # for each, its first row and then how many it has
     pages: Ints  # last, so that the others stay in place whatever its length
 
     @classmethod
     def of(cls, batch: Batch, policy: AttentionPolicy, tile_rows: int) -> Self:
-        keep = np.zeros_like(batch.positions)
+        kv_budget = np.zeros_like(batch.positions)
         if policy.decodes_sparsely:
-            is_single = batch.positions >= batch.for_each_token(batch.prompt_lengths)
-            keep[is_single] = policy.kept(batch.positions[is_single] + 1)
+            is_decode = batch.positions >= batch.for_each_token(batch.prompt_lengths)
+            kv_budget[is_decode] = policy.kv_budget(batch.positions[is_decode] + 1)
         else:
-            is_single = batch.for_each_token(np.diff(batch.query_start_loc)) <= MAX_DRAFT_ROWS
+            is_decode = batch.for_each_token(np.diff(batch.query_start_loc)) <= MAX_DRAFT_ROWS
         tiles = []
         for start, stop in pairwise(batch.query_start_loc.tolist()):
-            end = stop - int(is_single[start:stop].sum())  # single rows come last
+            end = stop - int(is_decode[start:stop].sum())  # single rows come last
             tiles += [(row, min(tile_rows, end - row)) for row in range(start, end, tile_rows)]
         return cls(
             batch.tokens,
             batch.positions,
             batch.slot_mapping,
             batch.for_each_token(batch.page_starts[:-1]),
-            keep,
-            np.flatnonzero(is_single).astype(np.int32),
+            kv_budget,
+            np.flatnonzero(is_decode).astype(np.int32),
             np.array(tiles[::-1], np.int32).ravel(),  # the longest first, to end together
             batch.pages,
         )
@@ -62,12 +62,12 @@ class Layout(NamedTuple):
             positions=pad(self.positions, 0),
             slots=pad(self.slots, spare_page * PAGE_TOKENS),
             tables=pad(self.tables, len(self.pages)),
-            keep=pad(self.keep, 1),
-            singles=np.arange(rows, dtype=np.int32),
+            kv_budget=pad(self.kv_budget, 1),
+            decode_rows=np.arange(rows, dtype=np.int32),
             pages=np.append(self.pages, np.int32(spare_page)),
         )
 
-    def joined(self) -> Tensor:
+    def packed(self) -> Tensor:
         """For one copy to the device. Triton compiles anew for a pointer that is not aligned."""
         gaps = (np.zeros(-len(each) % 4, np.int32) for each in self)
         return torch.from_numpy(
@@ -78,9 +78,9 @@ class Layout(NamedTuple):
 class Step:
     """Views of a device's copy of `layout.joined()`. A graph may use nothing else of the layout."""
 
-    def __init__(self, layout: Layout, joined: Tensor, width: int) -> None:
-        self.layout, self.width = layout, width  # no row sees more tokens than that
-        starts = list(accumulate((len(each) + -len(each) % 4 for each in layout), initial=0))
-        views = [joined[at : at + len(each)] for at, each in zip(starts, layout, strict=False)]
-        self.tokens, self.positions, self.slots, self.tables, self.keep = views[:5]
-        self.singles, self.tiles, self.pages = views[5:]
+    def __init__(self, arrays: StepArrays, packed: Tensor, width: int) -> None:
+        self.arrays, self.width = arrays, width  # no row sees more tokens than that
+        starts = list(accumulate((len(each) + -len(each) % 4 for each in arrays), initial=0))
+        views = [packed[at : at + len(each)] for at, each in zip(starts, arrays, strict=False)]
+        self.tokens, self.positions, self.slots, self.tables, self.kv_budget = views[:5]
+        self.decode_rows, self.tiles, self.pages = views[5:]

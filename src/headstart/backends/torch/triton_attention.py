@@ -12,7 +12,7 @@ from headstart.model.attention import AttentionPolicy
 from headstart.model.config import Config
 
 _MIN_BLOCK = 16  # of a matrix product
-_HEADS_AT_ONCE = 32
+_HEADS_PER_PROGRAM = 32
 _PROGRAMS_WANTED, _MAX_PARTS = 512, 16
 _MAX_SCORES = 2**27  # at a time: half a gigabyte
 
@@ -21,15 +21,15 @@ class TritonAttention(Attention):
     kernels = "Triton"
 
     def __init__(
-        self, config: Config, policy: AttentionPolicy, store: Tensor, clock: Clock
+        self, config: Config, policy: AttentionPolicy, kv_cache: Tensor, clock: Clock
     ) -> None:
-        super().__init__(config, policy, store, clock)
+        super().__init__(config, policy, kv_cache, clock)
         self._block_size = _block(config.head_size)
         self._heads = {"HEADS": config.heads, "KV_HEADS": config.kv_heads}
         self._group = _block(config.heads // config.kv_heads)
         # Tiles, and the blocks in flight, have to fit the 99 KB that the smaller GPUs share.
-        head_bytes = self._block_size * store.element_size()
-        self.tile_rows = 128 if head_bytes <= 256 and store.element_size() == 2 else 32
+        head_bytes = self._block_size * kv_cache.element_size()
+        self.tile_rows = 128 if head_bytes <= 256 and kv_cache.element_size() == 2 else 32
         self._loop = {
             "BLOCK_TOKENS": 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16,
             "BLOCK_SIZE": self._block_size,
@@ -37,70 +37,72 @@ class TritonAttention(Attention):
             "num_stages": 2,
         }
 
-    def _store(
+    def _write_kv(
         self, step: Step, heads: Tensor, cos_sin: Tensor | None, pages: LayerPages
     ) -> Tensor:
         rows, count, size = heads.shape
         rotated = heads.new_empty(rows, count - self._config.kv_heads, size)
-        kernels.rotate_and_store[rows, cdiv(count, _HEADS_AT_ONCE)](
+        kernels.rotate_and_store[rows, cdiv(count, _HEADS_PER_PROGRAM)](
             heads.contiguous(), cos_sin, step.slots, rotated, pages.kv, pages.kv.stride(0),
             SIZE=size, PAIRS=0 if cos_sin is None else cos_sin.shape[1] // 2,
-            BLOCK_HEADS=_HEADS_AT_ONCE, BLOCK_SIZE=self._block_size, **self._heads,
+            BLOCK_HEADS=_HEADS_PER_PROGRAM, BLOCK_SIZE=self._block_size, **self._heads,
         )  # fmt: skip
         return rotated
 
     def _attend(self, step: Step, queries: Tensor, pages: LayerPages) -> Tensor:
-        mixed = queries.new_empty(queries.shape)
+        out = queries.new_empty(queries.shape)
         if tiles := len(step.tiles) // 2:
-            kernels.attend_tiles[self._config.heads, tiles](
-                queries, queries.stride(0), mixed, step.tiles, *_paged(step, pages.kv, pages),
+            kernels.attend_prefill[self._config.heads, tiles](
+                queries, queries.stride(0), out, step.tiles, *_paged(step, pages.kv, pages),
                 BLOCK_ROWS=self.tile_rows, num_warps=8 if self.tile_rows == 128 else 4,
                 **self._heads, **self._loop,
             )  # fmt: skip
             self._clock.lap("attention")
         # A multiple of four keeps each run's pointer aligned.
-        at_once = max(4, _MAX_SCORES // (self._config.heads * step.width) // 4 * 4)
-        for first in range(0, len(step.singles), at_once):
-            self._attend_singles(step, step.singles[first : first + at_once], queries, pages, mixed)
-        return mixed
+        rows_per_call = max(4, _MAX_SCORES // (self._config.heads * step.width) // 4 * 4)
+        for first in range(0, len(step.decode_rows), rows_per_call):
+            self._attend_decode(
+                step, step.decode_rows[first : first + rows_per_call], queries, pages, out
+            )
+        return out
 
-    def _attend_singles(
-        self, step: Step, singles: Tensor, queries: Tensor, pages: LayerPages, mixed: Tensor
+    def _attend_decode(
+        self, step: Step, decode_rows: Tensor, queries: Tensor, pages: LayerPages, out: Tensor
     ) -> None:
-        config, rows, gathers = self._config, len(singles), self._policy.decodes_sparsely
-        chosen = self._rank(step, singles, queries, pages) if gathers else singles
+        config, rows, gathers = self._config, len(decode_rows), self._policy.decodes_sparsely
+        chosen = self._rank(step, decode_rows, queries, pages) if gathers else decode_rows
         parts = (
-            min(_MAX_PARTS, cdiv(_PROGRAMS_WANTED, rows * config.kv_heads)) if mixed.is_cuda else 2
+            min(_MAX_PARTS, cdiv(_PROGRAMS_WANTED, rows * config.kv_heads)) if out.is_cuda else 2
         )
-        partials = mixed.new_empty(
+        partials = out.new_empty(
             rows, config.heads, parts, config.head_size + 1, dtype=torch.float32
         )
-        kernels.attend_singles[rows, config.kv_heads, parts](
-            queries, queries.stride(0), partials, singles, *_paged(step, pages.kv, pages),
-            step.keep, chosen, chosen.shape[-1], parts,
+        kernels.attend_decode[rows, config.kv_heads, parts](
+            queries, queries.stride(0), partials, decode_rows, *_paged(step, pages.kv, pages),
+            step.kv_budget, chosen, chosen.shape[-1], parts,
             GATHERS=gathers, BLOCK_GROUP=self._group, **self._heads, **self._loop,
         )  # fmt: skip
         kernels.merge_parts[rows, config.heads](
-            partials, mixed, singles, parts,
+            partials, out, decode_rows, parts,
             HEADS=config.heads, SIZE=config.head_size,
             BLOCK_PARTS=_MAX_PARTS, BLOCK_SIZE=self._block_size,
         )  # fmt: skip
         self._clock.lap("exact scores and values" if gathers else "attention")
 
-    def _rank(self, step: Step, singles: Tensor, queries: Tensor, pages: LayerPages) -> Tensor:
-        config, sketched = self._config, self._sketch(queries[singles], pages).contiguous()
+    def _rank(self, step: Step, decode_rows: Tensor, queries: Tensor, pages: LayerPages) -> Tensor:
+        config, sketched = self._config, self._sketch(queries[decode_rows], pages).contiguous()
         self._clock.lap("projection")
         rows, _, size = sketched.shape
         scores = sketched.new_empty(rows, config.heads, step.width, dtype=torch.float32)
         tokens = min(256, 2**15 // (_block(size) * sketched.element_size()))
         kernels.score_sketches[rows, config.kv_heads, cdiv(step.width, tokens)](
-            sketched, scores, step.width, singles, *_paged(step, pages.sketches, pages),
+            sketched, scores, step.width, decode_rows, *_paged(step, pages.sketches, pages),
             SIZE=size, BLOCK_GROUP=self._group, BLOCK_TOKENS=tokens, BLOCK_SIZE=_block(size),
             **self._heads,
         )  # fmt: skip
         self._clock.lap("approximate scores")
         groups = scores.unflatten(1, (config.kv_heads, -1))
-        chosen = self._choose(groups, step.positions[singles], pages.window).contiguous()
+        chosen = self._top_tokens(groups, step.positions[decode_rows], pages.window).contiguous()
         self._clock.lap("selection")
         return chosen
 

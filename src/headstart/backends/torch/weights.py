@@ -22,9 +22,9 @@ class Weights:
         self.matrices: dict[str, Tensor] = {}
         with progress("Loading weights", model.matrix_size) as advance:
             for linear in model.linears:
-                is_tied = linear.tensors[0] is model.tokens
+                is_tied = linear.tensors[0] is model.embed_tokens
                 self.matrices[linear.name] = (
-                    self.tables[model.tokens.name] if is_tied else self._load(linear.tensors)
+                    self.tables[model.embed_tokens.name] if is_tied else self._load(linear.tensors)
                 )
                 advance(linear.size)
 

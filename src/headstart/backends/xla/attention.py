@@ -15,11 +15,10 @@ _BLOCK = BLOCK_PAGES * PAGE_TOKENS
 product = partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 
 
-@partial(
-    jax.jit, static_argnames=("size", "scale", "window")
-)  # so that it is traced once, for all layers
+# Its own jit, so that it is traced once for all the layers.
+@partial(jax.jit, static_argnames=("size", "scale", "window"))
 def attend(
-    store: Array,
+    kv_cache: Array,
     qkv: Array,
     cos_sin: Array | None,
     inputs: Inputs,
@@ -29,42 +28,44 @@ def attend(
     window: int | None,
 ) -> tuple[Array, Array]:
     """`store` is [page, token, the K heads and then the V heads]. Returns it too."""
-    kv_heads = store.shape[2] // (2 * size)
+    kv_heads = kv_cache.shape[2] // (2 * size)
     heads = qkv.reshape(len(qkv), -1, size)
     rotated, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
     if cos_sin is not None:
         cos, sin = jnp.split(cos_sin[:, None], 2, axis=-1)
         one, other, rest = jnp.split(rotated, [cos.shape[-1], cos_sin.shape[-1]], axis=-1)
-        rotated = jnp.dstack([one * cos - other * sin, other * cos + one * sin, rest]).astype(
-            qkv.dtype
-        )
+        parts = [one * cos - other * sin, other * cos + one * sin, rest]
+        rotated = jnp.dstack(parts).astype(qkv.dtype)
     stored = jnp.hstack([rotated[:, -kv_heads:], values]).reshape(len(qkv), -1)
-    store = store.at[inputs.slots // PAGE_TOKENS, inputs.slots % PAGE_TOKENS].set(stored)
+    kv_cache = kv_cache.at[inputs.slots // PAGE_TOKENS, inputs.slots % PAGE_TOKENS].set(stored)
 
     sequences = len(inputs.tables)
     positions = inputs.positions.reshape(sequences, -1)
     queries = rotated[:, :-kv_heads].reshape(*positions.shape, kv_heads, -1, size)
     newest = positions.max(axis=1, keepdims=True)
 
-    def absorb(block: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        top, total, mixed = running
+    def online_softmax(
+        block: Array, running: tuple[Array, Array, Array]
+    ) -> tuple[Array, Array, Array]:
+        row_max, row_sum, acc = running
         pages = jax.lax.dynamic_slice_in_dim(
             inputs.tables, block * BLOCK_PAGES, BLOCK_PAGES, axis=1
         )
-        keys, values = jnp.split(store[pages].reshape(sequences, _BLOCK, -1, size), 2, axis=2)
+        keys, values = jnp.split(kv_cache[pages].reshape(sequences, _BLOCK, -1, size), 2, axis=2)
         tokens = block * _BLOCK + jnp.arange(_BLOCK)
         ages = positions[:, None, :, None, None] - tokens
-        seen = (ages >= 0) & (ages < window) if window else ages >= 0
-        scores = jnp.where(seen, product("sqkgd,snkd->skqgn", queries, keys) * scale, -jnp.inf)
-        new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+        visible = (ages >= 0) & (ages < window) if window else ages >= 0
+        scores = jnp.where(visible, product("sqkgd,snkd->skqgn", queries, keys) * scale, -jnp.inf)
+        new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
+        weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
         # A slot that is not written yet may hold another request's NaN.
         values = jnp.where((tokens <= newest)[..., None, None], values, 0)
         added = product("skqgn,snkd->skqgd", weights.astype(values.dtype), values)
-        return new_top, total * fade + weights.sum(axis=-1, keepdims=True), mixed * fade + added
+        row_sum = row_sum * rescale + weights.sum(axis=-1, keepdims=True)
+        return new_max, row_sum, acc * rescale + added
 
     nothing = jnp.zeros(queries.swapaxes(1, 2).shape, jnp.float32)
     first = jnp.maximum(0, positions.min() + 1 - window) // _BLOCK if window else 0
     start = nothing[..., :1] - 1e30, nothing[..., :1], nothing
-    _, total, mixed = jax.lax.fori_loop(first, newest.max() // _BLOCK + 1, absorb, start)
-    return store, (mixed / total).swapaxes(1, 2).reshape(len(qkv), -1).astype(qkv.dtype)
+    _, row_sum, acc = jax.lax.fori_loop(first, newest.max() // _BLOCK + 1, online_softmax, start)
+    return kv_cache, (acc / row_sum).swapaxes(1, 2).reshape(len(qkv), -1).astype(qkv.dtype)

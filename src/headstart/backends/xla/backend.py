@@ -16,13 +16,13 @@ from headstart.backends.base import BackendConfig, Batch, Ceilings, PageBytes, n
 from headstart.backends.floats import FloatBackend, best_rate
 from headstart.backends.memory import Memory
 from headstart.backends.xla.buckets import Buckets, Inputs
-from headstart.backends.xla.mesh import SPLIT, SPLIT_COLUMNS, WHOLE, Mesh
+from headstart.backends.xla.mesh import REPLICATED, SHARDED, SHARDED_COLUMNS, Mesh
 from headstart.backends.xla.ops import TracedOps, multiply
 from headstart.backends.xla.pages import Pages
 from headstart.checkpoint.tensors import StoredTensor
-from headstart.model.decoder import decode
+from headstart.model import decoder
 from headstart.model.rankers import Floats
-from headstart.model.sharding import shard, shares
+from headstart.model.sharding import plan_shards, shard
 from headstart.model.weights import Model
 from headstart.progress import progress
 
@@ -39,39 +39,37 @@ class XlaBackend(FloatBackend):
 
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:
         super().__init__(model, backend_config)
-        self._mesh, self._type = Mesh(self.ranks), _DTYPES[self.dtype]
-        parts = [shard(model, rank, self.ranks, even=True) for rank in range(self.ranks)]
-        share, device = parts[0], self._mesh.devices[0]
+        self._mesh, self._type = Mesh(self.tp_size), _DTYPES[self.dtype]
+        parts = [shard(model, rank, self.tp_size, even=True) for rank in range(self.tp_size)]
+        local, device = parts[0], self._mesh.devices[0]
         if device.platform == "cpu":
             self.processor = machine.processor_name()
             memory = Memory.of_host(
-                backend_config._replace(place=machine.RankInfo(local_ranks=self.ranks))
+                backend_config._replace(rank_info=machine.RankInfo(local_tp_size=self.tp_size))
             )
         else:
             self.processor, self.step_tokens = device.device_kind, 4096
             memory = _memory_of(device)
-        self._fit(share, backend_config, memory)
-        self.page_bytes, self.weight_bytes = (
-            self.ranks * self.page_bytes,
-            self.ranks * self.weight_bytes,
-        )
+        self._size_kv_cache(local, backend_config, memory)
+        self.page_bytes *= self.tp_size
+        self.weight_bytes *= self.tp_size
 
         self._weights = self._load(parts)
-        self._pages = Pages(self._mesh, share.config, self.num_pages + 1, self._type)
+        self._pages = Pages(self._mesh, local.config, self.num_pages + 1, self._type)
         self._buckets = Buckets(backend_config.context, spare_page=self.num_pages)
         self._vocabulary = np.concatenate(
             [
-                rank * share.head.outputs + np.arange(len(each.vocabulary))
-                for rank, each in enumerate(shares(model.config, self.ranks))
+                rank * local.head.outputs + np.arange(len(each.vocabulary))
+                for rank, each in enumerate(plan_shards(model.config, self.tp_size))
             ]
         )
         self.rows_computed = self.rows_padded = 0
-        self._compile(share)
+        self._compile(local)
 
     def step(self, batch: Batch) -> None:
         pages, results = self._pages, []
         for shape, rows, inputs in self._buckets.calls(batch):
-            pages.stores, hidden = self._steps[shape](pages.stores, self._weights, inputs)
+            pages.kv_caches, hidden = self._steps[shape](pages.kv_caches, self._weights, inputs)
             results.append((rows, hidden))
             self.rows_computed += len(inputs.tokens)
             self.rows_padded += len(inputs.tokens) - len(rows)
@@ -79,8 +77,8 @@ class XlaBackend(FloatBackend):
         self._hidden = np.empty((len(batch.output_rows), hidden.shape[1]), self._type)
         for rows, hidden in results:
             if (is_output := np.isin(rows, batch.output_rows)).any():
-                places = np.searchsorted(batch.output_rows, rows[is_output])
-                self._hidden[places] = np.asarray(hidden)[: len(rows)][is_output]
+                indices = np.searchsorted(batch.output_rows, rows[is_output])
+                self._hidden[indices] = np.asarray(hidden)[: len(rows)][is_output]
         hidden.block_until_ready()
 
     def compute_logits(self, first: int, count: int) -> Floats:
@@ -104,7 +102,9 @@ class XlaBackend(FloatBackend):
         """A program's first run takes a second longer than the next, though nothing compiles."""
         pages = self._pages
         for shape, step in self._steps.items():
-            pages.stores, hidden = step(pages.stores, self._weights, self._buckets.blank(shape))
+            pages.kv_caches, hidden = step(
+                pages.kv_caches, self._weights, self._buckets.blank(shape)
+            )
         for size, head in self._heads.items():
             head(self._weights, np.zeros((size, hidden.shape[1]), self._type)).block_until_ready()
         hidden.block_until_ready()
@@ -112,22 +112,22 @@ class XlaBackend(FloatBackend):
 
     def measure_ceilings(self) -> Ceilings:
         side, length = (1024, 2**26) if self._mesh.devices[0].platform == "cpu" else (8192, 2**28)
-        square = self._mesh.stacked([np.ones((side, side), self._type)] * self.ranks)
-        long = self._mesh.stacked([np.ones(length, np.float32)] * self.ranks)
+        square = self._mesh.stacked([np.ones((side, side), self._type)] * self.tp_size)
+        long = self._mesh.stacked([np.ones(length, np.float32)] * self.tp_size)
 
         def rate(amount: float, run: Callable[[Array], Array], given: Array) -> float:
-            compiled = self._mesh.compile(run, (SPLIT,), SPLIT, given)
+            compiled = self._mesh.compile(run, (SHARDED,), SHARDED, given)
             return best_rate(amount, lambda: compiled(given).block_until_ready())
 
         return Ceilings(
-            rate(self.ranks * 2 * side**3, lambda x: x @ x, square),
+            rate(self.tp_size * 2 * side**3, lambda x: x @ x, square),
             rate(long.nbytes, partial(jnp.sum, keepdims=True), long),
         )
 
     def _load(self, parts: Sequence[Model]) -> Weights:
         stacked, whole = self._mesh.stacked, parts[0]
         weights = {
-            table.name: stacked([self._read([table])] * self.ranks) for table in whole.tables
+            table.name: stacked([self._read([table])] * self.tp_size) for table in whole.tables
         }
         with progress("Loading weights", whole.matrix_size) as advance:
             for linears in zip(*(part.linears for part in parts), strict=True):
@@ -146,37 +146,42 @@ class XlaBackend(FloatBackend):
                 raise not_finite(part.name, self.dtype)
         return np.concatenate(arrays)
 
-    def _compile(self, share: Model) -> None:
+    def _compile(self, local: Model) -> None:
         def step(
-            stores: list[Array], weights: Weights, inputs: Inputs
+            kv_caches: list[Array], weights: Weights, inputs: Inputs
         ) -> tuple[list[Array], Array]:
-            decode(share, ops := TracedOps(weights, stores, inputs, share.config.head_size))
-            return ops.stores, ops.hidden
+            ops = TracedOps(weights, kv_caches, inputs, local.config.head_size)
+            decoder.forward(local, ops)
+            return ops.kv_caches, ops.hidden
 
         def head(weights: Weights, hidden: Array) -> Array:
-            return multiply(hidden, share.head, weights)
+            return multiply(hidden, local.head, weights)
 
         mesh, self._steps, self._heads = self._mesh, {}, {}
         with progress(
             "Compiling, or reading what was compiled", len(self._buckets.shapes)
         ) as advance:
             for shape in self._buckets.shapes:
-                examples = self._pages.stores, self._weights, self._buckets.blank(shape)
+                examples = self._pages.kv_caches, self._weights, self._buckets.blank(shape)
                 self._steps[shape] = mesh.compile(
-                    step, (SPLIT, SPLIT, WHOLE), (SPLIT, WHOLE), *examples, in_place=True
+                    step,
+                    (SHARDED, SHARDED, REPLICATED),
+                    (SHARDED, REPLICATED),
+                    *examples,
+                    in_place=True,
                 )
                 advance(1)
         for size in _HEAD_ROWS:
-            hidden = np.zeros((size, share.head.inputs), self._type)
+            hidden = np.zeros((size, local.head.inputs), self._type)
             self._heads[size] = mesh.compile(
-                head, (SPLIT, WHOLE), SPLIT_COLUMNS, self._weights, hidden
+                head, (SHARDED, REPLICATED), SHARDED_COLUMNS, self._weights, hidden
             )
 
 
 def _memory_of(device: Any) -> Memory:
-    figures = device.memory_stats() or {}
-    if "bytes_limit" not in figures:
+    stats = device.memory_stats() or {}
+    if "bytes_limit" not in stats:
         logger.warning(
             "JAX does not know this device's memory, so 16 GB is assumed. Set kv_tokens."
         )
-    return Memory.of_device(figures.get("bytes_limit", 16 * 10**9) - figures.get("bytes_in_use", 0))
+    return Memory.of_device(stats.get("bytes_limit", 16 * 10**9) - stats.get("bytes_in_use", 0))

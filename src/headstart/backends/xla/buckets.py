@@ -9,7 +9,7 @@ import numpy as np
 from headstart.backends.base import MAX_DRAFT_ROWS, PAGE_TOKENS, Batch, Ints
 from headstart.backends.memory import pages_for
 
-_PROMPT_ROWS, _STREAM_ROWS = (16, 32, 64, 128, 256, 512), (1, 4, 16, 32)
+_PREFILL_ROWS, _DECODE_ROWS = (16, 32, 64, 128, 256, 512), (1, 4, 16, 32)
 # Attention reads so many pages at a time, for as long as any row has more.
 BLOCK_PAGES = 4
 
@@ -36,11 +36,11 @@ class Call(NamedTuple):
 
 class Buckets:
     def __init__(self, context: int, spare_page: int) -> None:
-        self._prompt_rows = _up_to(_PROMPT_ROWS, context)
+        self._prefill_rows = _up_to(_PREFILL_ROWS, context)
         self._table_size = -(-pages_for(context) // BLOCK_PAGES) * BLOCK_PAGES
         self._spare_page = spare_page
-        self.shapes = [Shape(count, 1) for count in _STREAM_ROWS]
-        self.shapes += [Shape(1, count) for count in self._prompt_rows]
+        self.shapes = [Shape(count, 1) for count in _DECODE_ROWS]
+        self.shapes += [Shape(1, count) for count in self._prefill_rows]
 
     def blank(self, shape: Shape) -> Inputs:
         rows = np.zeros(shape.sequences * shape.rows, np.int32)
@@ -48,14 +48,14 @@ class Buckets:
         return Inputs(rows, rows, rows + self._spare_page * PAGE_TOKENS, tables)
 
     def calls(self, batch: Batch) -> Iterator[Call]:
-        streams: list[int] = []
+        decodes: list[int] = []
         for start, stop in pairwise(batch.query_start_loc.tolist()):
             if stop - start <= MAX_DRAFT_ROWS:
-                streams += range(start, stop)
+                decodes += range(start, stop)
                 continue
-            for size, rows in _cut(range(start, stop), self._prompt_rows):
+            for size, rows in _cut(range(start, stop), self._prefill_rows):
                 yield self._call(batch, Shape(1, size), rows)
-        for size, rows in _cut(streams, _STREAM_ROWS):
+        for size, rows in _cut(decodes, _DECODE_ROWS):
             yield self._call(batch, Shape(size, 1), rows)
 
     def _call(self, batch: Batch, shape: Shape, rows: Ints) -> Call:
@@ -72,16 +72,16 @@ class Buckets:
         )
 
 
-def _up_to(sizes: Sequence[int], most: int) -> list[int]:
+def _up_to(sizes: Sequence[int], length: int) -> list[int]:
     """As far as the first that holds so many."""
-    return [size for i, size in enumerate(sizes) if i == 0 or sizes[i - 1] < most]
+    return [size for i, size in enumerate(sizes) if i == 0 or sizes[i - 1] < length]
 
 
 def _cut(rows: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[int, Ints]]:
     """Every call reads all the weights, so a little padding is cheaper than one more call."""
     while rows:
         fitting = [
-            size for size in sizes if size - len(rows) <= max(_PROMPT_ROWS[0] - 1, size // 8)
+            size for size in sizes if size - len(rows) <= max(_PREFILL_ROWS[0] - 1, size // 8)
         ]
         size = next((size for size in fitting if size >= len(rows)), fitting[-1])
         yield size, np.array(rows[:size], np.int32)

@@ -13,8 +13,9 @@ from headstart import machine
 from headstart.errors import SettingsError
 
 AXIS = "ranks"
-SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()  # along an array's first axis, or not at all
-SPLIT_COLUMNS = PartitionSpec(None, AXIS)
+REPLICATED = PartitionSpec()
+SHARDED = PartitionSpec(AXIS)  # along an array's first axis
+SHARDED_COLUMNS = PartitionSpec(None, AXIS)
 
 
 def count_accelerators() -> int:
@@ -25,24 +26,24 @@ def count_accelerators() -> int:
 
 
 class Mesh:
-    def __init__(self, ranks: int) -> None:
-        if ranks > max(1, jax.config.jax_num_cpu_devices):
+    def __init__(self, tp_size: int) -> None:
+        if tp_size > max(1, jax.config.jax_num_cpu_devices):
             with suppress(RuntimeError):  # if JAX has started
-                jax.config.update("jax_num_cpu_devices", ranks)
-        self.devices = jax.local_devices()[:ranks]
-        if len(self.devices) < ranks:
+                jax.config.update("jax_num_cpu_devices", tp_size)
+        self.devices = jax.local_devices()[:tp_size]
+        if len(self.devices) < tp_size:
             raise SettingsError(
-                f"tensor_parallel is {ranks}, but JAX has {len(self.devices)} devices. Lower it "
-                f"or, on a CPU, set JAX_NUM_CPU_DEVICES={ranks} before JAX starts."
+                f"tensor_parallel is {tp_size}, but JAX has {len(self.devices)} devices. Lower it "
+                f"or, on a CPU, set JAX_NUM_CPU_DEVICES={tp_size} before JAX starts."
             )
         self._mesh = jax.sharding.Mesh(np.array(self.devices), (AXIS,))
-        _keep_executables()
+        _enable_compilation_cache()
 
-    def stacked(self, shares: Iterable[Any]) -> jax.Array:
+    def stacked(self, shards: Iterable[Any]) -> jax.Array:
         """One array, of which each device holds its rank's."""
-        held = [jax.device_put(*each) for each in zip(shares, self.devices, strict=True)]
+        held = [jax.device_put(*each) for each in zip(shards, self.devices, strict=True)]
         rows, *rest = held[0].shape
-        shape, sharding = (len(held) * rows, *rest), NamedSharding(self._mesh, SPLIT)
+        shape, sharding = (len(held) * rows, *rest), NamedSharding(self._mesh, SHARDED)
         return jax.make_array_from_single_device_arrays(shape, sharding, held)
 
     def compile(
@@ -63,7 +64,7 @@ class Mesh:
         return compiled
 
 
-def _keep_executables() -> None:
+def _enable_compilation_cache() -> None:
     """In JAX's own cache, whose keys cover the program, the compiler and the devices."""
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", os.fspath(machine.cache_folder() / "xla"))

@@ -34,9 +34,13 @@ class TracedOps:
     """Matrices, biases and tables are a program's arguments. Norms are small, and its constants."""
 
     def __init__(
-        self, weights: Mapping[str, Array], stores: Sequence[Array], inputs: Inputs, head_size: int
+        self,
+        weights: Mapping[str, Array],
+        kv_caches: Sequence[Array],
+        inputs: Inputs,
+        head_size: int,
     ) -> None:
-        self._weights, self.stores, self._inputs = weights, list(stores), inputs
+        self._weights, self.kv_caches, self._inputs = weights, list(kv_caches), inputs
         self._head_size = head_size
 
     def linear(
@@ -88,9 +92,9 @@ class TracedOps:
         window: int | None,
         outputs_only: bool,
     ) -> Array:
-        mixed: Array
-        self.stores[layer], mixed = attend(
-            self.stores[layer],
+        out: Array
+        self.kv_caches[layer], out = attend(
+            self.kv_caches[layer],
             qkv,
             cos_sin,
             self._inputs,
@@ -98,7 +102,7 @@ class TracedOps:
             scale=scale,
             window=window,
         )
-        return mixed
+        return out
 
     def select_outputs(self, x: Array) -> Array:
         return x

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from headstart.backends.base import PAGE_TOKENS, PageBytes
-from headstart.backends.xla.mesh import SPLIT, WHOLE, Mesh
+from headstart.backends.xla.mesh import REPLICATED, SHARDED, Mesh
 from headstart.model.config import Config
 
-Stores = list[Array]
+KVCaches = list[Array]
 
 
 class Pages:
@@ -20,35 +20,43 @@ class Pages:
         # The heads are not an axis of their own, which a TPU would pad to whole tiles.
         page = PAGE_TOKENS, 2 * config.kv_heads * config.head_size
 
-        def allocate() -> Stores:
+        def allocate() -> KVCaches:
             return [jnp.zeros((count, *page), dtype) for _ in range(config.layers)]
 
-        self.stores: Stores = mesh.compile(allocate, (), SPLIT)()
+        self.kv_caches: KVCaches = mesh.compile(allocate, (), SHARDED)()
         self._shape, self._dtype = (len(mesh.devices) * config.layers, *page), dtype
         self._replacing = threading.Lock()
         number, content = np.int32(0), np.zeros(self._shape, dtype)
-        self._read = mesh.compile(_read, (SPLIT, WHOLE), SPLIT, self.stores, number)
+        self._read = mesh.compile(_read, (SHARDED, REPLICATED), SHARDED, self.kv_caches, number)
         self._write = mesh.compile(
-            _write, (SPLIT, WHOLE, SPLIT), SPLIT, self.stores, number, content, in_place=True
+            _write,
+            (SHARDED, REPLICATED, SHARDED),
+            SHARDED,
+            self.kv_caches,
+            number,
+            content,
+            in_place=True,
         )
 
     def copy(self, source: int, target: int) -> None:
-        self.stores = self._write(
-            self.stores, np.int32(target), self._read(self.stores, np.int32(source))
+        self.kv_caches = self._write(
+            self.kv_caches, np.int32(target), self._read(self.kv_caches, np.int32(source))
         )
 
     def read(self, page: int) -> PageBytes:
-        return np.array(self._read(self.stores, np.int32(page))).ravel().view(np.uint8)
+        return np.array(self._read(self.kv_caches, np.int32(page))).ravel().view(np.uint8)
 
     def write(self, page: int, content: PageBytes) -> None:
         values = np.array(content).view(self._dtype).reshape(self._shape)
         with self._replacing:
-            self.stores = self._write(self.stores, np.int32(page), values)
+            self.kv_caches = self._write(self.kv_caches, np.int32(page), values)
 
 
-def _read(stores: Stores, page: Array) -> Array:
-    return jnp.stack([store[page] for store in stores])
+def _read(kv_caches: KVCaches, page: Array) -> Array:
+    return jnp.stack([kv_cache[page] for kv_cache in kv_caches])
 
 
-def _write(stores: Stores, page: Array, content: Array) -> Stores:
-    return [store.at[page].set(layer) for store, layer in zip(stores, content, strict=True)]
+def _write(kv_caches: KVCaches, page: Array, content: Array) -> KVCaches:
+    return [
+        kv_cache.at[page].set(layer) for kv_cache, layer in zip(kv_caches, content, strict=True)
+    ]

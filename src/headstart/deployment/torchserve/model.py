@@ -22,7 +22,7 @@ CONFIG = "model-config.yaml"
 NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$"
 
 _VLLM = "handler.vllm_engine_config"
-_IDLE = f"""
+_IGNORED = f"""
     maxBatchDelay responseTimeout startupTimeout maxRetryTimeoutInSec clientTimeoutInMills
     deviceType deviceIds parallelType useJobTicket useVenv asyncCommunication sequenceBatching
     sequenceMaxIdleMSec sequenceTimeoutMSec maxSequenceJobQueueSize maxNumSequence
@@ -40,8 +40,8 @@ _SAMPLING = {
     "top_k": Annotated[int, Field(ge=-1, lt=2**31)],
     "repetition_penalty": Annotated[float, Field(ge=0.01, le=100)],
 }
-_OTHER_VITAL = "tokenizer_path", "max_length", "max_new_tokens", "do_sample"
-_VITAL = frozenset(f"handler.{key}" for key in (*_CHECKPOINT_KEYS, *_SAMPLING, *_OTHER_VITAL))
+_OTHER_CRITICAL = "tokenizer_path", "max_length", "max_new_tokens", "do_sample"
+_CRITICAL = frozenset(f"handler.{key}" for key in (*_CHECKPOINT_KEYS, *_SAMPLING, *_OTHER_CRITICAL))
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 
 
@@ -63,13 +63,13 @@ def is_archive_folder(folder: Path) -> bool:
     return os.path.exists(folder / MANIFEST) or os.path.exists(folder / CONFIG)
 
 
-def read_archive(folder: Path, name: str, keep_packed: Path) -> Deployment:
+def read_archive(folder: Path, name: str, artifact_path: Path) -> Deployment:
     """`name` serves if the manifest has none."""
     manifest = _read_manifest(folder / MANIFEST)
     entry = manifest.model
     path = files.neighbour(folder / CONFIG, entry.config_file or CONFIG)
     keys = Keys(read_yaml(path) if entry.config_file or path.exists() else {})
-    keys.refuse_near_misses(_VITAL.union(shared.VITAL_KEYS))
+    keys.refuse_near_misses(_CRITICAL.union(shared.CRITICAL_KEYS))
     keys.refuse(f"{_VLLM}.", shared.VLLM_UNSUPPORTED)
 
     batch_keys = (
@@ -83,7 +83,7 @@ def read_archive(folder: Path, name: str, keep_packed: Path) -> Deployment:
         name=entry.name or name,
         version=entry.version,
         aliases=(aliases,) if isinstance(aliases, str) else tuple(aliases),
-        source=_source(folder, keys, keep_packed),
+        source=_source(folder, keys, artifact_path),
         behaviour=shared.with_overrides(_behaviour(keys, entry.handler), keys),
         capacity=Capacity(
             min_workers=keys.get("minWorkers", Count) or None,
@@ -97,7 +97,7 @@ def read_archive(folder: Path, name: str, keep_packed: Path) -> Deployment:
             keys,
             dtype=["handler.amp", f"{_VLLM}.dtype"],
             context=["handler.n_positions", f"{_VLLM}.max_model_len"],
-            ranks=[
+            tp_size=[
                 "parallelLevel",
                 "torchrun.nproc-per-node",
                 "handler.tp_degree",
@@ -108,8 +108,8 @@ def read_archive(folder: Path, name: str, keep_packed: Path) -> Deployment:
     )
     if keys.peek("deviceType", Text) == "cpu" and (cpu := keys.given("deviceType", Text)):
         deployment = replace(deployment, configured={"backend": cpu, **deployment.configured})
-    shared.mention_neuron_files(folder)
-    keys.report(path.name, _IDLE, _VITAL)
+    shared.log_neuron_files(folder)
+    keys.check_unused(path.name, _IGNORED, _CRITICAL)
     return deployment
 
 
@@ -124,7 +124,7 @@ def _read_manifest(path: Path) -> _Manifest:
 
 def _behaviour(keys: Keys, handler_file: str) -> Behaviour:
     # Each of TorchServe's examples has a configuration unlike the others'.
-    signs: list[tuple[bool, HandlerName, str]] = [
+    rules: list[tuple[bool, HandlerName, str]] = [
         (f"{_VLLM}.*" in keys or "vllm" in handler_file, "vllm", "it is configured for vLLM"),
         ("handler.converted_ckpt_dir" in keys, "llama", "it has handler.converted_ckpt_dir"),
         (
@@ -140,8 +140,8 @@ def _behaviour(keys: Keys, handler_file: str) -> Behaviour:
         ("handler.max_new_tokens" in keys, "text-json", "it has handler.max_new_tokens"),
         (True, "text", "nothing in it points to another"),
     ]
-    handler, reason = next((name, reason) for found, name, reason in signs if found)
-    shared.mention_adapters(adapters := tuple(keys.under("handler.adapters.")))
+    handler, reason = next((name, reason) for found, name, reason in rules if found)
+    shared.warn_of_adapters(adapters := tuple(keys.under("handler.adapters.")))
     return Behaviour(
         handler=handler,
         reason=reason,
@@ -161,7 +161,7 @@ def _sampling(keys: Keys) -> dict[str, float]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _source(folder: Path, keys: Keys, keep_packed: Path) -> Source:
+def _source(folder: Path, keys: Keys, artifact_path: Path) -> Source:
     def existing(name: str | None) -> Path | None:
         return folder / name if name and os.path.exists(folder / name) else None
 
@@ -178,7 +178,7 @@ def _source(folder: Path, keys: Keys, keep_packed: Path) -> Source:
         tokenizer=existing(tokenizer),
         # Only a converted checkpoint needs this file. Any other describes itself.
         arguments=existing(keys.get("handler.model_args_path", Text)),
-        keep_packed=keep_packed,
+        artifact_path=artifact_path,
         also_in=(*filter(None, map(existing, named.values())), folder),
     )
 
@@ -186,17 +186,19 @@ def _source(folder: Path, keys: Keys, keep_packed: Path) -> Source:
 def _checkpoint(folder: Path, named: dict[str, str]) -> str:
     """The first that the keys name. If that is missing, the next may be only its base model."""
     for key, name in named.items():
-        place = folder / name
-        if os.path.isfile(place) or (os.path.isdir(place) and holds_checkpoint(place)):
-            return str(place)
-        if key == "model_checkpoint_dir" and "model_path" in named and not os.path.exists(place):
+        location = folder / name
+        if os.path.isfile(location) or (os.path.isdir(location) and holds_checkpoint(location)):
+            return str(location)
+        if key == "model_checkpoint_dir" and "model_path" in named and not os.path.exists(location):
             continue  # Neuron's handlers make the one from the other when they first start
         if key == "model_name" and holds_checkpoint(folder):
             break  # it only labels the archive's own weights
         if key in _FOLDER_KEYS or not _is_hub_id(name, folder):
-            raise _no_checkpoint(place, key)
+            raise _no_checkpoint(location, key)
         if (other := named.get("model_name", name)) != name and _is_hub_id(other, folder):
-            raise _no_checkpoint(place, key, f" If {name} is a hub id, remove handler.model_name.")
+            raise _no_checkpoint(
+                location, key, f" If {name} is a hub id, remove handler.model_name."
+            )
         return name
     if not holds_checkpoint(folder):
         raise _no_checkpoint(folder, "model_path")
@@ -208,8 +210,8 @@ def _is_hub_id(name: str, folder: Path) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not os.path.exists(folder / name.partition("/")[0])
 
 
-def _no_checkpoint(place: Path, key: str, advice: str = "") -> ModelError:
+def _no_checkpoint(location: Path, key: str, advice: str = "") -> ModelError:
     return ModelError(
-        f"There is no checkpoint in {place.absolute()}. Put one there, "
+        f"There is no checkpoint in {location.absolute()}. Put one there, "
         f"or name its folder as handler.{key} in {CONFIG}.{advice}"
     )

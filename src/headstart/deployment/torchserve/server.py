@@ -17,7 +17,7 @@ from headstart.deployment.syntax import read_properties, unquoted
 from headstart.errors import SettingsError
 from headstart.settings import Given
 
-_IDLE = """
+_IGNORED = """
     debug blacklist_env_vars default_startup_timeout unregister_model_timeout vmargs version
     number_of_netty_threads netty_client_threads number_of_gpu metrics_config metrics_mode
     metrics_format model_metrics_auto_detect disable_system_metrics system_metrics_cmd
@@ -29,7 +29,7 @@ _IDLE = """
     cpp_log_config log_config plugins_path ts_open_inference_protocol ts_header_key_*
     use_native_io io_ratio NUM_WORKERS python
 """
-_IDLE_OF_A_VERSION = "startupTimeout", "parallelLevel", "runtimeType"
+_IGNORED_IN_A_VERSION = "startupTimeout", "parallelLevel", "runtimeType"
 
 
 class Address(NamedTuple):
@@ -134,14 +134,14 @@ def read_server_config(file: Path | None, flags: Mapping[str, Given]) -> ServerC
             "allow_headers": keys.get("cors_allowed_headers", _Words, []),
         },
     )
-    keys.report(path.name, _IDLE)
+    keys.check_unused(path.name, _IGNORED)
     _report_nested(config.models, "models", path)
     _report_nested(config.snapshot, "model_snapshot.models", path)
     return config
 
 
 def _report_nested(models: _Models, key: str, path: Path) -> None:
-    known = {*map(to_camel, Version.model_fields), *_IDLE_OF_A_VERSION}
+    known = {*map(to_camel, Version.model_fields), *_IGNORED_IN_A_VERSION}
     for name, versions in models.items():
         for number, version in versions.items():
             for unknown in sorted((version.model_extra or {}).keys() - known):

@@ -79,10 +79,10 @@ def _contents(store: Path) -> list[str]:
 def _in_store(name: str, store: Path, trusted: bool) -> Path:
     names, present = [name + suffix for suffix in ("", *archives.SUFFIXES)], _contents(store)
     for each in names:
-        places = [store / each] if each in present else []
+        locations = [store / each] if each in present else []
         if trusted:
-            places += [store / each, store / Path(each).name, Path(each)]
-        if found := next(filter(os.path.exists, places), None):
+            locations += [store / each, store / Path(each).name, Path(each)]
+        if found := next(filter(os.path.exists, locations), None):
             return found
     raise RequestError(
         f"Model not found at: {name}. The model store has: {', '.join(present) or 'nothing'}.",
