@@ -12,13 +12,33 @@ from random_weights import LLAMA_2_13B, random_bases, random_model
 from headstart.backends.base import BackendConfig
 from headstart.backends.choice import build
 from headstart.engine.outputs import Completion
-from headstart.engine.request import Request
+from headstart.engine.request import Consumer, Request, Task
+from headstart.engine.sequence import SequenceState
 from headstart.loader.assembly import make_engine
 from headstart.model.weights import Model
 from headstart.sampling.params import Logits
 from headstart.settings import Settings
 
 NEW_TOKENS = 32
+
+
+class Greedy(Task, Consumer):
+    """Generates token ids alone, since random weights have no tokenizer."""
+
+    def __init__(self, prompt_tokens: int, new_tokens: int) -> None:
+        self.first_logits_pos, self._length = prompt_tokens - 1, prompt_tokens + new_tokens
+
+    def start(self, request: Request) -> Consumer:
+        return self
+
+    def consume(self, sequence: SequenceState, position: int, logits: Logits) -> Completion:
+        return Completion(
+            text="",
+            token_ids=[int(logits.argmax())],
+            finish_reason="length" if position + 2 == self._length else None,
+            prompt_tokens=sequence.num_prompt_tokens,
+            cached_tokens=0,
+        )
 
 
 class Subject:
@@ -52,9 +72,9 @@ class Subject:
         """The median of the steps in which every stream decodes."""
         scheduler, held, steps = self._engine.scheduler, [], []
         for _ in range(batch):
-            request, _ = next(self._engine.run([self._request(tokens, NEW_TOKENS)]))
-            scheduler.running.remove(request)
-            held.append(request)
+            sequence, _ = next(self._engine.run([self._request(tokens, NEW_TOKENS)]))
+            scheduler.running.remove(sequence)
+            held.append(sequence)
         scheduler.running += held
         self.backend.take_profile()
         while scheduler.running:
@@ -64,17 +84,8 @@ class Subject:
         return median(steps)
 
     def _request(self, tokens: int, new_tokens: int) -> Request:
-        def consume(request: Request, position: int, logits: Logits) -> Completion:
-            ends = len(request.tokens) + 1 == tokens + new_tokens
-            return Completion(
-                text="",
-                token_ids=[int(logits.argmax())],
-                finish_reason="length" if ends else None,
-                prompt_tokens=tokens,
-                cached_tokens=0,
-            )
-
-        return Request(random.choices(range(self._vocabulary), k=tokens), consume, tokens - 1)
+        prompt = random.choices(range(self._vocabulary), k=tokens)
+        return Request(prompt, Greedy(tokens, new_tokens))
 
 
 def measure(model: Model, arguments: argparse.Namespace, attention: str) -> dict[str, object]:

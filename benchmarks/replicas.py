@@ -81,13 +81,13 @@ class SimulatedReplica:
 
     def read(self, tokens: list[int], prompt_length: int) -> int:
         """How many of the prompt's tokens were cached."""
-        pool, trail = self._pool, PageHashes(tokens, [b""], 64)
-        addresses = [trail.address(index, len(tokens)) for index in range(len(tokens) // 64)]
-        found = (pool.find([address]) for address in addresses[: prompt_length // 64])
+        pool, hashes = self._pool, PageHashes(tokens, [b""], 64)
+        keys = [hashes.key(index, len(tokens)) for index in range(len(tokens) // 64)]
+        found = (pool.find([key]) for key in keys[: prompt_length // 64])
         shared = list(itertools.takewhile(lambda page: page is not None, found))
-        pages = pool.acquire(len(addresses) - len(shared), shared)
-        for page, address in list(zip(pages, addresses, strict=True))[len(shared) :]:
-            pool.record(page, address)
+        pages = pool.acquire(len(keys) - len(shared), shared)
+        for page, key in list(zip(pages, keys, strict=True))[len(shared) :]:
+            pool.record(page, key)
         pool.release(pages)
         return 64 * len(shared)
 

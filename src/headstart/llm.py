@@ -11,7 +11,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import aclosing, closing
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -24,10 +24,12 @@ from headstart.deployment.opening import open_deployment
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
 from headstart.errors import RequestError
-from headstart.processing.logits import Continuation, LogitsReading, scoring
-from headstart.processing.prefill import read_ahead
+from headstart.processing.logits import PromptLogits
+from headstart.processing.prefill import prefill_request
 from headstart.processing.prompt_lists import Prepared, Result, listed, only_one, prepare_each
 from headstart.processing.renderer import Prompt, as_conversation
+from headstart.processing.scoring import Continuation, Scores
+from headstart.sampling.compiled import CompiledParams
 from headstart.sampling.params import Logits, SamplingOptions, SamplingParams
 from headstart.settings import Settings, SettingsOptions
 from headstart.text.conversation import Conversation, Message
@@ -90,31 +92,45 @@ class _Loaded:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _request_maker(
+        self, options: Mapping[str, object], chat: bool = False
+    ) -> Callable[[Prompt], Request]:
+        """The options are compiled once, however many prompts follow."""
+        processor = self._client.input_processor
+
+        @cache
+        def compiled(is_chat: bool) -> CompiledParams:
+            of_chat = Conversation.model_fields if is_chat else ()
+            return processor.compile({k: v for k, v in options.items() if k not in of_chat})
+
+        def make(prompt: Prompt) -> Request:
+            prompt = only_one(prompt)
+            is_chat = chat or as_conversation(prompt) is not None
+            source = Conversation.take_from(dict(options), prompt) if is_chat else prompt
+            return processor.requests(source, compiled(is_chat))[0]
+
+        return make
+
     def _request(
         self, prompt: Prompt, options: Mapping[str, object], chat: bool = False
     ) -> Request:
-        prompt = only_one(prompt)
-        if not chat and not as_conversation(prompt):
-            return self._client.input_processor.request(prompt, options)
-        rest = dict(options)
-        return self._client.input_processor.request(Conversation.take_from(rest, prompt), rest)
+        return self._request_maker(options, chat)(prompt)
 
     def _generate(
         self, prompts: Any, options: Mapping[str, object], chat: bool = False
     ) -> Prepared[Any]:
-        def prepare(prompt: Prompt) -> Prepared[Completion]:
-            return Prepared([self._request(prompt, options, chat)], itemgetter(0))
-
-        return prepare_each(prompts, prepare, may_be_empty=not chat)
+        make = self._request_maker(options, chat)
+        return prepare_each(
+            prompts, lambda prompt: Prepared([make(prompt)], itemgetter(0)), may_be_empty=not chat
+        )
 
     def _parse(
         self, prompts: Any, model: type[Parsed], options: Mapping[str, object]
     ) -> Prepared[Any]:
-        options = _following(model, options)
+        make = self._request_maker(_following(model, options))
 
         def prepare(prompt: Prompt) -> Prepared[Parsed]:
-            request = self._request(prompt, options)
-            return Prepared([request], lambda answers: _instance(model, answers[0]))
+            return Prepared([make(prompt)], lambda outputs: _instance(model, outputs[0]))
 
         return prepare_each(prompts, prepare)
 
@@ -128,8 +144,8 @@ class _Loaded:
         shared = _tenant(cache_salt), listed(positions), listed(token_ids)
 
         def prepare(prompt: Prompt) -> Prepared[Logits]:
-            reading = LogitsReading(self._client.input_processor, prompt, *shared)
-            return Prepared(reading.start(), lambda _: reading.logits)
+            result = PromptLogits(self._client.renderer, prompt, *shared)
+            return Prepared([result.request()], lambda _: result.logits)
 
         return prepare_each(prompts, prepare)
 
@@ -137,14 +153,14 @@ class _Loaded:
         self, prompts: Any, continuations: Sequence[Continuation], cache_salt: str | None
     ) -> Prepared[Any]:
         def prepare(prompt: Prompt) -> Prepared[list[float]]:
-            scores = scoring(
+            scores = Scores(
                 self._client.input_processor, prompt, _tenant(cache_salt), continuations
             )
             return Prepared(scores.requests, lambda _: scores.totals())
 
         return prepare_each(prompts, prepare)
 
-    def _read_ahead(
+    def _prefill_request(
         self, prompt: Prompt, salt: str | None, pin_seconds: float | None, options: TemplateOptions
     ) -> Request:
         rest: dict[str, object] = dict(options)
@@ -152,7 +168,7 @@ class _Loaded:
         source = Conversation.take_from(rest, prompt) if as_conversation(prompt) else prompt
         if unknown := [name for name, value in rest.items() if value is not None]:
             raise RequestError(f"{unknown[0]} is no option here. Leave it out.", unknown[0])
-        return read_ahead(self._client.input_processor, source, _tenant(salt), pin_seconds)
+        return prefill_request(self._client.input_processor, source, _tenant(salt), pin_seconds)
 
 
 class LLM(_Loaded):
@@ -177,7 +193,7 @@ class LLM(_Loaded):
     def stream(
         self, prompt: Prompt, *, on_progress: OnProgress = None, **options: Unpack[ChatOptions]
     ) -> Generator[Completion, None, None]:
-        """Yield a piece for each token. Closing or dropping the iterator cancels the request."""
+        """Yield a delta for each token. Closing or dropping the iterator cancels the request."""
         return self._stream(
             self._request(prompt, options), on_progress
         )  # refuses now, not at `next`
@@ -257,7 +273,7 @@ class LLM(_Loaded):
         *,
         cache_salt: str | None = None,
     ) -> Any:
-        """The log-probability of each continuation, after each prompt. A prompt is read once."""
+        """The log-probability of each continuation, after each prompt, prefilled once."""
         return self._run(partial(self._score, prompt, continuations, cache_salt))
 
     def prefill(
@@ -269,20 +285,20 @@ class LLM(_Loaded):
         on_progress: OnProgress = None,
         **options: Unpack[TemplateOptions],
     ) -> Completion:
-        """Read the beginning of a prompt into the cache, while the model has nothing else to do."""
-        request = self._read_ahead(prompt, cache_salt, pin_seconds, options)
-        return self._client.complete([request], on_progress)[0]
+        """Prefill and cache the beginning of a prompt, while the model has nothing else to do."""
+        request = self._prefill_request(prompt, cache_salt, pin_seconds, options)
+        return self._client.run([request], on_progress)[0]
 
     def _run(self, prepare: Callable[[], Prepared[Result]]) -> Result:
         requests, result = prepare()
-        return result(self._client.complete(requests))
+        return result(self._client.run(requests))
 
     def _stream(
         self, request: Request, on_progress: OnProgress = None
     ) -> Generator[Completion, None, None]:
-        with closing(self._client.pieces([request], on_progress)) as pieces:
-            for _, piece in pieces:
-                yield piece
+        with closing(self._client.stream([request], on_progress)) as deltas:
+            for _, delta in deltas:
+                yield delta
 
 
 class AsyncLLM(_Loaded):
@@ -305,7 +321,7 @@ class AsyncLLM(_Loaded):
     def stream(
         self, prompt: Prompt, *, on_progress: OnProgress = None, **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[Completion]:
-        """Yield a piece for each token. Closing or dropping the iterator cancels the request."""
+        """Yield a delta for each token. Closing or dropping the iterator cancels the request."""
         return self._stream(prompt, options, on_progress=on_progress)
 
     @overload
@@ -385,7 +401,7 @@ class AsyncLLM(_Loaded):
         *,
         cache_salt: str | None = None,
     ) -> Any:
-        """The log-probability of each continuation, after each prompt. A prompt is read once."""
+        """The log-probability of each continuation, after each prompt, prefilled once."""
         return await self._run(partial(self._score, prompt, continuations, cache_salt))
 
     async def prefill(
@@ -397,10 +413,10 @@ class AsyncLLM(_Loaded):
         on_progress: OnProgress = None,
         **options: Unpack[TemplateOptions],
     ) -> Completion:
-        """Read the beginning of a prompt into the cache, while the model has nothing else to do."""
-        make = partial(self._read_ahead, prompt, cache_salt, pin_seconds, options)
+        """Prefill and cache the beginning of a prompt, while the model has nothing else to do."""
+        make = partial(self._prefill_request, prompt, cache_salt, pin_seconds, options)
         request = await self._client.prepare(make)
-        return (await self._client.complete_async([request], on_progress))[0]
+        return (await self._client.run_async([request], on_progress))[0]
 
     async def __aenter__(self) -> Self:
         return self
@@ -410,7 +426,7 @@ class AsyncLLM(_Loaded):
 
     async def _run(self, prepare: Callable[[], Prepared[Result]]) -> Result:
         requests, result = await self._client.prepare(prepare)
-        return result(await self._client.complete_async(requests))
+        return result(await self._client.run_async(requests))
 
     async def _stream(
         self,
@@ -420,9 +436,13 @@ class AsyncLLM(_Loaded):
         on_progress: OnProgress = None,
     ) -> AsyncGenerator[Completion]:
         request = await self._client.prepare(partial(self._request, prompt, options, chat))
-        async with aclosing(self._client.pieces_async([request], on_progress)) as pieces:
-            async for _, piece in pieces:
-                yield piece
+        stream = self._client.stream_async([request], with_progress=bool(on_progress))
+        async with aclosing(stream):
+            async for _, update in stream:
+                if isinstance(update, Completion):
+                    yield update
+                elif on_progress:
+                    on_progress(update)
 
 
 def _tenant(cache_salt: str | None) -> Tenant:

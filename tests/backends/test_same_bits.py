@@ -12,6 +12,7 @@ from transformers import Qwen3Config
 
 from headstart import _native
 from headstart.checkpoint.base import Source
+from headstart.engine.sequence import SequenceState
 from headstart.loader.loading import load
 from headstart.settings import Settings
 
@@ -33,16 +34,16 @@ class Bench:
         """Returns the request, and a dict that will hold its logits by position."""
         rows = {}
 
-        def observe(request, position, logits):
+        def observe(sequence, position, logits):
             assert position not in rows
             rows[position] = logits.copy()
-            return consume(request, position, logits)
+            return consume(sequence, position, logits)
 
         options["prompt_logprobs"] = 0 if prompt_logits else None
-        request = self.input_processor.request(prompt, OPTIONS | options)
-        consume, request.consume = request.consume, observe
-        self.engine.scheduler.add(request)
-        return request, rows
+        sequence = SequenceState(self.input_processor.request(prompt, OPTIONS | options))
+        consume, sequence.consumer.consume = sequence.consumer.consume, observe
+        self.engine.scheduler.add(sequence)
+        return sequence, rows
 
     def finish(self):
         while self.engine.scheduler.running or self.engine.scheduler.waiting:
@@ -68,13 +69,15 @@ def case(request, tmp_path_factory):
     alone.finish()
 
     def check(request, rows):
-        assert request.tokens == expected_request.tokens
+        assert request.token_ids == expected_request.token_ids
         assert len(rows) >= OPTIONS["max_tokens"]
         assert all(
             np.array_equal(row.view("u4"), expected[i].view("u4")) for i, row in rows.items()
         )
 
-    return SimpleNamespace(make=make, check=check, tokens=expected_request.tokens, logits=expected)
+    return SimpleNamespace(
+        make=make, check=check, tokens=expected_request.token_ids, logits=expected
+    )
 
 
 @pytest.mark.parametrize("threads", [2, 3])
@@ -112,7 +115,7 @@ def test_from_the_prefix_cache(case):
     for cached_tokens in (330, 499):
         request, rows = bench.add(PROMPT)
         bench.finish()
-        assert request.cached_tokens == cached_tokens
+        assert request.num_cached_tokens == cached_tokens
         case.check(request, rows)
 
 
@@ -130,7 +133,7 @@ def test_preempted(case):
     bench.add(random_tokens(60, seed=1), max_tokens=300)  # outlasts it, and evicts its pages
     request, rows = bench.add(PROMPT)
     bench.finish()
-    assert request.preempted_at is not None
+    assert request.preempted_behind is not None
     case.check(request, rows)
 
 
@@ -145,13 +148,13 @@ def test_drafted_rightly_and_wrongly(case):
         return draft
 
     request, rows = bench.add(PROMPT)
-    request.guess = propose
+    request.consumer.propose = propose
     bench.finish()
     assert len(steps) < OPTIONS["max_tokens"] / 3
     case.check(request, rows)
 
     # Pages that held wrong guesses for a while were published only once they were right.
-    follower, rows = bench.add(request.tokens[:580], max_tokens=10, temperature=0)
+    follower, rows = bench.add(request.token_ids[:580], max_tokens=10, temperature=0)
     bench.finish()
-    assert follower.cached_tokens == 579
+    assert follower.num_cached_tokens == 579
     assert np.array_equal(rows[579], case.logits[579])

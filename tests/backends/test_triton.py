@@ -10,14 +10,12 @@ import pytest
 import triton
 from paths import ROOT
 from random_weights import LLAMA_2_13B, random_bases, random_model
-from stepping import scripted_engine
+from stepping import logits_sequence, run_sequences, scripted_engine
 from triton.backends.compiler import GPUTarget
 
 from headstart.backends.base import BackendConfig
 from headstart.backends.torch import backend, kernels
 from headstart.backends.torch.triton_attention import TritonAttention
-from headstart.cache.hashes import Tenant
-from headstart.processing.logits import reading
 from headstart.settings import Settings
 
 THIN = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
@@ -59,12 +57,11 @@ def compile_launches(monkeypatch, architecture, dtype, head_size):
         settings = Settings(
             backend="torch", dtype=dtype, attention=attention, kv_tokens=256, threads=1
         )
-        request = reading([1] * 100, Tenant(), [99], lambda *_: None)
-        request.prompt_length = 90
+        sequence = logits_sequence([1] * 100, 90, lambda *_: None, [99])
         engine = scripted_engine(
             backend.TorchBackend(model, BackendConfig(settings, 256, bases=bases)), (33, 60, 6, 1)
         )
-        list(engine.run([request]))
+        run_sequences(engine, [sequence])
     return list(compiled.values())
 
 

@@ -49,7 +49,7 @@ class Cache(RuleBasedStateMachine):
     def submit(self, prompt, new_tokens, **fields):
         request = add(self.engine, prompt, new_tokens, **fields)
         uncached = new_engine(PAGES, chunks=(LONGEST,), prefix_cache=False)
-        self.expected[request] = answer(uncached, prompt, new_tokens).tokens
+        self.expected[request] = answer(uncached, prompt, new_tokens).token_ids
         self.asked.append(request)
         return request
 
@@ -60,13 +60,13 @@ class Cache(RuleBasedStateMachine):
     @precondition(lambda self: self.asked)
     @rule(index=indices, keep=st.integers(1, 30), tenant=tenants, logits_from=st.none() | indices)
     def follow_up(self, index, keep, tenant, logits_from):
-        prompt = [*self.asked[index % len(self.asked)].tokens[:keep], 2]
+        prompt = [*self.asked[index % len(self.asked)].token_ids[:keep], 2]
         first = len(prompt) - 1 if logits_from is None else logits_from % len(prompt)
-        self.submit(prompt, 5, tenant=tenant, next_output=first)
+        self.submit(prompt, 5, tenant=tenant, first_logits_pos=first)
 
     @rule(prompt=prompts, seconds=st.sampled_from([None, 0, 1, 5]), tenant=tenants)
     def read_ahead(self, prompt, seconds, tenant):
-        self.submit(prompt, 0, read_ahead=True, pin_seconds=seconds, tenant=tenant)
+        self.submit(prompt, 0, background=True, pin_seconds=seconds, tenant=tenant)
 
     @rule(token=st.integers(3, 5))
     def evict(self, token):
@@ -86,7 +86,7 @@ class Cache(RuleBasedStateMachine):
                 self.engine.kv_cache.disk.flush()
             for request, outcome in self.engine.step():
                 if isinstance(outcome, RequestError):
-                    assert request.pin_seconds
+                    assert request.request.pin_seconds
                     del self.expected[request]
                 elif isinstance(outcome, Exception):
                     raise outcome
@@ -94,18 +94,24 @@ class Cache(RuleBasedStateMachine):
                     self.check(request, outcome)
 
     def check(self, request, last):
-        assert request.tokens == self.expected.pop(request)
-        own = [each.tokens for each in self.asked if each.tenant == request.tenant]
-        common = [common_length(t, request.tokens) for t in own if t is not request.tokens]
+        assert request.token_ids == self.expected.pop(request)
+        own = [
+            each.token_ids for each in self.asked if each.request.tenant == request.request.tenant
+        ]
+        common = [common_length(t, request.token_ids) for t in own if t is not request.token_ids]
         assert last.cached_tokens <= min(max(common, default=0), last.prompt_tokens - 1)
-        if request.pin_seconds is not None:
-            if request.pin_seconds:  # it may have displaced the pins of a key above its share
+        if request.request.pin_seconds is not None:
+            if (
+                request.request.pin_seconds
+            ):  # it may have displaced the pins of a key above its share
                 self.pinned = {
                     (tenant, prompt): expiry
                     for (tenant, prompt), expiry in self.pinned.items()
-                    if tenant.api_key == request.tenant.api_key
+                    if tenant.api_key == request.request.tenant.api_key
                 }
-            self.pinned[request.tenant, tuple(request.tokens)] = self.now + request.pin_seconds
+            self.pinned[request.request.tenant, tuple(request.token_ids)] = (
+                self.now + request.request.pin_seconds
+            )
 
     @rule()
     def drain(self):
@@ -125,7 +131,7 @@ class Cache(RuleBasedStateMachine):
         (tenant, prompt), expiry = list(self.pinned.items())[index % len(self.pinned)]
         request = self.submit([*prompt, 2], 1, tenant=tenant)
         self.drain()
-        assert request.cached_tokens >= len(prompt) or expiry <= self.now
+        assert request.num_cached_tokens >= len(prompt) or expiry <= self.now
 
     @rule(prompt=prompts, tenant=tenants, restart=st.booleans())
     def ask_twice(self, prompt, tenant, restart):
@@ -135,12 +141,12 @@ class Cache(RuleBasedStateMachine):
         if restart and self.folder:
             self.restart()
             if self.has_damage:  # which shows only once a prompt reads that page
-                self.submit(first.tokens, 1, tenant=tenant)
+                self.submit(first.token_ids, 1, tenant=tenant)
                 self.drain()
                 self.restart()
-        second = self.submit(first.tokens, 1, tenant=tenant)
+        second = self.submit(first.token_ids, 1, tenant=tenant)
         self.drain()
-        assert second.cached_tokens == len(first.tokens) - 1
+        assert second.num_cached_tokens == len(first.token_ids) - 1
 
     @rule()
     def restart(self):
@@ -162,7 +168,7 @@ class Cache(RuleBasedStateMachine):
     @invariant()
     def no_page_leaks(self):
         kv_cache = self.engine.kv_cache
-        held = {page for request in self.engine.scheduler.running for page in request.pages}
+        held = {page for request in self.engine.scheduler.running for page in request.page_table}
         assert len(held | kv_cache.pins.pages) + kv_cache.pool.available == PAGES
         assert len(kv_cache.pins.pages) <= PINNED_PAGES
 

@@ -195,12 +195,12 @@ def test_a_preloads_last_tokens_may_merge_with_what_follows():
     spellings = [b"a", b"\n", b"\n\n", b"b", b"\nb"]
     engine = toy_engine.new_engine(16, spell=spellings.__getitem__)
     for preload in ([0] * 9 + [1], [0] * 9 + [1] + [3] * 9):
-        toy_engine.answer(engine, preload, 0, tenant=Tenant(None), read_ahead=True)
+        toy_engine.answer(engine, preload, 0, tenant=Tenant(None), background=True)
     tails = {(2, 0): 9, (4, 0): 9, (1, 0): 10, (3, 0): 9, (1, 3, 3, 3, 3, 0): 10, (): 8}
     for tail, expected in tails.items():
         request = toy_engine.answer(engine, [0] * 9 + [*tail], tenant=Tenant(str(tail)))
-        assert request.cached_tokens == expected, tail
-    assert toy_engine.answer(engine, [0] * 8 + [3], tenant=Tenant("guess")).cached_tokens == 0
+        assert request.num_cached_tokens == expected, tail
+    assert toy_engine.answer(engine, [0] * 8 + [3], tenant=Tenant("guess")).num_cached_tokens == 0
 
 
 def test_a_preload_that_gave_way_comes_back(tiny, tmp_path, llm):
@@ -220,7 +220,7 @@ def test_each_key_can_claim_its_share_of_the_pins():
 
     def pin(key, pages, token):
         prompt = [token] * pages * toy_engine.PAGE
-        toy_engine.answer(engine, prompt, 0, tenant=Tenant(key), read_ahead=True, pin_seconds=99)
+        toy_engine.answer(engine, prompt, 0, tenant=Tenant(key), background=True, pin_seconds=99)
         held = engine.kv_cache.pins._pins.values()
         return [(each.api_key, len(each.pages)) for each in held]
 

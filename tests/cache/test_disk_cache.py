@@ -232,7 +232,7 @@ def test_two_servers_on_one_folder_and_kill_9(tiny, tmp_path, cold, cached):
         running_server(tiny, "--cache-dir", tmp_path) as server,
     ):
         post(server, "/v1/prefill", prompt=PROMPT)
-        known = other._client.dispatcher._engine.kv_cache.disk._store._entries
+        known = other._client.dispatcher._engine.kv_cache.disk._files._entries
         wait_until(lambda: len(known) == 4)
         assert checked(other, cold) == 199
 

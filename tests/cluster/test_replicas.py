@@ -83,8 +83,8 @@ def listening_addresses(pids):
 
 
 @pytest.fixture(scope="module")
-def fleet(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("fleet")
+def replicas(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("replicas")
     (folder / "preload.json").write_text(json.dumps({"prompt": PRELOADED}))
     variables = {
         "PYTHONPATH": f"{SUPPORT / 'loopback_only'}:{SUPPORT}",
@@ -113,8 +113,8 @@ def first_tokens(server):
     return [float(each) for each in re.findall(r"first_token_seconds_count\S* (\S+)", metrics)]
 
 
-def test_ray_listens_on_loopback_alone(fleet):
-    addresses = listening_addresses([fleet.process.pid, *descendants(fleet.process.pid)])
+def test_ray_listens_on_loopback_alone(replicas):
+    addresses = listening_addresses([replicas.process.pid, *descendants(replicas.process.pid)])
     assert addresses and all(each.endswith("0100007F") for each in addresses)
 
 
@@ -138,7 +138,7 @@ def test_ray_listens_on_loopback_alone(fleet):
         ("/v1/score", {"prompt": "An", "continuations": [" object is", " type"]}),
     ],
 )
-def test_the_same_answers_as_one_engine(fleet, server, path, body):
+def test_the_same_answers_as_one_engine(replicas, server, path, body):
     def answer(of):
         reply = post(of, path, model=of.model, **body)
         return {
@@ -147,46 +147,46 @@ def test_the_same_answers_as_one_engine(fleet, server, path, body):
             if key not in ("id", "created", "usage", "timings")
         }
 
-    assert answer(fleet) == answer(server)
+    assert answer(replicas) == answer(server)
 
 
-def test_a_prompt_goes_where_its_prefix_is(fleet):
+def test_a_prompt_goes_where_its_prefix_is(replicas):
     documents = [random_tokens(200, seed) for seed in range(5)]
-    assert [cached(fleet, each) for each in documents[:4]] == [0] * 4
-    fleet.client.post("/prefill", body={"prompt": documents[4]}, cast_to=object)
-    assert [cached(fleet, [*documents[i], 7, 8]) for i in (3, 3, 1, 4, 0, 2)] == [
+    assert [cached(replicas, each) for each in documents[:4]] == [0] * 4
+    replicas.client.post("/prefill", body={"prompt": documents[4]}, cast_to=object)
+    assert [cached(replicas, [*documents[i], 7, 8]) for i in (3, 3, 1, 4, 0, 2)] == [
         200,
         201,
         *[200] * 4,
     ]
 
 
-def test_a_processors_failure_reaches_the_log(fleet):
+def test_a_processors_failure_reaches_the_log(replicas):
     with pytest.raises(openai.InternalServerError, match="log has the details") as caught:
-        complete(fleet, extra_body={"logits_processors": ["failing"]})
+        complete(replicas, extra_body={"logits_processors": ["failing"]})
     assert "only for the log" not in str(caught.value)
-    assert "in failing" in fleet.log() and "LookupError: only for the log" in fleet.log()
+    assert "in failing" in replicas.log() and "LookupError: only for the log" in replicas.log()
 
 
-def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(fleet, server):
+def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(replicas, server):
     slow = {
         "max_tokens": 900,
         "stream": True,
         "extra_body": {"ignore_eos": True, "logits_processors": ["slowly"]},
     }
-    before = replicas_of(fleet)
-    streams = [complete(fleet, random_tokens(9, seed), **slow) for seed in (1, 2)]  # one on each
+    before = replicas_of(replicas)
+    streams = [complete(replicas, random_tokens(9, seed), **slow) for seed in (1, 2)]  # one on each
     for stream in streams:
         next(stream)
     victim = min(before)
     with ThreadPoolExecutor(7) as pool:
         # Again one on each. They have their first tokens, but their client has seen none.
         pair = {"prompt": [random_tokens(9, seed) for seed in (3, 4)], "max_tokens": 40, "seed": 1}
-        begun = first_tokens(fleet)
-        unstreamed = pool.submit(complete, fleet, **pair, extra_body=slow["extra_body"])
-        wait_until(lambda: first_tokens(fleet) == [count + 1 for count in begun])
+        begun = first_tokens(replicas)
+        unstreamed = pool.submit(complete, replicas, **pair, extra_body=slow["extra_body"])
+        wait_until(lambda: first_tokens(replicas) == [count + 1 for count in begun])
         os.kill(victim, signal.SIGSTOP)
-        waiting = [pool.submit(cached, fleet, random_tokens(70, seed)) for seed in range(20, 26)]
+        waiting = [pool.submit(cached, replicas, random_tokens(70, seed)) for seed in range(20, 26)]
         wait_until(lambda: any(each.done() for each in waiting))
         assert not all(each.done() for each in waiting)
         os.kill(victim, signal.SIGKILL)
@@ -203,40 +203,40 @@ def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(fleet, 
             return False
 
     assert sorted(map(survives, streams)) == [False, True]
-    assert fetch(fleet, "/health")[0] == 200
-    wait_until(lambda: "is back" in fleet.log())
-    assert len(replicas_of(fleet) - before) == 1
+    assert fetch(replicas, "/health")[0] == 200
+    wait_until(lambda: "is back" in replicas.log())
+    assert len(replicas_of(replicas) - before) == 1
 
     def preloaded_for_a_new_tenant():
         """Those go to the emptiest replica first, which is the new one."""
         return (
-            cached(fleet, [*PRELOADED, 5], extra_headers={"Authorization": f"Bearer {uuid4()}"})
+            cached(replicas, [*PRELOADED, 5], extra_headers={"Authorization": f"Bearer {uuid4()}"})
             == 100
         )
 
     wait_until(lambda: all(preloaded_for_a_new_tenant() for _ in range(16)))
 
 
-def joining(fleet):
+def joining(replicas):
     """The variables with which another server uses this one's Ray, and stays on loopback."""
-    commands = (Path(f"/proc/{pid}/cmdline").read_text() for pid in children(fleet.process.pid))
+    commands = (Path(f"/proc/{pid}/cmdline").read_text() for pid in children(replicas.process.pid))
     address = re.search(r"--gcs-address=([\d.:]+)", "".join(commands))[1]
-    return fleet.variables | {
+    return replicas.variables | {
         "HEADSTART_RAY_ADDRESS": address,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
     }
 
 
-def test_a_fetched_model_restarts_for_as_long_as_it_can(fleet, editable, tmp_path):
+def test_a_fetched_model_restarts_for_as_long_as_it_can(replicas, editable, tmp_path):
     (tmp_path / "model_store").mkdir()
     config = f"handler: {{model_path: {editable}, max_length: 3}}"
     pack(write_archive(tmp_path / "m", config), tmp_path / "m.mar")
     command = serving_with("headstart.cluster.replica_pool._MAX_FAILED_STARTS", 1)
-    options = {"command": command, "variables": joining(fleet), "expect_traceback": None}
-    others = replicas_of(fleet)
+    options = {"command": command, "variables": joining(replicas), "expect_traceback": None}
+    others = replicas_of(replicas)
 
     def kill_its_replica():
-        (pid,) = replicas_of(fleet) - others
+        (pid,) = replicas_of(replicas) - others
         os.kill(pid, signal.SIGKILL)
 
     with file_server(tmp_path) as files:
@@ -253,22 +253,22 @@ def test_a_fetched_model_restarts_for_as_long_as_it_can(fleet, editable, tmp_pat
             assert "Error: No replica can be started" in server.log()
 
 
-def test_replicas_go_to_the_nodes_that_have_cores(fleet, tiny):
-    """Three nodes share this machine: the fleet's own, one like it, and one with no cores."""
-    variables = {name: str(value) for name, value in joining(fleet).items()}
+def test_replicas_go_to_the_nodes_that_have_cores(replicas, tiny):
+    """Three nodes share this machine: the replicas's own, one like it, and one with no cores."""
+    variables = {name: str(value) for name, value in joining(replicas).items()}
     command = sys.executable, "-c", MORE_NODES, "0", str(usable_cores())
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | variables, **pipes) as nodes:
         empty, alike = map(int, nodes.stdout.readline().split())
-        before = replicas_of(fleet)
+        before = replicas_of(replicas)
         with running_server(
             tiny, "--replicas=2", variables=variables, expect_traceback=None
         ) as server:
             assert (len(replicas_under(empty)), len(replicas_under(alike))) == (0, 1)
-            assert len(replicas_of(fleet) - before) == 1
+            assert len(replicas_of(replicas) - before) == 1
             nodes.stdin.close()  # which ends both
             wait_until(lambda: "is back" in server.log())
-            assert len(replicas_of(fleet) - before) == 2
+            assert len(replicas_of(replicas) - before) == 2
             assert complete(server, max_tokens=1).choices
 
 
@@ -317,7 +317,7 @@ def test_the_router_forgets_as_a_pool_does_and_keeps_tenants_apart(router):
     for seed in range(1, 7):
         send(random_tokens(1280, seed))
     keys = page_keys(first, Tenant())
-    assert router.assign(0, keys, 1280)._unread == 1280
+    assert router.assign(0, keys, 1280)._to_prefill == 1280
     router.remove(0)
     assert send(first) != 0
 

@@ -246,7 +246,7 @@ def test_asking_about_one_token_agrees_with_the_mask(tiny, options):
     )
     for _ in range(3):
         grammar = for_answer(SamplingParams(**options))
-        constraint = compiler.start(grammar, may_pad=True, ends_with_line=True)
+        constraint = compiler.compile(grammar, may_pad=True, ends_with_line=True)()
         for _ in range(90):
             asked = [token for token in range(VOCAB + 5) if constraint.allows(token)]
             constraint.mask(logits := np.zeros(VOCAB + 5, np.float32))

@@ -8,7 +8,8 @@ import pytest
 from headstart.engine import budget as budget_module
 from headstart.engine.budget import TimedBudget
 from headstart.engine.costs import Work, work_of
-from headstart.engine.request import Chunk, Request
+from headstart.engine.request import Request
+from headstart.engine.sequence import Chunk, SequenceState
 
 SMALL = Work(steps=7e-3, tokens=7e-4, pairs=4e-7, keys=1e-6, outputs=3e-4)
 LARGE = Work(steps=0.8, tokens=0.05, pairs=4e-6, keys=3e-5, outputs=1e-3)
@@ -22,7 +23,9 @@ def clock(monkeypatch):
 
 
 def prompt(length, computed=0):
-    return Request([0] * length, None, length - 1, computed=computed)
+    sequence = SequenceState(Request([0] * length, SimpleNamespace(first_logits_pos=length - 1)))
+    sequence.num_computed_tokens = computed
+    return sequence
 
 
 def seconds_for(chunks, prices):
@@ -35,12 +38,15 @@ def read(budget, length, prices, streams=1):
     decoding = [Chunk(prompt(100), 99, 100)] * streams
     for _ in range(5 * bool(streams)):
         budget.record(work_of(decoding, steps=1), seconds_for(decoding, prices))
-    while request.pending:
+    while request.num_pending_tokens:
         count = budget.allow(decoding, background=False).grant(request)
-        chunks = [*decoding, Chunk(request, request.computed, request.computed + count)]
+        chunks = [
+            *decoding,
+            Chunk(request, request.num_computed_tokens, request.num_computed_tokens + count),
+        ]
         seconds = seconds_for(chunks, prices) * noise.uniform(0.95, 1.05)
         budget.record(work_of(chunks, steps=1), seconds)
-        request.computed += count
+        request.num_computed_tokens += count
         steps.append((seconds, count))
     return steps
 
@@ -85,3 +91,14 @@ def test_reading_from_disk_spends_the_same_time(clock):
     clock.now = 0.2
     assert not allowance.has_time()
     assert [allowance.grant(prompt(3000)) for _ in range(2)] == [1, 0]
+
+
+def test_drafts_get_what_is_left_of_the_bound_and_of_the_steps_tokens():
+    def room(prices, num_decodes, max_stall):
+        budget = TimedBudget(max_stall, 135e6, 512)
+        read(budget, 2000, prices)
+        return budget.max_draft_tokens([Chunk(prompt(100), 99, 100)] * num_decodes)
+
+    assert 0.1 < (32 + room(SMALL, 32, 0.2)) * (SMALL.tokens + SMALL.outputs) < 0.22
+    assert room(SMALL, 32, 60) == 512 - 32
+    assert room(LARGE, 1, 0.2) == 11  # one whole draft, though decoding alone is too slow

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import toy_engine
@@ -25,33 +26,37 @@ def answering(token):
 
 
 @pytest.mark.parametrize(
-    ("fields", "error", "message"),
+    ("fields", "methods", "error", "message"),
     [
-        ({"tokens": [5, 10**6]}, RequestError, "Token 1000000 is not in the model's vocabulary"),
-        ({"tokens": [-1]}, RequestError, "Token -1 is not"),
-        ({"tokens": []}, RequestError, "has 0 tokens"),
-        ({"tokens": [5] * 10**6}, RequestError, "the K/V pool takes"),
-        ({"tenant": None}, AttributeError, "salt|scopes"),
-        ({"consume": panic}, EngineError, "failed with Panic"),
-        ({"consume": answering(10**6)}, RequestError, "Token 1000000 is not"),
-        ({"guess": panic}, None, ""),
-        ({"guess": lambda *_: [5, 10**6]}, None, ""),
+        ({"prompt_token_ids": [5, 10**6]}, {}, RequestError, "Token 1000000 is not in the model"),
+        ({"prompt_token_ids": [-1]}, {}, RequestError, "Token -1 is not"),
+        ({"prompt_token_ids": []}, {}, RequestError, "has 0 tokens"),
+        ({"prompt_token_ids": [5] * 10**6}, {}, RequestError, "the KV cache takes"),
+        ({"suffix_token_ids": [10**6]}, {}, RequestError, "Token 1000000 is not"),
+        ({"tenant": None}, {}, AttributeError, "salt|scopes"),
+        ({}, {"start": panic}, EngineError, "failed with Panic"),
+        ({}, {"consume": panic}, EngineError, "failed with Panic"),
+        ({}, {"consume": answering(10**6)}, RequestError, "Token 1000000 is not"),
+        ({}, {"propose": panic}, None, ""),
+        ({}, {"propose": lambda *_: [5, 10**6]}, None, ""),
     ],
 )
-def test_a_broken_request_fails_alone(llm, fields, error, message):
+def test_a_broken_request_fails_alone(llm, fields, methods, error, message):
     options = {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
     expected, client = llm.generate("An", **options), llm._client
     other, broken = (client.input_processor.request("An", options) for _ in range(2))
-    for name, value in fields.items():
-        setattr(broken, name, value)
-    pieces = client.pieces([other])
-    tokens = next(pieces)[1].token_ids
+    consumer = broken.task.start(broken)
+    vars(consumer).update(methods)
+    broken.task.start = methods.get("start", lambda _: consumer)
+    broken = replace(broken, **fields)
+    deltas = client.stream([other])
+    tokens = next(deltas)[1].token_ids
     if error:
         with pytest.raises(error, match=message):
-            client.complete([broken])
+            client.run([broken])
     else:
-        assert client.complete([broken])[0].token_ids == expected.token_ids
-    assert tokens + [each for _, piece in pieces for each in piece.token_ids] == expected.token_ids
+        assert client.run([broken])[0].token_ids == expected.token_ids
+    assert tokens + [each for _, delta in deltas for each in delta.token_ids] == expected.token_ids
     assert client.healthy
 
 
@@ -60,7 +65,7 @@ def test_ctrl_c_still_stops_an_engine_on_the_main_thread():
         raise KeyboardInterrupt
 
     engine = toy_engine.new_engine(4)
-    toy_engine.add(engine, [1], 1).consume = interrupt
+    toy_engine.add(engine, [1], 1).consumer.consume = interrupt
     with pytest.raises(KeyboardInterrupt):
         engine.step()
 

@@ -1,10 +1,19 @@
 """Who runs when, and who holds pages."""
 
+import random
+import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy_engine import add, add_siblings, answer, finish, new_engine, prompts, step
 
+from headstart.engine import offload
+from headstart.engine.request import Request
+from headstart.engine.sequence import SequenceState
+from headstart.engine.waiting import WaitingQueue, priority
 from headstart.errors import RequestError
 
 tails = st.lists(st.lists(st.integers(0, 1), max_size=4), min_size=2, max_size=4)
@@ -30,15 +39,15 @@ def test_every_request_ends_right_and_no_page_leaks(script, pages, chunks, prefi
     def checked_step():
         oldest = scheduler.running[:1]
         step(engine)
-        assert not set(oldest) & set(scheduler.waiting)
-        held = {page for request in scheduler.running for page in request.pages}
+        assert not any(each in scheduler.waiting for each in oldest)
+        held = {page for request in scheduler.running for page in request.page_table}
         assert len(held) + engine.kv_cache.pool.available == pages
 
     for action, argument in script:
         if action == "add":
             lengths[add(engine, *argument)] = len(argument[0]) + argument[1]
         elif action == "siblings":
-            lengths |= {r: len(r.tokens) + argument[2] for r in add_siblings(engine, *argument)}
+            lengths |= {r: len(r.token_ids) + argument[2] for r in add_siblings(engine, *argument)}
         elif action == "step":
             for _ in range(argument):
                 checked_step()
@@ -50,7 +59,7 @@ def test_every_request_ends_right_and_no_page_leaks(script, pages, chunks, prefi
     for _ in range(32 * sum(lengths.values())):
         if scheduler.running or scheduler.waiting:
             checked_step()
-    assert all(len(r.tokens) == length for r, length in lengths.items() if r not in cancelled)
+    assert all(len(r.token_ids) == length for r, length in lengths.items() if r not in cancelled)
     assert sorted(engine.kv_cache.pool.acquire(pages)) == list(range(pages))
 
 
@@ -65,7 +74,7 @@ def test_an_endless_supply_of_short_prompts_cannot_starve_a_long_one(long, short
         add(engine, [1] * short, 1)
         if request in step(engine):
             break
-    assert len(request.tokens) == long + 1
+    assert len(request.token_ids) == long + 1
 
 
 @pytest.mark.parametrize("short", [[1], [1, 0, 1]])
@@ -104,20 +113,20 @@ def test_a_short_prompt_overtakes_a_long_one_and_streams_never_pause():
     assert step(engine) == [stream]
     short = add(engine, [2, 0, 1], 1)
     assert step(engine) == [stream, short]
-    assert long.computed == 8 + 5
+    assert long.num_computed_tokens == 8 + 5
 
 
 def test_the_youngest_is_preempted_and_waits_for_another_to_end():
     engine = new_engine(4)
     old, young = add(engine, [0] * 4, 10), add(engine, [1] * 4, 10)
-    while young not in engine.scheduler.waiting or not old.pages:
+    while young not in engine.scheduler.waiting or not old.page_table:
         step(engine)
     while old in engine.scheduler.running:
         assert step(engine) == [old]
-    while len(young.tokens) < 14:
+    while len(young.token_ids) < 14:
         step(engine)
-    assert (old.preempted_at, young.preempted_at) == (None, 0)
-    assert young.cached_tokens == 0  # its own pages, found again, were no saving
+    assert (old.preempted_behind, young.preempted_behind) == (None, 1)
+    assert young.num_cached_tokens == 0  # its own pages, found again, were no saving
 
 
 @pytest.mark.parametrize("length", [1, 3, 8, 30])
@@ -137,7 +146,7 @@ def test_so_is_one_that_strangers_bring_together(length):
     assert not engine.scheduler.waiting
     finish(engine)
     assert engine.backend.tokens_read == length + 6
-    assert [request.cached_tokens for request in requests] == [0, length, length]
+    assert [request.num_cached_tokens for request in requests] == [0, length, length]
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
@@ -149,21 +158,21 @@ def test_the_others_take_over_from_a_cancelled_reader_and_hold_no_one_up(prefix_
     step(engine)
     engine.scheduler.remove(first)
     finish(engine)
-    assert [len(other.tokens) for other in others] == [32, 32]
+    assert [len(other.token_ids) for other in others] == [32, 32]
     assert engine.backend.tokens_read == 2 + 30 + 1 + 1
 
 
 @pytest.mark.parametrize("common", range(14))
 def test_reuse_is_exact_to_the_token_generated_ones_included(common):
     engine = new_engine(20)
-    earlier = answer(engine, [0] * 6, 8).tokens
-    assert answer(engine, [*earlier[:common], 2, 2]).cached_tokens == common
+    earlier = answer(engine, [0] * 6, 8).token_ids
+    assert answer(engine, [*earlier[:common], 2, 2]).num_cached_tokens == common
 
 
 def test_a_conversation_keeps_one_copy_of_itself():
     engine, tokens = new_engine(20), [0]
     for _ in range(8):
-        tokens = answer(engine, [*tokens, 2], 2).tokens
+        tokens = answer(engine, [*tokens, 2], 2).token_ids
     assert len(engine.kv_cache.pool._idle) == engine.kv_cache.pool.pages_for(len(tokens) - 1)
 
 
@@ -171,22 +180,22 @@ def test_shared_beginnings_are_evicted_last():
     engine = new_engine(4, chunks=(99,))
     answer(engine, [0] * 13)
     answer(engine, [1] * 7)
-    assert answer(engine, [0] * 13).cached_tokens == 8
+    assert answer(engine, [0] * 13).num_cached_tokens == 8
 
 
 def test_read_ahead_gives_way_to_everything_and_keeps_what_it_has_read():
     engine = new_engine(20, max_batch=1)
-    ahead = add(engine, [0] * 40, 0, read_ahead=True)
+    ahead = add(engine, [0] * 40, 0, background=True)
     step(engine)
     stream = add(engine, [1], 5)
     assert [step(engine) for _ in range(5)] == [[stream]] * 5
     assert engine.backend.tokens_read == 8 + 5
     step(engine)
-    assert ahead.computed == 16
+    assert ahead.num_computed_tokens == 16
 
     question = add(engine, [0] * 40 + [1], 1)
     finish(engine)
-    assert question.cached_tokens == 16
+    assert question.num_cached_tokens == 16
     assert engine.backend.tokens_read == 41 + 5 + 1
 
 
@@ -197,7 +206,7 @@ def test_a_pin_outlasts_a_flood_but_not_its_lifetime():
     def survives():
         for token in range(2, 6):
             answer(engine, [token] * 24)
-        return answer(engine, [*document, 1]).cached_tokens == 14
+        return answer(engine, [*document, 1]).num_cached_tokens == 14
 
     answer(engine, document, 0, pin_seconds=10)
     now[0] = 9
@@ -214,10 +223,10 @@ def test_a_pin_outlasts_a_flood_but_not_its_lifetime():
 
 def test_a_pin_is_renewed_while_others_stream():
     engine = new_engine(20)
-    answer(engine, [0] * 14, 0, read_ahead=True, pin_seconds=10)
+    answer(engine, [0] * 14, 0, background=True, pin_seconds=10)
     add(engine, [1], 50)
     step(engine)
-    assert add(engine, [0] * 14, 0, read_ahead=True, pin_seconds=10) in step(engine)
+    assert add(engine, [0] * 14, 0, background=True, pin_seconds=10) in step(engine)
 
 
 def test_a_prompt_that_is_evicted_while_it_waits_counts_as_long_again():
@@ -235,18 +244,105 @@ def test_pins_are_capped_and_never_keep_a_request_from_running(caplog):
     answer(engine, [0] * 14, 0, pin_seconds=60)  # what they share counts once
     with pytest.raises(RequestError, match="may hold 16 tokens"):
         answer(engine, [1] * 3, 0, pin_seconds=60)
-    assert answer(engine, [1] * 4).cached_tokens == 3
+    assert answer(engine, [1] * 4).num_cached_tokens == 3
     with pytest.raises(RequestError, match="no room to read this one ahead"):
-        answer(engine, [2] * 30, 0, read_ahead=True)
-    assert len(answer(engine, [2] * 20, 20).tokens) == 40
+        answer(engine, [2] * 30, 0, background=True)
+    assert len(answer(engine, [2] * 20, 20).token_ids) == 40
     assert "needed the room of a pinned prompt" in caplog.text
 
 
 def test_a_request_that_fails_takes_no_other_with_it():
     engine = new_engine(8)
-    broken, sound = add(engine, [0, 0, 0], 1, next_output=0), add(engine, [1, 1], 1)
-    broken.consume = lambda *_: 1 / 0
+    broken, sound = add(engine, [0, 0, 0], 1, first_logits_pos=0), add(engine, [1, 1], 1)
+    broken.consumer.consume = lambda *_: 1 / 0
     (first, piece), (second, error) = engine.step()
     assert (first, piece.finish_reason) == (sound, "length")
     assert (second, type(error)) == (broken, ZeroDivisionError)
     assert engine.kv_cache.pool.available == 8
+
+
+def test_an_expired_pin_is_gone_without_a_step():
+    engine, now = new_engine(10), [0]
+    engine.kv_cache.pins._clock = lambda: now[0]
+    answer(engine, [0] * 16, 0, pin_seconds=1)
+    now[0] = 2
+    assert answer(engine, [1] * 32, 0, background=True).has_output
+
+
+def test_what_fits_passes_a_preempted_sequence():
+    engine = new_engine(16)
+    old, young = add(engine, [0] * 27, 36), add(engine, [1] * 31, 30)
+    while young.preempted_behind is None:
+        step(engine)
+    small = add(engine, [2], 1)
+    assert step(engine) == [old, small]
+    finish(engine)
+    assert len(young.token_ids) == 61
+
+
+@settings(max_examples=60)
+@given(st.integers(20, 60), st.integers(0, 30), st.integers(1, 12), st.booleans())
+def test_what_passes_cannot_keep_a_large_sequence_out(length, head_start, new_tokens, has_pin):
+    engine = new_engine(16)
+    if has_pin:
+        answer(engine, [3] * 12, 0, pin_seconds=999)
+    add(engine, [1] * 9, 30)
+    for _ in range(head_start):
+        step(engine)
+    large = add(engine, [0] * length, 2)
+    for _ in range(80):
+        add(engine, [2], new_tokens)
+        step(engine)
+    assert len(large.token_ids) == length + 2
+
+
+def test_drafts_share_the_steps_room():
+    engine = new_engine(99, chunks=(99,))
+    engine._budget.max_draft_tokens = lambda _: 10
+    sequences = [add(engine, [index, index], 40) for index in range(3)]
+    step(engine)
+    for sequence, size in zip(sequences, (20, 2, 20), strict=True):
+        sequence.consumer.propose = lambda *_, size=size: [0] * size
+    chunks = engine.scheduler.schedule(engine._budget)
+    assert [end - start - 1 for _, start, end in chunks] == [4, 2, 4]
+
+
+@pytest.mark.parametrize("fate", ["ends", "fails", "is cancelled", "is preempted"])
+def test_a_slow_consumer_sits_out_while_the_others_decode(monkeypatch, fate):
+    monkeypatch.setattr(offload, "SLOW_SECONDS", -1)
+    expected = answer(new_engine(8), [1] * 9, 3).token_ids
+    engine, may_go_on = new_engine(8 if fate == "is preempted" else 16), threading.Event()
+    other, slow = add(engine, [0], 30), add(engine, [1] * 9, 3)
+
+    def consume(*arguments, consume=slow.consumer.consume):
+        assert may_go_on.wait(30) and fate != "fails"
+        return consume(*arguments)
+
+    slow.consumer.consume, slow.consumer.may_be_slow = consume, True
+    assert [step(engine) for _ in range(25)] == [[other]] * 25
+    assert (slow.preempted_behind is not None) == (fate == "is preempted")
+    if fate == "is cancelled":
+        engine.abort(slow)
+    may_go_on.set()
+    with pytest.raises(AssertionError) if fate == "fails" else nullcontext():
+        finish(engine)
+    finish(engine)
+    assert slow.token_ids == (expected if fate in ("ends", "is preempted") else [1] * 9)
+    assert engine.kv_cache.pool.available == engine.kv_cache.pool.num_pages
+
+
+def test_the_waiting_queue_orders_as_sorting_would():
+    chance, queue, ages = random.Random(0), WaitingQueue(), {}
+    for arrival in range(600):
+        task = SimpleNamespace(first_logits_pos=0)
+        sequence = SequenceState(Request([0] * chance.randint(1, 50), task))
+        sequence.arrival, ages[sequence] = arrival, 0
+        queue.add(sequence)
+        queue.age(amount := chance.randrange(9), before=(before := chance.randrange(600)))
+        ages = {each: age + amount * (each.arrival < before) for each, age in ages.items()}
+        for gone in chance.sample(list(ages), min(len(ages), chance.choice([0, 0, 1, 2]))):
+            queue.remove(gone)
+            del ages[gone]
+        ordered = list(queue.in_order())
+        assert {each: each.age for each in ordered} == ages
+        assert ordered == sorted(ages, key=lambda each: priority(each, each.num_prompt_tokens))

@@ -9,13 +9,11 @@ import numpy as np
 import pytest
 import torch
 from random_weights import LLAMA_2_13B, random_bases, random_model
-from stepping import scripted_engine
+from stepping import logits_sequence, run_sequences, scripted_engine
 
 from headstart.backends.base import BackendConfig
-from headstart.cache.hashes import Tenant
 from headstart.checkpoint.base import Source
 from headstart.loader.assembly import make_backend
-from headstart.processing.logits import reading
 from headstart.settings import Settings
 
 ON_GPU = torch.cuda.is_available()
@@ -46,18 +44,14 @@ def logprobs(config, lengths, decoded, chunks, folder=None, **settings):
         nothing = np.full(backend.page_bytes, 255, np.uint8)  # NaN, in every dtype
         for page in range(backend.num_pages):
             backend.import_page(page, nothing)
-    rows, requests = {}, []
+    rows, sequences = {}, []
     for seed, length in enumerate(lengths):
         tokens = np.random.default_rng(seed).integers(0, 100, length).tolist()
-        request = reading(
-            tokens,
-            Tenant(),
-            range(length),
-            lambda at, row, seed=seed: rows.update({(seed, at): row.copy()}),
+        sequence = logits_sequence(
+            tokens, length - decoded, lambda at, row, seed=seed: rows.update({(seed, at): row})
         )
-        request.prompt_length = length - decoded
-        requests.append(request)
-    list(scripted_engine(backend, chunks, prefix_cache=False).run(requests))
+        sequences.append(sequence)
+    run_sequences(scripted_engine(backend, chunks, prefix_cache=False), sequences)
     return torch.tensor(np.array([rows[key] for key in sorted(rows)])).log_softmax(-1).numpy()
 
 

@@ -1,15 +1,18 @@
 """A list of prompts gives a list of results, from every call that can give one."""
 
 import asyncio
+import tracemalloc
 from typing import Literal
 
 import numpy as np
 import pydantic
 import pytest
 import torch
+from checkpoints import random_tokens
 from serving import MESSAGES, refusal
 
-from headstart import AsyncLLM, RequestError
+from headstart import LLM, AsyncLLM, RequestError
+from headstart.engine.sequence import SequenceState
 
 PROMPTS = ["An object", [9, 8, 7], MESSAGES]
 CHATS = [MESSAGES, [{"role": "user", "content": "Another question"}]]
@@ -78,3 +81,33 @@ def test_an_error_names_the_prompt_that_is_to_blame(llm, call, message):
 def test_and_so_does_the_servers(server):
     error = refusal(server, "/v1/completions", prompt=[[5], [10**6], [6]])
     assert (error["param"], error["message"][:23]) == ("prompt", "prompt[1]: The token id")
+
+
+def test_the_requests_of_a_call_share_their_options_and_copy_no_prompt(llm):
+    processor, everything = (
+        llm._client.input_processor,
+        list(range(llm._client.renderer.vocab_size)),
+    )
+    options = {"stop_token_ids": everything, "logit_bias": dict.fromkeys(everything, 1)}
+
+    def bytes_held(num_prompts, n):
+        tracemalloc.start()
+        compiled = processor.compile(options)
+        requests = [processor.requests([1] * 5, compiled, range(n)) for _ in range(num_prompts)]
+        sequences = [SequenceState(request) for each in requests for request in each]
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return held / len(sequences)
+
+    assert bytes_held(1, 1) > 30_000
+    assert bytes_held(1, 256) < 2500 and bytes_held(256, 1) < 2500
+
+
+def test_scoring_caches_the_prompt_and_no_continuation(tiny, tmp_path, llm):
+    prompt = random_tokens(100)
+    continuations = [[first, second] for first in range(5, 25) for second in (7, 8)] + [[9], [4]]
+    with LLM(tiny, cache_dir=tmp_path) as cached:
+        scores = cached.score(prompt, continuations)
+        assert cached._client.stats()[0].idle_pages == 2
+    assert len(list(tmp_path.rglob("*.page"))) == 2
+    assert scores == [llm.score(prompt, [each])[0] for each in continuations]

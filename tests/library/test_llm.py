@@ -223,14 +223,14 @@ def test_closing_or_dropping_a_stream_frees_its_pages_within_a_step(tiny, gate, 
         gate.release()
         next(pieces)
         (request,) = engine.scheduler.running
-        length = len(request.tokens)
+        length = len(request.token_ids)
         if close:
             pieces.close()
         else:
             del pieces
         gate.release(999)
         llm.generate("b", max_tokens=5)
-        assert len(request.tokens) <= length + 1
+        assert len(request.token_ids) <= length + 1
         assert engine.kv_cache.pool.available == engine.kv_cache.pool.num_pages
 
 
@@ -250,7 +250,7 @@ def test_a_cancelled_task_frees_its_pages(tiny, gate):
 
     with AsyncLLM(tiny, speculation=False) as llm:
         request = asyncio.run(cancel_and_ask_again(llm))
-    assert (len(request.tokens) <= 4, request.pages) == (True, [])
+    assert (len(request.token_ids) <= 4, request.page_table) == (True, [])
 
 
 def test_every_async_method_gives_what_its_twin_does(tiny, llm):

@@ -10,14 +10,12 @@ import torch
 import transformers
 from checkpoints import gpt2, gptj, llama, log_softmax, mean_kl, opt, random_tokens
 from serving import complete, running_server
-from stepping import scripted_engine
+from stepping import logits_sequence, run_sequences, scripted_engine
 from transformers import MistralConfig, Qwen2Config, Qwen3Config
 
 from headstart import LLM, EngineError, RequestError, SettingsError, _native
-from headstart.cache.hashes import Tenant
 from headstart.checkpoint.base import Source
 from headstart.loader.loading import load
-from headstart.processing.logits import reading
 from headstart.settings import Settings
 
 METHODS = ["loki", "topk", "sparq", "h2o"]
@@ -38,9 +36,8 @@ def decoded(folder, chunks=(64,), tokens=TOKENS, prompt_length=PROMPT_LENGTH, **
     """Log-probabilities for every position, as if the tokens past the prompt were generated."""
     backend = load(Source(str(folder)), Settings(**{"dtype": "fp32"} | SPARSE | settings)).backend
     rows = []
-    request = reading(tokens, Tenant(), range(len(tokens)), lambda _, row: rows.append(row.copy()))
-    request.prompt_length = prompt_length
-    list(scripted_engine(backend, chunks).run([request]))
+    sequence = logits_sequence(tokens, prompt_length, lambda _, row: rows.append(row))
+    run_sequences(scripted_engine(backend, chunks), [sequence])
     return log_softmax(np.array(rows))
 
 
@@ -208,8 +205,8 @@ def test_h2o_frees_what_it_evicts(tiny):
     requests = [input_processor.request(random_tokens(600, seed), options) for seed in range(4)]
     most_streams = 0
     for _ in engine.run(requests):
-        streams = [request for request in engine.scheduler.running if request.is_answering]
-        assert all(len(request.pages) == 2 for request in streams)
+        streams = [request for request in engine.scheduler.running if request.has_output]
+        assert all(len(request.page_table) == 2 for request in streams)
         most_streams = max(most_streams, len(streams))
     assert most_streams == 4  # in a pool that holds one of their prompts
     with LLM(tiny, attention="h2o") as llm, pytest.raises(RequestError, match="h2o off"):

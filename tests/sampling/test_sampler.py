@@ -9,7 +9,7 @@ from checkpoints import log_softmax
 from headstart import EngineError, _native
 from headstart.sampling.logprobs import Scorer
 from headstart.sampling.params import SamplingParams
-from headstart.sampling.processors import processors_for
+from headstart.sampling.processors import stateful_processors, stateless_processors
 from headstart.sampling.sampler import Sampler
 
 LOGITS = np.random.default_rng(0).normal(0, 2.5, 700).astype(np.float32)
@@ -64,7 +64,8 @@ def test_draws_follow_the_distribution_that_the_processors_leave():
     scores = transformers.RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([history]), scores)
     scores[0, [9, 20]] -= torch.tensor([0.5 - 3 * 0.4, 0.5 - 0.4])  # the prompt is [3, 3]
     scores[0, 60:] = -torch.inf
-    sampler = Sampler(params, ISAS[0], processors_for(params, history[:2]))
+    processors = stateless_processors(params) + stateful_processors(params, 2)
+    sampler = Sampler(params, ISAS[0], processors)
     tokens = [sampler.sample(history, LOGITS.copy()) for _ in range(DRAWS)]
     assert_follows(tokens, scores.softmax(-1)[0].numpy() * DRAWS)
 

@@ -104,7 +104,7 @@ def test_a_step_that_hangs_does_not_hold_up_the_exit(tiny):
 
 def test_a_step_that_hangs_fails_the_engine(tiny):
     flag = "--plugin=user_code:hanging"
-    command = serving_with("headstart.client.engine_thread._MAX_STEP", 1)
+    command = serving_with("headstart.client.engine_thread._MAX_STEP_SECONDS", 1)
     with running_server(tiny, flag, variables=PLUGINS, command=command) as server:
         with pytest.raises(openai.InternalServerError, match="stuck in one step"):
             complete(server, extra_body={"logits_processors": ["hanging"]}, timeout=30)

@@ -125,7 +125,7 @@ class Walker:
         grammar = for_answer(SamplingParams(json_schema=schema))
 
         def allows(text):
-            constraint = self.compiler.start(grammar)
+            constraint = self.compiler.compile(grammar)()
             for token in self.tokenizer.encode_exactly(text):
                 if not constraint.allows(token):
                     return False
@@ -138,7 +138,7 @@ class Walker:
         """Those of `count` random walks that come to an end."""
         grammar, rng = for_answer(SamplingParams(json_schema=schema)), np.random.default_rng(0)
         for _ in range(count):
-            constraint, tokens = self.compiler.start(grammar), []
+            constraint, tokens = self.compiler.compile(grammar)(), []
             while len(tokens) < 250:
                 constraint.mask(logits := (self.bias + rng.gumbel(size=VOCAB)).astype(np.float32))
                 tokens.append(int(logits.argmax()))

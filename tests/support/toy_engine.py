@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from stepping import scripted_engine
 
 from headstart.engine.outputs import Completion
-from headstart.engine.request import Request
+from headstart.engine.request import Consumer, Request, Task
+from headstart.engine.sequence import SequenceState
 from headstart.model.attention import AttentionPolicy
 from headstart.sampling.proposer import NgramProposer
 
@@ -75,30 +76,41 @@ def new_engine(pages, chunks=(8,), **options):
     return scripted_engine(ChecksumBackend(pages), chunks, **options)
 
 
-def add(engine, prompt, new_tokens, drafts=False, **fields):
-    """The request generates `new_tokens`, which may be none."""
+class ToyTask(Task, Consumer):
+    """Generates `new_tokens`, which may be none, and checks every row of logits."""
 
-    def consume(request, position, logits):
-        assert logits[0] == checksum(request.tokens[: position + 1])
-        if position < len(prompt) - 1:
+    def __init__(self, prompt, new_tokens, drafts, first_logits_pos):
+        self.prompt_tokens, self.new_tokens = len(prompt), new_tokens
+        self.first_logits_pos = len(prompt) - 1 if first_logits_pos is None else first_logits_pos
+        if drafts:
+            self.propose = NgramProposer(len(prompt) + new_tokens).propose
+
+    def start(self, request):
+        return self
+
+    def consume(self, sequence, position, logits):
+        assert logits[0] == checksum(sequence.token_ids[: position + 1])
+        if position < self.prompt_tokens - 1:
             return None
-        is_last = len(request.tokens) + 1 >= len(prompt) + new_tokens
+        is_last = position + 2 >= self.prompt_tokens + self.new_tokens
         return Completion(
             text="",
-            token_ids=[int(logits[0]) % 2] if new_tokens else [],
+            token_ids=[int(logits[0]) % 2] if self.new_tokens else [],
             finish_reason="length" if is_last else None,
-            prompt_tokens=len(prompt),
-            cached_tokens=request.cached_tokens,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=sequence.num_cached_tokens,
         )
 
-    request = Request(list(prompt), consume, **{"next_output": len(prompt) - 1} | fields)
-    request.guess = NgramProposer(len(prompt) + new_tokens).propose if drafts else None
-    engine.scheduler.add(request)
-    return request
+
+def add(engine, prompt, new_tokens, drafts=False, first_logits_pos=None, **fields):
+    task = ToyTask(prompt, new_tokens, drafts, first_logits_pos)
+    sequence = SequenceState(Request(list(prompt), task, **fields))
+    engine.scheduler.add(sequence)
+    return sequence
 
 
 def add_siblings(engine, prefix, tails, new_tokens, drafts=False):
-    return [add(engine, prefix + tail, new_tokens, drafts, family=-1) for tail in tails]
+    return [add(engine, prefix + tail, new_tokens, drafts, parent_id=-1) for tail in tails]
 
 
 def step(engine):
@@ -112,7 +124,7 @@ def step(engine):
 
 def finish(engine):
     for _ in range(20_000):
-        if not engine.scheduler.running and not engine.scheduler.waiting:
+        if not engine.has_work:
             return
         step(engine)
     raise AssertionError("the engine is stuck")

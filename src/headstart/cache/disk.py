@@ -29,7 +29,7 @@ _SCANNING_SHARE = 0.02  # of the time, however many files there are
 class DiskTier:
     def __init__(self, store: PageStore, numerics: bytes, readers: int) -> None:
         """`numerics` names the weights and all else that decides a page's bits."""
-        self._store, self.numerics, self.readers = store, numerics, readers
+        self._files, self.numerics, self.readers = store, numerics, readers
         self._reading = ThreadPoolExecutor(readers, "headstart-disk-reader")
         self._overdue: set[Future[bool]] = set()  # reads that were given up
         self._jobs: Queue[tuple[PageKey, PageBytes | None] | None] = Queue()  # None: stop
@@ -43,16 +43,16 @@ class DiskTier:
 
     @property
     def stored_bytes(self) -> int:
-        return self._store.bytes
+        return self._files.bytes
 
     @property
     def max_pages(self) -> int:
-        return self._store.max_pages
+        return self._files.max_pages
 
     def find(self, wanted: Sequence[PageKey]) -> tuple[PageKey, int] | None:
         """As the folder's, but nothing while the disk hangs."""
         self._overdue = {job for job in self._overdue if not job.done()}
-        return None if self._overdue else self._store.find(wanted)
+        return None if self._overdue else self._files.find(wanted)
 
     def read(self, pages: Sequence[tuple[PageKey, Callable[[PageBytes], None]]]) -> list[bool]:
         """Give each page to its function, unless it turns out to be gone, damaged or too slow.
@@ -65,7 +65,7 @@ class DiskTier:
 
         def load(index: int) -> bool:
             key, take = pages[index]
-            content = self._store.read(key)
+            content = self._files.read(key)
             if content is None or not claims[index].acquire(blocking=False):
                 return False
             take(content)
@@ -75,18 +75,18 @@ class DiskTier:
             jobs = [self._reading.submit(load, index) for index in range(len(pages))]
         except RuntimeError:  # executors close when the main thread ends, though others may go on
             return [load(index) for index in range(len(pages))]
-        _, late = wait(jobs, self._patience(len(pages)))
+        _, late = wait(jobs, self._timeout(len(pages)))
         self._overdue = {job for job in late if claims[jobs.index(job)].acquire(blocking=False)}
         if self._overdue:
             logger.warning(
                 "The disk of %s does not answer. Until it does, prompts are computed again.",
-                self._store.path,
+                self._files.path,
             )
         return [job not in self._overdue and job.result() for job in jobs]
 
-    def keep(self, key: PageKey, export: Callable[[], PageBytes]) -> None:
+    def store(self, key: PageKey, export: Callable[[], PageBytes]) -> None:
         """Have a page written or, if it is there already, marked as used."""
-        is_stored = self._store.use(key) and not self._store.lost_files
+        is_stored = self._files.use(key) and not self._files.lost_files
         if is_stored or key in self._unwritten:
             if self._jobs.qsize() < _MAX_JOBS:
                 self._jobs.put((key, None))
@@ -102,16 +102,16 @@ class DiskTier:
         self._jobs.put(None)
         waiting = None
         while self._writer.is_alive() and waiting != (waiting := self._jobs.qsize()):
-            self._writer.join(5 * self._patience(1))
+            self._writer.join(5 * self._timeout(1))
         self._reading.shutdown(wait=False)
 
-    def _patience(self, pages: int) -> float:
-        return _TIMEOUT_SECONDS + pages * self._store.page_bytes / _SLOWEST_BYTES_PER_SECOND
+    def _timeout(self, pages: int) -> float:
+        return _TIMEOUT_SECONDS + pages * self._files.page_bytes / _SLOWEST_BYTES_PER_SECOND
 
     def _has_room(self) -> bool:
         if self._failed_at and time.monotonic() - self._failed_at < _SECONDS_AFTER_FAILURE:
             return False
-        return len(self._unwritten) * self._store.page_bytes < self._max_backlog
+        return len(self._unwritten) * self._files.page_bytes < self._max_backlog
 
     def _run(self) -> None:
         next_scan = time.monotonic() + _SECONDS_BETWEEN_SCANS
@@ -122,23 +122,23 @@ class DiskTier:
                 self._write(*job)
                 self._jobs.task_done()
             if (start := time.monotonic()) >= next_scan:
-                self._store.rescan()
+                self._files.rescan()
                 pause = (time.monotonic() - start) / _SCANNING_SHARE
                 next_scan = start + max(_SECONDS_BETWEEN_SCANS, pause)
 
     def _write(self, key: PageKey, page: PageBytes | None) -> None:
         try:
             if page is not None:
-                self._store.write(key, page)
+                self._files.write(key, page)
                 self._failed_at = None
         except OSError as error:
             if self._failed_at is None:
                 logger.warning(
                     "Cannot write to %s (%s). Until that is mended, or cache_size is lowered to "
                     "fit the disk, new prompts are cached in memory only.",
-                    self._store.path,
+                    self._files.path,
                     error.strerror,
                 )
             self._failed_at = time.monotonic()
-        self._store.touch(key)
+        self._files.touch(key)
         self._unwritten.discard(key)

@@ -3,6 +3,7 @@
 import json
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -10,16 +11,21 @@ TOKEN_BYTES = 4
 
 
 class Tenant(NamedTuple):
+    """Who a request belongs to. Only requests of one tenant share cached pages."""
+
     api_key: str | None = ""  # None: the operator, whose preloads serve any key with the same salt
     salt: str = ""
 
-    def scopes(self, numerics: bytes) -> list[bytes]:
-        """The scope that it writes to, and then those that it may only read."""
-        keys = dict.fromkeys([self.api_key, None])
-        return [sha256(numerics + json.dumps([key, self.salt]).encode()).digest() for key in keys]
+    @lru_cache(16)  # noqa: B019  # a salt can be long, and each output of a request asks again
+    def scopes(self, numerics: bytes) -> tuple[bytes, ...]:
+        """The root hash that it writes under, and then the operator's, which it may only read."""
+        owners = (json.dumps([key, self.salt]) for key in dict.fromkeys([self.api_key, None]))
+        return tuple(sha256(numerics + owner.encode()).digest() for owner in owners)
 
 
 class PageKey(NamedTuple):
+    """Names the contents of a page, which may be only partly filled."""
+
     prefix_hash: bytes  # a digest of the scope and of every token before the page
     tokens: bytes
 
@@ -29,7 +35,7 @@ class PageKey(NamedTuple):
 
 
 class PageHashes:
-    """The addresses of one sequence's pages. `tokens` may grow, but not change."""
+    """The keys of one sequence's pages. `tokens` may grow, but not change."""
 
     def __init__(
         self, tokens: list[int], scopes: Sequence[bytes], page_tokens: int, preloaded: int = 0
@@ -40,11 +46,15 @@ class PageHashes:
         self._chain = [b""]  # for each page, a digest of those before
 
     def key(self, page: int, end: int) -> PageKey:
-        """For a page once tokens[:end] are in it, as far as they fit."""
+        """The key of a page that holds its part of tokens[:end]."""
         return PageKey(self._prefix_hash(self._scopes[0], page), self._packed(page, end))
 
+    def last_key(self) -> PageKey:
+        """That of the last page, which names the whole sequence."""
+        return self.key((len(self._tokens) - 1) // self._page_tokens, len(self._tokens))
+
     def readable(self, page: int, end: int) -> list[PageKey]:
-        """The same in every scope that it may read, its own first. The others may be shorter."""
+        """That key in each scope that it may read, its own first. The others may be shorter."""
         keys = [self.key(page, end)]
         if tokens := self._packed(page, min(end, self._preloaded)):
             keys += [PageKey(self._prefix_hash(scope, page), tokens) for scope in self._scopes[1:]]

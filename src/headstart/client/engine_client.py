@@ -1,50 +1,50 @@
-"""A loaded model, as callers on other threads and event loops use it."""
+"""A loaded model, as the library and the server use it."""
 
 import asyncio
 import weakref
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, aclosing, closing, contextmanager, nullcontext
 from contextvars import ContextVar
-from queue import SimpleQueue
-from typing import NamedTuple, Self, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar, overload
 
 from headstart.checkpoint.base import Source
-from headstart.client.dispatch import Delivery, Dispatcher, OutputCollector, Restart, is_last
+from headstart.client.collector import OutputCollector, Update
+from headstart.client.dispatcher import Dispatcher
 from headstart.client.engine_thread import EngineThread
 from headstart.engine.outputs import Completion, Progress, join
 from headstart.engine.request import Request
+from headstart.engine.stats import EngineStats
 from headstart.loader.assembly import make_engine
 from headstart.loader.loading import load
 from headstart.processing.input_processor import InputProcessor
 from headstart.settings import Settings
 
-Piece = tuple[int, Completion]  # with its request's index
-Update = tuple[int, Completion | Progress]
+Delta = tuple[int, Completion]  # with its request's index
 OnProgress = Callable[[Progress], object] | None
-Prepared = TypeVar("Prepared")
+Result = TypeVar("Result")
 
-# Set by the server for each visit. It gets some requests and their mailbox's `put`, and gives the
-# one to use while they run. So it sees each delivery when that arrives, however slow the reader.
-Put = Callable[[Delivery], None]
-Watcher = Callable[[Sequence[Request], Put], AbstractContextManager[Put]]
+# Set by the server for each HTTP request, and entered while its submissions run. It gives every
+# route its log line and its metrics.
+Watcher = Callable[[OutputCollector], AbstractContextManager[None]]
 watcher = ContextVar[Watcher | None]("watcher", default=None)
 # Set by a server that has several API keys, so that it can share the queue among them.
 caller = ContextVar[str | None]("caller", default=None)
 
 
 class Sizes(NamedTuple):
+    """The memory of one engine."""
+
     weight_bytes: int
-    reserved_bytes: int  # with the K/V pool
+    reserved_bytes: int  # with the KV cache
     num_pages: int
 
 
 class EngineClient:
-    """Closing a generator of pieces cancels its requests, and so does an error in one of them.
+    """Submits requests, and yields their outputs to a thread or an event loop.
 
-    Unless it `streams`, a request gives all its pieces at its end, and can outlive a replica.
-
-    It closes by itself once nothing refers to it, and every unfinished request does.
+    Closing a stream cancels its requests, and so does an error in any of them. The client closes
+    by itself once nothing refers to it, and every unfinished stream does.
     """
 
     def __init__(
@@ -54,13 +54,9 @@ class EngineClient:
         settings: Settings,
         sizes: Sizes,
     ) -> None:
-        self.input_processor, self.renderer, self.dispatcher = (
-            input_processor,
-            input_processor.renderer,
-            dispatcher,
-        )
+        self.input_processor, self.renderer = input_processor, input_processor.renderer
+        self.dispatcher, self.sizes = dispatcher, sizes
         self.max_batch, self._replicas = settings.max_batch, settings.replicas
-        self.prefix_cache, self.sizes = settings.caches_prefixes, sizes
         self._preparing = 0
         self.unfinished = Counter[str | None]()  # requests from event loops, by `caller`
         # Also runs at exit, which must not find an engine's thread inside a native call.
@@ -78,64 +74,22 @@ class EngineClient:
         return self.dispatcher.healthy
 
     @property
+    def failure(self) -> str | None:
+        return self.dispatcher.failure
+
+    def stats(self) -> Mapping[int, EngineStats]:
+        return self.dispatcher.stats()
+
+    @property
     def queued(self) -> int:
         """About how many requests the batches have no room for."""
         return max(0, self._preparing + self.dispatcher.backlog - self._replicas * self.max_batch)
 
-    def set_max_batch(self, requests: int) -> None:
-        self.max_batch = requests
-        self.dispatcher.set_max_batch(requests)
+    def set_max_batch(self, max_batch: int) -> None:
+        self.max_batch = max_batch
+        self.dispatcher.set_max_batch(max_batch)
 
-    def pieces(
-        self, requests: Sequence[Request], on_progress: OnProgress = None, *, streams: bool = True
-    ) -> Generator[Piece, None, None]:
-        inbox: SimpleQueue[Delivery] = SimpleQueue()
-        collector = OutputCollector(inbox.put)
-        submission = _Submission(self.dispatcher, requests, collector, bool(on_progress), streams)
-        with submission:
-            while submission.unfinished:
-                for update in submission.open(inbox.get()):
-                    if piece := _as_piece(update, on_progress):
-                        yield piece
-
-    async def updates_async(
-        self, requests: Sequence[Request], *, with_progress: bool, streams: bool = True
-    ) -> AsyncGenerator[Update]:
-        inbox: asyncio.Queue[Delivery] = asyncio.Queue()
-        watch, loop = watcher.get(), asyncio.get_running_loop()
-        with (
-            self._counted(len(requests)),
-            watch(requests, inbox.put_nowait) if watch else nullcontext(inbox.put_nowait) as put,
-            _Submission(
-                self.dispatcher, requests, OutputCollector(put, loop), with_progress, streams
-            ) as submission,
-        ):
-            while submission.unfinished:
-                for update in submission.open(await inbox.get()):
-                    yield update
-
-    async def pieces_async(
-        self, requests: Sequence[Request], on_progress: OnProgress = None, *, streams: bool = True
-    ) -> AsyncGenerator[Piece]:
-        updates = self.updates_async(requests, with_progress=bool(on_progress), streams=streams)
-        async with aclosing(updates):
-            async for update in updates:
-                if piece := _as_piece(update, on_progress):
-                    yield piece
-
-    def complete(
-        self, requests: Sequence[Request], on_progress: OnProgress = None
-    ) -> list[Completion]:
-        with closing(self.pieces(requests, on_progress, streams=False)) as pieces:
-            return _joined(list(pieces), len(requests))
-
-    async def complete_async(
-        self, requests: Sequence[Request], on_progress: OnProgress = None
-    ) -> list[Completion]:
-        async with aclosing(self.pieces_async(requests, on_progress, streams=False)) as pieces:
-            return _joined([piece async for piece in pieces], len(requests))
-
-    async def prepare(self, make: Callable[[], Prepared]) -> Prepared:
+    async def prepare(self, make: Callable[[], Result]) -> Result:
         """Tokenize and compile off the event loop. Raises while a reply can still say why."""
         self.dispatcher.check()
         self._preparing += 1
@@ -145,6 +99,71 @@ class EngineClient:
         finally:
             self._preparing -= 1
 
+    def run(self, requests: Sequence[Request], on_progress: OnProgress = None) -> list[Completion]:
+        """The whole output of each request."""
+        deltas: list[list[Completion]] = [[] for _ in requests]
+        with closing(self.stream(requests, on_progress, live=False)) as stream:
+            for index, delta in stream:
+                deltas[index].append(delta)
+        return [join(each) for each in deltas]
+
+    async def run_async(
+        self, requests: Sequence[Request], on_progress: OnProgress = None
+    ) -> list[Completion]:
+        deltas: list[list[Completion]] = [[] for _ in requests]
+        stream = self.stream_async(requests, with_progress=bool(on_progress), live=False)
+        async with aclosing(stream):
+            async for index, update in stream:
+                if isinstance(update, Completion):
+                    deltas[index].append(update)
+                elif on_progress:
+                    on_progress(update)
+        return [join(each) for each in deltas]
+
+    def stream(
+        self, requests: Sequence[Request], on_progress: OnProgress = None, *, live: bool = True
+    ) -> Generator[Delta, None, None]:
+        """Unless it is `live`, a request gives all its deltas at its end, and can be retried."""
+        collector = OutputCollector(requests, streams=live, wants_progress=bool(on_progress))
+        with self._submitted(collector):
+            while collector.num_unfinished:
+                for index, update in collector.get():
+                    if isinstance(update, Completion):
+                        yield index, update
+                    elif on_progress:
+                        on_progress(update)
+
+    @overload
+    def stream_async(
+        self, requests: Sequence[Request], *, with_progress: Literal[False] = ..., live: bool = ...
+    ) -> AsyncGenerator[Delta]: ...
+    @overload
+    def stream_async(
+        self, requests: Sequence[Request], *, with_progress: bool, live: bool = ...
+    ) -> AsyncGenerator[Update]: ...
+    async def stream_async(
+        self, requests: Sequence[Request], *, with_progress: bool = False, live: bool = True
+    ) -> AsyncGenerator[Update]:
+        loop, watch = asyncio.get_running_loop(), watcher.get()
+        collector = OutputCollector(requests, streams=live, wants_progress=with_progress, loop=loop)
+        with (
+            self._counted(len(requests)),
+            watch(collector) if watch else nullcontext(),
+            self._submitted(collector),
+        ):
+            while collector.num_unfinished:
+                for update in await collector.get_async():
+                    yield update
+
+    @contextmanager
+    def _submitted(self, collector: OutputCollector) -> Iterator[None]:
+        self.dispatcher.submit(collector)
+        try:
+            yield
+        finally:
+            if collector.num_unfinished:
+                self.dispatcher.cancel(collector.requests)
+
     @contextmanager
     def _counted(self, requests: int) -> Iterator[None]:
         key = caller.get()
@@ -153,55 +172,3 @@ class EngineClient:
             yield
         finally:
             self.unfinished[key] -= requests
-
-
-class _Submission:
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        requests: Sequence[Request],
-        collector: OutputCollector,
-        progress: bool,
-        streams: bool,
-    ) -> None:
-        self._dispatcher, self._requests, self.unfinished = dispatcher, requests, len(requests)
-        self._held: dict[int, list[Update]] = {}
-        for request in requests:
-            request.reports_progress, request.streams = progress, streams
-        dispatcher.submit(requests, collector)
-
-    def open(self, delivery: Delivery) -> list[Update]:
-        index, outcome = delivery
-        if isinstance(outcome, Exception):
-            raise outcome
-        if isinstance(outcome, Restart):
-            self._held.pop(index, None)
-            return []
-        self.unfinished -= is_last(outcome)
-        if isinstance(outcome, Progress) or self._requests[index].streams:
-            return [(index, outcome)]
-        self._held.setdefault(index, []).append((index, outcome))
-        return self._held.pop(index) if is_last(outcome) else []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.unfinished:
-            self._dispatcher.cancel(self._requests)
-
-
-def _as_piece(update: Update, on_progress: OnProgress) -> Piece | None:
-    index, news = update
-    if isinstance(news, Completion):
-        return index, news
-    if on_progress:
-        on_progress(news)
-    return None
-
-
-def _joined(pieces: list[Piece], requests: int) -> list[Completion]:
-    answers: list[list[Completion]] = [[] for _ in range(requests)]
-    for index, piece in pieces:
-        answers[index].append(piece)
-    return [join(answer) for answer in answers]

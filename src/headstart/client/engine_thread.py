@@ -5,31 +5,41 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from headstart.checkpoint.watch import ArtifactChangedError
-from headstart.client.dispatch import OutputCollector, is_last, post
+from headstart.client.collector import OutputCollector, deliver, is_last
 from headstart.engine import safety
-from headstart.engine.engine import Engine, EngineOutput
+from headstart.engine.engine import Engine, Outputs
 from headstart.engine.request import Request
+from headstart.engine.sequence import SequenceState
 from headstart.engine.stats import EngineStats
 from headstart.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
 # In seconds. A large model on two cores can take two minutes, and compiling is done at the start.
-_MAX_STEP = 600
+_MAX_STEP_SECONDS = 600
+
+
+class _InFlight(NamedTuple):
+    sequence: SequenceState
+    collector: OutputCollector
+    number: int  # the request's index in its collector
 
 
 class EngineThread:
+    """Steps the engine while it has work, and carries out other threads' commands between steps."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None: stop
-        self._addresses: dict[Request, tuple[OutputCollector, int]] = {}
-        # No request slips in behind the end. Re-entrant, since a finalizer may close it anywhere.
+        self._in_flight: dict[Request, _InFlight] = {}
+        # Held to submit and to end. Re-entrant, since a finalizer may close the engine anywhere.
         self._accepting = threading.RLock()
         self._steps, self._process = 0, os.getpid()
         self.end_reason: str | None = None
@@ -40,14 +50,15 @@ class EngineThread:
         self._watchdog = threading.Thread(target=self._watch, name="headstart-watch", daemon=True)
         self._watchdog.start()
 
-    def submit(self, requests: Sequence[Request], collector: OutputCollector) -> None:
+    def submit(self, collector: OutputCollector) -> None:
         self._check_process()  # before the lock, which a fork may have copied while it was held
+        progress = collector.wants_progress
+        sequences = [SequenceState(each, reports_progress=progress) for each in collector.requests]
         with self._accepting:
             self.check()
-            self._addresses.update(
-                {each: (collector, index) for index, each in enumerate(requests)}
-            )
-            self._commands.put(partial(self._add, requests))
+            for index, sequence in enumerate(sequences):
+                self._in_flight[sequence.request] = _InFlight(sequence, collector, index)
+            self._commands.put(partial(self._add, sequences))
 
     def check(self) -> None:
         self._check_process()
@@ -62,18 +73,18 @@ class EngineThread:
 
     @property
     def backlog(self) -> int:
-        return len(self._addresses)
+        return len(self._in_flight)
 
     def stats(self) -> Mapping[int, EngineStats]:
         engine = getattr(self, "_engine", None)
         return {0: engine.stats()} if engine else {}
 
-    def set_max_batch(self, requests: int) -> None:
-        self._commands.put(lambda: setattr(self._engine.scheduler, "max_batch", requests))
+    def set_max_batch(self, max_batch: int) -> None:
+        self._commands.put(lambda: setattr(self._engine.scheduler, "max_batch", max_batch))
 
     def cancel(self, requests: Sequence[Request]) -> None:
         """Takes effect before the next step. Requests that have ended are ignored."""
-        self._commands.put(partial(self._drop, requests))
+        self._commands.put(partial(self._abort, requests))
 
     def close(self) -> None:
         """Requests get their errors at once. It then waits for the step, unless that is stuck."""
@@ -103,25 +114,27 @@ class EngineThread:
                 return
             self.end_reason = reason = f"{cause} Load the model again."
             self._commands.put(None)
-            addresses = self._addresses.copy().values()
-        post((collector, (index, EngineError(reason))) for collector, index in addresses)
+            entries = self._in_flight.copy().values()
+        deliver((each.collector, (each.number, EngineError(reason))) for each in entries)
 
     def _watch(self) -> None:
-        """Counts its own looks rather than the time, which goes on while a process is suspended."""
-        steps, looks = self._steps, 0
-        while looks <= _MAX_STEP:
+        """Fails a stuck step. It counts checks, since time passes in a suspended process too."""
+        steps, checks = self._steps, 0
+        while checks <= _MAX_STEP_SECONDS:
             self._thread.join(1)
             if not self._thread.is_alive():
                 return
-            looks = looks + 1 if self._addresses and steps == self._steps else 0
+            checks = checks + 1 if self._in_flight and steps == self._steps else 0
             steps = self._steps
         if frame := sys._current_frames().get(self._thread.ident or 0):
             logger.error("The engine is at:\n%s", "".join(traceback.format_stack(frame)).rstrip())
-        self._fail(f"The engine was stuck in one step for {_MAX_STEP} s. The log says where.")
+        self._fail(
+            f"The engine was stuck in one step for {_MAX_STEP_SECONDS} s. The log says where."
+        )
 
     def _run(self) -> None:
         try:
-            while self._obey_commands():
+            while self._run_commands():
                 self._deliver(self._engine.step())
                 self._steps += 1
         except BaseException as error:  # as a panic in a Rust library is
@@ -135,42 +148,41 @@ class EngineThread:
             if command := self._commands.get():
                 with suppress(Exception):  # a cancellation may export pages from a broken backend
                     command()
-        self._addresses.clear()
+        self._in_flight.clear()
         self._engine.close()
         del self._engine  # frees the weights, whoever still holds this object
 
-    def _obey_commands(self) -> bool:
+    def _run_commands(self) -> bool:
         """Returns True once there is a step to take, or False when told to stop."""
-        scheduler = self._engine.scheduler
-        while not (scheduler.running or scheduler.waiting) or not self._commands.empty():
+        while not self._engine.has_work or not self._commands.empty():
             command = self._commands.get()
             if command is None:
                 return False
             command()
         return True
 
-    def _add(self, requests: Sequence[Request]) -> None:
-        for request in requests:
+    def _add(self, sequences: list[SequenceState]) -> None:
+        previous = None
+        for sequence in sequences:
             try:
-                self._engine.scheduler.add(request)
+                self._engine.scheduler.add(sequence, previous)
+                previous = sequence
             except BaseException as error:
-                self._deliver([(request, safety.request_failure(error))])
+                self._deliver([(sequence, safety.request_failure(error))])
 
-    def _drop(self, requests: Sequence[Request]) -> None:
+    def _abort(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            if self._addresses.pop(request, None):
-                self._engine.scheduler.remove(request)
+            if entry := self._in_flight.pop(request, None):
+                self._engine.abort(entry.sequence)
 
-    def _deliver(self, outcomes: Iterable[tuple[Request, EngineOutput]]) -> None:
-        letters = []
+    def _deliver(self, outputs: Outputs) -> None:
+        deliveries = []
         with self._accepting:
             if self.end_reason:  # they have all had their errors
                 return
-            for request, outcome in outcomes:
-                if request not in self._addresses:  # a preload that the scheduler reads again
-                    continue
-                collector, index = self._addresses[request]
-                letters.append((collector, (index, outcome)))
-                if is_last(outcome):
-                    del self._addresses[request]
-        post(letters)
+            for sequence, output in outputs:
+                if entry := self._in_flight.get(sequence.request):  # a restored preload has none
+                    deliveries.append((entry.collector, (entry.number, output)))
+                    if is_last(output):
+                        del self._in_flight[sequence.request]
+        deliver(deliveries)

@@ -1,4 +1,4 @@
-"""Starts or joins Ray, and makes the actors. Nothing else imports it."""
+"""Starts or joins Ray, and makes the actors. Only this package imports it."""
 
 import math
 import os
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import ray
-from ray import cloudpickle
 from ray._private import node, ray_constants
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -52,7 +51,7 @@ class Actors:
             )
 
     def place(self, replica: int) -> Placement:
-        """Waits while no node has cores. `make` must not, as the fleet holds its lock for that.
+        """Waits while no node has cores. `make` must not, as the pool holds its lock for that.
 
         A replica reserves no cores, so that a few more replicas than cores is slow rather than
         stuck. Ray gives such an actor a random node, unless it is bound to one.
@@ -73,7 +72,7 @@ class Actors:
 
     def make(self, placement: Placement) -> tuple[Any, Any]:
         """A handle, and a reference to the outcome of its start."""
-        threads = {"max_concurrency": 4, "concurrency_groups": {"news": 1}}
+        threads = {"max_concurrency": 4, "concurrency_groups": {"outputs": 1}}
         actor: Any = ray.remote(num_cpus=0, **threads, **placement.options)(Replica).remote()
         return actor, actor.start.remote(
             self._model, self._settings, placement.share, self._reserved_bytes
@@ -90,13 +89,12 @@ class Actors:
     @staticmethod
     def collect(actor: Any, timeout: float) -> Any:
         """On a thread of the actor's own, which no burst of grammars to compile can hold up."""
-        return ray.get(actor.collect.options(concurrency_group="news").remote(), timeout=timeout)
+        return ray.get(actor.collect.options(concurrency_group="outputs").remote(), timeout=timeout)
 
     # Once Ray has shut down, any other call would start a new one, with none of our settings.
     is_connected = staticmethod(ray.is_initialized)
     wait_for = staticmethod(ray.get)
     kill = staticmethod(ray.kill)
-    pickle = staticmethod(cloudpickle.dumps)
 
 
 def _connect(address: str | None) -> None:

@@ -1,64 +1,26 @@
-"""What runs in each actor: one engine, which takes orders and is asked for their news."""
+"""What runs in each Ray actor: one engine, which the pool submits to and polls for outputs."""
 
 import logging
-import pickle
 import sys
 import threading
-import traceback
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from headstart import machine
 from headstart.checkpoint.base import Source
-from headstart.client.dispatch import Delivery, OutputCollector, Restart, is_last
+from headstart.client.collector import Delivery, OutputCollector, Restart, is_last
 from headstart.client.engine_client import EngineClient, Sizes
+from headstart.cluster.messages import Failed, ReplicaOutput, Row, Submission, load_requests
 from headstart.deployment.opening import open_deployment
-from headstart.engine.engine import EngineOutput
 from headstart.engine.request import Request
 from headstart.engine.stats import EngineStats
-from headstart.errors import EngineError, HeadstartError, RequestError
+from headstart.errors import HeadstartError, RequestError
 from headstart.settings import Given, Settings
 
-_COPIED = "family", "reports_progress", "read_ahead", "pin_seconds"
-_MAX_SILENCE = 1.0  # seconds
-
-
-class Order(NamedTuple):
-    number: int
-    recipe: bytes
-    has_keep: bool
-    fields: dict[str, Any]
-
-    @classmethod
-    def of(cls, number: int, request: Request, recipe: bytes) -> "Order":
-        fields = {name: getattr(request, name) for name in _COPIED}
-        return cls(number, recipe, request.keep is not None, fields)
-
-
-class Kept(NamedTuple):
-    """The arguments of a request's `keep`."""
-
-    position: int
-    value: Any
-
-
-class Failed(NamedTuple):
-    """An error, with what pickling would drop: its cause and its traceback, as text."""
-
-    error: Exception
-    details: str
-
-    @classmethod
-    def of(cls, error: Exception) -> "Failed":
-        behind = error.__cause__ if isinstance(error, HeadstartError) else error
-        return cls(error, "".join(traceback.format_exception(behind)) if behind else "")
-
-    def restored(self) -> Exception:
-        if self.details:
-            self.error.__cause__ = EngineError(f"On a replica:\n{self.details.rstrip()}")
-        return self.error
+_POLL_SECONDS = 1.0  # a poll returns after this long, even without outputs
 
 
 class Share(NamedTuple):
@@ -69,20 +31,19 @@ class Share(NamedTuple):
 
 
 class Started(NamedTuple):
+    """What a replica reports once its model has loaded."""
+
     context: int
     sizes: Sizes
 
 
-News = tuple[int, EngineOutput | Kept | Failed]
-
-
 class Replica:
-    """Ray calls these on several threads, in no certain order."""
+    """The actor. Ray calls its methods on several threads, in no certain order."""
 
     def __init__(self) -> None:
         self._requests: dict[int, Request] = {}
         self._submitting = threading.Lock()
-        self._outbox: SimpleQueue[News] = SimpleQueue()
+        self._outbox: SimpleQueue[ReplicaOutput] = SimpleQueue()
 
     def start(
         self, model: Source | str, settings: Settings, share: Share, reserved_bytes: int
@@ -111,57 +72,64 @@ class Replica:
             return error
         return Started(self._client.renderer.context, self._client.sizes)
 
-    def submit(self, orders: list[Order]) -> None:
-        numbers, requests = [], []
-        for order in orders:
+    def submit(self, submissions: list[Submission]) -> None:
+        for submission in submissions:
+            ids = list(submission.ids.values())
             try:
-                requests.append(self._cook(order))
-                numbers.append(order.number)
+                loaded = load_requests(submission.pickled, self._client.input_processor)
             except Exception as error:  # whatever importing the caller's own code raises
                 problem = f"A replica cannot run this request ({type(error).__name__}: {error})."
                 refusal = RequestError(f"{problem} Install its logits processors on every node.")
-                self._outbox.put((order.number, refusal))
-        with self._submitting:
-            self._requests.update(zip(numbers, requests, strict=True))
-            self._client.dispatcher.submit(requests, OutputCollector(partial(self._post, numbers)))
+                for request_id in ids:
+                    self._outbox.put((request_id, refusal))
+                continue
+            requests = [
+                replace(loaded[index], on_row=partial(self._send_row, request_id))
+                for index, request_id in submission.ids.items()
+            ]
+            collector = _Forwarder(requests, wants_progress=submission.wants_progress)
+            collector.observe = partial(self._send, ids)
+            with self._submitting:
+                self._requests.update(zip(ids, requests, strict=True))
+                self._client.dispatcher.submit(collector)
 
-    def cancel(self, numbers: list[int]) -> None:
+    def cancel(self, ids: list[int]) -> None:
         with self._submitting:
-            requests = (self._requests.pop(number, None) for number in numbers)
+            requests = (self._requests.pop(request_id, None) for request_id in ids)
             self._client.dispatcher.cancel([request for request in requests if request])
 
-    def collect(self) -> tuple[list[News], EngineStats]:
-        """Raises once the engine has failed, and gives none of the errors that that caused."""
-        news = []
+    def collect(self) -> tuple[list[ReplicaOutput], EngineStats]:
+        """Raises once the engine has failed, in place of the errors that it gave its requests."""
+        outputs = []
         with suppress(Empty):
-            news.append(self._outbox.get(timeout=_MAX_SILENCE))
-            news += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
+            outputs.append(self._outbox.get(timeout=_POLL_SECONDS))
+            outputs += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
         self._client.dispatcher.check()
-        return news, self._client.dispatcher.stats()[0]
+        return outputs, self._client.stats()[0]
 
-    def set_max_batch(self, requests: int) -> None:
-        self._client.set_max_batch(requests)
+    def set_max_batch(self, max_batch: int) -> None:
+        self._client.set_max_batch(max_batch)
 
     def close(self) -> None:
-        """Sees to it that what was computed reaches the disk."""
+        """Waits for the computed pages to reach the disk."""
         self._client.close()
 
-    def _cook(self, order: Order) -> Request:
-        def keep(position: int, value: Any) -> None:
-            self._outbox.put((order.number, Kept(position, value)))
+    def _send_row(self, request_id: int, position: int, value: Any) -> None:
+        self._outbox.put((request_id, Row(position, value)))
 
-        recipe = pickle.loads(order.recipe)
-        request: Request = recipe(
-            self._client.input_processor, **{"keep": keep} if order.has_keep else {}
+    def _send(self, ids: list[int], delivery: Delivery) -> None:
+        index, output = delivery
+        assert not isinstance(output, Restart), "only the pool starts a request over"
+        if is_last(output):
+            self._requests.pop(ids[index], None)
+        self._outbox.put(
+            (ids[index], Failed.of(output) if isinstance(output, Exception) else output)
         )
-        for name, value in order.fields.items():
-            setattr(request, name, value)
-        return request
 
-    def _post(self, numbers: list[int], delivery: Delivery) -> None:
-        index, outcome = delivery
-        assert not isinstance(outcome, Restart), "only a fleet starts a request over"
-        if is_last(outcome):
-            self._requests.pop(numbers[index], None)
-        news = Failed.of(outcome) if isinstance(outcome, Exception) else outcome
-        self._outbox.put((numbers[index], news))
+
+class _Forwarder(OutputCollector):
+    """Queues nothing, since the pool has the collector that is read."""
+
+    def put(self, delivery: Delivery) -> None:
+        assert self.observe
+        self.observe(delivery)

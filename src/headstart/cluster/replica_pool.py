@@ -1,4 +1,4 @@
-"""Dispatches requests to replicas, and keeps those alive. A thread looks after each."""
+"""Sends requests to replicas, retries them if one dies, and restarts it. Each has a thread here."""
 
 import atexit
 import itertools
@@ -7,24 +7,25 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
-from headstart.client.dispatch import Letter, OutputCollector, Restart, is_last, post
+from headstart.client.collector import Delivery, OutputCollector, Restart, deliver, is_last
 from headstart.cluster.actors import ActorError, Actors
-from headstart.cluster.replica import Failed, Kept, News, Order, Started
+from headstart.cluster.messages import Failed, ReplicaOutput, Row, Submission, dump_requests
+from headstart.cluster.replica import Started
 from headstart.cluster.router import LoadLease, Router, page_keys
-from headstart.engine.engine import EngineOutput
-from headstart.engine.outputs import Completion
+from headstart.engine.outputs import Completion, EngineOutput
 from headstart.engine.request import Request
 from headstart.engine.stats import EngineStats
-from headstart.errors import EngineError, HeadstartError, RequestError
+from headstart.errors import EngineError, HeadstartError
 from headstart.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _MAX_ATTEMPTS = 3  # or a request that kills its replica would go on to kill them all
-_MAX_FAILED_STARTS = 5  # in a row, of every replica, before it is left to whatever runs the server
+_MAX_FAILED_STARTS = 5  # in a row, of every replica. Then the whole model counts as failed
 _TIMEOUT, _MAX_PAUSE = 30, 30  # seconds: for a silent replica, and between restarts
 _NONE_LEFT = "No replica is running. They are being restarted: try again shortly."
 _GIVEN_UP = "No replica can be started again, and the log says why. Mend that, and load the model."
@@ -32,25 +33,39 @@ _CLOSED = "The engine is closed. Load the model again."
 
 
 @dataclass(eq=False)
-class _InFlight:
-    request: Request
-    order: Order
-    keys: list[int]
+class _Family:
+    """Requests of one parent. They go to one replica, where they share their prompt's pages."""
+
     collector: OutputCollector
-    index: int
+    pickled: bytes
+    page_keys: list[int]
+
+
+@dataclass(eq=False)
+class _InFlight:
+    """A request that has not ended yet."""
+
+    id: int
+    request: Request
+    family: _Family
+    member: int  # its index in the family
+    index: int  # and in the collector
     lease: LoadLease | None = None
     attempts: int = 0
-    has_answered: bool = False
+    has_output: bool = False
 
     @property
     def may_start_over(self) -> bool:
-        return not (self.has_answered and self.request.streams) and self.attempts < _MAX_ATTEMPTS
+        is_seen = self.has_output and self.family.collector.streams
+        return not is_seen and self.attempts < _MAX_ATTEMPTS
 
-    def letter(self, outcome: EngineOutput | Restart) -> Letter:
-        return self.collector, (self.index, outcome)
+    def delivery(self, output: EngineOutput | Restart) -> tuple[OutputCollector, Delivery]:
+        return self.family.collector, (self.index, output)
 
 
 class ReplicaPool:
+    """A dispatcher that stands in for one engine's thread."""
+
     def __init__(self, actors: Actors, settings: Settings) -> None:
         """Returns once every replica has started."""
         self._actors, self._router = actors, Router(settings.max_batch)
@@ -60,10 +75,10 @@ class ReplicaPool:
         self._handles: dict[int, Any] = {}  # of those that are starting, too
         self._serving: set[int] = set()
         self._stats: dict[int, EngineStats] = {}
-        self._flights: dict[int, _InFlight] = {}
-        self._numbers: dict[Request, int] = {}
-        self._serials = itertools.count()
-        self._preloads: list[Order] = []
+        self._in_flight: dict[int, _InFlight] = {}  # by id
+        self._ids: dict[Request, int] = {}
+        self._new_id = itertools.count(1).__next__
+        self._preloads: list[Submission] = []
         self._failed_starts = [0] * settings.replicas
         self.failure: str | None = None
 
@@ -71,7 +86,7 @@ class ReplicaPool:
         starts = [Future[Started]() for _ in range(settings.replicas)]
         for replica, start in enumerate(starts):
             threading.Thread(
-                target=self._look_after,
+                target=self._supervise,
                 args=(replica, start),
                 name="headstart-replica",
                 daemon=True,
@@ -84,24 +99,28 @@ class ReplicaPool:
         self.context, self.sizes = min(each.context for each in started), started[0].sizes
         logger.info("%d replicas are running", len(started))
 
-    def submit(self, requests: Sequence[Request], collector: OutputCollector) -> None:
-        flights = [
-            self._flight(request, collector, index) for index, request in enumerate(requests)
-        ]
+    def submit(self, collector: OutputCollector) -> None:
+        entries: list[_InFlight] = []
+        for _, members in itertools.groupby(collector.requests, attrgetter("parent_id")):
+            requests = list(members)
+            prompt, tenant = requests[0].prompt_token_ids, requests[0].tenant
+            keys = page_keys(prompt, tenant) if self._caches_prefixes else []
+            family = _Family(collector, dump_requests(requests), keys)
+            for member, request in enumerate(requests):
+                entries.append(_InFlight(self._new_id(), request, family, member, len(entries)))
         with self._lock:
             self.check()
-            for flight in flights:
-                self._flights[flight.order.number] = flight
-                self._numbers[flight.request] = flight.order.number
-            self._send(flights)
+            for entry in entries:
+                self._in_flight[entry.id], self._ids[entry.request] = entry, entry.id
+            self._send(entries)
 
     def cancel(self, requests: Sequence[Request]) -> None:
         with self._lock:
             for request in requests:
-                if (number := self._numbers.get(request)) is not None:
-                    replica = self._land(self._flights[number])
+                if request_id := self._ids.get(request):
+                    replica = self._forget(self._in_flight[request_id])
                     if replica in self._serving and self._is_open:
-                        self._handles[replica].cancel.remote([number])
+                        self._handles[replica].cancel.remote([request_id])
 
     def check(self) -> None:
         if not self.healthy:
@@ -113,23 +132,23 @@ class ReplicaPool:
 
     @property
     def backlog(self) -> int:
-        return len(self._flights)
+        return len(self._in_flight)
 
     def stats(self) -> Mapping[int, EngineStats]:
         return self._stats.copy()
 
-    def set_max_batch(self, requests: int) -> None:
+    def set_max_batch(self, max_batch: int) -> None:
         with self._lock:
-            self._router.max_batch = requests
+            self._router.max_batch = max_batch
             for replica in self._serving:
-                self._handles[replica].set_max_batch.remote(requests)
+                self._handles[replica].set_max_batch.remote(max_batch)
 
     def close(self) -> None:
         atexit.unregister(self.close)
         with self._lock:
             was_open = self._is_open
             self._closed.set()
-            self._fail(list(self._flights.values()), _CLOSED)
+            self._fail(list(self._in_flight.values()), _CLOSED)
             if not was_open:
                 return
             closing = [self._handles[replica].close.remote() for replica in self._serving]
@@ -143,52 +162,41 @@ class ReplicaPool:
     def _is_open(self) -> bool:
         return not self._closed.is_set() and self._actors.is_connected()
 
-    def _flight(self, request: Request, collector: OutputCollector, index: int) -> _InFlight:
-        try:
-            recipe = self._actors.pickle(request.recipe)
-        except Exception as error:  # whatever a processor's state raises
-            raise RequestError(
-                f"This request cannot be sent to a replica ({error}). Give logits processors that "
-                "can be pickled.",
-                "logits_processors",
-            ) from None
-        keys = page_keys(request.tokens, request.tenant) if self._caches_prefixes else []
-        return _InFlight(
-            request, Order.of(next(self._serials), request, recipe), keys, collector, index
-        )
+    def _send(self, entries: list[_InFlight]) -> None:
+        for family, grouped in itertools.groupby(entries, attrgetter("family")):
+            first, *_ = members = list(grouped)
+            keys, num_tokens = family.page_keys, len(first.request.prompt_token_ids)
+            replica = self._router.choose(keys, num_tokens)
+            for entry in members:
+                entry.lease = self._router.assign(replica, keys, num_tokens)
+                entry.attempts += 1
+                family.collector.replicas[entry.index] = replica
+            ids = {entry.member: entry.id for entry in members}
+            submission = Submission(family.pickled, ids, family.collector.wants_progress)
+            self._handles[replica].submit.remote([submission])
+            if first.request.tenant.api_key is None and first.attempts == 1:
+                self._preload_elsewhere(first.request, replica)
 
-    def _send(self, flights: list[_InFlight]) -> None:
-        """A family shares its prompt's pages, and so stays together."""
-        for _, members in itertools.groupby(flights, lambda flight: flight.request.family):
-            family = list(members)
-            first = family[0]
-            replica = self._router.choose(first.keys, len(first.request.tokens))
-            for flight in family:
-                flight.lease = self._router.assign(replica, flight.keys, len(flight.request.tokens))
-                flight.attempts += 1
-                flight.request.replica = replica
-            self._handles[replica].submit.remote([flight.order for flight in family])
-            if first.request.tenant.api_key is None and first.attempts == 1:  # the operator's
-                fields = first.order.fields | {"read_ahead": False}  # or it would wait for a lull
-                self._preloads.append(
-                    first.order._replace(number=-next(self._serials), fields=fields)
-                )
-                for other in self._serving - {replica}:
-                    self._handles[other].submit.remote(self._preloads[-1:])
+    def _preload_elsewhere(self, request: Request, replica: int) -> None:
+        """Every other replica runs a preload too, and so does any that starts later."""
+        pickled = dump_requests([replace(request, background=False)])  # or it would wait for a lull
+        self._preloads.append(Submission(pickled, {0: -self._new_id()}))
+        for other in self._serving - {replica}:
+            self._handles[other].submit.remote(self._preloads[-1:])
 
-    def _land(self, flight: _InFlight) -> int:
-        """Forgets it, and says where it was."""
-        del self._flights[self._numbers.pop(flight.request)]
-        assert flight.lease
-        flight.lease.ended()
-        return flight.lease.replica
+    def _forget(self, entry: _InFlight) -> int:
+        """Stop tracking the request. Returns its replica."""
+        del self._in_flight[self._ids.pop(entry.request)]
+        assert entry.lease
+        entry.lease.ended()
+        return entry.lease.replica
 
-    def _fail(self, flights: list[_InFlight], reason: str) -> None:
-        for flight in flights:
-            self._land(flight)
-        post(flight.letter(EngineError(reason)) for flight in flights)
+    def _fail(self, entries: list[_InFlight], reason: str) -> None:
+        for entry in entries:
+            self._forget(entry)
+        deliver(entry.delivery(EngineError(reason)) for entry in entries)
 
-    def _look_after(self, replica: int, first_start: Future[Started]) -> None:
+    def _supervise(self, replica: int, first_start: Future[Started]) -> None:
         try:
             first_start.set_result(self._start(replica))
         except Exception as error:
@@ -203,8 +211,10 @@ class ReplicaPool:
                 if replica not in self._serving:
                     self._start(replica)
                     logger.info("Replica %d is back", replica)
-                news, self._stats[replica] = self._actors.collect(self._handles[replica], _TIMEOUT)
-                self._deliver(replica, news)
+                outputs, self._stats[replica] = self._actors.collect(
+                    self._handles[replica], _TIMEOUT
+                )
+                self._deliver(replica, outputs)
                 pause = 0
             except Exception as error:
                 if self._is_open:
@@ -232,31 +242,31 @@ class ReplicaPool:
             self._failed_starts[replica] = 0
         return started
 
-    def _deliver(self, replica: int, news: list[News]) -> None:
-        letters, strays = [], set()
+    def _deliver(self, replica: int, outputs: list[ReplicaOutput]) -> None:
+        deliveries, strays = [], set()
         with self._lock:
-            for number, item in news:
-                if not (flight := self._flights.get(number)):
-                    strays.add(number)
-                elif isinstance(item, Kept):
-                    assert flight.request.keep
-                    flight.request.keep(*item)
+            for request_id, item in outputs:
+                if not (entry := self._in_flight.get(request_id)):
+                    strays.add(request_id)
+                elif isinstance(item, Row):
+                    if entry.request.on_row:
+                        entry.request.on_row(*item)
                 else:
-                    outcome = item.restored() if isinstance(item, Failed) else item
-                    letters.append(flight.letter(outcome))
-                    self._note(flight, outcome)
-            post(letters)
-            # Their cancellation may have overtaken them. Preloads, below zero, are meant to run.
-            if cancelled := [number for number in strays if number >= 0]:
+                    output = item.restored() if isinstance(item, Failed) else item
+                    deliveries.append(entry.delivery(output))
+                    self._record(entry, output)
+            deliver(deliveries)
+            # A cancellation may have overtaken its request. Preloads, below zero, are meant to run.
+            if cancelled := [request_id for request_id in strays if request_id > 0]:
                 self._handles[replica].cancel.remote(cancelled)
 
-    def _note(self, flight: _InFlight, outcome: EngineOutput) -> None:
-        if isinstance(outcome, Completion):
-            assert flight.lease
-            flight.lease.started()
-            flight.has_answered, flight.request.cached_tokens = True, outcome.cached_tokens
-        if is_last(outcome):
-            self._land(flight)
+    def _record(self, entry: _InFlight, output: EngineOutput) -> None:
+        if isinstance(output, Completion):
+            assert entry.lease
+            entry.lease.started()
+            entry.has_output = True
+        if is_last(output):
+            self._forget(entry)
 
     def _lose(self, replica: int) -> None:
         with self._lock:
@@ -270,11 +280,11 @@ class ReplicaPool:
                 self._actors.kill(handle)
             lost = [
                 each
-                for each in self._flights.values()
+                for each in self._in_flight.values()
                 if each.lease and each.lease.replica == replica
             ]
             again = [each for each in lost if self._serving and each.may_start_over]
             reason = "The replica that ran this request has died. Send the request again."
             self._fail([each for each in lost if each not in again], reason)
-            post(each.letter(Restart()) for each in again if each.has_answered)
+            deliver(each.delivery(Restart()) for each in again if each.has_output)
             self._send(again)

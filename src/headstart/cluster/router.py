@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from headstart.backends.base import PAGE_TOKENS
 from headstart.cache.hashes import Tenant
 
-# Costs are in tokens of a prompt. One that is read again counts double, since it also delays
+# Costs are in tokens of a prompt. One that is prefilled again counts double, since it also delays
 # whoever comes next. So a replica is overloaded once its queue is twice what its cache would save.
 _UNCACHED, _RUNNING = 2, 256
 
@@ -26,24 +26,26 @@ def page_keys(tokens: Sequence[int], tenant: Tenant) -> list[int]:
 
 @dataclass
 class _Load:
+    """What the router believes of one replica."""
+
     capacity: int  # in pages
     held: OrderedDict[int, None] = field(default_factory=OrderedDict)
-    unread: int = 0  # tokens
+    to_prefill: int = 0  # tokens
     running: int = 0
     chosen_at: int = -1
 
 
 @dataclass
 class LoadLease:
-    """A request's weight on its replica, until it is lifted."""
+    """The load that a request adds to its replica."""
 
     replica: int
     _load: _Load
-    _unread: int
+    _to_prefill: int
 
     def started(self) -> None:
-        self._load.unread -= self._unread
-        self._unread = 0
+        self._load.to_prefill -= self._to_prefill
+        self._to_prefill = 0
 
     def ended(self) -> None:
         self.started()
@@ -51,6 +53,8 @@ class LoadLease:
 
 
 class Router:
+    """Sends a prompt where its first token should come soonest: by cache hits, then by load."""
+
     def __init__(self, max_batch: int) -> None:
         self.max_batch = max_batch
         self._loads: dict[int, _Load] = {}
@@ -68,7 +72,9 @@ class Router:
         def cost(replica: int) -> tuple[bool, int, int, int]:
             load = self._loads[replica]
             delay = (
-                _UNCACHED * _uncached(load, keys, tokens) + load.unread + _RUNNING * load.running
+                _UNCACHED * _uncached(load, keys, tokens)
+                + load.to_prefill
+                + _RUNNING * load.running
             )
             return load.running >= self.max_batch, delay, len(load.held), load.chosen_at
 
@@ -76,9 +82,9 @@ class Router:
 
     def assign(self, replica: int, keys: Sequence[int], tokens: int) -> LoadLease:
         load = self._loads[replica]
-        lease = LoadLease(replica, load, unread := _uncached(load, keys, tokens))
-        load.unread, load.running, load.chosen_at = (
-            load.unread + unread,
+        lease = LoadLease(replica, load, to_prefill := _uncached(load, keys, tokens))
+        load.to_prefill, load.running, load.chosen_at = (
+            load.to_prefill + to_prefill,
             load.running + 1,
             next(self._turns),
         )

@@ -1,6 +1,7 @@
 """Compiles grammars for one vocabulary."""
 
 import json
+from collections.abc import Callable
 from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -26,10 +27,13 @@ class Compiler:
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.end_tokens)
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def start(
+    def compile(
         self, grammar: Grammar, *, may_pad: bool = False, ends_with_line: bool = False
-    ) -> Constraint:
-        """`may_pad` lets whitespace come before the answer, as it does after "Topic:"."""
+    ) -> Callable[[], Constraint]:
+        """Returns a cheap function that makes the constraint of one output.
+
+        `may_pad` lets whitespace come before the output, as it does after "Topic:".
+        """
         try:
             # If the answer could open with a space of its own, the two could not be told apart.
             if may_pad and grammar.padded and not self._may_open_with_space(grammar):
@@ -38,7 +42,7 @@ class Compiler:
         except RequestError as error:
             message = f"The constraint from {grammar.param} cannot be enforced: {error}"
             raise RequestError(message, grammar.param) from None
-        return Constraint(start, self._vocabulary, grammar, ends_with_line=ends_with_line)
+        return partial(Constraint, start, self._vocabulary, grammar, ends_with_line=ends_with_line)
 
     def _may_open_with_space(self, grammar: Grammar) -> bool:
         return not grammar.is_json and self._compiled(grammar.lark).may_open_with_space

@@ -1,1 +1,1 @@
-"""The step loop: continuous batching of many requests over one backend."""
+"""The scheduler, the KV cache manager and the step loop, over one backend."""

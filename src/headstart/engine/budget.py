@@ -1,53 +1,68 @@
-"""How much of the waiting prompts a step may read."""
+"""How many draft and prefill tokens a step may compute, judged by the time that they will take."""
 
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Protocol
 
+from headstart.backends.base import MAX_DRAFT_ROWS
 from headstart.engine.costs import CostModel, Work, work_of
-from headstart.engine.request import Chunk, Request
+from headstart.engine.sequence import Chunk, SequenceState
 
 # Steps vary by about this much, even on an idle machine.
 _HEADROOM = 0.85
-# However slow the streams are, prompts get half as much time as they do.
+# However slow decoding is, prefill gets half as much time as that.
 _MIN_SHARE = 0.5
-# With no stream, only arrivals and cancellations wait for a step. It lasts long enough to make
+# With no decodes, only arrivals and cancellations wait for a step. It lasts long enough to make
 # reading the weights a small part of it, within these bounds.
 _QUIET_SECONDS, _QUIET_WEIGHT_READS = (0.5, 2.0), 40
 
 
 class Allowance(Protocol):
-    """What is left of one step."""
+    """What is left of one step for prefill."""
 
     def has_time(self) -> bool:
-        """Whether more pages may be read from disk first. True while nothing is done."""
+        """Whether more pages may be read from disk first. True while nothing has been done."""
 
-    def grant(self, request: Request) -> int:
+    def grant(self, sequence: SequenceState) -> int:
         """How many of its pending tokens join the step. The first to ask gets at least one."""
 
 
 class Budget(Protocol):
-    def allow(self, streams: Sequence[Chunk], *, background: bool) -> Allowance:
-        """For a step that decodes `streams`, or that only reads ahead."""
+    """The scheduler's view of `TimedBudget`. Tests replace it by one with fixed sizes."""
+
+    def max_draft_tokens(self, decodes: Sequence[Chunk]) -> int:
+        """How many draft tokens these decodes may add to the step, in all."""
+
+    def allow(self, decodes: Sequence[Chunk], *, background: bool) -> Allowance:
+        """For a step that has these decodes, or that prefills in the background."""
 
     def record(self, work: Work, seconds: float) -> None:
         """Learn from a finished step."""
 
 
 class TimedBudget:
+    """Keeps a step with decodes within `max_stall` seconds, so that no stream pauses for longer."""
+
     def __init__(self, max_stall: float, weight_bytes: int, max_tokens: int) -> None:
         self._max_tokens = max_tokens
         self._stall, self._costs = max_stall * _HEADROOM, CostModel(weight_bytes)
 
-    def allow(self, streams: Sequence[Chunk], *, background: bool) -> Allowance:
-        decoding = self._costs.seconds(work_of(streams, steps=1))
+    def max_draft_tokens(self, decodes: Sequence[Chunk]) -> int:
+        """One whole draft is always allowed, since it costs little beside the weights."""
+        work = work_of(decodes, steps=1)
+        each = self._costs.seconds(Work(0, 1, work.pairs / work.tokens, 0, 1))
+        affordable = int((self._stall - self._costs.seconds(work)) / each)
+        return max(MAX_DRAFT_ROWS - 1, min(affordable, self._max_tokens - len(decodes)))
+
+    def allow(self, decodes: Sequence[Chunk], *, background: bool) -> Allowance:
+        decoding = self._costs.seconds(work_of(decodes, steps=1))
         hurried = max(self._stall - decoding, _MIN_SHARE * decoding)
-        if streams:
+        if decodes:
             return _TimedAllowance(self._costs, self._max_tokens, hurried, hurried)
-        least, most = _QUIET_SECONDS
-        quiet = min(max(least, _QUIET_WEIGHT_READS * decoding), most)
-        # Whoever asked for a read-ahead is about to send the real request.
+        shortest, longest = _QUIET_SECONDS
+        quiet = min(max(shortest, _QUIET_WEIGHT_READS * decoding), longest)
+        # Whoever asked for a background prefill is about to send the real request.
         seconds = quiet / 2 if background else quiet
         return _TimedAllowance(self._costs, self._max_tokens, seconds, hurried)
 
@@ -56,27 +71,30 @@ class TimedBudget:
 
 
 class _TimedAllowance:
+    """Lasts `seconds`, or only `hurried` once the step will give some request its first token."""
+
     def __init__(self, costs: CostModel, max_tokens: int, seconds: float, hurried: float) -> None:
         self._costs, self._seconds, self._hurried = costs, seconds, hurried
         self._start, self._has_read = time.perf_counter(), False
-        self._tokens, self._max_tokens, self._planned = 0, max_tokens, 0.0
+        self._num_tokens, self._max_tokens, self._planned = 0, max_tokens, 0.0
 
     def has_time(self) -> bool:
-        nothing_done, self._has_read = not (self._has_read or self._tokens), True
-        return nothing_done or self._left() > 0
+        nothing_done, self._has_read = not (self._has_read or self._num_tokens), True
+        return nothing_done or self._seconds_left() > 0
 
-    def grant(self, request: Request) -> int:
+    def grant(self, sequence: SequenceState) -> int:
+        start, pending = sequence.num_computed_tokens, sequence.num_pending_tokens
+
         def cost(count: int) -> float:
-            chunk = Chunk(request, request.computed, request.computed + count)
-            return self._costs.seconds(work_of([chunk]))
+            return self._costs.seconds(work_of([Chunk(sequence, start, start + count)]))
 
-        counts = range(1, min(request.pending, self._max_tokens - self._tokens) + 1)
-        count = bisect_right(counts, self._left(), key=cost) or int(not self._tokens)
-        self._tokens += count
+        counts = range(1, min(pending, self._max_tokens - self._num_tokens) + 1)
+        count = bisect_right(counts, self._seconds_left(), key=cost) or int(not self._num_tokens)
+        self._num_tokens += count
         self._planned += cost(count)
-        if count == request.pending:  # its first token should not wait for a longer prompt's chunk
+        if count == pending:
             self._seconds = min(self._seconds, self._hurried)
         return count
 
-    def _left(self) -> float:
+    def _seconds_left(self) -> float:
         return self._seconds - (time.perf_counter() - self._start) - self._planned

@@ -1,6 +1,6 @@
-"""Gives requests their pages, filled with whatever the cache already has."""
+"""Gives sequences their pages of the KV cache, filled with whatever is cached already."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 
@@ -11,10 +11,13 @@ from headstart.cache.pins import Pins
 from headstart.cache.pool import PagePool
 from headstart.engine.preloads import Preloads, Spell
 from headstart.engine.request import Request
+from headstart.engine.sequence import SequenceState
 from headstart.engine.stats import EngineStats
 
 
 class KVCacheManager:
+    """Joins the page pool, the pins and the disk tier, and moves pages through the backend."""
+
     def __init__(
         self,
         backend: Backend,
@@ -24,187 +27,214 @@ class KVCacheManager:
         disk: DiskTier | None = None,
         spell: Spell | None = None,
     ) -> None:
-        self._backend, self._size, self._policy = backend, backend.page_tokens, backend.policy
-        self._prefix_cache, self.disk = prefix_cache, disk
+        self._backend, self._page_tokens = backend, backend.page_tokens
+        self._policy, self._prefix_cache, self.disk = backend.policy, prefix_cache, disk
         self.pool = PagePool(backend.num_pages, backend.page_tokens)
         self.pins, self.stats = Pins(self.pool, pin_tokens), EngineStats()
         self.preloads = Preloads(spell)
 
-    def open(self, request: Request) -> None:
-        """Prepare a new request, and see how much of it is known."""
+    def set_limits(self, sequence: SequenceState) -> None:
+        """Decide how much of a new sequence may be cached. Sparse decode writes other KV."""
         if self._policy.evicts:
-            request.evicts, request.shareable, request.guess = True, 0, None
+            sequence.evicts, sequence.max_cacheable, sequence.may_draft = True, 0, False
+        elif sequence.request.suffix_token_ids:
+            sequence.max_cacheable = len(sequence.request.prompt_token_ids)
         elif self._policy.decodes_sparsely:
-            request.shareable = request.prompt_length
-        scopes = [b"%d" % request.family]
-        if self._prefix_cache:
-            scopes = request.tenant.scopes(self.disk.numerics if self.disk else b"")
-        preloaded = self.preloads.readable_by(request)
-        request.trail = PageHashes(request.tokens, scopes, self._size, preloaded)
+            sequence.max_cacheable = sequence.num_prompt_tokens
+
+    def lookup(self, sequence: SequenceState) -> None:
+        """Count the tokens of a new sequence's prompt that are in memory or on disk."""
+        request, end = sequence.request, sequence.max_reusable
+        hashes = self._new_hashes(request, request.prompt_token_ids)
         if request.tenant.api_key is None:
-            self.preloads.add(self._last_key(request), request)
-        for index in range(self.pool.pages_for(request.reusable)):
-            keys = request.trail.readable(index, request.reusable)
+            self.preloads.add(hashes.last_key(), request)
+        for index in range(self.pool.pages_for(end)):
+            keys = hashes.readable(index, end)
             held = self.pool.longest(keys)
             stored = self.disk.find(keys) if self.disk else None
-            request.known += max(held.length if held else 0, stored[1] if stored else 0)
-            if request.known < (index + 1) * self._size:
+            sequence.num_hit_tokens += max(held.length if held else 0, stored[1] if stored else 0)
+            if sequence.num_hit_tokens < (index + 1) * self._page_tokens:
                 break
 
-    def admit(self, request: Request) -> bool:
-        """Give the request pages for all its tokens, so that no prompt stalls half read."""
-        trail, end, pool = request.trail, request.reusable, self.pool
-        shared = self._shared(request)
-        if last := pool.longest(trail.readable(len(shared), end)):
-            pool.touch(last.page)  # lest it be evicted just before it is copied
-        pages = pool.acquire(pool.pages_for(len(request.tokens)) - len(shared), shared)
+    def admit(self, sequence: SequenceState) -> bool:
+        """Give the sequence pages for all its tokens, so that no prefill stalls half done."""
+        hashes, end, pool = self._hashes(sequence), sequence.max_reusable, self.pool
+        shared = self._shared_pages(sequence)
+        if last := pool.longest(hashes.readable(len(shared), end)):
+            pool.touch(last.page)  # or it could be evicted just before it is copied
+        pages = pool.acquire(pool.pages_for(len(sequence.token_ids)) - len(shared), shared)
         if pages is None:
             return False
-        for index in range(len(shared), end // self._size):
-            pool.promise(pages[index], trail.key(index, end))
-        request.pages = pages
-        self.catch_up(request)
+        for index in range(len(shared), end // self._page_tokens):
+            pool.promise(pages[index], hashes.key(index, end))
+        sequence.page_table = pages
+        self.reuse_cached(sequence)
         return True
 
-    def fits_beside_pins(self, request: Request) -> bool:
-        pinned = self.pins.pages
-        others = pinned.difference(self._shared(request))
-        return self.pool.pages_for(len(request.tokens)) + len(others) <= self.pool.num_pages
+    def fits_beside_pins(self, sequence: SequenceState) -> bool:
+        self.pins.expire()
+        others = self.pins.pages.difference(self._shared_pages(sequence))
+        return self.pool.pages_for(len(sequence.token_ids)) + len(others) <= self.pool.num_pages
 
-    def grow(self, request: Request, tokens: int) -> bool:
-        missing = self.pool.pages_for(tokens - request.evicted) - len(request.pages)
+    def fits_without(self, sequence: SequenceState, others: Iterable[SequenceState]) -> bool:
+        """Roughly, whether there would be room for the sequence if these were not running."""
+        room = self.pool.available + sum(len(other.page_table) for other in others)
+        return self.pool.pages_for(len(sequence.token_ids)) <= room
+
+    def allocate_slots(self, sequence: SequenceState, num_tokens: int) -> bool:
+        """Add pages until the sequence can hold so many tokens. False if there are too few."""
+        needed = self.pool.pages_for(num_tokens - sequence.num_evicted_tokens)
+        missing = needed - len(sequence.page_table)
         pages = self.pool.acquire(missing) if missing > 0 else []
-        request.pages += pages or ()
+        sequence.page_table += pages or ()
         return pages is not None
 
-    def catch_up(self, request: Request) -> None:
+    def reuse_cached(self, sequence: SequenceState) -> None:
         """Skip the tokens that are in memory by now, whoever computed them."""
-        request.stopwatch.enter("cache")
-        while request.computed < request.reusable:
-            index = request.computed // self._size
-            own, start = request.pages[index], index * self._size
-            length = self.pool.filled(own)
-            if length < self._size:
-                best = self.pool.longest(request.trail.readable(index, request.reusable))
+        sequence.stopwatch.enter("cache")
+        hashes, end = self._hashes(sequence), sequence.max_reusable
+        while sequence.num_computed_tokens < end:
+            index = sequence.num_computed_tokens // self._page_tokens
+            own = sequence.page_table[index]
+            if (length := self.pool.filled(own)) < self._page_tokens:
+                best = self.pool.longest(hashes.readable(index, end))
                 if best and best.length > length:
                     self._backend.copy_page(best.page, own)
                     length = best.length
-            self._skip_to(request, start + length)
-            if length < self._size:
+            self._skip_to(sequence, index * self._page_tokens + length)
+            if length < self._page_tokens:
                 break
-        request.stopwatch.enter("queue")
+        sequence.stopwatch.enter("queue")
 
-    def restore(self, request: Request, has_time: Callable[[], bool]) -> bool:
-        """Skip the tokens that are on disk. False if time ran out before they did."""
-        while self.disk:
-            self.catch_up(request)
-            if not (stored := list(islice(self._stored(request, self.disk), self.disk.readers))):
+    def restore_from_disk(self, sequence: SequenceState, has_time: Callable[[], bool]) -> bool:
+        """Skip the tokens that are on disk. False if the step's time ran out first."""
+        while disk := self.disk:
+            self.reuse_cached(sequence)
+            if not (stored := list(islice(self._stored_pages(sequence, disk), disk.readers))):
                 break
             if not has_time():
                 return False
-            request.stopwatch.enter("cache")
-            pages = [(key, partial(self._import, request, end)) for key, end in stored]
-            for (_, end), intact in zip(stored, self.disk.read(pages), strict=True):
+            sequence.stopwatch.enter("cache")
+            pages = [(key, partial(self._import_page, sequence, end)) for key, end in stored]
+            for (_, end), intact in zip(stored, disk.read(pages), strict=True):
                 if not intact:
                     break
-                self.stats.restored_tokens += self._skip_to(request, end)
-        request.known = request.computed
+                self.stats.restored_tokens += self._skip_to(sequence, end)
+        sequence.num_hit_tokens = sequence.num_computed_tokens
         return True
 
-    def next_token(self, request: Request) -> PageKey:
-        """The same for two requests only if they would compute the same thing next."""
-        return request.trail.key(request.computed // self._size, request.computed + 1)
+    def next_token_key(self, sequence: SequenceState) -> PageKey:
+        """Equal for two sequences only if they would compute the same thing next."""
+        done = sequence.num_computed_tokens
+        return self._hashes(sequence).key(done // self._page_tokens, done + 1)
 
-    def chunk_end(self, request: Request, count: int) -> int:
-        """Whole pages suit compiled shapes, and sparse prefill, which chooses for one at a time."""
-        end = request.computed + count
-        whole_pages = end - end % self._size
+    def chunk_end(self, sequence: SequenceState, count: int) -> int:
+        """Where a chunk of up to `count` tokens ends. Fixed shapes and sparse prefill, which
+        selects keys for a page of queries at a time, want it to end on a whole page.
+        """
+        end = sequence.num_computed_tokens + count
+        aligned = end - end % self._page_tokens
         wants_pages = self._backend.pads or self._policy.coverage is not None
-        splits = wants_pages and count < request.pending
-        return whole_pages if splits and whole_pages > request.computed else end
+        is_partial = wants_pages and count < sequence.num_pending_tokens
+        return aligned if is_partial and aligned > sequence.num_computed_tokens else end
 
-    def commit(self, request: Request, end: int) -> None:
-        """Note that tokens[:end] have their K/V, and offer them to other requests."""
-        first = request.computed // self._size
-        self._advance(request, end)
-        if request.evicts and end >= request.prompt_length:
-            self._free_evicted(request)
+    def commit(self, sequence: SequenceState, end: int) -> None:
+        """Record that the first `end` tokens have their KV, and offer them to other sequences."""
+        first = sequence.num_computed_tokens // self._page_tokens
+        self._advance(sequence, end)
+        if sequence.evicts and end >= sequence.num_prompt_tokens:
+            self._free_evicted(sequence)
         if self.disk:  # a page that is still filling is not worth a write for every token
-            ends_prompt = not request.pending and not request.is_answering
-            last = self.pool.pages_for(end) if ends_prompt else end // self._size
-            self._keep(request.pages[first : min(last, self.disk.max_pages)], self.disk)
+            ends_prompt = not sequence.num_pending_tokens and not sequence.has_output
+            last = self.pool.pages_for(end) if ends_prompt else end // self._page_tokens
+            self._store(sequence.page_table[first : min(last, self.disk.max_pages)], self.disk)
 
-    def pin(self, request: Request, seconds: float) -> None:
-        self.pins.hold(self._last_key(request), request.pages, seconds, request.tenant.api_key)
+    def pin(self, sequence: SequenceState, seconds: float) -> None:
+        key, api_key = self._hashes(sequence).last_key(), sequence.request.tenant.api_key
+        self.pins.hold(key, sequence.page_table, seconds, api_key)
 
-    def release(self, request: Request) -> None:
+    def free(self, sequence: SequenceState) -> None:
+        """Release the sequence's pages. They stay cached until their room is needed."""
         if self.disk:
-            # The beginning should be the first to be written, and the last to be evicted.
-            pages = request.pages[: self.disk.max_pages]
-            self._keep(pages + pages[::-1], self.disk)
-        self.pool.release(request.pages)
-        request.pages, request.computed, request.evicted = [], 0, 0
+            # The first pages should be the first to be written, and the last to be evicted.
+            pages = sequence.page_table[: self.disk.max_pages]
+            self._store(pages + pages[::-1], self.disk)
+        self.pool.release(sequence.page_table)
+        sequence.page_table = []
+        sequence.num_computed_tokens = sequence.num_evicted_tokens = 0
 
-    def tidy(self) -> None:
-        """Free what has been kept for long enough."""
+    def free_expired(self) -> None:
+        """Free expired pins and, without the prefix cache, the pages that nobody holds."""
         self.pins.expire()
         if not self._prefix_cache:
             self.pool.forget_idle()
 
-    def _last_key(self, request: Request) -> PageKey:
-        """That of its last page, which names the whole prompt."""
-        length = len(request.tokens)
-        return request.trail.key(self.pool.pages_for(length) - 1, length)
+    def _hashes(self, sequence: SequenceState) -> PageHashes:
+        if sequence.hashes is None:
+            sequence.hashes = self._new_hashes(sequence.request, sequence.token_ids)
+        return sequence.hashes
 
-    def _free_evicted(self, request: Request) -> None:
-        """The step has moved what it kept into the first slots."""
-        request.evicted = request.computed - int(self._policy.kv_budget(request.computed))
-        needed = self.pool.pages_for(len(request.tokens) + 1 - request.evicted)
-        self.pool.release(request.pages[needed:])
-        del request.pages[needed:]
+    def _new_hashes(self, request: Request, token_ids: list[int]) -> PageHashes:
+        scopes: tuple[bytes, ...] = (b"%d" % request.parent_id,)
+        if self._prefix_cache:
+            scopes = request.tenant.scopes(self.disk.numerics if self.disk else b"")
+        return PageHashes(token_ids, scopes, self._page_tokens, self.preloads.readable_by(request))
 
-    def _shared(self, request: Request) -> list[int]:
-        """Its first pages, as far as they are in the pool already, whole or promised."""
+    def _free_evicted(self, sequence: SequenceState) -> None:
+        """The step has moved the tokens that H2O keeps into the first slots."""
+        computed = sequence.num_computed_tokens
+        sequence.num_evicted_tokens = computed - int(self._policy.kv_budget(computed))
+        needed = self.pool.pages_for(len(sequence.token_ids) + 1 - sequence.num_evicted_tokens)
+        self.pool.release(sequence.page_table[needed:])
+        del sequence.page_table[needed:]
+
+    def _shared_pages(self, sequence: SequenceState) -> list[int]:
+        """The sequence's first pages, as far as the pool has them, whole or promised."""
+        hashes, end = self._hashes(sequence), sequence.max_reusable
         pages: list[int] = []
-        for index in range(request.reusable // self._size):
-            if (page := self.pool.find(request.trail.readable(index, request.reusable))) is None:
+        for index in range(end // self._page_tokens):
+            if (page := self.pool.find(hashes.readable(index, end))) is None:
                 break
             pages.append(page)
         return pages
 
-    def _stored(self, request: Request, disk: DiskTier) -> Iterator[tuple[PageKey, int]]:
-        """The next pages on disk, each with how far it would take the request."""
-        reached = request.computed
-        while reached < request.reusable:
-            index = reached // self._size
-            found = disk.find(request.trail.readable(index, request.reusable))
-            if not found or (end := index * self._size + found[1]) <= reached:
+    def _stored_pages(
+        self, sequence: SequenceState, disk: DiskTier
+    ) -> Iterator[tuple[PageKey, int]]:
+        """The sequence's next pages on disk, each with the position at which it ends."""
+        reached = sequence.num_computed_tokens
+        while reached < sequence.max_reusable:
+            index = reached // self._page_tokens
+            found = disk.find(self._hashes(sequence).readable(index, sequence.max_reusable))
+            if not found or (end := index * self._page_tokens + found[1]) <= reached:
                 return
             yield found[0], end
-            if end % self._size:
+            if end % self._page_tokens:
                 return
             reached = end
 
-    def _import(self, request: Request, end: int, content: PageBytes) -> None:
-        index, last = divmod(end - 1, self._size)
-        if self.pool.filled(request.pages[index]) <= last:  # a shared page may have more already
-            self._backend.import_page(request.pages[index], content)
+    def _import_page(self, sequence: SequenceState, end: int, content: PageBytes) -> None:
+        index, last = divmod(end - 1, self._page_tokens)
+        page = sequence.page_table[index]
+        if self.pool.filled(page) <= last:  # a shared page may have more already
+            self._backend.import_page(page, content)
 
-    def _skip_to(self, request: Request, end: int) -> int:
-        # Its own pages, found again after a preemption, are no saving.
-        saved = max(0, end - request.furthest)
-        request.cached_tokens += saved
+    def _skip_to(self, sequence: SequenceState, end: int) -> int:
+        """Returns the tokens saved. Its own, found again after a preemption, do not count."""
+        saved = max(0, end - sequence.max_computed_tokens)
+        sequence.num_cached_tokens += saved
         self.stats.cached_tokens += saved
-        self._advance(request, end)
+        self._advance(sequence, end)
         return saved
 
-    def _advance(self, request: Request, end: int) -> None:
-        shared = min(end, request.shareable)
-        for index in range(request.computed // self._size, self.pool.pages_for(shared)):
-            self.pool.record(request.pages[index], request.trail.key(index, shared))
-        request.advance_to(end)
+    def _advance(self, sequence: SequenceState, end: int) -> None:
+        hashes, cacheable = self._hashes(sequence), min(end, sequence.max_cacheable)
+        first = sequence.num_computed_tokens // self._page_tokens
+        for index in range(first, self.pool.pages_for(cacheable)):
+            self.pool.record(sequence.page_table[index], hashes.key(index, cacheable))
+        sequence.advance_to(end)
 
-    def _keep(self, pages: list[int], disk: DiskTier) -> None:
+    def _store(self, pages: list[int], disk: DiskTier) -> None:
         for page in pages:
             if key := self.pool.contents(page):
-                disk.keep(key, partial(self._backend.export_page, page))
+                disk.store(key, partial(self._backend.export_page, page))

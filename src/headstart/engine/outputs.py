@@ -1,4 +1,4 @@
-"""What generation gives back."""
+"""What the engine gives back for a request."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,13 +16,13 @@ class Timings:
 
     queue: float  # while the engine worked for others
     cache: float  # finding and copying pages, and reading them from disk
-    prefill: float  # in the steps that read its prompt
+    prefill: float  # in the steps that computed its prompt
     decode: float  # from its first token to its last
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Progress:
-    """How far a prompt has been read."""
+    """How far a prompt's prefill has come."""
 
     prompt_tokens: int
     done_tokens: int  # the cached ones included
@@ -31,37 +31,40 @@ class Progress:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
-    """A whole answer or, in a stream, the piece that one token adds to it."""
+    """A whole output or, in a stream, the delta that one token adds to it."""
 
     text: str
     token_ids: list[int]  # including an end token, and those that spell a stop string
-    finish_reason: FinishReason | None  # None until a stream's last piece
-    stop_string: str | None = None  # the one of `stop` that ended the answer, if any did
+    finish_reason: FinishReason | None  # None until a stream's last delta
+    stop_string: str | None = None  # the one of `stop` that ended the output, if any did
     prompt_tokens: int
-    # How many of them came from the prefix cache. Like `timings`, no part of the answer itself.
+    # How many of them came from the prefix cache. Like `timings`, no part of the output itself.
     cached_tokens: int = field(compare=False)
-    # For each token, the character of the answer at which it starts.
+    # For each token, the character of the output at which it starts.
     text_offsets: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None  # for each token, if they were asked for
-    # For each token of the prompt, if they were asked for; in a stream, with the first piece.
+    # For each token of the prompt, if they were asked for; in a stream, with the first delta.
     # Nothing predicts the first token, so its entry is None.
     prompt_logprobs: list[TokenLogprob | None] | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
-    timings: Timings | None = field(default=None, compare=False)  # in a stream, on the last piece
+    timings: Timings | None = field(default=None, compare=False)  # in a stream, on the last delta
 
     def __str__(self) -> str:
         return self.text
 
 
-def join(pieces: Sequence[Completion]) -> Completion:
-    """The whole answer, which is by construction what its stream adds up to."""
-    logprobs = [entry for piece in pieces for entry in piece.logprobs or ()]
+EngineOutput = Completion | Progress | Exception
+
+
+def join(deltas: Sequence[Completion]) -> Completion:
+    """The whole output. It is made from the deltas, so it equals what a stream adds up to."""
+    logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]
     return replace(
-        pieces[-1],
-        text="".join(piece.text for piece in pieces),
-        token_ids=[token for piece in pieces for token in piece.token_ids],
-        logprobs=None if pieces[-1].logprobs is None else logprobs,
-        text_offsets=[offset for piece in pieces for offset in piece.text_offsets],
-        prompt_logprobs=pieces[0].prompt_logprobs,
-        tool_calls=join_calls(call for piece in pieces for call in piece.tool_calls),
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        logprobs=None if deltas[-1].logprobs is None else logprobs,
+        text_offsets=[offset for delta in deltas for offset in delta.text_offsets],
+        prompt_logprobs=deltas[0].prompt_logprobs,
+        tool_calls=join_calls(call for delta in deltas for call in delta.tool_calls),
     )

@@ -17,25 +17,25 @@ _MAX_MERGED_TOKENS = 8
 
 
 class Preloads:
+    """Remembers the operator's requests, to match prompts against and to run again."""
+
     def __init__(self, spell: Spell | None = None) -> None:
         """`spell` gives a token's text. Without it, a prompt has to match token for token."""
         self._spell = spell
-        self._unstarted: dict[PageKey, Request] = {}  # by the address of the last page
+        self._requests: dict[PageKey, Request] = {}  # by the key of the last page
 
     def add(self, key: PageKey, request: Request) -> None:
-        self._unstarted[key] = _copy(request)
+        self._requests[key] = request
 
     def request_for(self, key: PageKey) -> Request | None:
-        """A new request that reads this preload and pins it again."""
-        preload = self._unstarted.get(key)
-        return preload and _copy(preload)
+        return self._requests.get(key)
 
     def readable_by(self, request: Request) -> int:
         """How many of the request's first tokens it may take from the operator's pages."""
         return max(
             (
-                self._shared(preload.tokens, request.tokens)
-                for preload in self._unstarted.values()
+                self._shared(preload.prompt_token_ids, request.prompt_token_ids)
+                for preload in self._requests.values()
                 if preload.tenant.salt == request.tenant.salt
             ),
             default=0,
@@ -58,14 +58,3 @@ class Preloads:
             if len(text) >= len(missing):
                 return common if text.startswith(missing) else 0
         return 0
-
-
-def _copy(request: Request) -> Request:
-    return Request(
-        list(request.tokens),
-        request.consume,
-        len(request.tokens) - 1,
-        tenant=request.tenant,
-        read_ahead=True,
-        pin_seconds=request.pin_seconds,
-    )

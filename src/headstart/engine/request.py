@@ -1,100 +1,64 @@
-"""A request, as the scheduler sees it."""
+"""A request, which never changes, and the two interfaces through which it uses its logits."""
 
 import itertools
-import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from headstart.cache.hashes import PageHashes, Tenant
+from headstart.cache.hashes import Tenant
 from headstart.engine.outputs import Completion
-from headstart.engine.stopwatch import Stopwatch
 from headstart.sampling.params import Logits
 
-# A prompt counts as one token shorter for every four that later prompts read ahead of it.
-TOKENS_OVERTAKEN_PER_TOKEN_AGED = 4
+if TYPE_CHECKING:
+    from headstart.engine.sequence import SequenceState
 
-_serials = itertools.count()
+new_parent_id = itertools.count().__next__
 
 
-@dataclass(slots=True, eq=False)
+class Consumer(ABC):
+    """Turns one request's logits into its outputs, a row at a time, inside the step."""
+
+    may_be_slow = False  # if so, `consume` may be run on another thread
+
+    @abstractmethod
+    def consume(
+        self, sequence: "SequenceState", position: int, logits: Logits
+    ) -> Completion | None:
+        """The next delta of the output, if the logits that follow `position` give one."""
+
+    def propose(self, token_ids: list[int], num_decodes: int) -> list[int]:
+        """Draft tokens to follow `token_ids`, for a step in which so many requests decode."""
+        return []
+
+
+class Task(ABC):
+    """What a request is for: generating, scoring, returning logits or only filling the cache.
+
+    It is checked and compiled before the request is submitted. Requests may share one.
+    """
+
+    first_logits_pos: int  # the first position whose logits it needs
+    skipped_positions: Container[int] = ()  # later positions of the prompt that it does not need
+    max_logprobs = 0  # how many its output can hold, alternatives included
+
+    @abstractmethod
+    def start(self, request: "Request") -> Consumer:
+        """Called when the request first runs, so that a waiting one holds no state."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Request:
-    tokens: list[int]  # the prompt, then the output
-    # Gets a position and the logits after it, and gives the answer's next piece, if any.
-    consume: Callable[["Request", int, Logits], Completion | None]
-    next_output: int  # the first token whose logits are still wanted
-    unwanted: Container[int] = ()  # later positions in the prompt whose logits are not
-    # Guesses what follows the tokens, for a step in which so many requests decode.
-    guess: Callable[[list[int], int], list[int]] | None = None
-    reports_progress: bool = False
-    streams: bool = True  # or else nobody sees a piece before the last, and it can start over
+    """One sequence to run. `SequenceState` has everything that changes while it does."""
+
+    prompt_token_ids: list[int]  # shared with the other requests of its parent
+    task: Task
     tenant: Tenant = field(default_factory=Tenant)
-    # Requests of one family share their pages even without the prefix cache.
-    family: int = field(default_factory=_serials.__next__)
-    read_ahead: bool = False  # runs only while nothing else does
+    # The n outputs of a prompt have one parent. They share its pages even without the prefix cache.
+    parent_id: int = field(default_factory=new_parent_id)
+    index: int = 0  # added to the seed
+    suffix_token_ids: Sequence[int] = ()  # run after the prompt, but not cached
+    background: bool = False  # runs only while nothing else does
     pin_seconds: float | None = None
-    max_logprobs: int = 0  # that its answer can hold, alternatives included
-    # For a replica: what makes this request anew from its Intake, and can be pickled. If there is a
-    # `keep`, the recipe takes one too, and whatever that is given is brought back to this one.
-    recipe: Callable[..., "Request"] | None = None
-    keep: Callable[[int, Any], None] | None = None
-    replica: int = 0  # the one that runs it, for the metrics
-
-    prompt_length: int = field(init=False)  # later tokens are decoded, even if they are given
-
-    trail: PageHashes = field(init=False)
-    shareable: int = sys.maxsize  # the K/V of later tokens are not those that a prompt would get
-    evicts: bool = False
-    evicted: int = 0  # so many of the computed tokens are no longer stored
-    pages: list[int] = field(default_factory=list)
-    computed: int = 0  # tokens[:computed] have their K/V in `pages`
-    furthest: int = 0  # the most that `computed` has been, before any preemption
-    cached_tokens: int = 0  # of the prompt: those that it did not have to compute
-    is_answering: bool = False  # it has given its first piece
-    draft: list[int] = field(default_factory=list)  # guesses that this step verifies
-
-    arrival: int = 0  # how many requests came before
-    known: int = 0  # how many tokens the cache had for it, when last asked
-    overtaken: int = 0  # by so many tokens of later prompts
-    preempted_at: int | None = None  # how many requests had ended by then
-    stopwatch: Stopwatch = field(default_factory=Stopwatch)
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-
-    @property
-    def pending(self) -> int:
-        """How many tokens the next step could compute. An eviction has to end a chunk."""
-        if self.evicts:
-            return max(1, self.prompt_length - self.computed)
-        return len(self.tokens) - self.computed
-
-    @property
-    def reusable(self) -> int:
-        """How many of its tokens may come from the cache, which holds no logits."""
-        return min(self.next_output, self.shareable)
-
-    def advance_to(self, end: int) -> None:
-        # Progress uses its age up, whoever read the tokens. Kept, the age would rank the end of a
-        # long prompt above any short one, and have requests that share a prompt take turns at it.
-        spent = (end - self.computed) * TOKENS_OVERTAKEN_PER_TOKEN_AGED
-        self.overtaken = max(0, self.overtaken - spent)
-        self.computed, self.furthest = end, max(end, self.furthest)
-
-
-class Chunk(NamedTuple):
-    """The tokens of one request that a step computes. Decoding: one, and any draft."""
-
-    request: Request
-    start: int
-    end: int
-
-    def outputs(self) -> list[int]:
-        """The positions whose logits are wanted."""
-        request, start, end = self
-        return [p for p in range(max(start, request.next_output), end) if p not in request.unwanted]
-
-
-def as_family(requests: Sequence[Request]) -> None:
-    for request in requests:
-        request.family = requests[0].family
+    # Gets a position and what the task keeps of its logits. They are too large to send as outputs.
+    on_row: Callable[[int, Any], None] | None = None

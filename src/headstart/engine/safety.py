@@ -1,32 +1,46 @@
 """Keeps one request's fault from ending the engine that all requests share.
 
-The intake should have refused a bad request already. These checks hold whatever it missed.
+The input processor should have refused a bad request already. These checks catch what it missed.
 """
 
 import logging
 from collections.abc import Sequence
 from itertools import takewhile
 
-from headstart.engine.request import Request
+from headstart.cache.pool import PagePool
+from headstart.engine.offload import SLOW_SECONDS
+from headstart.engine.sequence import SequenceState
 from headstart.errors import EngineError, RequestError
 
 logger = logging.getLogger(__name__)
 
 
-def check_tokens(tokens: Sequence[int], vocab_size: int) -> None:
-    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
-        stray = next(token for token in tokens if not 0 <= token < vocab_size)
+def check_tokens(token_ids: Sequence[int], vocab_size: int) -> None:
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+        stray = next(token for token in token_ids if not 0 <= token < vocab_size)
         raise RequestError(f"Token {stray} is not in the model's vocabulary of {vocab_size}.")
 
 
-def draft_for(request: Request, streams: int, vocab_size: int) -> list[int]:
-    """A draft changes only speed, so a request whose drafter fails goes on without one."""
-    assert request.guess
+def check_fit(num_tokens: int, pool: PagePool) -> None:
+    if not 0 < pool.pages_for(num_tokens) <= pool.num_pages:
+        raise RequestError(
+            f"The prompt has {num_tokens} tokens, but the KV cache takes from 1 to "
+            f"{pool.num_pages * pool.page_tokens}."
+        )
+
+
+def propose(sequence: SequenceState, num_decodes: int, vocab_size: int) -> list[int]:
+    """A draft changes only speed, so a sequence whose proposer fails goes on without one.
+
+    So does one with a slow grammar, which would have to check the draft on the engine's thread.
+    """
+    if not sequence.may_draft or sequence.consume_seconds > SLOW_SECONDS:
+        return []
     try:
-        draft = request.guess(request.tokens, streams)
+        draft = sequence.consumer.propose(sequence.token_ids, num_decodes)
     except BaseException as error:
         logger.warning("A request goes on without drafts", exc_info=request_failure(error))
-        request.guess = None
+        sequence.may_draft = False
         return []
     return list(takewhile(lambda token: 0 <= token < vocab_size, draft))
 

@@ -1,179 +1,198 @@
-"""Decides which requests run, and which of their tokens each step computes. No tensors here."""
+"""Decides which sequences run, and which of their tokens each step computes. No tensors here."""
 
 import math
-from bisect import bisect_right, insort
-from heapq import nsmallest
-from itertools import accumulate
+from bisect import bisect_left, insort
+from itertools import islice
 from operator import attrgetter
 
 from headstart.engine import safety
 from headstart.engine.budget import Allowance, Budget
 from headstart.engine.kv_cache_manager import KVCacheManager
-from headstart.engine.request import TOKENS_OVERTAKEN_PER_TOKEN_AGED, Chunk, Request
+from headstart.engine.sequence import Chunk, SequenceState
+from headstart.engine.waiting import WaitingQueue, priority
 from headstart.errors import Fault, RequestError
 
-# To lose a place in the batch counts as this many tokens, since its taker may decode for long.
-_TOKENS_OVERTAKEN_PER_ADMISSION = 512
+# The age that a sequence gains when a later one is admitted first, and may then decode for long.
+_AGE_PER_ADMISSION = 512
+_MAX_PASSED_OVER = 8  # in one search for a sequence that fits
 
 _by_arrival = attrgetter("arrival")
 
 
 class Scheduler:
-    """The oldest running request always advances, provided that each fits in the pool alone."""
+    """Continuous batching with chunked prefill. The oldest running sequence always advances."""
 
     def __init__(self, kv_cache: KVCacheManager, max_batch: int, vocab_size: int) -> None:
         self._kv_cache, self.max_batch, self._vocab_size = kv_cache, max_batch, vocab_size
-        self.running: list[Request] = []  # oldest first
-        self.waiting: list[Request] = []
-        self._arrived = self._ended = 0
+        self.running: list[SequenceState] = []  # oldest first
+        self.waiting = WaitingQueue()
+        self._num_arrivals = 0
 
-    def add(self, request: Request) -> None:
-        """Raises RequestError if it could never run, or would read ahead over a pinned prompt."""
-        safety.check_tokens(request.tokens, self._vocab_size)
-        pool = self._kv_cache.pool
-        if not 0 < pool.pages_for(len(request.tokens)) <= pool.num_pages:
-            raise RequestError(
-                f"The prompt has {len(request.tokens)} tokens, but the K/V pool takes from 1 to "
-                f"{pool.num_pages * pool.page_tokens}."
-            )
-        self._open(request)
-        if request.known == request.next_output:  # so that a busy server still renews pins
-            request.read_ahead = False
-        if request.read_ahead and not self._kv_cache.fits_beside_pins(request):
+    def add(self, sequence: SequenceState, previous: SequenceState | None = None) -> None:
+        """Queue a sequence. Raises RequestError if it could never run.
+
+        If it shares its prompt with the `previous` one, that is not checked or looked up again.
+        """
+        request, kv_cache = sequence.request, self._kv_cache
+        if previous and previous.request.prompt_token_ids is not request.prompt_token_ids:
+            previous = None
+        safety.check_fit(sequence.num_prompt_tokens, kv_cache.pool)
+        safety.check_tokens(request.suffix_token_ids, self._vocab_size)
+        kv_cache.set_limits(sequence)
+        if previous:
+            sequence.num_hit_tokens = previous.num_hit_tokens
+        else:
+            safety.check_tokens(request.prompt_token_ids, self._vocab_size)
+            kv_cache.lookup(sequence)
+        if sequence.num_hit_tokens == sequence.next_logits_pos:
+            sequence.background = False  # so that a busy server still renews pins
+        if sequence.background and not kv_cache.fits_beside_pins(sequence):
             raise RequestError(
                 "The pinned prompts leave no room to read this one ahead. "
                 "Unpin one, or raise kv_tokens.",
                 fault=Fault.CONFLICT,
             )
-        self.waiting.append(request)
+        self._enqueue(sequence)
 
-    def remove(self, request: Request) -> None:
-        """Forget a finished or cancelled request. One that is already gone is ignored."""
-        if request in self.running:
-            self.running.remove(request)
-            self._kv_cache.release(request)
-            self._ended += 1
-        elif request in self.waiting:
-            self.waiting.remove(request)
+    def remove(self, sequence: SequenceState) -> None:
+        """Forget a finished or cancelled sequence. One that is already gone is ignored."""
+        if sequence.page_table:
+            self.running.remove(sequence)
+            self._kv_cache.free(sequence)
+        else:
+            self.waiting.remove(sequence)
 
     def schedule(self, budget: Budget) -> list[Chunk]:
-        """A token for each stream, then as much as the budget allows of the most urgent prompts."""
-        for request in self.running:
-            if request.pending > 1:
-                self._kv_cache.catch_up(request)
-        self._kv_cache.tidy()
+        """A token for each decode, and then drafts and prefill as far as the budget allows."""
+        for sequence in self.running:
+            if sequence.num_pending_tokens > 1:
+                self._kv_cache.reuse_cached(sequence)
+        self._kv_cache.free_expired()
         self._grow_running()
-        self._admit_what_fits()
+        self._admit_waiting()
 
-        streams = [request for request in self.running if request.pending == 1]
-        chunks = [self._decoding_chunk(request, len(streams)) for request in streams]
-        if prompts := [request for request in self.running if request.pending > 1]:
-            allowance = budget.allow(chunks, background=prompts[0].read_ahead)
-            chunks += self._prompt_chunks(prompts, allowance)
+        decodes = [each for each in self.running if each.num_pending_tokens == 1]
+        chunks = self._decode_chunks(decodes, budget)
+        if prefills := [each for each in self.running if each.num_pending_tokens > 1]:
+            allowance = budget.allow(chunks, background=prefills[0].background)
+            chunks += self._prefill_chunks(prefills, allowance)
         return chunks
 
-    def _open(self, request: Request) -> None:
-        request.arrival = self._arrived
-        self._arrived += 1
-        self._kv_cache.open(request)
-
-    def _drop_a_pin(self) -> bool:
-        """A preload is pinned for good, so it is read again once the engine is idle."""
-        if (prompt := self._kv_cache.pins.give_way()) is None:
-            return False
-        preload = self._kv_cache.preloads.request_for(prompt)
-        if preload and preload.pin_seconds == math.inf:
-            self._open(preload)
-            self.waiting.append(preload)
-        return True
-
-    def _decoding_chunk(self, request: Request, streams: int) -> Chunk:
-        if request.guess:
-            request.draft = safety.draft_for(request, streams, self._vocab_size)
-            # A guess never causes a preemption, nor holds a page that a waiting request needs.
-            wanted = len(request.tokens) + len(request.draft)
-            if self.waiting or not self._kv_cache.grow(request, wanted):
-                room = len(request.pages) * self._kv_cache.pool.page_tokens - len(request.tokens)
-                del request.draft[room:]
-            self._kv_cache.stats.drafts += bool(request.draft)
-            self._kv_cache.stats.draft_tokens += len(request.draft)
-        return Chunk(request, request.computed, request.computed + 1 + len(request.draft))
-
-    def _prompt_chunks(self, prompts: list[Request], allowance: Allowance) -> list[Chunk]:
-        chunks, begun = [], set()
-        for request in sorted(prompts, key=_urgency):
-            if not self._kv_cache.restore(request, allowance.has_time):
-                break
-            next_token = self._kv_cache.next_token(request)
-            if next_token in begun and request.computed < request.reusable:
-                continue  # it gets from the cache what the other computes
-            if not (count := allowance.grant(request)):
-                break
-            begun.add(next_token)
-            chunks.append(
-                Chunk(request, request.computed, self._kv_cache.chunk_end(request, count))
-            )
-        self._age([*prompts, *self.waiting], chunks)
+    def _decode_chunks(self, decodes: list[SequenceState], budget: Budget) -> list[Chunk]:
+        chunks = [Chunk(s, s.num_computed_tokens, s.num_computed_tokens + 1) for s in decodes]
+        drafts = {
+            index: draft
+            for index, sequence in enumerate(decodes)
+            if (draft := safety.propose(sequence, len(decodes), self._vocab_size))
+        }
+        room = budget.max_draft_tokens(chunks) if drafts else 0
+        # Each gets an equal share of the room, and the short ones leave theirs to the long ones.
+        for done, index in enumerate(sorted(drafts, key=lambda index: len(drafts[index]))):
+            sequence, start, end = chunks[index]
+            share = math.ceil(room / (len(drafts) - done))
+            self._set_draft(sequence, drafts[index][:share])
+            chunks[index] = Chunk(sequence, start, end + len(sequence.spec_token_ids))
+            room -= len(sequence.spec_token_ids)
         return chunks
 
-    def _age(self, requests: list[Request], chunks: list[Chunk]) -> None:
-        read = sorted((chunk.request.arrival, chunk.end - chunk.start) for chunk in chunks)
-        totals = [0, *accumulate(count for _, count in read)]
-        arrivals = [arrival for arrival, _ in read]
-        for request in requests:
-            request.overtaken += totals[-1] - totals[bisect_right(arrivals, request.arrival)]
+    def _set_draft(self, sequence: SequenceState, draft: list[int]) -> None:
+        """A draft never causes a preemption, and takes no page that a waiting sequence needs."""
+        kv_cache, length = self._kv_cache, len(sequence.token_ids)
+        if self.waiting or not kv_cache.allocate_slots(sequence, length + len(draft)):
+            del draft[len(sequence.page_table) * kv_cache.pool.page_tokens - length :]
+        sequence.spec_token_ids = draft
+        kv_cache.stats.drafts += bool(draft)
+        kv_cache.stats.draft_tokens += len(draft)
+
+    def _prefill_chunks(self, prefills: list[SequenceState], allowance: Allowance) -> list[Chunk]:
+        kv_cache, chunks, begun = self._kv_cache, list[Chunk](), set()
+        for sequence in sorted(prefills, key=lambda s: (priority(s, len(s.token_ids)), s.arrival)):
+            if not kv_cache.restore_from_disk(sequence, allowance.has_time):
+                break
+            start, next_key = sequence.num_computed_tokens, kv_cache.next_token_key(sequence)
+            if next_key in begun and start < sequence.max_reusable:
+                continue  # another sequence computes these tokens, and this one will reuse them
+            if not (count := allowance.grant(sequence)):
+                break
+            begun.add(next_key)
+            chunks.append(Chunk(sequence, start, kv_cache.chunk_end(sequence, count)))
+        self._age_overtaken(prefills, chunks)
+        return chunks
+
+    def _age_overtaken(self, prefills: list[SequenceState], chunks: list[Chunk]) -> None:
+        """Each chunk ages the prompts that arrived before its own."""
+        sizes, later_tokens = {sequence: end - start for sequence, start, end in chunks}, 0
+        for sequence in reversed(prefills):
+            sequence.age += later_tokens
+            if size := sizes.get(sequence):
+                later_tokens += size
+                self.waiting.age(size, before=sequence.arrival)
 
     def _grow_running(self) -> None:
+        """Give each sequence a slot for its next token. A full pool preempts the youngest."""
         index = 0
         while index < len(self.running):
-            request = self.running[index]
-            if self._kv_cache.grow(request, len(request.tokens)):
+            sequence = self.running[index]
+            if self._kv_cache.allocate_slots(sequence, len(sequence.token_ids)):
                 index += 1
             elif len(self.running) > 1 or not self._drop_a_pin():
-                self._suspend_youngest().preempted_at = self._ended
+                self.running[-1].preempted_behind = len(self.running) - 1
+                self._suspend_youngest()
                 self._kv_cache.stats.preemptions += 1
 
-    def _admit_what_fits(self) -> None:
-        """No request is passed over for not fitting, or a long one might never get its turn."""
-        if self.running and self.running[0].read_ahead:  # so it is alone
-            if all(request.read_ahead for request in self.waiting):
+    def _admit_waiting(self) -> None:
+        if self.running and self.running[0].background:  # so it runs alone
+            if not self.waiting.has_foreground:
                 return
             self._suspend_youngest()
-        room, latest = max(0, self.max_batch - len(self.running)), -1
-        for request in nsmallest(room, self.waiting, key=_turn):
-            if not self._admit(request):
+        latest = 0
+        while self.waiting and len(self.running) < self.max_batch:
+            if not (sequence := self._allocate_for_next()):
+                if self.running or not self._drop_a_pin():
+                    break
+                continue
+            self.waiting.remove(sequence)
+            insort(self.running, sequence, key=_by_arrival)
+            latest = max(latest, sequence.arrival)
+        if latest:
+            self.waiting.age(_AGE_PER_ADMISSION, before=latest)
+
+    def _allocate_for_next(self) -> SequenceState | None:
+        """The first waiting sequence that gets pages for all its tokens.
+
+        One that does not fit is passed over only while older sequences keep it out. Once just
+        later ones do, admission stops until it fits, so it cannot starve.
+        """
+        for sequence in islice(self.waiting.in_order(), 1 + _MAX_PASSED_OVER):
+            if sequence.background and self.running:
                 break
-            latest = max(latest, request.arrival)
-        for request in self.waiting:
-            if request.arrival < latest:
-                request.overtaken += _TOKENS_OVERTAKEN_PER_ADMISSION
+            num_older = bisect_left(self.running, sequence.arrival, key=_by_arrival)
+            if sequence.preempted_behind and num_older >= sequence.preempted_behind:
+                continue  # until one of those ends, it would only be preempted again
+            if self._kv_cache.admit(sequence):
+                return sequence
+            if not num_older or self._kv_cache.fits_without(sequence, self.running[num_older:]):
+                break
+        return None
 
-    def _admit(self, request: Request) -> bool:
-        # Until another request ends, a preempted one would only be preempted again.
-        if request.preempted_at == self._ended or (request.read_ahead and self.running):
+    def _enqueue(self, sequence: SequenceState) -> None:
+        sequence.arrival = self._num_arrivals
+        self._num_arrivals += 1
+        self.waiting.add(sequence)
+
+    def _suspend_youngest(self) -> None:
+        sequence = self.running.pop()
+        self._kv_cache.free(sequence)
+        self.waiting.add(sequence)
+
+    def _drop_a_pin(self) -> bool:
+        """False if there is none. A preload that loses its pin is queued to be prefilled again."""
+        if (key := self._kv_cache.pins.give_way()) is None:
             return False
-        while not self._kv_cache.admit(request):
-            if self.running or not self._drop_a_pin():
-                return False
-        self.waiting.remove(request)
-        insort(self.running, request, key=_by_arrival)
+        preload = self._kv_cache.preloads.request_for(key)
+        if preload and preload.pin_seconds == math.inf:
+            sequence = SequenceState(preload)
+            sequence.background = True
+            self._kv_cache.set_limits(sequence)
+            self._enqueue(sequence)
         return True
-
-    def _suspend_youngest(self) -> Request:
-        request = self.running.pop()
-        self._kv_cache.release(request)
-        self.waiting.append(request)
-        return request
-
-
-def _urgency(request: Request) -> tuple[int, int]:
-    """Lowest first: the least left to read, with ageing so that a long prompt cannot starve."""
-    left = len(request.tokens) - max(request.computed, request.known)
-    return left * TOKENS_OVERTAKEN_PER_TOKEN_AGED - request.overtaken, request.arrival
-
-
-def _turn(request: Request) -> tuple[int, int, int]:
-    """Lowest first: preempted requests, then new ones by urgency, then read-ahead."""
-    if request.preempted_at is not None:
-        return 0, 0, request.arrival
-    return (2, 0, request.arrival) if request.read_ahead else (1, *_urgency(request))

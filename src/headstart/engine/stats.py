@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class EngineStats:
-    # These only grow.
+    """Counters, and gauges that `Engine.stats` fills in."""
+
     cached_tokens: int = 0
     restored_tokens: int = 0  # those of them that came from disk
     preemptions: int = 0
@@ -13,7 +14,6 @@ class EngineStats:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
 
-    # These are filled in when it is read.
     running: int = 0
     waiting: int = 0
     num_pages: int = 0

@@ -9,6 +9,8 @@ Phase = Literal["queue", "cache", "prefill", "decode"]
 
 
 class Stopwatch:
+    """Starts in the queue. Each moment counts towards the phase that was entered last."""
+
     def __init__(self) -> None:
         self._phase: Phase = "queue"
         self.seconds: dict[Phase, float] = dict.fromkeys(get_args(Phase), 0.0)

@@ -38,8 +38,8 @@ class LocalEngine:
         start = phase_start = time.perf_counter()
         requests = [self.input_processor.request(prompt, options) for prompt in prompts]
         pieces: dict[object, list[tuple[float, Completion]]] = {r: [] for r in requests}
-        for request, piece in self.engine.run(requests):
-            pieces[request].append((time.perf_counter() - start, piece))
+        for sequence, piece in self.engine.run(requests):
+            pieces[sequence.request].append((time.perf_counter() - start, piece))
             if not self.profiles:
                 phase_start = self._end_phase(phase_start)
         self._end_phase(phase_start)

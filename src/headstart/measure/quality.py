@@ -9,10 +9,12 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from headstart.cache.hashes import Tenant
+from headstart.engine.outputs import join
+from headstart.engine.request import Request
+from headstart.engine.sequence import SequenceState
 from headstart.errors import SettingsError
 from headstart.measure.local import LocalEngine
-from headstart.processing.logits import reading
+from headstart.processing.logits import LogitsTask
 from headstart.processing.renderer import Renderer
 from headstart.progress import progress
 from headstart.sampling.params import Logits
@@ -69,7 +71,7 @@ class Judge:
     def _read(
         self, local: LocalEngine, title: str, visit: Callable[[int, int, Logits], None]
     ) -> None:
-        requests, first_row, context = [], 0, local.input_processor.renderer.context
+        first_row, context = 0, local.input_processor.renderer.context
         if len(self._windows[0]) > context:
             raise SettingsError(
                 f"A window has {len(self._windows[0])} tokens, but there is room for {context}. "
@@ -77,7 +79,10 @@ class Judge:
             )
         with progress(title, self.scored) as advance:
 
-            def keep(window: list[int], offset: int, position: int, logits: Logits) -> None:
+            def keep(
+                window: list[int], offset: int, position: int, row: tuple[object, Logits]
+            ) -> None:
+                logits = row[1]
                 shifted = logits - logits.max()
                 visit(
                     offset + position, window[position + 1], shifted - np.log(np.exp(shifted).sum())
@@ -86,15 +91,14 @@ class Judge:
 
             for window in self._windows:
                 positions = range(self._prompt_tokens - 1, len(window) - 1)
-                request = reading(
-                    window, Tenant(), positions, partial(keep, window, first_row - positions[0])
-                )
+                on_row = partial(keep, window, first_row - positions[0])
+                sequence = SequenceState(Request(window[:-1], LogitsTask(positions), on_row=on_row))
                 # Dense decoding has the bits of dense prefill, and sparse prefill needs a prompt.
                 if local.backend.policy.decodes_sparsely:
-                    request.prompt_length = self._prompt_tokens
-                requests.append(request)
+                    sequence.num_prompt_tokens = self._prompt_tokens
+                local.engine.scheduler.add(sequence)
                 first_row += len(positions)
-            for _ in local.engine.run(requests):
+            for _ in local.engine.run():
                 pass
 
 
@@ -111,8 +115,9 @@ class Haystack(NamedTuple):
         request = local.input_processor.request(
             self.prompt, {"max_tokens": _ANSWER_TOKENS, "temperature": 0}
         )
-        text = "".join(piece.text for _, piece in local.engine.run([request]))
-        return Attempt(self.key in text, request.stopwatch.seconds["prefill"])
+        output = join([delta for _, delta in local.engine.run([request])])
+        assert output.timings
+        return Attempt(self.key in output.text, output.timings.prefill)
 
 
 def haystacks(prompts: Renderer, filler: Sequence[int], count: int) -> Iterator[Haystack]:

@@ -10,6 +10,7 @@ from statistics import median
 from typing import Any
 
 from headstart.engine.request import Request
+from headstart.engine.sequence import SequenceState
 from headstart.errors import SettingsError
 from headstart.measure.local import LocalEngine
 from headstart.measure.texts import Text
@@ -56,29 +57,29 @@ class Cohort:
 
     def __init__(self, local: LocalEngine, load: Load) -> None:
         self._local, self._load = local, load
-        self._held: list[Request] = []
+        self._held: list[SequenceState] = []
         self.prefill_seconds, self.kv_bytes = 0.0, 0
         self.steps: list[float] = []
         self.profile, self.stages = Counter[str](), Counter[str]()
 
     def read(self, prompt: Sequence[int]) -> None:
         engine, start = self._local.engine, time.perf_counter()
-        request, _ = next(engine.run([self._request(prompt)]))
-        engine.scheduler.running.remove(request)
-        self._held.append(request)
+        sequence, _ = next(engine.run([self._request(prompt)]))
+        engine.scheduler.running.remove(sequence)
+        self._held.append(sequence)
         self.prefill_seconds += time.perf_counter() - start
-        self.kv_bytes += len(request.pages) * self._local.backend.page_bytes
+        self.kv_bytes += len(sequence.page_table) * self._local.backend.page_bytes
 
     def copy_first(self) -> None:
         """Another request with the same K/V, in pages of its own: as slow to decode, and free."""
         kv_cache, first = self._local.engine.kv_cache, self._held[0]
-        twin = self._request(first.tokens[:-1])
-        kv_cache.open(twin)
-        twin.tokens.append(first.tokens[-1])
-        twin.computed = twin.next_output = first.computed
-        twin.evicted = first.evicted
-        kv_cache.grow(twin, len(twin.tokens))
-        for source, target in zip(first.pages, twin.pages, strict=False):
+        twin = SequenceState(self._request(first.request.prompt_token_ids))
+        kv_cache.set_limits(twin)
+        twin.token_ids.append(first.token_ids[-1])
+        twin.num_computed_tokens = twin.next_logits_pos = first.num_computed_tokens
+        twin.num_evicted_tokens = first.num_evicted_tokens
+        kv_cache.allocate_slots(twin, len(twin.token_ids))
+        for source, target in zip(first.page_table, twin.page_table, strict=False):
             self._local.backend.copy_page(source, target)
         self._held.append(twin)
 

@@ -1,4 +1,4 @@
-"""Requests that only fill the cache, for a prompt that is expected soon."""
+"""Reading ahead: prefills a prompt that is expected soon, only to have it cached."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -9,8 +9,9 @@ from headstart.cache.hashes import Tenant
 from headstart.engine.request import Request
 from headstart.errors import RequestError
 from headstart.processing.input_processor import InputProcessor
-from headstart.processing.logits import digesting
+from headstart.processing.logits import RowsTask
 from headstart.processing.renderer import Prompt, as_conversation
+from headstart.sampling.params import Logits
 from headstart.text.conversation import Conversation
 from headstart.validation import checked
 
@@ -19,27 +20,27 @@ class _Options(BaseModel):
     pin_seconds: Annotated[float, Field(ge=0, le=7 * 24 * 3600, strict=True)] | None = None
 
 
-def read_ahead(
-    input_processor: InputProcessor,
+class PrefillTask(RowsTask):
+    """Computes a whole prompt, and keeps none of its logits."""
+
+    def reduce(self, position: int, logits: Logits) -> None:
+        return None
+
+
+def prefill_request(
+    processor: InputProcessor,
     prompt: Prompt | Conversation,
     tenant: Tenant,
     pin_seconds: float | None = None,
 ) -> Request:
     checked(_Options, {"pin_seconds": pin_seconds})
-    if not input_processor.prefix_cache:
+    if not processor.prefix_cache:
         raise RequestError("Reading ahead needs the prefix cache. Turn that on, and h2o off.")
-    conversation = as_conversation(prompt)
-    tokens = input_processor.renderer.encode(
-        _left_open(conversation) if conversation else prompt, to_read=True
-    )
-    input_processor.renderer.check_fit(tokens)
-    request = digesting(input_processor, tokens, tenant, [len(tokens) - 1], _ignore, _ignore)
-    request.read_ahead, request.pin_seconds = True, pin_seconds
-    return request
-
-
-def _ignore(*_: object) -> None:
-    pass
+    conversation, renderer = as_conversation(prompt), processor.renderer
+    tokens = renderer.encode(_left_open(conversation) if conversation else prompt, to_read=True)
+    renderer.check_fit(tokens)
+    task = PrefillTask([len(tokens) - 1])
+    return Request(tokens, task, tenant, background=True, pin_seconds=pin_seconds)
 
 
 def _left_open(conversation: Conversation) -> Conversation:

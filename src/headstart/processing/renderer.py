@@ -28,6 +28,8 @@ class Echo(NamedTuple):
 
 
 class Renderer:
+    """One model's tokenizer and chat template, with the limits of its vocabulary and context."""
+
     def __init__(
         self, files: Files, vocab_size: int, context: int, *, llama_dialog: bool = False
     ) -> None:
@@ -103,9 +105,12 @@ class Renderer:
     def check_fit(self, tokens: Sequence[int], answer_tokens: int = 0) -> None:
         if not tokens:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
-        if len(tokens) + answer_tokens > self.context:
-            raise self._too_long(len(tokens), "prompt")
+        self.check_room(len(tokens), answer_tokens)
         self.check_range(tokens, "prompt")  # a tokenizer can have more tokens than its model
+
+    def check_room(self, num_tokens: int, answer_tokens: int = 0) -> None:
+        if num_tokens + answer_tokens > self.context:
+            raise self._too_long(num_tokens, "prompt")
 
     def echo(self, prompt: object, tokens: Sequence[int]) -> Echo:
         """What the tokenizer itself put before a text, a start token or a space, is left out."""

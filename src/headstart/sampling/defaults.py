@@ -1,15 +1,17 @@
 """How a checkpoint asks to be decoded, read from its generation config as transformers reads it."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
 from headstart.errors import ModelError, RequestError
 from headstart.sampling import processors
+from headstart.sampling.compiled import CompiledParams
 from headstart.sampling.params import SamplingParams
 from headstart.sampling.processors import Processor, Sequences
 from headstart.validation import checked
@@ -68,7 +70,7 @@ class _Rules(BaseModel):
 
 
 class Defaults:
-    """A checkpoint's say in every request. Without arguments, it has none."""
+    """A checkpoint's generation config, as the defaults and extra rules of every request."""
 
     def __init__(self, stored: Mapping[str, Any] | None = None, vocab_size: int = 0) -> None:
         stored = stored or {}
@@ -83,7 +85,8 @@ class Defaults:
         banned |= {(token,) for token in rules.suppress_tokens}
         self._banned = Sequences(dict.fromkeys(banned, 0), vocab_size)
         self._biased = Sequences(dict(rules.sequence_bias), vocab_size)
-        self._banned_first = [t for t in rules.begin_suppress_tokens if 0 <= t < vocab_size]
+        first = (token for token in rules.begin_suppress_tokens if 0 <= token < vocab_size)
+        self._banned_first = np.fromiter(first, np.intp)
 
     def updated(self, options: Mapping[str, object]) -> SamplingParams:
         """A request's parameters. With ignore_eos, the checkpoint's stop strings are off too."""
@@ -103,25 +106,23 @@ class Defaults:
             limit = rules.max_length
         return min(max(limit, prompt_tokens + params.min_tokens), context)
 
-    def processors(
-        self, params: SamplingParams, prompt: list[int], end_tokens: Collection[int]
-    ) -> list[Processor]:
+    def processors(self, compiled: CompiledParams, prompt_tokens: int) -> list[Processor]:
         """The checkpoint's and the request's. As in transformers, biases precede penalties."""
-        rules = self._rules
+        rules, params = self._rules, compiled.params
         chosen = [processors.bias_sequences(self._biased)] if self._biased else []
-        chosen += processors.processors_for(params, prompt)
+        chosen += compiled.processors + processors.stateful_processors(params, prompt_tokens)
         if self._banned:
             chosen.append(processors.ban_sequences(self._banned))
-        if self._banned_first:
-            chosen.append(processors.ban_until(self._banned_first, len(prompt) + 1))
+        if self._banned_first.size:
+            chosen.append(processors.ban_until(self._banned_first, prompt_tokens + 1))
         if rules.no_repeat_ngram_size:
             chosen.append(processors.ban_repeated_ngrams(rules.no_repeat_ngram_size))
 
         given = "min_tokens" in params.model_fields_set
         new_tokens = params.min_tokens if given else rules.min_new_tokens
-        least = rules.min_length if new_tokens is None else len(prompt) + new_tokens
-        if least > len(prompt):
-            chosen.append(processors.ban_until(end_tokens, least))
+        min_length = rules.min_length if new_tokens is None else prompt_tokens + new_tokens
+        if min_length > prompt_tokens:
+            chosen.append(processors.ban_until(compiled.end_token_array, min_length))
         return chosen
 
 

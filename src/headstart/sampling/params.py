@@ -105,14 +105,17 @@ class SamplingParams(BaseModel):
         """Clients of vLLM and llama.cpp send -1 to ask for a random one."""
         return None if seed == -1 else seed
 
-    @model_validator(mode="after")
-    def _check_combination(self) -> Self:
+    def check_lengths(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(
                 f"min_tokens is {self.min_tokens}, but max_tokens is {self.max_tokens}. "
                 "Lower the first, or raise the second.",
                 "min_tokens",
             )
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        self.check_lengths()
         if len(given := self.constraints) > 1:
             raise RequestError(f"Give one constraint, not {' and '.join(given)}.", given[1])
         return self

@@ -1,6 +1,6 @@
 """What changes logits before a token is drawn: bias, penalties, bans and the caller's functions.
 
-A processor gets the prompt and the answer so far, and may change the logits in place.
+A processor gets the prompt and the output so far, and may change the logits in place.
 """
 
 import inspect
@@ -20,16 +20,19 @@ Processor = Callable[[list[int], Logits], Logits]
 _BANNED = np.finfo(np.float32).min
 
 
-def processors_for(params: SamplingParams, prompt: list[int]) -> list[Processor]:
+def stateless_processors(params: SamplingParams) -> list[Processor]:
+    """Those that any number of outputs can share. They come first."""
+    processors = [_allow_only(params.allowed_token_ids)] if params.allowed_token_ids else []
+    return [*processors, _add_bias(params.logit_bias)] if params.logit_bias else processors
+
+
+def stateful_processors(params: SamplingParams, num_prompt_tokens: int) -> list[Processor]:
+    """Those of which each output needs its own."""
     processors: list[Processor] = []
-    if params.allowed_token_ids:
-        processors.append(_allow_only(params.allowed_token_ids))
-    if params.logit_bias:
-        processors.append(_add_bias(params.logit_bias))
     if params.repetition_penalty != 1:
         processors.append(_penalize_repetition(params.repetition_penalty))
     if params.presence_penalty or params.frequency_penalty:
-        processors.append(_penalize_counts(params, len(prompt)))
+        processors.append(_penalize_counts(params, num_prompt_tokens))
     return processors + [_Guarded(each) for each in params.logits_processors]
 
 
@@ -76,9 +79,8 @@ def ban_sequences(sequences: Sequences) -> Processor:
     return process
 
 
-def ban_until(banned: Collection[int], length: int) -> Processor:
-    """Bans these tokens until the prompt and the answer have `length` tokens together."""
-    ids = np.fromiter(banned, np.intp)
+def ban_until(ids: NDArray[np.intp], length: int) -> Processor:
+    """Bans these tokens until the prompt and the output have `length` tokens together."""
 
     def process(tokens: list[int], logits: Logits) -> Logits:
         if len(tokens) < length:
@@ -146,7 +148,7 @@ def _penalize_repetition(penalty: float) -> Processor:
 
 
 def _penalize_counts(params: SamplingParams, prompt_tokens: int) -> Processor:
-    """Counts only the answer, as OpenAI does."""
+    """Counts only the output, as OpenAI does."""
     counts: Counter[int] = Counter()
 
     def process(tokens: list[int], logits: Logits) -> Logits:

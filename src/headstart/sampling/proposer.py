@@ -1,6 +1,6 @@
-"""Guesses a request's next tokens from its own text, for one step to verify all at once.
+"""Prompt-lookup speculation: drafts a sequence's next tokens from its own earlier text.
 
-A guess only decides which logits are computed early. Every token is still drawn from its own
+A draft only decides which logits are computed early. Every token is still drawn from its own
 logits in the usual way, so drafts change speed and nothing else.
 """
 
@@ -16,19 +16,21 @@ _ROW_COST = 0.18
 
 
 class NgramProposer:
+    """Finds where the latest tokens occurred before, and proposes what followed them there."""
+
     def __init__(self, final_length: int) -> None:
         self._final_length = final_length
         self._text = ""  # a character for each token, which makes the search str.rfind
         self._source: int | None = None  # where the text that is being repeated goes on
-        self._hit_rate = 0.4  # of recent guesses, whether or not they were drafted
+        self._hit_rate = 0.4  # of recent predictions, whether or not they were drafted
 
-    def propose(self, tokens: Sequence[int], streams: int) -> list[int]:
-        """The guesses that are worth verifying in a step with `streams` requests decoding."""
+    def propose(self, tokens: Sequence[int], num_decodes: int) -> list[int]:
+        """The draft tokens that are worth verifying in a step with so many decodes."""
         self._catch_up(tokens)
         if self._source is None:
             return []
         # In a busier step, a row costs nearly as much as the token that it may bring.
-        break_even = _ROW_COST * streams / (1 + _ROW_COST * (streams - 1))
+        break_even = _ROW_COST * num_decodes / (1 + _ROW_COST * (num_decodes - 1))
         period, draft, chance = len(tokens) - self._source, [], self._hit_rate
         for index in range(min(_MAX_TOKENS, self._final_length - len(tokens) - 1)):
             if chance < break_even:

@@ -24,7 +24,7 @@ class Filter(Protocol):
 
 
 class Sampler:
-    """Has a random stream of its own, so a seed fixes the whole text."""
+    """Draws one output's tokens. It has its own random stream, so a seed fixes the whole text."""
 
     def __init__(
         self,
@@ -32,9 +32,12 @@ class Sampler:
         isa: str,
         processors: Sequence[Processor] = (),
         constraint: Filter | None = None,
+        seed_offset: int = 0,
     ) -> None:
         # As a string, since Random takes an integer's absolute value.
-        self._random = random.Random(None if params.seed is None else str(params.seed))
+        self._random = random.Random(
+            None if params.seed is None else str(params.seed + seed_offset)
+        )
         self._processors, self._constraint = processors, constraint
         self._keeps_raw_logits = params.logprobs is not None and bool(processors or constraint)
         self._native, self._truncates = None, False

@@ -99,7 +99,7 @@ class Metrics:
 
     def expose(self) -> bytes:
         for served in self._models:
-            for replica in served.client.dispatcher.stats():
+            for replica in served.client.stats():
                 self.of_requests(served.name, replica)
         return generate_latest(self._registry)
 
@@ -213,7 +213,7 @@ class _Engines(Collector):
         engines = [
             ([served.name, served.version, str(replica)], stats)
             for served in self._models
-            for replica, stats in served.client.dispatcher.stats().items()
+            for replica, stats in served.client.stats().items()
         ]
         for name, (text, read) in _OF_AN_ENGINE.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

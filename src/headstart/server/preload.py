@@ -5,13 +5,14 @@ import logging
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from headstart.errors import Fault, RequestError, SettingsError
-from headstart.processing.prefill import read_ahead
+from headstart.processing.prefill import prefill_request
 from headstart.progress import progress_to
 from headstart.server.protocols.failures import first_problem
 from headstart.server.protocols.openai.bodies import PrefillBody
@@ -33,19 +34,21 @@ class Preload(NamedTuple):
         try:
             client = registry.find(self.body.model).client
             seconds = self.body.pin_seconds
-            request = read_ahead(
+            request = prefill_request(
                 client.input_processor, self.body.source(), self.body.tenant(None), seconds
             )
-            request.pin_seconds = math.inf if seconds is None else seconds
+            request = replace(request, pin_seconds=math.inf if seconds is None else seconds)
             with progress_to(f"Preloading {self.where}") as show:
-                client.complete([request], lambda now: show(now.done_tokens, now.prompt_tokens))
+                (output,) = client.run(
+                    [request], lambda now: show(now.done_tokens, now.prompt_tokens)
+                )
         except RequestError as error:
             if error.fault is not Fault.CONFLICT:
                 raise SettingsError(f"Cannot preload {self.where}. {error}") from None
             logger.warning("%s: %s", self.where, error)
         else:
-            read, cached = len(request.tokens), request.cached_tokens
-            logger.info("Preloaded %s: %d tokens, %d of them cached", self.where, read, cached)
+            counts = output.prompt_tokens, output.cached_tokens
+            logger.info("Preloaded %s: %d tokens, %d of them cached", self.where, *counts)
 
 
 def read_preloads(path: Path) -> list[Preload]:

@@ -33,7 +33,7 @@ class Registry:
 
     @property
     def failure(self) -> str | None:
-        return next(filter(None, (served.client.dispatcher.failure for served in self)), None)
+        return next(filter(None, (served.client.failure for served in self)), None)
 
     def find(self, name: str | None, version: str | None = None) -> ServedModel:
         """Without a name, the only model. Without a version, the default one."""

@@ -46,7 +46,7 @@ class ServedModel:
                 "Please use scale workers API to add workers.",
                 fault=Fault.UNAVAILABLE,
             )
-        if not self.client.healthy and not self.client.dispatcher.failure:
+        if not self.client.healthy and not self.client.failure:
             raise RequestError(
                 f'Model "{self.name}" has no engine running. Try again shortly.',
                 fault=Fault.UNAVAILABLE,

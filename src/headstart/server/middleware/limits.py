@@ -82,7 +82,7 @@ def check_choices(count: int) -> None:
 
 def check_logprobs(requests: Sequence[Request]) -> None:
     """The context bounds a lone answer, which without max_tokens could always fill that."""
-    if len(requests) > 1 and sum(each.max_logprobs for each in requests) > _MAX_LOGPROBS:
+    if len(requests) > 1 and sum(each.task.max_logprobs for each in requests) > _MAX_LOGPROBS:
         raise RequestError(
             f"This request could give over {_MAX_LOGPROBS} log-probabilities, counting every "
             "answer's tokens and their alternatives. Split it, ask for fewer alternatives, or set "

@@ -4,7 +4,7 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from urllib.parse import quote
@@ -12,8 +12,8 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headstart.client.dispatch import Delivery, Restart
-from headstart.client.engine_client import Put, watcher
+from headstart.client.collector import Delivery, OutputCollector, Restart
+from headstart.client.engine_client import watcher
 from headstart.engine.outputs import Completion, Timings
 from headstart.engine.request import Request
 from headstart.server import paths
@@ -34,7 +34,7 @@ class RequestLog:
         self._scope, self._metrics, self._start = scope, metrics, time.perf_counter()
         self._tokens = dict.fromkeys(("prompt_tokens", "cached_tokens", "completion_tokens"), 0)
         self._first_token: float | None = None
-        self._outcome, self._families = "", set[int]()
+        self._outcome, self._parents = "", set[int]()
 
     @property
     def seconds(self) -> float:
@@ -50,47 +50,49 @@ class RequestLog:
         return self.status != _LEFT
 
     @contextmanager
-    def watch(self, requests: Sequence[Request], put: Put) -> Iterator[Put]:
-        if all(request.read_ahead for request in requests):  # its wait is no one's first token
-            yield put
+    def watch(self, collector: OutputCollector) -> Iterator[None]:
+        """Counts a submission's outputs as they arrive, however slowly the client reads them."""
+        requests = collector.requests
+        if all(request.background for request in requests):  # nobody waits for a first token
+            yield
             return
         counts, latest = [0] * len(requests), dict[int, float]()
         running, model = set(range(len(requests))), self.model
 
         def metrics_of(index: int) -> RequestMetrics:
-            return self._metrics.of_requests(model, requests[index].replica)
+            return self._metrics.of_requests(model, collector.replicas.get(index, 0))
 
         def note(delivery: Delivery) -> None:
-            put(delivery)
-            (index, piece), now = delivery, self.seconds
+            (index, delta), now = delivery, self.seconds
             if index not in running:
                 return
             metrics = metrics_of(index)
-            if isinstance(piece, Exception):
+            if isinstance(delta, Exception):
                 running.remove(index)
                 self._outcome = "error"
                 metrics.ended("error")
-            elif isinstance(piece, Restart):
+            elif isinstance(delta, Restart):
                 counts[index] = 0
-            elif isinstance(piece, Completion):
+            elif isinstance(delta, Completion):
                 if index in latest:
                     metrics.later_token(now - latest[index])
                 else:
-                    metrics.first_token(piece, now)
-                    self._begin(requests[index], piece, now)
+                    metrics.first_token(delta, now)
+                    self._begin(requests[index], delta, now)
                 latest[index] = now
-                counts[index] += len(piece.token_ids)
-                metrics.generated(len(piece.token_ids))
-                if piece.finish_reason:
+                counts[index] += len(delta.token_ids)
+                metrics.generated(len(delta.token_ids))
+                if delta.finish_reason:
                     running.remove(index)
                     self.timings, self._outcome = (
-                        piece.timings,
-                        self._outcome or piece.finish_reason,
+                        delta.timings,
+                        self._outcome or delta.finish_reason,
                     )
-                    metrics.last_token(piece, counts[index], now)
+                    metrics.last_token(delta, counts[index], now)
 
+        collector.observe = note
         try:
-            yield note
+            yield
         finally:
             self._tokens["completion_tokens"] += sum(counts)
             metrics_of(0).longest_answer(max(counts))
@@ -119,12 +121,12 @@ class RequestLog:
         }
         logger.info(" ".join(f"{name}=%({name})s" for name in fields), fields)
 
-    def _begin(self, request: Request, piece: Completion, now: float) -> None:
+    def _begin(self, request: Request, delta: Completion, now: float) -> None:
         self._first_token = self._first_token or now
-        if request.family not in self._families:  # which shares one prompt
-            self._families.add(request.family)
-            self._tokens["prompt_tokens"] += piece.prompt_tokens
-            self._tokens["cached_tokens"] += piece.cached_tokens
+        if request.parent_id not in self._parents:  # which shares one prompt
+            self._parents.add(request.parent_id)
+            self._tokens["prompt_tokens"] += delta.prompt_tokens
+            self._tokens["cached_tokens"] += delta.cached_tokens
 
 
 Recorder = Callable[[Scope, RequestLog], None]

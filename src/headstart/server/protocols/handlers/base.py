@@ -12,6 +12,7 @@ from headstart.deployment.base import Behaviour
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
 from headstart.errors import Fault, RequestError
+from headstart.sampling.compiled import CompiledParams
 from headstart.sampling.logprobs import TokenLogprob, finite_logprob
 from headstart.sampling.params import Alternatives
 from headstart.server.middleware.limits import check_choices, check_json
@@ -101,6 +102,7 @@ class Call:
     api_key: str = ""
     requests: list[Request] = field(default_factory=list)
     streams: bool = False  # whether the client gets each part as it is made
+    _compiled: CompiledParams | None = None
 
     def json(self) -> Json:
         """Clients often send JSON without saying so."""
@@ -130,27 +132,31 @@ class Call:
     def add(
         self, tokens: list[int], extras: Extras, max_tokens: int | None, **usual: object
     ) -> None:
-        """Checks a prompt, and has it wait for `pieces`.
+        """Checks a prompt, and adds its request to those that `deltas` or `outputs` will run.
 
         `usual` has the handler's own options. The deployment's beat them, and the request's both.
+        All the prompts of a call have the same options, except for `max_tokens`.
         """
         check_choices(len(self.requests) + 1)
-        seed = None if self.seed is None else self.seed + len(self.requests)
-        options = _PLAIN | {"seed": seed} | usual | dict(self.behaviour.sampling)
+        processor = self.served.client.input_processor
+        self._compiled = self._compiled or processor.compile(self._options(extras, usual))
+        index = len(self.requests) if extras.seed is None and self.seed is not None else 0
+        compiled = self._compiled.with_max_tokens(max_tokens)
+        self.requests += processor.requests(tokens, compiled, [index], self.api_key)
+
+    def _options(self, extras: Extras, usual: dict[str, object]) -> dict[str, object]:
+        options = _PLAIN | {"seed": self.seed} | usual | dict(self.behaviour.sampling)
         if extras.asks_to_sample and not options["temperature"]:
             options["temperature"] = 1
         if extras.alternatives is not None:
             options.setdefault("logprobs", extras.alternatives)
-        options |= extras.or_else(self.defaults).options(self.served) | {"max_tokens": max_tokens}
-        self.requests.append(
-            self.served.client.input_processor.request(tokens, options, self.api_key)
-        )
+        return options | extras.or_else(self.defaults).options(self.served)
 
     def pieces(self) -> AsyncGenerator[tuple[int, Completion]]:
-        return self.served.client.pieces_async(self.requests, streams=self.streams)
+        return self.served.client.stream_async(self.requests, live=self.streams)
 
     async def answers(self) -> list[Completion]:
-        return await self.served.client.complete_async(self.requests)
+        return await self.served.client.run_async(self.requests)
 
 
 Handler = Callable[[Call], Answer]

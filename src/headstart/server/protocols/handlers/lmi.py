@@ -121,7 +121,7 @@ class _Exchange:
         if self._like_tgi:
             details |= {"seed": self._parameters.seed, "input_length": answer.prompt_tokens}
         if answer.prompt_logprobs:
-            first = self._call.requests[index].tokens[0]  # which nothing predicts
+            first = self._call.requests[index].prompt_token_ids[0]  # which nothing predicts
             details["prefill"] = [
                 self._token(first, None),
                 *map(self._scored, filter(None, answer.prompt_logprobs)),

@@ -13,8 +13,9 @@ from pydantic import Field, StrictInt
 from headstart.cache.hashes import Tenant
 from headstart.engine.outputs import Completion
 from headstart.errors import RequestError
-from headstart.processing.logits import LogitsReading, scoring
-from headstart.processing.prefill import read_ahead
+from headstart.processing.logits import PromptLogits
+from headstart.processing.prefill import prefill_request
+from headstart.processing.scoring import Scores
 from headstart.server.middleware.tenants import api_key
 from headstart.server.protocols.field_names import OF_THE_ANSWER
 from headstart.server.protocols.openai.bodies import PrefillBody, ReadingBody
@@ -59,11 +60,11 @@ class ScoreBody(_RawBody):
 async def logits(request: Request, body: LogitsBody) -> Response:
     served = with_room(request, body.model)
     client, tenant = served.client, body.tenant(api_key(request.scope))
-    reading = await client.prepare(lambda: _plan(served, body, tenant))
+    result = await client.prepare(lambda: _plan(served, body, tenant))
 
     async def reply() -> Response:
-        (answer,) = await client.complete_async(reading.start())
-        return await asyncio.to_thread(_encode, served, body, reading, answer)
+        (answer,) = await client.run_async([result.request()])
+        return await asyncio.to_thread(_encode, served, body, result, answer)
 
     return Deferred(reply)
 
@@ -73,11 +74,11 @@ async def score(request: Request, body: ScoreBody) -> Response:
     served = with_room(request, body.model)
     client, tenant = served.client, body.tenant(api_key(request.scope))
     scores = await client.prepare(
-        lambda: scoring(client.input_processor, body.source(), tenant, body.continuations)
+        lambda: Scores(client.input_processor, body.source(), tenant, body.continuations)
     )
 
     async def reply() -> Response:
-        answers = await client.complete_async(scores.requests)
+        answers = await client.run_async(scores.requests)
         data = [
             {
                 "index": index,
@@ -89,7 +90,7 @@ async def score(request: Request, body: ScoreBody) -> Response:
                 zip(scores.totals(), scores.entries, strict=True)
             )
         ]
-        read = scores.prompt_tokens + sum(map(len, scores.entries))
+        read = scores.num_prompt_tokens + sum(map(len, scores.entries))
         used = usage(read, cached_for_all(answers))
         whole: Json = {"object": "list", "model": served.name, "data": data, "usage": used}
         return json_response(whole | timings(answers, body.return_timings))
@@ -102,11 +103,11 @@ async def prefill(request: Request, body: PrefillBody) -> Response:
     served = with_room(request, body.model)
     client, tenant = served.client, body.tenant(api_key(request.scope))
     work = await client.prepare(
-        lambda: read_ahead(client.input_processor, body.source(), tenant, body.pin_seconds)
+        lambda: prefill_request(client.input_processor, body.source(), tenant, body.pin_seconds)
     )
 
     async def reply() -> Response:
-        (answer,) = await client.complete_async([work])
+        (answer,) = await client.run_async([work])
         used = usage(answer.prompt_tokens, answer.cached_tokens)
         whole: Json = {"object": "prefill", "model": served.name, "usage": used}
         return json_response(whole | timings([answer], body.return_timings))
@@ -114,30 +115,29 @@ async def prefill(request: Request, body: PrefillBody) -> Response:
     return Deferred(reply)
 
 
-def _plan(served: ServedModel, body: LogitsBody, tenant: Tenant) -> LogitsReading:
+def _plan(served: ServedModel, body: LogitsBody, tenant: Tenant) -> PromptLogits:
     if body.top and body.encoding == "npy":
         raise RequestError("A .npy file has no room for top's ids. Use float or base64.", "top")
     named = {None: [-1], "last": [-1], "all": None}
     positions = body.positions if isinstance(body.positions, list) else named[body.positions]
-    input_processor = served.client.input_processor
-    reading = LogitsReading(
-        input_processor, body.source(), tenant, positions, body.token_ids, body.top
+    result = PromptLogits(
+        served.client.renderer, body.source(), tenant, positions, body.token_ids, body.top
     )
     most = _MAX_NUMBERS["float" if body.top else body.encoding]  # top's ids are always text
-    if math.prod(reading.shape) > most:
-        rows, columns = reading.shape
+    if math.prod(result.shape) > most:
+        rows, columns = result.shape
         raise RequestError(
             f"{rows} positions of {columns} logits are more than the {most} that this reply can "
             "hold. Ask for fewer positions at a time, or narrow them with token_ids or top.",
             "positions",
         )
-    return reading
+    return result
 
 
 def _encode(
-    served: ServedModel, body: LogitsBody, reading: LogitsReading, answer: Completion
+    served: ServedModel, body: LogitsBody, result: PromptLogits, answer: Completion
 ) -> Response:
-    logits = reading.logits.astype("<f4", copy=False)
+    logits = result.logits.astype("<f4", copy=False)
     if body.encoding == "npy":
         file = io.BytesIO()
         np.save(file, logits)
@@ -149,13 +149,13 @@ def _encode(
         {
             "object": "logits",
             "model": served.name,
-            "prompt_token_ids": reading.tokens,
-            "positions": reading.positions,
-            "shape": reading.shape,
-            "token_ids": reading.top_ids.tolist() if body.top else body.token_ids,
+            "prompt_token_ids": result.tokens,
+            "positions": result.positions,
+            "shape": result.shape,
+            "token_ids": result.top_ids.tolist() if body.top else body.token_ids,
             "encoding_format": body.encoding,
             "logits": values,
-            "usage": usage(len(reading.tokens), answer.cached_tokens),
+            "usage": usage(len(result.tokens), answer.cached_tokens),
         }
         | timings([answer], body.return_timings)
     )

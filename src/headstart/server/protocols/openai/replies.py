@@ -40,7 +40,7 @@ class Reply:
         }
 
     async def whole(self) -> Json:
-        formatter, answers = self._formatter, await self._client.complete_async(self.requests)
+        formatter, answers = self._formatter, await self._client.run_async(self.requests)
         body = self._header | {
             "object": formatter.whole_object,
             "choices": [{"index": i} | formatter.whole(i, a) for i, a in enumerate(answers)],
@@ -55,7 +55,7 @@ class Reply:
             header["usage"] = None
         received: list[list[Completion]] = [[] for _ in self.requests]
         start, with_progress = time.perf_counter(), bool(self._body.return_progress)
-        updates = self._client.updates_async(self.requests, with_progress=with_progress)
+        updates = self._client.stream_async(self.requests, with_progress=with_progress)
         async with aclosing(updates):
             async for index, piece in updates:
                 if isinstance(piece, Progress):
@@ -90,7 +90,7 @@ class Reply:
         echoes = []
         if body.echo:
             for prompt, request in zip(body.prompts(), self.requests[:: self._n], strict=True):
-                echoes += [self._client.renderer.echo(prompt, request.tokens)] * self._n
+                echoes += [self._client.renderer.echo(prompt, request.prompt_token_ids)] * self._n
         return CompletionFormatter(echoes, body.logprobs, body.prompt_logprobs)
 
     def _usage(self, answers: Sequence[Completion]) -> Json:
@@ -108,9 +108,10 @@ def _requests_for(
     options, prompts = body.options(served), body.prompts()
     check_choices(len(prompts) * (body.n or 1))
     try:
-        input_processor, n = served.client.input_processor, body.n or 1
+        processor, indices = served.client.input_processor, range(body.n or 1)
+        compiled = processor.compile(options)
         samples = map_prompts(
-            lambda prompt: input_processor.samples(prompt, options, n, api_key), prompts
+            lambda prompt: processor.requests(prompt, compiled, indices, api_key), prompts
         )
     except RequestError as error:
         error.param = body.field_for(error.param)

@@ -1,0 +1,95 @@
+"""Carries the outputs of one submission from the engine's thread to whoever waits for them."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+
+from headstart.engine.outputs import Completion, EngineOutput, Progress
+from headstart.engine.request import Request
+
+
+class Restart:
+    """A request has started over on another replica, so its deltas until now are void."""
+
+
+# Both begin with the request's index in its submission.
+Delivery = tuple[int, EngineOutput | Restart]
+Update = tuple[int, Completion | Progress]
+
+
+class OutputCollector:
+    """Queues the outputs of requests that were submitted together, for a thread or an event loop.
+
+    Unless it `streams`, it holds a request's deltas back until the last. Nobody has then seen any,
+    so the request can start over if its replica dies.
+    """
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        *,
+        streams: bool = True,
+        wants_progress: bool = False,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        self.requests, self.streams, self.wants_progress = requests, streams, wants_progress
+        self.loop, self.num_unfinished = loop, len(requests)
+        self.replicas: dict[int, int] = {}  # which one runs each request, if there are several
+        self.observe: Callable[[Delivery], None] | None = None  # called as each one arrives
+        self._queue: asyncio.Queue[Delivery] | SimpleQueue[Delivery]
+        self._queue = asyncio.Queue() if loop else SimpleQueue()
+        self._held: dict[int, list[Update]] = {}
+
+    def put(self, delivery: Delivery) -> None:
+        """With a loop, this has to be called on it. `deliver` sees to that."""
+        self._queue.put_nowait(delivery)
+        if self.observe:
+            self.observe(delivery)
+
+    def get(self) -> list[Update]:
+        """Wait for one delivery, and return what the caller may now see. An error is raised."""
+        assert isinstance(self._queue, SimpleQueue)
+        return self._open(self._queue.get())
+
+    async def get_async(self) -> list[Update]:
+        assert isinstance(self._queue, asyncio.Queue)
+        return self._open(await self._queue.get())
+
+    def _open(self, delivery: Delivery) -> list[Update]:
+        index, output = delivery
+        if isinstance(output, Exception):
+            raise output
+        if isinstance(output, Restart):
+            self._held.pop(index, None)
+            return []
+        self.num_unfinished -= is_last(output)
+        if isinstance(output, Progress) or self.streams:
+            return [(index, output)]
+        self._held.setdefault(index, []).append((index, output))
+        return self._held.pop(index) if is_last(output) else []
+
+
+def is_last(output: EngineOutput | Restart) -> bool:
+    if isinstance(output, Completion):
+        return output.finish_reason is not None
+    return isinstance(output, Exception)
+
+
+def deliver(deliveries: Iterable[tuple[OutputCollector, Delivery]]) -> None:
+    """From any thread. An event loop is woken once, however many of its requests have outputs."""
+    by_loop = defaultdict(list)
+    for collector, delivery in deliveries:
+        by_loop[collector.loop].append((collector, delivery))
+    for loop, bundle in by_loop.items():
+        if loop is None:
+            _put_all(bundle)
+        else:
+            with suppress(RuntimeError):  # the loop has closed, and its readers with it
+                loop.call_soon_threadsafe(_put_all, bundle)
+
+
+def _put_all(deliveries: list[tuple[OutputCollector, Delivery]]) -> None:
+    for collector, delivery in deliveries:
+        collector.put(delivery)

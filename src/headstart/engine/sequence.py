@@ -1,0 +1,86 @@
+"""A request's state inside the engine, and the part of it that one step computes."""
+
+import sys
+from functools import cached_property
+from typing import NamedTuple
+
+from headstart.cache.hashes import PageHashes
+from headstart.engine.request import Consumer, Request
+from headstart.engine.stopwatch import Stopwatch
+
+# Aging: a prompt ranks as one token shorter for every four that later prompts prefill ahead of it.
+AGE_PER_TOKEN = 4
+
+
+class SequenceState:
+    """Only the engine's thread changes it. A prefix hit raises `num_computed_tokens`, and
+    preemption resets it.
+    """
+
+    def __init__(self, request: Request, *, reports_progress: bool = False) -> None:
+        self.request, self.reports_progress = request, reports_progress
+        self.num_prompt_tokens = len(request.prompt_token_ids) + len(request.suffix_token_ids)
+        self.next_logits_pos = request.task.first_logits_pos
+        self.has_output = False
+        self.spec_token_ids: list[int] = []  # the draft that this step verifies
+        self.may_draft = True
+        self.consume_seconds = 0.0  # that a slow consumer took for its last token
+        self.stopwatch = Stopwatch()
+
+        # Set by the KV cache manager.
+        self.hashes: PageHashes | None = None
+        self.page_table: list[int] = []
+        self.num_computed_tokens = 0  # so many have their KV in those pages
+        self.max_computed_tokens = 0  # the most that it has had, before any preemption
+        self.num_hit_tokens = 0  # how many the cache had at the last lookup
+        self.num_cached_tokens = 0  # how many it did not have to compute
+        self.max_cacheable = sys.maxsize  # no token past this is offered to other requests
+        self.evicts, self.num_evicted_tokens = False, 0  # H2O drops some computed tokens
+
+        # Set by the scheduler.
+        self.background = request.background
+        self.arrival = 0  # how many requests came before
+        self.age = 0  # how many tokens of later prompts have overtaken it
+        self.preempted_behind: int | None = None  # how many older sequences were running then
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        """The prompt, then the output. It is copied at first use, which is at admission."""
+        return [*self.request.prompt_token_ids, *self.request.suffix_token_ids]
+
+    @cached_property
+    def consumer(self) -> Consumer:
+        return self.request.task.start(self.request)
+
+    @property
+    def num_pending_tokens(self) -> int:
+        """How many the next step could compute. H2O evicts after the prompt and each token."""
+        pending = len(self.token_ids) - self.num_computed_tokens
+        if self.evicts:
+            return min(pending, max(1, self.num_prompt_tokens - self.num_computed_tokens))
+        return pending
+
+    @property
+    def max_reusable(self) -> int:
+        """How many of its tokens may come from the cache, which holds no logits."""
+        return min(self.next_logits_pos, self.max_cacheable)
+
+    def advance_to(self, end: int) -> None:
+        # Progress uses up age, whoever computed the tokens. Otherwise the end of a long prompt
+        # would outrank every short one, and requests that share a prompt would take turns at it.
+        self.age = max(0, self.age - (end - self.num_computed_tokens) * AGE_PER_TOKEN)
+        self.num_computed_tokens = end
+        self.max_computed_tokens = max(end, self.max_computed_tokens)
+
+
+class Chunk(NamedTuple):
+    """The tokens of one sequence that a step computes. For a decode: one, and any draft."""
+
+    sequence: SequenceState
+    start: int
+    end: int
+
+    def logits_positions(self) -> list[int]:
+        skipped = self.sequence.request.task.skipped_positions
+        wanted = range(max(self.start, self.sequence.next_logits_pos), self.end)
+        return [position for position in wanted if position not in skipped]
