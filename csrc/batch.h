@@ -1,4 +1,5 @@
-// One step's work, as plain integers. headstart.backends.base.Batch documents the fields.
+// One step's input. headstart.backends.base.Batch documents the fields: `slots`, `row_starts` and
+// `lengths` are its slot_mapping, query_start_loc and seq_lens.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +12,8 @@ struct Batch {
   Ints tokens, positions, slots;
   Ints row_starts, lengths, page_starts, pages;
   Ints output_rows;
-  // For each token, how it attends; or none, if all do so densely. A positive number is how many
-  // tokens it keeps: to attend to or, where the policy evicts, to leave stored afterwards.
+  // For each token: kDense, kByBlocks for sparse prefill, or its KV budget, which is how many
+  // tokens it attends to or, with eviction, stay cached afterwards. Empty if all tokens are dense.
   Ints keep = {};
   static constexpr int kDense = 0, kByBlocks = -1;
 

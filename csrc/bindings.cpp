@@ -172,7 +172,7 @@ void bind_plan(nb::module_& m) {
           [](Plan& self, int x, nb::callable sum) {
             self.add_all_reduce(x, [sum = shared(sum)](const Rows& rows) {
               const nb::gil_scoped_acquire gil;
-              // A copy, which a collective that has been given up on may go on writing to.
+              // A copy, since an aborted collective may go on writing to it.
               const nb::object terms = to_numpy(rows);
               (*sum)(terms);
               const auto sums = nb::cast<Array<const float, 2>>(terms);

@@ -1,11 +1,11 @@
-// Measures the limits that a runtime's speed is judged against.
+// Measures the machine's roofline: peak arithmetic and memory bandwidth.
 #pragma once
 
 #include "runtime.h"
 
 namespace headstart {
 
-// For each second, on all the runtime's threads together.
+// Per second, on all the runtime's threads together.
 struct Ceilings {
   double int8_operations, fp32_operations, bytes_read;
 };

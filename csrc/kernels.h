@@ -38,7 +38,7 @@ constexpr int kPageTokens = 64;
 // values of one segment (34 KB in int8, at 64 dimensions) stay in cache across many queries.
 constexpr int kSegmentPages = 4, kSegmentTokens = kSegmentPages * kPageTokens;
 
-// Attention of one query over some keys: `depth` unnormalized outputs, then these two figures.
+// A partial: one query's attention over some keys. `depth` unnormalized outputs, then these two.
 constexpr int kPartialMax = 0, kPartialSum = 1, kPartialExtra = 16;
 
 struct Norm {
@@ -65,9 +65,9 @@ struct Product {
   size_t out_stride;
 };
 
-// Queries that share one K/V head, against one segment of that head's keys.
+// Queries that share one KV head, against one segment of that head's keys.
 struct Segment {
-  const byte* queries;  // from Format::encode, scaled so that scores are powers of two
+  const byte* queries;  // from Format::encode, scaled for a base-2 softmax
   size_t query_stride;
   int query_count;
   const int* visible;  // for each query, how many keys it sees: ascending, all above `first_key`
@@ -84,7 +84,7 @@ struct PageLayout {
   size_t keys, value_scales, values, end;  // the keys' scales come first
 };
 
-// Scattered runs of memory that will be needed next. Kernels fetch a run at a time as they work.
+// A prefetch queue of scattered runs of memory. Kernels prefetch one run at a time as they work.
 struct Errands {
   const byte* base = nullptr;
   const ptrdiff_t *next = nullptr, *end = nullptr;
@@ -143,8 +143,8 @@ struct SketchScan {
   size_t out_stride;
 };
 
-// A scan reads every token's scales, so they come as one float. It is the key's scale to within
-// 0.2%, and its last bits are the first of the value's scale, after the sign.
+// A scan reads every token's scales, so both are packed into one float, the joint scale. It is the
+// key's scale to within 0.2%, and its low bits hold the top bits of the value's, after the sign.
 constexpr int kValueScaleBits = 15, kValueScaleShift = 31 - kValueScaleBits;
 
 // Lists the rows and scales of the tokens whose keys are above a threshold. A block past the end of
@@ -207,7 +207,7 @@ struct Kernels {
   // The first row becomes the sum of them all, each times its factor.
   void (*add_rows)(float* x, size_t stride, const float* factors, int rows, int count, Errands&);
   // Leaves exactly `wanted` keys above the result, by lowering the last of any that tie.
-  // Keys of INT32_MIN are out of the running.
+  // Keys of INT32_MIN are never chosen.
   int32_t (*threshold)(int32_t* keys, int count, int wanted, Errands&);
 
   void (*look_up)(const Lookup&, Errands&);

@@ -9,7 +9,7 @@
 namespace headstart {
 
 // The calling thread is worker 0. A job ends when its tasks are done, not when every worker has
-// arrived, so a worker that another thread has displaced delays nothing that it has not begun.
+// arrived, so a preempted worker delays only the task that it has begun.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);

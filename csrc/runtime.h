@@ -60,7 +60,7 @@ struct Runtime {
   const Format& format(Dtype dtype) const { return kernels.formats[static_cast<int>(dtype)]; }
 
   // Calls visit(index, spare) for each index below `count`. `spare` is room for `width` floats
-  // that belongs to the visiting thread. A few rows are quicker done than handed to another.
+  // that belongs to the visiting thread. A few rows run inline, which beats a handoff.
   template <class Visit>
   void for_each_row(int count, int width, const Visit& visit) {
     constexpr int kRowsPerTask = 16;

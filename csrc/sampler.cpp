@@ -49,7 +49,7 @@ class Distribution {
   int draw_truncated(const Sampling& sampling, double uniform) const {
     const auto [_, top_k, top_p, min_p] = sampling;
     double mass = total();
-    // Lowers the bar until enough tokens pass. Usually few do, and only those get sorted.
+    // Lowers the threshold until enough tokens pass. Usually few do, and only those get sorted.
     std::vector<int> tokens;
     for (float exponent = -4; exponent > -256; exponent += std::min(-4.0f, exponent / 2)) {
       tokens = tokens_above(exponent);

@@ -1,4 +1,4 @@
-// What is done to a row of logits: masking, drawing and ranking, without sorting the vocabulary.
+// Masks, samples from and ranks a row of logits, without sorting the vocabulary.
 #pragma once
 
 #include <span>

@@ -1,4 +1,4 @@
-// Block-sparse attention for prompts. A few of a block's queries score every key, and the pages
+// Block-sparse prefill. A few of a block's queries score every key, and the pages
 // that hold most of their attention are then visited by all of its queries, one head at a time.
 #include <numeric>
 
@@ -46,7 +46,7 @@ class BlockPass {
     return pages_.of(block[0].sequence, index, head / step_.shape.group());
   }
 
-  // Leaves each page's share of the sampled queries' attention.
+  // Computes each page's share of the sampled queries' attention.
   void estimate(Queries block, int head, int seen) const {
     const Kernels& kernels = step_.runtime.kernels;
     auto sampled = [&](int i) { return block[(2 * i + 1) * block.size() / (2 * kSampledQueries)]; };
@@ -81,7 +81,7 @@ class BlockPass {
     return end - chosen_;
   }
 
-  // The chosen pages, end to end, pass for a shorter sequence.
+  // The chosen pages, concatenated, are attended to as one shorter sequence.
   void attend(Queries block, int head, int count) const {
     const int rows = block.size(), depth = step_.layout.depth;
     const size_t stride = step_.partial_stride();

@@ -1,3 +1,4 @@
+// Dense attention: divides the queries into blocks and the keys into segments, over the threads.
 #include <cmath>
 #include <tuple>
 
@@ -13,7 +14,7 @@ constexpr int kBlockRows = 48;
 // With fewer blocks for each thread than this, as in decoding, each segment becomes a task.
 constexpr int kBlocksPerThread = 4;
 
-// Neighbouring queries of one sequence, with all the query heads of one K/V head.
+// Neighbouring queries of one sequence, with all the query heads of one KV head.
 struct QueryBlock {
   Queries queries;
   int kv_head, rows;
@@ -137,7 +138,7 @@ class DensePass {
     }
   }
 
-  // `next` is what this thread is likely to do afterwards.
+  // `next` is this thread's likely next task, whose pages are prefetched.
   void attend_segment(SegmentTask task, SegmentTask next, int worker, float* partials) const {
     const QueryBlock& block = blocks_[task.block];
     const int segment = task.segment;
@@ -159,7 +160,7 @@ class DensePass {
     step_.layout.format.attend(work);
   }
 
-  // Beyond the last page that the block sees, that one repeats.
+  // Past the last page that the block sees, that page is repeated.
   void find_pages(const QueryBlock& block, int segment, const byte* (&pages)[kSegmentPages]) const {
     const int last = (block.queries.back().visible - 1) / kPageTokens;
     for (int i = 0; i < kSegmentPages; ++i) {

@@ -1,5 +1,5 @@
 // H2O. Every head keeps the same number of tokens, though not the same ones, packed into the first
-// slots of its sequence. Their order is lost, which attention does not mind.
+// slots of its sequence. Their order is lost, but attention does not depend on it.
 #include <bit>
 
 #include "attention/passes.h"

@@ -8,7 +8,7 @@ namespace {
 
 template <int PieceBytes>
 void copy_pieces(Strided from, Strided to, int bytes) {
-  // A side that is not spread out can be cut into the other's pieces.
+  // A contiguous side is read or written in pieces of the other side's size.
   const int from_step = from.piece_bytes == PieceBytes ? from.step : PieceBytes;
   const int to_step = to.piece_bytes == PieceBytes ? to.step : PieceBytes;
   for (int i = 0; i < bytes / PieceBytes; ++i) {

@@ -1,4 +1,4 @@
-// Where a token lies within the part of a page that belongs to one layer and K/V head.
+// The layout of one layer's and one KV head's part of a page.
 //
 // Dense attention wants panels, in which neighbouring tokens share cache lines: a scattered quarter
 // of them would touch nearly every line. So pages with sketches keep a row for each token instead.
@@ -8,7 +8,7 @@
 
 namespace headstart {
 
-// A key or a value that is spread out in pieces.
+// A key or a value, stored as equal pieces at a fixed stride.
 struct Strided {
   byte* first;
   int piece_bytes, step;
@@ -28,7 +28,7 @@ class HeadLayout {
   Token in_rows(byte* page, int slot) const;
   void copy(const Token& from, const Token& to) const;
 
-  // These lie before the sketches. Only a prompt's copies need the first two, which are exact.
+  // These lie before the sketches. The first two are exact, and only prefill's copies read them.
   float* key_scales(byte* page) const { return scales_at(page, 0); }
   float* value_scales(byte* page) const { return scales_at(page, 1); }
   float* joint_scales(byte* page) const { return scales_at(page, 2); }
@@ -45,7 +45,7 @@ class HeadLayout {
   const int depth, element_bytes, vector_bytes;
   const PageLayout panels;
   const bool in_quads;        // whether the sketches are as Kernels::scan_quads wants them
-  const float sketch_unit;    // times its token's joint scale, a sketch's
+  const float sketch_unit;    // a sketch's scale is this times its token's joint scale
   const size_t sketch, rows;  // offsets: of [dimension][token], and of [token][key, value]
   const size_t bytes;
 

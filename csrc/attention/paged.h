@@ -1,4 +1,4 @@
-// The store of keys and values, and the op that writes to it and attends over it.
+// The KV cache, and the op that writes to it and attends over it.
 #pragma once
 
 #include <map>
@@ -7,7 +7,7 @@
 
 namespace headstart {
 
-// Pages are laid out [page][layer][K/V head], so that one page is one range of bytes.
+// Pages are laid out [page][layer][KV head], so that one page is one range of bytes.
 class PagedAttention {
  public:
   PagedAttention(Runtime& runtime, const AttentionShape& shape, int pages);
@@ -16,7 +16,7 @@ class PagedAttention {
   std::span<byte> memory() const { return {store_.data(), pages_ * page_bytes_}; }
   int query_width() const { return shape_.heads * shape_.head_size; }
 
-  // Throws unless the batch stays within the store.
+  // Throws unless the batch stays within the cache.
   void check(const Batch& batch) const;
 
   // Rotates and stores the keys and values in `qkv`, then attends causally for the ascending
@@ -46,7 +46,7 @@ class PagedAttention {
   Mapping store_;
   std::vector<StageSeconds> stage_seconds_;
 
-  // Members only so that their memory is used again.
+  // These are members only to reuse their memory between steps.
   std::vector<Query> unranked_, dense_, by_blocks_, selective_;  // the first is the next two
   std::vector<int32_t> copied_numbers_;
   Scratch copies_, log_totals_;

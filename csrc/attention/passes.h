@@ -1,4 +1,4 @@
-// One layer's share of a step, and the ways in which its queries can attend.
+// The attention passes (dense, block-sparse, selective, evicting) and the inputs that they share.
 #pragma once
 
 #include <array>
@@ -46,7 +46,7 @@ struct LayerStep {
   }
   size_t partial_stride() const { return layout.depth + kPartialExtra; }
 
-  // Scaled so that scores are powers of two.
+  // Scaled by log2(e), so that the softmax can use exp2.
   void load_query(const Query& query, int head, float* to) const {
     load_head(query.row, head, true, scoring.scale * std::numbers::log2e_v<float>, to);
   }
@@ -72,7 +72,7 @@ struct LayerStep {
                               reinterpret_cast<const float*>(page), layout.depth, to, stride});
   }
 
-  // Another core may have written them, and they have seldom stayed in its nearest caches.
+  // Another core may have written these rows, so they are seldom in a nearby cache.
   void prefetch_heads(int row, int first, int count) const {
     prefetch(qkv[row] + first * shape.head_size, count * shape.head_size * sizeof(float));
     if (cos_sin.width) prefetch(cos_sin[row], cos_sin.width * sizeof(float));
@@ -119,14 +119,14 @@ class Arena {
   size_t used_ = 0;
 };
 
-// Every key, from pages of panels. `log_totals`, unless null, gets log2 of each softmax's
-// denominator, as [out row][head].
+// Attends to every key, from pages of panels. `log_totals`, unless null, gets log2 of each
+// softmax's denominator, as [out row][head].
 void attend_densely(const LayerStep&, const LayerPages&, Queries, float* log_totals);
 
-// Only the pages that matter to a block of neighbouring queries.
+// Sparse prefill: attends only to the pages that matter to a block of neighbouring queries.
 void attend_by_blocks(const LayerStep&, const LayerPages&, Queries);
 
-// Only the tokens that their sketches rank highest, from pages of rows.
+// Sparse decode: attends only to the tokens that their sketches rank highest, from pages of rows.
 enum Stage { kProjection, kSketchScores, kSelection, kExactScores, kSoftmax, kValues, kStages };
 struct alignas(64) StageSeconds : std::array<double, kStages> {};
 void attend_selectively(const LayerStep&, const LayerPages&, Queries,
@@ -136,7 +136,7 @@ void store_rows(const LayerStep&, const LayerPages&);
 LayerPages as_panels(const LayerStep&, const LayerPages&, Queries, Scratch& memory,
                      std::vector<int32_t>& numbers);
 
-// Credits each key with the attention that it got, and then drops those that have got least.
+// H2O: adds up the attention that each key receives, and evicts the keys with the lowest totals.
 void tally_and_evict(const LayerStep&, const LayerPages&, Queries, const float* log_totals);
 
 // Writes the indices of the `wanted` largest keys, ascending. Of equal keys the first win.
@@ -154,7 +154,7 @@ inline int most_visible(Queries queries) {
   return std::ranges::max(queries, {}, &Query::visible).visible;
 }
 
-// The first queries, for as long as `together` holds of the very first and each.
+// Takes the longest prefix of `queries` for which together(first, query) holds.
 template <class Together>
 Queries take_run(Queries& queries, const Together& together) {
   size_t count = 1;

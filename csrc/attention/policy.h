@@ -1,4 +1,4 @@
-// What attention is asked to do. headstart.model.attention documents the policies.
+// Attention's shape and policy. headstart.model.attention documents the policies.
 #pragma once
 
 #include <functional>
@@ -14,12 +14,12 @@ using Ranker = std::function<void(int kv_head, const Rows& queries, const Rows& 
 
 struct Policy {
   int keep_first = 0, keep_last = 0;
-  // Each key also leaves a sketch of so many dimensions, by which tokens are ranked. 0: none.
+  // The dimensions in each key's sketch: a projection of it, stored for ranking. 0: no sketches.
   int sketched = 0;
-  int scored = 0;  // if fewer than that, only the dimensions in which the queries are largest
-  bool ranks_outside = false;  // by a Ranker
+  int scored = 0;  // how many of those are scored: the ones where the queries are largest
+  bool ranks_outside = false;  // a Ranker replaces the kernels' ranking
   bool evicts = false;
-  float coverage = 1;  // of the attention of a block of queries, by the pages that it visits
+  float coverage = 1;  // sparse prefill: the fraction of a block's attention mass to keep
 };
 
 struct AttentionShape {
@@ -35,7 +35,7 @@ struct AttentionShape {
 struct Scoring {
   float scale;
   int window = std::numeric_limits<int>::max();  // how many keys a query sees, its own included
-  // [K/V head][head size][sketched], and a block of padding. Without it a sketch is the key itself.
+  // [KV head][head size][sketched], and a block of padding. Without it a sketch is the key itself.
   std::vector<float> basis = {};
   Ranker ranker = {};  // in place of the sketches' own scores
 };

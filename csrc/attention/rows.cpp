@@ -7,7 +7,7 @@
 namespace headstart {
 namespace {
 
-// Of the floats that end in the value's scale, the nearest to the key's.
+// Packs both scales into one float: the nearest to key_scale whose low bits hold value_scale.
 float join(float key_scale, float value_scale) {
   auto rounded = [](uint32_t bits, int dropped) {
     return (bits + (1 << (dropped - 1))) >> dropped;
@@ -37,7 +37,7 @@ void store_rows(const LayerStep& step, const LayerPages& pages) {
       step.load_key(row, kv_head, key);
       step.load_value(row, kv_head, value);
       projector.project(key, 1, kv_head, sketch, none);
-      // By way of panels, so that a prompt gets the very bits of dense attention.
+      // Encoded as panels first, so that prefill gets exactly the bits of dense attention.
       layout.format.store_token(key, value, depth, panels, 0);
       const Token token = layout.in_panels(panels, 0);
       layout.copy(token, layout.in_rows(page, slot));

@@ -1,7 +1,7 @@
 // Loki, SparQ and top-k: sketches rank the tokens, and only the best are read in full.
 //
 // The query heads of a group share one choice, by the sum of their approximate probabilities.
-// A choice for each would read up to that many times the tokens.
+// A separate choice for each head would multiply the tokens read by up to the group's size.
 #include <atomic>
 #include <bit>
 #include <cmath>
@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kStreams = 4;
 
-// One token's query heads for one K/V head.
+// One token's query heads for one KV head.
 struct Unit {
   const Query* query;
   int kv_head;
@@ -23,7 +23,7 @@ struct Unit {
   int first, end;              // the tokens that it sees, counted from that first page
   int kept;
   ptrdiff_t *pages, *dimensions,
-      *tokens;             // in bytes: from the layer's base; within a sketch; again
+      *tokens;             // byte offsets: in the layer; in a sketch; in the layer
   float *heads, *weights;  // the queries, and their factor for each dimension
   float *key_scales, *value_scales;
 
@@ -61,7 +61,7 @@ class SelectivePass {
   // Starts with unit `first`, and goes on with those that no other worker has claimed.
   //
   // A unit's sketches are fetched while the one before it chooses, and its tokens while that one
-  // attends. Misses and arithmetic take about as long, and would otherwise take turns.
+  // attends. Cache misses and arithmetic take about as long, so they should overlap.
   void run(Queries queries, int first, std::atomic<int>& unclaimed, StageSeconds* seconds) {
     seconds_ = seconds;
     if (seconds_) lap_start_ = std::chrono::steady_clock::now();
@@ -204,7 +204,7 @@ class SelectivePass {
         errands_);
   }
 
-  // In place, as integers in the same order. Positive floats, such as probabilities, already are.
+  // Maps floats in place to integers that sort alike. Positive floats need no change.
   static int32_t* as_keys(float* values, int count) {
     for (int i = 0; i < count; ++i) {
       const int32_t bits = std::bit_cast<int32_t>(values[i]);

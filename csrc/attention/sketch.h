@@ -19,7 +19,7 @@ class Projector {
       std::copy_n(x, rows * depth, out);
       return;
     }
-    // A tile reads on into the basis's next rows, and what it makes of them is ignored.
+    // A tile reads on into the basis's next rows, and those results are ignored.
     const int size = step_.shape.head_size;
     const byte* first = reinterpret_cast<const byte*>(&basis[kv_head * size * sketched()]);
     step_.runtime.format(Dtype::kFp32)

@@ -1,3 +1,4 @@
+// AVX2: int8 products are summed in pairs, in int16. See kernels/int8_short_sums.h.
 #pragma once
 
 #include "isa/x86_256.h"

@@ -1,3 +1,4 @@
+// AVX-512 with VNNI, which adds four int8 products to an int32 in one instruction.
 #pragma once
 
 #include "isa/x86_512.h"

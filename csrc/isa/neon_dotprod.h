@@ -1,3 +1,4 @@
+// Arm NEON with the dot-product extension.
 #pragma once
 
 #include <arm_neon.h>

@@ -1,4 +1,4 @@
-// The last resort: no intrinsics, only what the compiler makes of 128-bit vectors.
+// The fallback: no intrinsics, only the compiler's generic 128-bit vectors.
 #pragma once
 
 #define HEADSTART_LANES 4

@@ -1,5 +1,5 @@
 // Vector types of HEADSTART_LANES floats. The compiler supplies their operators; an instruction set
-// adds only what no operator can say.
+// adds only what no operator can express.
 #pragma once
 
 #include <cstdint>

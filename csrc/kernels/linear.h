@@ -28,7 +28,7 @@ struct Destination {
 };
 
 // The output is too large for the second-level cache, and its rows lie too far apart for hardware
-// prefetch. Asked for before a tile is multiplied, its lines have arrived by the time it is done.
+// prefetch. Requested before a tile is multiplied, its lines have arrived by the time it is done.
 ALWAYS_INLINE void prefetch_output(const Product& p, int row) {
   const Destination to(p, row);
   for (int c = 0; c < to.width; c += kPanel) {

@@ -6,7 +6,7 @@
 namespace headstart::HEADSTART_ISA {
 
 // Hardware prefetch runs only a little ahead of the loads, so a kernel that both reads and computes
-// much would do the two in turns. For each byte that it reads, a kernel asks here for one of the
+// much would alternate between the two. For each byte that it reads, a kernel prefetches one of the
 // next strip's four panels or the next segment's four pages: four streams beat one by a fifth.
 struct Lookahead {
   static constexpr int kStreams = 4, kLine = 64, kBurst = kStreams * kLine;
@@ -31,7 +31,7 @@ ALWAYS_INLINE void keep_pace(Lookahead* ahead, int step) {
 static_assert(kStrip / kPanel == Lookahead::kStreams && kSegmentPages == Lookahead::kStreams);
 
 // The same for scattered memory, whose misses no hardware foresees. It works on a copy of the
-// errands, which can then stay in registers. A core has about ten misses in flight and stalls at
+// queue, which can then stay in registers. A core has about ten misses in flight and stalls at
 // the next, so only calls that are spread evenly through the arithmetic overlap with it: each
 // kernel makes about one for every 30 cycles of its own.
 class Fetcher {
@@ -53,7 +53,7 @@ class Fetcher {
   Errands &owner_, left_;
 };
 
-// Takes a Fetcher's place in a loop that runs no errands.
+// Stands in for a Fetcher in a loop that prefetches nothing.
 struct Idle {
   ALWAYS_INLINE Idle() = default;
   ALWAYS_INLINE Idle(Fetcher&) {}

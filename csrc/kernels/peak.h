@@ -1,4 +1,4 @@
-// Loops that do nothing but arithmetic, or nothing but reading: the most this machine can give.
+// Loops of pure arithmetic, or of pure reading, which measure the machine's peak rates.
 #pragma once
 
 #include "kernels/int8.h"

@@ -17,7 +17,7 @@ inline float largest(const float* x, int count, Errands& errands) {
   return max_lanes(top)[0];
 }
 
-// A float's bits are its logarithm, but for a straight line between neighbouring powers of two.
+// A float's bits approximate its logarithm, linearly between neighbouring powers of two.
 ALWAYS_INLINE Vec crude_exp2(Vec x, float top) {
   const Vec bits = fma(x, splat(0x1p23f), splat((127 - top) * 0x1p23f));
   return (Vec) __builtin_convertvector(max(bits, Vec{}), Ints);
@@ -97,8 +97,8 @@ inline int32_t threshold(int32_t* keys, int count, int wanted, Errands& errands)
   };
   int above_low = count_above(keys, count, low, fetcher), above_high = 0;
   for (int round = 0; above_low > wanted && high - low > 1; ++round) {
-    // Keys are logarithms, near enough to normal that their odds are a line. Halving bounds the
-    // rounds.
+    // Keys are roughly normal, so the log-odds of exceeding a threshold are roughly linear in it.
+    // Interpolate on those, and fall back to bisection to bound the number of rounds.
     const float from = log_odds(above_low), to = log_odds(above_high);
     const bool halves = round > 6 && round % 2;
     const float share = halves || from <= to ? 0.5f : (from - log_odds(wanted)) / (from - to);

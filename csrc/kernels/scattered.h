@@ -38,8 +38,8 @@ ALWAYS_INLINE void transpose(Ints (&rows)[kLanes]) {
   }
 }
 
-// Errands bring a row as far as the second-level cache, where a load would queue behind their
-// misses. So each load asks for the rest of the way, for the same slot of the next page.
+// Errands prefetch a row only into L2, where a load would queue behind their misses. So each load
+// also prefetches the same slot of the next page into L1.
 ALWAYS_INLINE Ints load_picked(const byte* base, const ptrdiff_t* offset) {
   __builtin_prefetch(base + offset[kPageTokens]);
   return load<Ints>(base + *offset);

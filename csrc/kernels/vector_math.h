@@ -171,7 +171,7 @@ ALWAYS_INLINE Vec hadamard_lanes(Vec x) {
 constexpr float kHadamardScale = 1.0f / 8;
 
 // Applies the Walsh-Hadamard transform to each block, which spreads an outlier over 64 values.
-// Returns the largest magnitude of the result, in every lane, raised so that it can divide.
+// Returns the largest magnitude of the result, in every lane, kept above zero as a divisor.
 inline Vec hadamard(float* x, int depth) {
   Vec top = splat(1e-25f);
   for (const float* end = x + depth; x < end; x += kBlock) {

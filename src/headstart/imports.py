@@ -1,4 +1,4 @@
-"""Code that may be absent: the extras, and what the operator names as `module:object`."""
+"""Imports code that may be absent: optional extras, and hooks named as `module:object`."""
 
 import sys
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""Files that one process holds at a time. A lock ends with its process, however that ends."""
+"""File locks and atomic replacement. A lock is released when its process ends, even if killed."""
 
 import fcntl
 import os
@@ -22,7 +22,7 @@ def locked(path: Path, *, wait: bool = True, mode: int = 0o644) -> Iterator[Bina
 
 @contextmanager
 def replacing(path: Path, *, mode: int = 0o644) -> Iterator[BinaryIO]:
-    """Writers of one path take turns at one partial file, so a killed one leaves no pile behind."""
+    """Write `path` atomically. Writers share one locked temporary file, so none pile up."""
     partial = path.with_name(f".{path.name}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     with locked(partial, mode=mode) as out:

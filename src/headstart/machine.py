@@ -1,4 +1,4 @@
-"""What this process may use of the machine. A container's limits count, not the host's size."""
+"""Detects the cores, memory and accelerators that this process may use, within its cgroup."""
 
 import os
 import platform
@@ -10,12 +10,12 @@ from typing import NamedTuple
 _GOOGLE, _TPUS = "0x1ae0", {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 # Past memory.high a process is not killed, but is throttled until it is of no use.
 _MEMORY_LIMITS = "memory.max", "memory.high", "memory.limit_in_bytes"
-# Of a line of mountinfo: the group that is mounted, where, and the controllers among the options.
+# A line of mountinfo: the mounted group, the mount point, "2" for v2, and the mount options.
 _CGROUP_MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S* (\S+)$", re.MULTILINE)
 
 
 class RankInfo(NamedTuple):
-    """Of one process, among those that a model is split over."""
+    """A process's rank in its tensor-parallel group. The defaults mean a single process."""
 
     rank: int = 0
     tp_size: int = 1
@@ -28,7 +28,7 @@ class RankInfo(NamedTuple):
 
 
 def torchrun() -> RankInfo | None:
-    """This process's place, if torchrun started it beside others."""
+    """This process's rank, if torchrun started it with others."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         return None
     names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
@@ -36,7 +36,7 @@ def torchrun() -> RankInfo | None:
 
 
 def accelerator(root: Path = Path("/")) -> str | None:
-    """The kind that has a driver here, found without the seconds that its library takes to load."""
+    """The kind of accelerator present, found without importing torch or JAX, which is slow."""
     if any(os.path.exists(root / "dev" / name) for name in ("nvidiactl", "dxg")):  # dxg: in WSL
         return "NVIDIA GPU"
     if any(root.glob("dev/neuron[0-9]*")):
@@ -48,7 +48,7 @@ def accelerator(root: Path = Path("/")) -> str | None:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The least of physical cores, affinity and CPU quota.
+    """The minimum of physical cores, affinity and CPU quota.
 
     A second thread on a core shares its vector units, and threads that spin past a quota are all
     stalled until the next period.
@@ -71,7 +71,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """The least of physical memory and the control groups' limits, in bytes."""
+    """The minimum of physical memory and the control groups' limits, in bytes."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _control_groups(root, "memory"):
         words = [_read(group / name) for name in _MEMORY_LIMITS]
@@ -82,12 +82,12 @@ def usable_memory(root: Path = Path("/")) -> int:
 
 
 def cache_folder() -> Path:
-    """For what can be made again."""
+    """The folder for files that can be regenerated, such as calibrations."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "headstart"
 
 
 def processor_name() -> str:
-    """With its family and model numbers, since virtual machines often hide the rest."""
+    """The name, with family and model numbers, since virtual machines often hide the rest."""
     fields = dict(re.findall(r"^(.+?)\s*: (.*)$", _read(Path("/proc/cpuinfo")), re.MULTILINE))
     if not {"model name", "cpu family", "model"} <= fields.keys():
         return platform.processor() or platform.machine()

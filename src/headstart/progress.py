@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_LINES = 2.0
 
 
 class Stage(NamedTuple):
-    """What a client without a key may know of a task: no name of a file or a model, and no size."""
+    """A task's progress as shown to clients without a key. It reveals no name and no size."""
 
     verb: str
     percent: int
@@ -59,7 +59,7 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
 
 @contextmanager
 def progress_to(description: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield a function to call with the work done so far, and its total. Until then, no bar."""
+    """Like `progress`, for a total that is known later. Yield a function of (done, total)."""
     with ExitStack() as stack:
         advance, shown = None, 0
 

@@ -27,7 +27,7 @@ BackendName = Literal["cpu", "torch", "xla"]
 
 Method = Literal["dense", "loki", "topk", "h2o", "sparq"]
 
-ALL_DEVICES = 1024  # the most for tensor_parallel. From a file, it means as many as there are
+ALL_DEVICES = 1024  # the maximum tensor_parallel. From a file, it means every device
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -63,9 +63,12 @@ class SettingsOptions(TypedDict, total=False):
 
 
 class Given(NamedTuple):
+    """A setting's value and where it came from, so that errors can name the flag or the file."""
+
     value: object
-    origin: str  # for people to read
-    explicit: bool = False  # the caller's own word, which is refused rather than adjusted
+    origin: str
+    # From an argument, flag or variable. If it cannot be honoured, it is refused, not adjusted.
+    explicit: bool = False
 
 
 def _as_path(value: object) -> object:
@@ -92,7 +95,10 @@ _ShareOrCount = Annotated[float, Field(gt=0, lt=2**30), AfterValidator(_whole_ab
 
 
 class Settings(BaseModel):
-    """None leaves a choice to the model or the machine."""
+    """The engine's settings. Each field is also a HEADSTART_* variable, so none can be renamed.
+
+    None leaves the choice to the model or the machine.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -131,7 +137,7 @@ class Settings(BaseModel):
         """Take each setting from `given` unless it is None there, and else from the environment."""
         known = SettingsOptions.__annotations__
         if unknown := sorted(given.keys() - known):
-            raise SettingsError(f"{unknown[0]} is no setting. Use: {', '.join(known)}.")
+            raise SettingsError(f"{unknown[0]} is not a setting. Use: {', '.join(known)}.")
         variables = {variable_for(name): name for name in cls.model_fields}
         warn_of_unknown_variables(cls.model_fields)
         values = {
@@ -156,12 +162,12 @@ class Settings(BaseModel):
 
     @property
     def caches_prefixes(self) -> bool:
-        """H2O has to see a prompt's every score, and then takes its pages apart."""
+        """Whether prefix caching is on. H2O rules it out, as it compacts pages."""
         return self.prefix_cache and self.attention != "h2o"
 
     @property
     def given(self) -> dict[str, Given]:
-        """Those that are not left to their defaults."""
+        """The settings that are not left to their defaults."""
         direct = {name: Given(getattr(self, name), name, True) for name in self.model_fields_set}
         return direct | {
             k: each._replace(value=getattr(self, k)) for k, each in self._given.items()
@@ -175,7 +181,7 @@ class Settings(BaseModel):
 
 
 def validated(model: type[_Model], given: Mapping[str, Given]) -> _Model:
-    """An error names the flag, variable or file that the bad value came from."""
+    """Validate as `model`. An error names the flag, variable or file of the bad value."""
     try:
         return model.model_validate({name: each.value for name, each in given.items()})
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Checks options and their names, in words that a caller can act on."""
+"""Validates a request's options, and suggests the right name for a misspelt one."""
 
 import re
 import reprlib
@@ -18,7 +18,7 @@ _MIN_TYPO_LENGTH, _MAX_NAME = 6, 100
 
 
 def checked(model: type[Model], options: Mapping[str, object]) -> Model:
-    """An option that is None takes its default."""
+    """Validate as `model`, or raise a RequestError. An option that is None takes its default."""
     given = {name: value for name, value in options.items() if value is not None}
     try:
         return model.model_validate(given)
@@ -29,7 +29,7 @@ def checked(model: type[Model], options: Mapping[str, object]) -> Model:
     name, *inside = map(str, problem["loc"])
     if problem["type"] == "extra_forbidden" and not inside:
         (nearest,) = get_close_matches(name, model.model_fields, n=1, cutoff=0)
-        raise RequestError(f"{name} is no option here. The nearest is {nearest}.", name)
+        raise RequestError(f"{name} is not an option here. The nearest is {nearest}.", name)
     part = f"At {'.'.join(inside)}: " if inside else ""
     raise RequestError(f"{name} is {reprlib.repr(given.get(name))}. {part}{problem['msg']}.", name)
 

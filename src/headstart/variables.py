@@ -11,7 +11,7 @@ from headstart.errors import SettingsError
 logger = logging.getLogger(__name__)
 
 _PREFIX = "HEADSTART_"
-# To lose one of these unnoticed would leave the server more open than its operator meant.
+# Silently ignoring one of these would leave the server more open than its operator meant.
 _SECURITY = "api_key", "api_key_file", "tls_cert", "tls_key", "allowed_host"
 _SERVER = (
     *_SECURITY,

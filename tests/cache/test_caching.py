@@ -307,4 +307,4 @@ def test_the_command_line_shows_a_bar(tiny):
             while data := os.read(ours, 4096):
                 shown += data
     os.close(ours)
-    assert (run.returncode, b"Reading the prompt" in shown) == (0, True)
+    assert (run.returncode, b"Prefilling the prompt" in shown) == (0, True)

@@ -120,7 +120,7 @@ def test_writers_of_one_path_take_turns(tiny, tmp_path, llm):
 
 
 def test_the_command_overwrites_only_an_artifact_that_it_was_told_to(editable, tiny, tmp_path):
-    assert_fails(run("compile", editable, editable / "model.safetensors"), "is no artifact")
+    assert_fails(run("compile", editable, editable / "model.safetensors"), "is not an artifact")
     assert run("compile", tiny, tmp_path).returncode == 0
     before = (path := tmp_path / "model.headstart").read_bytes()
     checkpoints.edit_tensors(editable, lambda tensors: tensors["model.norm.weight"].add_(1))

@@ -68,7 +68,7 @@ def test_a_missing_shard_and_one_outside_the_folder(tmp_path):
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "1 layer_types for 2"),
         ({"hidden_size": ...}, "lacks hidden_size"),
         ({"num_attention_heads": 0, "head_dim": ...}, "num_attention_heads is 0"),
-        ({"num_key_value_heads": 4}, "4 K/V heads do not divide 6 heads"),
+        ({"num_key_value_heads": 4}, "4 KV heads do not divide 6 heads"),
         ({"intermediate_size": 9}, r"gate_proj.weight as \(200, 132\); .* \(9, 132\)"),
         ({"num_hidden_layers": 3}, "lacks the tensor layers.2"),
         ({"num_hidden_layers": 1}, "has the tensor layers.1.* no place"),
@@ -170,7 +170,7 @@ def test_files_as_windows_editors_save_them(llm, editable, encoding):
         ({"dtype": "int4"}, "dtype is 'int4'.*'int8'"),
         ({"threads": 0}, "threads is 0"),
         ({"context": 500, "kv_tokens": 128}, "K/V pool holds 128"),
-        ({"kv_tokens": 10**9, "kv_dtype": "fp32"}, r"K/V pool \d+ MB, but this process may use"),
+        ({"kv_tokens": 10**9, "kv_dtype": "fp32"}, r"KV cache \d+ MB, but this process may use"),
     ],
 )
 def test_a_bad_setting(tiny, given, message):

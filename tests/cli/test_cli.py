@@ -46,8 +46,8 @@ def test_chat_keeps_its_history_and_obeys_commands(tiny, llm):
     replies = [first, said("Be brief.", "Hi", first.text, "Oops"), second, second, first]
     printed = "".join(f"{reply.text}\n" for reply in replies)
     assert done.stdout.decode() == re.sub("[\0-\b\v-\x1f\x7f-\x9f]", "", printed)
-    counts = re.findall(rb"First token in [\d.]+ s \((\d+) read.* (\d+) tokens", done.stderr)
-    assert [(int(read), int(written)) for read, written in counts] == [
+    counts = re.findall(rb"First token in [\d.]+ s \((\d+) prompt tokens.* (\d+) tokens", done.stderr)
+    assert [(int(prompt), int(output)) for prompt, output in counts] == [
         (reply.prompt_tokens, len(reply.token_ids)) for reply in replies
     ]
     assert (done.returncode, b"/reset  forget" in done.stderr) == (0, True)

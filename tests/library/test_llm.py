@@ -198,7 +198,11 @@ def test_a_small_pool_caps_the_context(tiny):
         ("a", {"logits_processors": [5]}, "callable"),
         ("a", {"tools": []}, "tools is no option here"),
         ("a", {"stop": [""]}, "stop is"),
-        ("a", {"max_new_tokens": 5}, "max_new_tokens is no option here. The nearest is max_tokens"),
+        (
+            "a",
+            {"max_new_tokens": 5},
+            "max_new_tokens is not an option here. The nearest is max_tokens",
+        ),
     ],
 )
 def test_bad_input_is_named_and_the_engine_lives_on(llm, prompt, options, message):

@@ -36,7 +36,7 @@ LLAMA3_ROPE = {
 
 CONFIGS = {
     "llama": llama(),
-    "llama, tied, one K/V head": llama(tie_word_embeddings=True, num_key_value_heads=1),
+    "llama, tied, one KV head": llama(tie_word_embeddings=True, num_key_value_heads=1),
     "llama, biases": llama(attention_bias=True, mlp_bias=True),
     "llama, odd sizes": llama(hidden_size=66, head_dim=22, intermediate_size=41),
     "llama, wide heads": llama(head_dim=80, num_key_value_heads=6),

@@ -52,7 +52,7 @@ def best(tokens, worth, count, newest):
 
 
 def attend(method, keep, queries, keys, values, basis, window):
-    """One K/V head. `queries` are [token, group, dimension], and already scaled."""
+    """One KV head. `queries` are [token, group, dimension], and already scaled."""
     received, seen, out = np.zeros(len(keys)), np.arange(0), []
     for position, query in enumerate(queries):
         counted = min(position + 1, window) if method == "h2o" else position + 1
@@ -247,7 +247,7 @@ def test_through_the_server(tiny, tmp_path):
     [
         ({"attention": "lokki"}, "Use dense, loki, topk, h2o, sparq"),
         ({"attention": "nowhere:rank"}, "Cannot load attention nowhere:rank"),
-        ({"attention": "math:pi"}, "is no function"),
+        ({"attention": "math:pi"}, "is not a function"),
         ({"keep": 0}, "keep is 0"),
         ({"keep": 2.5}, "a whole count"),
         ({"keep": math.nan}, "keep is nan"),

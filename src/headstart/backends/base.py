@@ -1,4 +1,4 @@
-"""What a backend is made from, and what the engine needs of it."""
+"""The interface between the engine and a backend."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,19 +19,19 @@ Ints = NDArray[np.int32]
 PageBytes = NDArray[np.uint8]
 
 PAGE_TOKENS = 64
-MAX_DRAFT_ROWS = 12  # of a stream and its guesses. A longer chunk is computed as a prompt is
+MAX_DRAFT_ROWS = 12  # a decode token plus its draft. A longer chunk takes the prefill path
 NO_WINDOW = 2**30  # more than any context, and safe to add to a position in 32 bits
 
 
 class BackendConfig(NamedTuple):
-    """All that a backend is made from, but for the weights."""
+    """Everything that a backend is built from, except the weights."""
 
     settings: Settings
     context: int
     reserved_bytes: int = 0  # the memory that other models hold
-    bases: Floats | None = None  # Loki's
-    observes_keys: bool = False  # for a calibration
-    after_rope: bool = False
+    bases: Floats | None = None  # Loki's projections
+    observes_keys: bool = False  # collect KeyStatistics, for a calibration
+    after_rope: bool = False  # of the keys after RoPE, rather than before
     rank_info: machine.RankInfo = machine.RankInfo()
     all_reduce: Callable[[Any], None] | None = None  # sums an array over the ranks, in place
 
@@ -42,40 +42,43 @@ class BackendConfig(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One step's work: a flat run of tokens from many sequences, without padding."""
+    """One step's input: the new tokens of many sequences, concatenated without padding."""
 
     tokens: Ints
     positions: Ints  # for each token
     slot_mapping: Ints  # for each token, where its K and V go: page * page_tokens + offset
     query_start_loc: Ints  # for each sequence, the row of its first token; then the number of rows
-    seq_lens: Ints  # for each sequence, how many tokens it has stored once this step's are
+    seq_lens: Ints  # for each sequence, its tokens in the KV cache, including this step's
     page_starts: Ints  # for each sequence, where its pages begin in `pages`; then their number
-    pages: Ints
+    pages: Ints  # the sequences' page tables, concatenated
     output_rows: Ints  # ascending: the rows whose logits will be asked for
-    prompt_lengths: Ints  # for each sequence, the first position that is decoded rather than read
+    prompt_lengths: Ints  # for each sequence, the position at which prefill ends and decode begins
 
     def for_each_token(self, by_sequence: Ints) -> Ints:
+        """Repeat each sequence's value for each of its tokens."""
         return by_sequence.repeat(np.diff(self.query_start_loc))
 
 
 class Ceilings(NamedTuple):
-    """The most that the hardware does in a second."""
+    """The hardware's measured roofline: peak compute and memory bandwidth, per second."""
 
     operations: float
     bytes_read: float
 
 
 class Backend(ABC):
+    """A loaded model and its paged KV cache. The engine decides what each page holds."""
+
     page_tokens = PAGE_TOKENS
-    step_tokens = 512  # a longer step gains nothing, and its activations leave the cache
-    pads = False  # if so, a chunk that ends on a whole page wastes least
+    step_tokens = 512  # the most in a step: with more, activations spill out of the CPU's cache
+    pads = False  # pads to fixed shapes, so chunks should end on a page boundary
 
     num_pages: int
     page_bytes: int
     weight_bytes: int
     policy: AttentionPolicy
     processor: str
-    kernels: str
+    kernels: str  # the instruction set, or the library
 
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:
         settings = backend_config.settings
@@ -92,9 +95,9 @@ class Backend(ABC):
 
     @abstractmethod
     def step(self, batch: Batch) -> None:
-        """Store the batch's K and V, and keep the hidden states of its output rows.
+        """Run the forward pass: write the batch's KV, and hold its output rows' hidden states.
 
-        Where the policy evicts, a sequence past its prompt is then cut to what the policy keeps.
+        If the policy evicts, each sequence that has finished prefill is then cut to its KV budget.
         """
 
     @abstractmethod
@@ -111,26 +114,29 @@ class Backend(ABC):
 
     @abstractmethod
     def import_page(self, page: int, content: PageBytes) -> None:
-        """Between steps, and from several threads at once."""
+        """Overwrite a page. Called only between steps, but from several threads at once."""
 
     @abstractmethod
     def numerics(self) -> bytes:
-        """Names everything that decides what a page holds. Reads every weight."""
+        """The numerics id: a hash of everything that decides a page's bits. Reads every weight.
+
+        The disk cache names pages by it, so a page is reused only where it would be the same.
+        """
 
     @abstractmethod
     def measure_ceilings(self) -> Ceilings: ...
 
     def warm_up(self) -> None:
-        """Do now what a first request would wait for. All the ranks do so together."""
+        """Compile or capture now, so that the first request does not wait. Every rank calls it."""
 
     def map_pages(self, count: int) -> None:
-        """Have the system provide the memory of the first pages, while they are still empty."""
+        """Pre-fault the memory of the first `count` pages, which must still be unused."""
 
     def watch(self, on_failure: Callable[[str], None]) -> None:
-        """Have this called, on any thread, with the reason why no further step can succeed."""
+        """Register a callback for a fatal failure. It gets the reason, on any thread."""
 
     def key_moments(self) -> NDArray[np.float64]:
-        assert self._keys, "the job observes no keys"
+        assert self._keys, "observes_keys is off"
         return self._keys.moments
 
     def take_profile(self) -> dict[str, float]:
@@ -138,7 +144,7 @@ class Backend(ABC):
         return {}
 
     def take_stages(self) -> dict[str, float]:
-        """Likewise within sparse attention. The first call starts this."""
+        """Seconds in each stage of sparse attention since the last call. Off until the first."""
         return {}
 
 
@@ -151,5 +157,5 @@ def not_finite(tensor: str, dtype: str | None = None) -> ModelError:
 
 
 def window_size(window: int | None) -> int:
-    """For kernels, which always take one."""
+    """The window as kernels take it, with NO_WINDOW for full attention."""
     return min(window or NO_WINDOW, NO_WINDOW)

@@ -1,4 +1,4 @@
-"""Which backend runs a model, in what dtype and over how many ranks; and what each one lacks."""
+"""Chooses the backend, dtype and tensor-parallel size, and checks the settings against them."""
 
 import logging
 from collections.abc import Iterator
@@ -33,7 +33,10 @@ _ACCELERATORS = {
 
 
 def choose(settings: Settings, checkpoint: Checkpoint) -> Settings:
-    """Settles backend, dtype and tensor_parallel. What a file asks for in vain gets a warning."""
+    """Resolve backend, dtype and tensor_parallel.
+
+    An unsupported setting is an error if it is explicit, and a warning if it comes from a file.
+    """
     if settings.backend is None:
         settings = settings.with_given(
             "backend", Given(_best_backend(settings, checkpoint), "the hardware")
@@ -64,7 +67,7 @@ def choose(settings: Settings, checkpoint: Checkpoint) -> Settings:
 
 
 def build(model: Model, backend_config: BackendConfig) -> Backend:
-    """A backend in this process, for a whole model or for one rank's share."""
+    """Build a backend in this process, for a whole model or for one rank's shard."""
     match backend_config.settings.backend:
         case "torch":
             from headstart.backends.torch.backend import TorchBackend
@@ -81,6 +84,7 @@ def build(model: Model, backend_config: BackendConfig) -> Backend:
 
 
 def _best_backend(settings: Settings, checkpoint: Checkpoint) -> BackendName:
+    """The accelerator's backend if it can run this model. Otherwise cpu, with a warning why."""
     if not (kind := machine.accelerator()):
         return "cpu"
     backend, plugin = _ACCELERATORS[kind]
@@ -106,7 +110,7 @@ def _best_backend(settings: Settings, checkpoint: Checkpoint) -> BackendName:
 
 
 def _count_devices(backend: str) -> int:
-    """Accelerators only."""
+    """The accelerators that the backend's library sees. CPUs do not count."""
     if backend == "torch":
         import torch
 
@@ -151,7 +155,7 @@ def _resolve_tp_size(settings: Settings, devices: int) -> Settings:
 def _default_dtype(checkpoint: Checkpoint, backend: str, *, on_accelerator: bool) -> Given:
     if not on_accelerator:
         return Given("fp32", "the processor")
-    if backend == "xla":  # a TPU multiplies in nothing else
+    if backend == "xla":  # the only type that a TPU multiplies natively
         return Given("bf16", "the device")
     import torch
 

@@ -1,4 +1,4 @@
-"""What the backends that keep their weights as plain floats have in common."""
+"""The base of the `torch` and `xla` backends, which hold weights and KV in one float dtype."""
 
 import json
 import math
@@ -13,12 +13,14 @@ from headstart.checkpoint.tensors import FLOAT_DTYPES
 from headstart.model.attention import policy_for
 from headstart.model.weights import Model
 
-# To be raised with any change to what these backends compute, or to how their pages are laid out.
+# Raise it with any change to what these backends compute, or to how their pages are laid out.
 _VERSION = 1
 
 
 class FloatBackend(Backend):
-    library: str  # its version
+    """Implements the numerics id and the sizing of the KV cache."""
+
+    library: str  # the version of torch or JAX
 
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:
         super().__init__(model, backend_config)
@@ -30,7 +32,7 @@ class FloatBackend(Backend):
         contents = {name: tensor.slabs() for name, tensor in model.unpacked.items()}
         for linear in model.linears:
             contents |= {f"{linear.name}/{i}": t.slabs() for i, t in enumerate(linear.tensors)}
-        facts = {
+        facts = {  # the keys are hashed too, so they cannot be renamed
             "kernels": [self.name, _VERSION, self.library, self.processor, self.kernels],
             "dtype": self.dtype,
             "ranks": self.tp_size,
@@ -41,7 +43,7 @@ class FloatBackend(Backend):
         return sha256(json.dumps(facts, sort_keys=True).encode()).digest()
 
     def _size_kv_cache(self, shard: Model, backend_config: BackendConfig, memory: Memory) -> None:
-        """Sizes the pool for a device that holds `share`. Loki's pages also hold its sketches."""
+        """Size the KV cache for a device that holds `shard`. With Loki, pages hold sketches too."""
         config, element = shard.config, FLOAT_DTYPES[self.dtype].itemsize
         sketched = 0 if self.policy.bases is None else self.policy.sketched
         token = config.layers * config.kv_heads * (2 * config.head_size + sketched)
@@ -53,7 +55,7 @@ class FloatBackend(Backend):
 
 
 def best_rate(amount: float, run: Callable[[], object]) -> float:
-    """`run` does so much work, and waits for the device."""
+    """`amount` per second, in the best of four runs. `run` must wait for the device."""
     seconds = []
     for _ in range(4):
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""How much of a device's memory the weights and the K/V pool take."""
+"""Sizes the KV cache from the memory that the weights leave, and checks that both fit."""
 
 from typing import NamedTuple, Self
 
@@ -12,9 +12,11 @@ _DEFAULT_POOL_TOKENS = 65_536
 
 
 class Memory(NamedTuple):
+    """The bytes that one rank may use, on the host or on its device."""
+
     usable: int
-    kv_fraction: float  # of what the weights leave
-    limit_text: str  # for people to read, with {} for the amount
+    kv_fraction: float  # the KV cache's part of what the weights leave
+    limit_text: str  # for error messages, with {} for the megabytes
 
     @classmethod
     def of_host(cls, backend_config: BackendConfig) -> Self:
@@ -28,7 +30,7 @@ class Memory(NamedTuple):
         return cls(free - _DEVICE_RESERVE, _DEVICE_KV_FRACTION, "the device has {} MB to spare")
 
     def pool_pages(self, backend_config: BackendConfig, weight_bytes: int, page_bytes: int) -> int:
-        """By default eight full contexts, or room for many short ones, if they fit."""
+        """`kv_tokens` if set. Otherwise eight contexts and at least 64k tokens, if they fit."""
         if backend_config.settings.kv_tokens:
             return pages_for(backend_config.settings.kv_tokens)
         spare = int((self.usable - weight_bytes) * self.kv_fraction)
@@ -38,7 +40,7 @@ class Memory(NamedTuple):
     def check_fit(self, weight_bytes: int, pool_bytes: int) -> None:
         if weight_bytes + pool_bytes > self.usable:
             raise SettingsError(
-                f"The weights need {weight_bytes // 10**6} MB and the K/V pool "
+                f"The weights need {weight_bytes // 10**6} MB and the KV cache "
                 f"{pool_bytes // 10**6} MB, but {self.limit_text.format(self.usable // 10**6)}. "
                 "Choose a smaller model, dtype or kv_tokens."
             )

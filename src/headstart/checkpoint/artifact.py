@@ -36,6 +36,8 @@ _Dtype = Literal["int8", "bf16", "fp16", "fp32"]
 
 
 class _Blob(BaseModel):
+    """A range of the file's bytes, with its CRC-32."""
+
     start: _Count
     size: _Count
     checksum: int
@@ -54,6 +56,8 @@ class _Matrix(_Blob):
 
 
 class _Index(BaseModel):
+    """The JSON at the end of the file. Its field names are part of the format."""
+
     dtype: _Dtype
     fingerprint: str | None
     files: dict[str, _Blob]
@@ -98,7 +102,7 @@ def read(path: Path) -> Checkpoint:
 
 
 def fingerprint_of(path: Path) -> str | None:
-    """Of the checkpoint that it was compiled from. Reads only the index."""
+    """The fingerprint of the checkpoint that it was compiled from. Reads only the index."""
     return _read_index(Extent.whole(path)).fingerprint
 
 
@@ -112,7 +116,7 @@ def write(
     fingerprint: str | None = None,
     mode: int = 0o644,
 ) -> None:
-    """Holds one matrix at a time. Until all is on disk, whatever was at `path` stays."""
+    """Write atomically, with one matrix in memory at a time."""
     with replacing(path, mode=mode) as out:
         out.write(bytes(_HEADER.size))
         index = {
@@ -178,7 +182,7 @@ def _tensor_in(content: NDArray[np.uint8], name: str, entry: _Tensor) -> StoredT
 
 
 def _is_intact(whole: Extent, blob: _Blob) -> bool:
-    # Through a mapping of its own, so that what no request reads is not left in memory.
+    # A separate, short-lived mapping, so that checking a blob does not leave it resident.
     own = Extent(whole.path, blob.start, blob.size)
     return blob.start + blob.size <= whole.size and zlib.crc32(own.array().data) == blob.checksum
 

@@ -1,4 +1,4 @@
-"""Where a model is to be found, and what any layout of it gives."""
+"""The records that all checkpoint layouts share: Source going in, and Checkpoint coming out."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -14,16 +14,22 @@ from headstart.checkpoint.watch import MappedFile, Snapshot
 
 @dataclass(frozen=True)
 class Source:
+    """Where to find a model's files."""
+
     model: str  # a hub id, a folder or a compiled artifact
     revision: str | None = None
-    tokenizer: Path | None = None  # a file or a folder, if it lies apart from the weights
+    tokenizer: Path | None = None  # a file or a folder, if it is not beside the weights
     arguments: Path | None = None  # likewise, Meta's params.json or model_args.json
-    artifact_path: Path | None = None  # an artifact to start from, made anew when it is out of date
-    also_in: tuple[Path, ...] = ()  # folders for small files that the checkpoint's own lacks
+    artifact_path: Path | None = (
+        None  # caches the packed weights, and is rewritten when out of date
+    )
+    also_in: tuple[Path, ...] = ()  # more folders to search for config and tokenizer files
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
+    """A matrix in the layout and dtype that the cpu kernels read."""
+
     dtype: str
     inputs: int
     outputs: int
@@ -34,7 +40,9 @@ class PackedMatrix:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    layout: str  # for people to read
+    """An opened checkpoint: its small files and its tensors by name. No weight has been read."""
+
+    layout: str  # its name, for `headstart info`
     files: Files
     tensors: Mapping[str, StoredTensor]
     weight_files: Collection[Path] = ()

@@ -1,4 +1,4 @@
-"""Tells weights apart by content: two fine-tunes in a container image agree in size and date."""
+"""Checksums of weights. Size and date are not enough: two fine-tunes in an image can share both."""
 
 import zlib
 from collections.abc import Iterable, Mapping

@@ -33,14 +33,14 @@ OPTIONAL = (
 
 
 class Files:
-    """By their usual names. Each is a path or, as an artifact holds it, its content."""
+    """A checkpoint's small files, by standard name. Each is a path, or bytes from an artifact."""
 
     def __init__(self, location: Path, sources: Mapping[str, Path | bytes]) -> None:
         self.location, self.sources = location, sources
 
     @classmethod
     def find(cls, *folders: Path) -> Self:
-        """Each file from the first of `folders` that has it, until a tokenizer is complete."""
+        """Take each file from the first folder that has it. Never add to a complete tokenizer."""
         paths: dict[str, Path] = {}
         for folder in folders:
             names = [CONFIG, GENERATION_CONFIG]
@@ -54,14 +54,16 @@ class Files:
 
     @property
     def vocabulary(self) -> tuple[str, ...]:
-        """The names of the files that hold it, or none."""
+        """The names of the files that hold the vocabulary. Empty if there are none."""
         return next((form for form in VOCABULARIES if all(name in self for name in form)), ())
 
     @property
     def used(self) -> list[str]:
+        """The names of the files that loading reads."""
         return [name for name in (CONFIG, *OPTIONAL, *self.vocabulary) if name in self]
 
     def where(self, name: str) -> str:
+        """A file's location, for an error message."""
         source = self.sources.get(name)
         return str(source) if isinstance(source, Path) else f"{name} of {self.location}"
 
@@ -99,14 +101,14 @@ def damaged(path: object, cause: object) -> ModelError:
 
 
 def neighbour(index: Path, name: object) -> Path:
-    """A file that `index` names, which must lie beside it."""
+    """The path of a file that `index` names. Refuses one outside the index's folder."""
     if not isinstance(name, str) or name != Path(name).name or name in ("", "..") or "\0" in name:
         raise ModelError(f"{index} must name files in the same folder. Correct or replace it.")
     return index.with_name(name)
 
 
 def _decode(data: bytes, where: str) -> str:
-    """As an editor may have saved it: with a byte order mark, CRLF, or in UTF-16."""
+    """Decode, and normalize line endings, which would otherwise change a chat template."""
     try:
         text = decode_text(data)
     except UnicodeDecodeError as error:

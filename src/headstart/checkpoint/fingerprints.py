@@ -9,7 +9,7 @@ from headstart.checkpoint.tensors import Extent
 
 
 class Fingerprint:
-    """Content decides. As with git's index, files that nothing has touched are not read again."""
+    """A digest of a checkpoint and dtype. As in git's index, unchanged stats skip the hashing."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
         self._stamps, files = checkpoint.snapshot.stamps, checkpoint.files
@@ -19,7 +19,7 @@ class Fingerprint:
 
     @cached_property
     def content(self) -> str:
-        """Reads all the weights."""
+        """The digest of the content. Reads all the weights."""
         sums = checksums({str(path): Extent.whole(path).slabs() for path in self._stamps})
         return self._digest([(path.name, sums[str(path)]) for path in self._stamps])
 
@@ -28,7 +28,7 @@ class Fingerprint:
 
     def matches(self, stored: str | None) -> bool:
         content, _, stamps = (stored or "").partition(" ")
-        # Images and mounted buckets make up their change times, in whole seconds.
+        # Container images and mounted buckets report fake change times, in whole seconds.
         are_real = all(changed % 10**9 for *_, changed in self._stamps.values())
         return (are_real and stamps == self._stamps_digest()) or content == self.content
 

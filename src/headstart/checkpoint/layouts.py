@@ -1,4 +1,4 @@
-"""Tells the layouts of checkpoints apart, and opens each."""
+"""Detects a checkpoint's layout and opens it: Hugging Face's, Meta's, Neuron's, or an artifact."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""From what a user calls a model to a folder or a file on this machine."""
+"""Resolves a model's name to a local folder or file, and downloads it from the hub if needed."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ _KNOWN = (
 def locate(source: Source, check_config: Callable[[Files], object]) -> Path:
     """The path of that name, or else the hub model of that id, downloaded if need be.
 
-    `check_config` gets only config.json, and may raise to spare the rest of the download.
+    `check_config` runs once config.json is there, and may raise to skip the rest of the download.
     """
     path = find_local(source)
     if path is None:
@@ -50,7 +50,7 @@ def find_local(source: Source) -> Path | None:
 def download(
     source: Source, check_config: Callable[[Files], object], *, whole: bool = True
 ) -> Path:
-    """Without `whole`, only config.json."""
+    """Download into the hub's cache, and return the snapshot. Without `whole`, only config.json."""
     from huggingface_hub import hf_hub_download
 
     model, revision = source.model, source.revision
@@ -121,7 +121,7 @@ def _is_loadable(folder: Path) -> bool:
 
 
 def _complete(source: Source, snapshot: Path) -> None:
-    """Every tool shares the cache, and a snapshot holds only the files that one has asked for."""
+    """Fetch files that a cached snapshot lacks. Another tool may have downloaded only some."""
     possible = [name for name in _KNOWN if not _no_exist_marker(snapshot, name).exists()]
     missing = [name for name in _needed_files(snapshot, possible) if not (snapshot / name).exists()]
     if not missing:
@@ -142,7 +142,7 @@ def _complete(source: Source, snapshot: Path) -> None:
 
 
 def _list_files(model: str, revision: str | None, **backoff: Any) -> list[str]:
-    """As `model_info` would, but that has neither a timeout nor retries."""
+    """List a repository's files. The hub's `model_info` has neither a timeout nor retries."""
     from huggingface_hub import constants
     from huggingface_hub.utils import (  # type: ignore[attr-defined]  # public, without __all__
         build_hf_headers,
@@ -166,7 +166,7 @@ def _list_files(model: str, revision: str | None, **backoff: Any) -> list[str]:
 
 
 def _needed_files(snapshot: Path, available: Collection[str]) -> list[str]:
-    """Which of these files a start reads. The weights, or their index, come last."""
+    """Which of these files loading reads. The weights, or their index, come last."""
     small = Files(snapshot, dict.fromkeys(available, b"")).used
     adapter = [layouts.ADAPTER_CONFIG] if layouts.ADAPTER_CONFIG in available else []
     if named := layouts.named_weights(Files.find(snapshot)):

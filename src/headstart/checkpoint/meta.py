@@ -1,4 +1,4 @@
-"""Llama as Meta's code saves it, presented under Hugging Face's names and rotary order."""
+"""Reads Llama in Meta's own format, and converts it to Hugging Face's names and RoPE order."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -36,6 +36,8 @@ _BUFFERS = ("rope.freqs", "freqs_cis", "cache_k", "cache_v")
 
 
 class Arguments(BaseModel):
+    """Meta's params.json."""
+
     dim: PositiveInt
     n_layers: PositiveInt
     n_heads: PositiveInt
@@ -55,7 +57,7 @@ def read_arguments(path: Path) -> Arguments:
 
 
 def read_shards(paths: Sequence[Path], arguments: Arguments) -> dict[str, StoredTensor]:
-    """Every shard holds a slice of every matrix."""
+    """Join the tensor-parallel shards, each of which holds a slice of every matrix."""
     shards = [read_state_dict(path) for path in paths]
     joined = dict(shards[0])
     for name, first in shards[0].items():
@@ -82,22 +84,21 @@ def read_shards(paths: Sequence[Path], arguments: Arguments) -> dict[str, Stored
 def convert(
     tensors: Mapping[str, StoredTensor], arguments: Arguments
 ) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-    """The config.json and the tensors of the same model. Whoever reads those checks them."""
+    """The equivalent config.json and tensors. The model's reader validates them later."""
     head_size, converted = arguments.dim // arguments.n_heads, {}
     for name, tensor in tensors.items():
         layer, module = _parts(name)
         if module in ("attention.wq", "attention.wk") and _has_whole_heads(tensor, head_size):
-            tensor = tensor.with_pairs_apart(head_size, head_size)
+            tensor = tensor.deinterleaved(head_size, head_size)
         if not name.endswith(_BUFFERS):
-            converted[f"{layer}{_MODULES[module][0]}.weight" if module in _MODULES else name] = (
-                tensor
-            )
+            new_name = f"{layer}{_MODULES[module][0]}.weight" if module in _MODULES else name
+            converted[new_name] = tensor
 
-    def rows(name: str) -> int:  # the arguments may give these as -1, or by a rule of rounding
+    def rows(name: str) -> int:  # params.json may give a size as -1, or as a rounding rule
         return converted[name].shape[0] if name in converted and converted[name].shape else 1
 
     vocab_size = rows("embed_tokens.weight")
-    # The files do not say how far a model was trained. These are Code Llama, Llama 3 and Llama 2.
+    # The files do not state the trained context. These are Code Llama's, Llama 3's and Llama 2's.
     trained = 16_384 if arguments.rope_theta == 1e6 else 8192 if vocab_size > 128_000 else 4096
     config = {
         "model_type": "llama",

@@ -21,6 +21,8 @@ class ForbiddenError(Exception):
 
 @dataclass(eq=False, repr=False)
 class Call:
+    """A call that the pickle asks for, recorded instead of made."""
+
     name: str  # module.name; or "persistent", for a reference to data outside the pickle
     arguments: Any = None  # None if the name stands alone
     state: Any = None
@@ -41,6 +43,8 @@ def read_pickle(stream: Any, allowed: re.Pattern[str]) -> Any:
 
 
 class _Machine:
+    """Pickle's stack machine, for the opcodes that checkpoints use."""
+
     def __init__(self, allowed: re.Pattern[str]) -> None:
         self.stack: list[Any] = []
         self._allowed = allowed

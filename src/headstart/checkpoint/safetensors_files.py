@@ -46,7 +46,7 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
         if start != at or (
             numpy_dtype is not None and math.prod(entry.shape) * numpy_dtype.itemsize != end - start
         ):
-            raise damaged(path, f"{name} does not fit its place")
+            raise damaged(path, f"{name} has the wrong offset or size")
         tensors[name] = StoredTensor.at(Extent(path, start, end - start), name, dtype, entry.shape)
         at = end
     if at != whole.size:

@@ -1,4 +1,4 @@
-"""Tensors that stay in their files until some of their rows are wanted."""
+"""Lazy tensors. Rows are mapped from the file on demand, so a model never has to fit twice."""
 
 import math
 import mmap
@@ -26,7 +26,7 @@ _SLAB_BYTES = 8 << 20
 
 
 class Extent(NamedTuple):
-    """A run of a file's bytes."""
+    """A range of a file's bytes."""
 
     path: Path
     start: int
@@ -56,19 +56,21 @@ class Extent(NamedTuple):
             raise damaged(self.path, "it ends too early") from None
 
     def array(self) -> NDArray[np.uint8]:
-        """What is read of it leaves this process's memory with the last view of it."""
+        """Its bytes, memory-mapped. They are unmapped when the last view is dropped."""
         if not self.size:
             return np.empty(0, np.uint8)
         return np.frombuffer(self.mapping(), np.uint8)[-self.size :]
 
     def slabs(self) -> Iterator[NDArray[np.uint8]]:
-        """Its bytes in runs, so that no more than one is ever in memory."""
+        """Its bytes in chunks of 8 MB, so that only one is resident at a time."""
         for done in range(0, self.size, _SLAB_BYTES):
             yield Extent(self.path, self.start + done, min(_SLAB_BYTES, self.size - done)).array()
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A checkpoint's tensor, as a function that reads rows. Its transformations are lazy too."""
+
     name: str
     dtype: str  # one of FLOAT_DTYPES, or else the file's own name for it
     shape: Shape
@@ -93,7 +95,7 @@ class StoredTensor:
         return math.prod(self.shape) * FLOAT_DTYPES[self.dtype].itemsize
 
     def read(self) -> NDArray[Any]:
-        """Mapped in place, if the file holds it row after row."""
+        """The whole tensor, without a copy if the file holds it row-major."""
         return np.ascontiguousarray(self.rows(slice(0, self.shape[0])))
 
     def to_float32(self) -> NDArray[np.float32]:
@@ -102,7 +104,7 @@ class StoredTensor:
         return self.read().astype(np.float32)
 
     def slabs(self) -> Iterator[NDArray[Any]]:
-        """Contiguous runs of rows, so that no more than one is ever in memory."""
+        """Its rows in contiguous chunks of about 8 MB, so that only one is resident at a time."""
         row_bytes = math.prod(self.shape[1:]) * FLOAT_DTYPES[self.dtype].itemsize
         count = max(1, _SLAB_BYTES // row_bytes)
         for first in range(0, self.shape[0], count):
@@ -121,8 +123,8 @@ class StoredTensor:
 
         return replace(self, shape=(len(order), *self.shape[1:]), rows=rows)
 
-    def with_pairs_apart(self, head_size: int, rotary_size: int) -> Self:
-        """Queries or keys that rotate in pairs (2i, 2i + 1), for pairs (i, i + rotary_size / 2).
+    def deinterleaved(self, head_size: int, rotary_size: int) -> Self:
+        """Reorder Q or K from RoPE pairs (2i, 2i + 1) to pairs (i, i + rotary_size / 2).
 
         Scores are the same under any order of a head's dimensions, so one kernel serves both.
         """
@@ -135,6 +137,8 @@ def zeros(name: str, *shape: int) -> StoredTensor:
 
 
 class Piece(NamedTuple):
+    """The part of a tensor that one rank saved."""
+
     offsets: Shape  # where it starts in the whole
     tensor: StoredTensor
 

@@ -1,4 +1,4 @@
-"""Files written by torch.save, in its zip format or the one before, read without torch."""
+"""Reads what torch.save wrote, in its zip or its legacy format, without torch."""
 
 import io
 import math

@@ -22,13 +22,13 @@ def stamp(file: Path | int) -> Stamp:
 
 
 class Snapshot:
-    """Some files as they are now."""
+    """The stamps of some files, taken now to detect a later change."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.stamps = {path: _stamp_of(path) for path in sorted(paths)}
 
     def check_unchanged(self) -> None:
-        """What was read since could otherwise be a mixture of two models."""
+        """Raise if a file has changed, since what was read could then be a mix of two models."""
         for path, before in self.stamps.items():
             if _stamp_of(path) != before:
                 raise ModelError(

@@ -1,3 +1,5 @@
+"""`headstart bench`: measures speed, or with --text compares dense and sparse attention."""
+
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal

@@ -1,3 +1,5 @@
+"""`headstart chat`: a conversation in the terminal."""
+
 import re
 import sys
 import time
@@ -20,7 +22,7 @@ _HELP = """\
 Ctrl-C stops a reply. Type several lines between triple quotes (\"\"\")."""
 _QUOTES = '"""'
 
-# The oldest exchanges are dropped until this share of the context, or max_tokens, is left to reply.
+# The oldest exchanges are dropped until this much of the context, or max_tokens, is free.
 _MIN_REPLY_FRACTION = 1 / 8
 
 # A model could otherwise move the cursor, or retitle the window.
@@ -49,7 +51,7 @@ def chat(
 
 
 class _Chat:
-    """Replies go to standard output, and all else to standard error."""
+    """The prompt loop. Replies go to standard output, and everything else to standard error."""
 
     def __init__(self, llm: "LLM", system: str | None, sampling: options.Values) -> None:
         from rich.console import Console
@@ -117,15 +119,15 @@ class _Chat:
         last, count = deltas[-1], len(deltas)
         rate = f" at {(count - 1) / (arrivals[-1] - arrivals[0]):.0f}/s" if count > 1 else ""
         self._note(
-            f"First token in {arrivals[0]:.2f} s ({last.prompt_tokens} read, {last.cached_tokens} "
-            f"cached) · {count} tokens{rate}"
+            f"First token in {arrivals[0]:.2f} s ({last.prompt_tokens} prompt tokens, "
+            f"{last.cached_tokens} cached) · {count} tokens{rate}"
             f"{' · cut off' if last.finish_reason == 'length' else ending}\n"
         )
 
     def _fitting(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         context = self._llm.context
-        max_tokens = context - min(self._sampling["max_tokens"], context * _MIN_REPLY_FRACTION)
-        while len(turns) > 1 and len(self._llm.tokenize(self._opening + turns)) > max_tokens:
+        max_prompt = context - min(self._sampling["max_tokens"], context * _MIN_REPLY_FRACTION)
+        while len(turns) > 1 and len(self._llm.tokenize(self._opening + turns)) > max_prompt:
             turns = turns[2:]
         return turns
 

@@ -1,3 +1,5 @@
+"""`headstart compile`: packs a model into an artifact, which loads without repacking."""
+
 import json
 import logging
 from pathlib import Path
@@ -31,7 +33,7 @@ def compile_model(
     path = out / artifact.DEFAULT_NAME if out.is_dir() else out
     if path.exists() and not (artifact.is_artifact(path) or path.suffix == ".headstart"):
         raise SettingsError(
-            f"{path} exists, and is no artifact. Remove it, or choose another name."
+            f"{path} exists, and is not an artifact. Remove it, or choose another name."
         )
     with open_deployment(model) as deployment:
         given = deployment.settings(Settings.resolve(**settings))

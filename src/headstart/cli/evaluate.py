@@ -1,3 +1,5 @@
+"""`headstart eval`: measures what quantization or sparse attention costs in quality."""
+
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -12,16 +14,16 @@ from headstart.cli.reports import report_on
 def evaluate(
     model: options.Model,
     text: Annotated[Path, Option(help="The text to score.")],
-    tokens: Annotated[int, Option(min=2, help="The most tokens to read of it.")] = 2048,
+    tokens: Annotated[int, Option(min=2, help="The most tokens of it to use.")] = 2048,
     window: Annotated[
-        int | None, Option(min=2, help="Read it in pieces of so many.", show_default="the context")
+        int | None, Option(min=2, help="Tokens in each scored window.", show_default="the context")
     ] = None,
     prompt_tokens: Annotated[
-        int, Option(min=1, help="So many tokens of a window are its prompt, and not scored.")
+        int, Option(min=1, help="The first tokens of a window, which are not scored.")
     ] = 1,
-    pass_keys: Annotated[int, Option(min=0, help="Also hide so many keys in a window.")] = 0,
+    pass_keys: Annotated[int, Option(min=0, help="Also test retrieval of this many keys.")] = 0,
     sweep: Annotated[bool, Option("--sweep", help="Also score and time every method.")] = False,
-    batch: Annotated[int, Option(min=1, help="The streams that a sweep times.")] = 32,
+    batch: Annotated[int, Option(min=1, help="The batch size that a sweep times.")] = 32,
     reference: Annotated[
         str | None, Option(help="The checkpoint to run in fp32.", show_default="MODEL")
     ] = None,

@@ -1,3 +1,5 @@
+"""`headstart generate`: streams one completion to standard output."""
+
 import sys
 from typing import Annotated
 

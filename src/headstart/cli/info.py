@@ -1,3 +1,5 @@
+"""`headstart info`: describes a model and its memory needs, without loading it."""
+
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +9,9 @@ from headstart.cli import options
 _MEMORY = {
     "weights": "packed weights",
     "embeddings": "embeddings",
-    "kv_for_context": "K/V for one full context",
+    "kv_for_context": "KV cache for one full context",
     "needed": "needed for that context",
-    "kv_pool": "whole K/V pool, taken as used",
+    "kv_pool": "whole KV cache, allocated on use",
     "usable": "usable on this machine",
 }
 
@@ -35,7 +37,7 @@ def _as_text(report: dict[str, Any]) -> str:
     facts = {name: report[name] for name in ("model", "family", "layout", "handler")} | {
         "shape": ", ".join(f"{name} {size:,}" for name, size in report["shape"].items()),
         "kernels": f"{report['kernels']} on {report['processor']}",
-        "wider K/V": ", ".join(f"layer {i} {to}" for i, to in report["wider_kv_layers"].items()),
+        "wider KV": ", ".join(f"layer {i} {to}" for i, to in report["wider_kv_layers"].items()),
     }
     megabytes = {name: f"{size / 1e6:,.1f} MB" for name, size in report["memory_bytes"].items()}
     width = max(map(len, megabytes.values()))

@@ -1,4 +1,4 @@
-"""The flags that several commands share. One that is left out is None."""
+"""Groups of flags that commands share. A flag that is left out has the value None."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -23,24 +23,24 @@ _SETTINGS = {
     "dtype": (_Dtype, "How weights are stored.", "int8, or 16 bits on an accelerator"),
     "kv_dtype": (_Dtype, "How keys and values are stored.", "--dtype"),
     "threads": (int, "Threads to compute on.", "usable cores"),
-    "kv_tokens": (int, "Tokens that the K/V pool holds.", "fitted to memory"),
+    "kv_tokens": (int, "Tokens that the KV cache holds.", "fitted to memory"),
     "max_batch": (int, "The most requests that run at once.", "256"),
     "prefix_cache": (bool, "Reuse the beginnings of earlier prompts.", "on"),
-    "speculation": (bool, "Guess tokens from the request's own text. Changes speed only.", "on"),
+    "speculation": (bool, "Draft tokens from the request's own text. Changes speed only.", "on"),
     "cache_dir": (str, "A folder in which the prefix cache outlives the process.", ""),
     "cache_size": (str, "The most that --cache-dir may hold.", "as last given, or 10GB"),
     "pin_tokens": (int, "The most tokens that may be pinned.", "half the pool"),
-    "max_stall": (float, "Seconds that a stream may pause while prompts are read.", "0.2"),
+    "max_stall": (float, "Seconds that decoding may pause for a prefill.", "0.2"),
     "backend": (Literal["cpu", "torch", "xla"], "What runs the model.", "by the hardware"),
-    "tensor_parallel": (int, "Split the model over so many devices or processes.", "1"),
-    "replicas": (int, "Run so many copies on Ray, routed by prefix.", "1"),
+    "tensor_parallel": (int, "Split the model over this many devices or processes.", "1"),
+    "replicas": (int, "Run this many copies on Ray, routed by prefix.", "1"),
     "ray_address": (str, "An existing Ray cluster for the replicas.", "a local one"),
     "attention": (str, "dense, loki, topk, h2o, sparq, or your own MODULE:FUNCTION.", "dense"),
     "keep": (float, "Tokens that sparse attention keeps: a share up to 1, or a count.", "0.25"),
-    "keep_least": (int, "The fewest tokens that a share may come to.", "256"),
+    "keep_least": (int, "The minimum that it keeps, whatever the share.", "256"),
     "keep_first": (int, "The first tokens, which it always keeps.", "4"),
     "keep_last": (int, "The latest tokens, which it always keeps.", "32"),
-    "dimensions": (float, "Those that loki and sparq score: a share up to 1, or a count.", "0.25"),
+    "dimensions": (float, "Key dimensions for loki and sparq: a share, or a count.", "0.25"),
     "calibration": (str, "Loki's file, from `headstart calibrate`.", "made on first use"),
     "sparse_prefill": (bool, "Skip the parts of a long prompt that get little attention.", "off"),
     "prefill_coverage": (float, "The share of attention that --sparse-prefill keeps.", "0.95"),
@@ -77,7 +77,7 @@ _HTTP_CONFIG = {
     "grace": (float, "Seconds that running requests get after SIGTERM.", "25"),
     "log_format": (Literal["text", "json"], "How the log is written.", "text"),
 }
-_TORCHSERVE = {  # then its spellings
+_TORCHSERVE = {  # any further items are the flag's spellings
     "start": (bool, "Start in the background, and return once ready.", "", "--start"),
     "stop": (bool, "Stop the server that --start started.", "", "--stop"),
     "foreground": (bool, "With --start, stay in the foreground.", "", "--foreground"),
@@ -121,6 +121,8 @@ def with_torchserve() -> Callable[[Command], Command]:
 
 
 def _group(argument: str, flags: dict[str, Any]) -> Callable[[Command], Command]:
+    """A decorator that adds `flags` to a command's signature, which is where Typer reads them."""
+
     def parameter(
         name: str, kind: Any, summary: str, default: str, *spellings: str
     ) -> inspect.Parameter:

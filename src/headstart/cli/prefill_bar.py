@@ -1,4 +1,4 @@
-"""A stream that shows a bar while its prompt is read."""
+"""Streams a completion, with a progress bar during prefill."""
 
 from collections.abc import Generator
 from contextlib import closing
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def stream_with_bar(
     llm: "LLM", prompt: "Prompt", **options: Any
 ) -> Generator["Completion", None, None]:
-    with progress_to("Reading the prompt") as show:
+    with progress_to("Prefilling the prompt") as show:
         stream = llm.stream(
             prompt, on_progress=lambda now: show(now.done_tokens, now.prompt_tokens), **options
         )

@@ -1,4 +1,4 @@
-"""What the measuring commands do with their reports."""
+"""Runs a measuring command, and prints or plots its report."""
 
 import json
 from collections.abc import Callable

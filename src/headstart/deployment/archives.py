@@ -1,4 +1,4 @@
-"""Unpacks .mar and .tar.gz files, within their folder and within a size limit."""
+"""Unpacks .mar and .tar.gz files safely: no path may leave the folder, and size is bounded."""
 
 import gzip
 import os
@@ -28,7 +28,7 @@ class _Member(NamedTuple):
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """No file is more readable than the archive, since packed weights inherit their mode."""
+    """Files get at most the archive's permissions, since packed weights inherit theirs."""
     try:
         status = archive.stat()
         room = min(_SMALL_BYTES + _MAX_EXPANSION * status.st_size, shutil.disk_usage(folder).free)

@@ -1,4 +1,4 @@
-"""A model as its owners deployed it."""
+"""The records that describe a deployment, whichever server its files were written for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,10 +16,10 @@ DJL_HANDLERS = ("djl-neuron", "lmi", "lmi-async")
 
 @dataclass(frozen=True, kw_only=True)
 class Behaviour:
-    """Which built-in handler answers the old clients, and what it was configured with."""
+    """The built-in handler that stands in for the deployment's own, and its options."""
 
     handler: HandlerName
-    reason: str  # why that one
+    reason: str  # why it was chosen, for the log
     max_new_tokens: int | None = None
     max_length: int | None = None
     sampling: Mapping[str, float] = field(default_factory=dict)  # temperature, top_p and the like
@@ -43,7 +43,7 @@ class Behaviour:
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
-    """As the old server counted it. A worker here is only a share of the batch."""
+    """TorchServe's or DJL's worker and batch limits. Here, workers only multiply the batch size."""
 
     min_workers: int | None = None
     max_workers: int | None = None
@@ -53,6 +53,7 @@ class Capacity:
     queue_size: int | None = None
 
     def over(self, weaker: "Capacity") -> "Capacity":
+        """These limits, with the unset ones taken from `weaker`."""
         return Capacity(**vars(weaker) | {k: v for k, v in vars(self).items() if v is not None})
 
     @property
@@ -61,12 +62,14 @@ class Capacity:
 
     @property
     def max_batch(self) -> int | None:
-        """How many requests could run at once, if the owners said."""
+        """How many requests may run at once, if a batch size is configured."""
         return self.batch_size and self.batch_size * max(1, self.workers, self.max_workers or 0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
+    """A model to serve. A bare checkpoint is a deployment with nothing configured."""
+
     name: str
     source: Source
     version: str = "1.0"
@@ -78,6 +81,7 @@ class Deployment:
     unpacked_from: str | None = None  # what to open again, if `source` lies in a temporary folder
 
     def settings(self, given: Settings) -> Settings:
+        """The deployment's settings, overridden by those in `given`."""
         weaker = dict(self.configured)
         if batch := self.capacity.max_batch:
             weaker.setdefault("max_batch", Given(batch, "batch size times workers"))

@@ -1,4 +1,4 @@
-"""A DJL Serving model folder: its serving.properties, and the variables that stand in for it."""
+"""Reads a DJL Serving model folder: serving.properties, and the equivalent variables."""
 
 import os
 import re
@@ -24,6 +24,7 @@ _VARIABLE_KEYS = {
     "HF_REVISION": "option.revision",
     "TENSOR_PARALLEL_DEGREE": "option.tensor_parallel_degree",
 }
+# DJL's keys that have no effect here.
 _IGNORED = """
     engine max_batch_delay max_idle_time load_on_devices retry_threshold required_memory_mb
     reserved_memory_mb gpu.* cpu.* load_models model_store
@@ -36,6 +37,7 @@ _IGNORED = """
     option.save_mp_checkpoint_path option.pipeline_parallel_degree option.max_tokens
     option.enable_lora option.max_loras option.max_lora_rank option.max_cpu_loras
 """
+# A misspelling of one of these would change the answers, so it is an error.
 _CRITICAL = frozenset(
     ("option.model_id", "option.revision", "option.rolling_batch", *shared.CRITICAL_KEYS)
 )
@@ -109,11 +111,9 @@ def _canonical(key: str) -> str:
         "maxWorkers": "max_workers",
         "option.s3url": "option.model_id",
     }
-    return (
-        "option.entryPoint"
-        if key.lower() in ("option.entrypoint", "option.entry_point")
-        else spellings.get(key, key)
-    )
+    if key.lower() in ("option.entrypoint", "option.entry_point"):
+        return "option.entryPoint"
+    return spellings.get(key, key)
 
 
 def _from_environment() -> dict[str, Given]:

@@ -17,7 +17,7 @@ from headstart.validation import near_miss
 
 logger = logging.getLogger(__name__)
 
-# What handlers' own code commonly reads, to choose the model or how it generates.
+# Keys that custom handlers commonly read, to choose the model or how it generates.
 _CHANGE_ANSWERS = """
     model_id model_dir checkpoint checkpoint_dir checkpoint_path ckpt_dir adapter* lora* peft*
     chat_template* system_prompt prompt_template stop stop_* eos_token_id num_beams do_sample
@@ -27,12 +27,10 @@ _CHANGE_ANSWERS = """
 
 
 def from_json(value: object) -> object:
+    if not isinstance(value, str):
+        return value
     try:
-        return (
-            json.loads(value, object_pairs_hook=_without_repeats)
-            if isinstance(value, str)
-            else value
-        )
+        return json.loads(value, object_pairs_hook=_without_repeats)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
@@ -60,6 +58,8 @@ JsonObject = Annotated[dict[str, Any], BeforeValidator(from_json)]
 
 
 class Keys:
+    """A flat configuration. It tracks the keys that are read, for `check_unused`."""
+
     def __init__(self, values: Mapping[str, Given]) -> None:
         self._values = {key: given for key, given in values.items() if given.value != ""}
         self._asked: set[str] = set()
@@ -68,12 +68,12 @@ class Keys:
         return any(fnmatchcase(key, pattern) for key in self._values)
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
-        """The value as `kind`, a type that pydantic knows, which takes "4" for 4."""
+        """The value, validated by pydantic as the type `kind`. So "4" passes for 4."""
         found = self.given(key, kind)
         return default if found is None else found.value
 
     def peek(self, key: str, kind: Any) -> Any:
-        """For a key that is only ever repeated back, and so is still reported as idle."""
+        """Like `get`, but the key still counts as unused. For values that are only echoed."""
         value = self.get(key, kind)
         self._asked.remove(key)
         return value
@@ -97,14 +97,14 @@ class Keys:
         return [key.removeprefix(prefix) for key in self._values if key.startswith(prefix)]
 
     def refuse(self, prefix: str, patterns: str) -> None:
-        """For keys that changed the old server's answers, and that we cannot honour."""
+        """Raise if one of these keys is on. They change answers in ways that we cannot honour."""
         for name in self.under(prefix):
             if _matches(name, patterns.split()):
                 self._asked.add(prefix + name)
                 _refuse_unless_off(self._values[prefix + name])
 
     def refuse_near_misses(self, critical: frozenset[str]) -> None:
-        """Were one of the `vital` keys misspelt, another model or other answers would be served."""
+        """Raise for a misspelt `critical` key, since ignoring it would change the answers."""
         for key, given in self._values.items():
             if key in critical:
                 continue
@@ -114,9 +114,10 @@ class Keys:
                     raise SettingsError(f"{given.origin} is not a known key. Write {meant}.")
 
     def check_unused(self, location: object, harmless: str, critical: Collection[str] = ()) -> None:
-        """Name the keys that nothing asked for. `idle` has patterns for the old server's own.
+        """Log the keys that nothing read. `harmless` has patterns for those that have no effect.
 
-        An unknown key is refused if it looks like a misplaced `vital` one, or would change answers.
+        An unknown key is refused if it looks like a misplaced `critical` one, or would change
+        answers. Otherwise it gets a warning.
         """
         patterns, ignored = harmless.split(), []
         known = self._asked | {pattern.rstrip(".*") for pattern in patterns}

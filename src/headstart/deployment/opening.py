@@ -1,4 +1,4 @@
-"""Tells a deployment from a bare checkpoint."""
+"""Opens what a user names as a model: an archive, a TorchServe or DJL folder, or a checkpoint."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _PACKED = "packed.headstart"
 
 @contextmanager
 def open_deployment(model: str, *, djl_variables: bool = False) -> Iterator[Deployment]:
-    """What was unpacked or downloaded for it lasts only as long as the context: load it there.
+    """Load the model inside the `with` block, since unpacked or downloaded files go at its end.
 
     With `djl_variables`, those alone can make a bare folder a deployment, as in DJL's container.
     """

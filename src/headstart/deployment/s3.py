@@ -1,4 +1,4 @@
-"""Checkpoints under an s3:// prefix, through the `s3` extra."""
+"""Downloads a checkpoint from an s3:// prefix. Needs the `s3` extra."""
 
 import fcntl
 import logging

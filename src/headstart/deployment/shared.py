@@ -1,4 +1,4 @@
-"""What both servers' configurations have in common."""
+"""What TorchServe's and DJL's configurations have in common: settings, dtypes and overrides."""
 
 import logging
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _DTYPES = {
 # An archive may come from anyone, so it has no say in which files, code or machines are used.
 _OPERATOR_ONLY = {"cache_dir", "cache_size", "calibration", "replicas", "ray_address"}
 CRITICAL_KEYS = DEFAULTS_KEY, "headstart.handler"
-# The arguments of vLLM's engine that change its answers, and that have no equal here.
+# The arguments of vLLM's engine that change its answers, and that have no equivalent here.
 VLLM_UNSUPPORTED = """
     tokenizer tokenizer_revision chat_template rope_scaling* rope_theta hf_overrides* hf_config_path
     generation_config override_generation_config* logits_processors reasoning_parser
@@ -35,7 +35,7 @@ _NEURON_FILES = "neuron_cache", "neuronxcc-*", "*.neff", "compiled"
 _LegacyDtype = Annotated[
     Dtype | Literal["auto"], BeforeValidator(lambda v: _DTYPES.get(str(v).lower(), str(v).lower()))
 ]
-# DJL's word for all the devices, and torchrun's.
+# DJL writes "max" for all the devices, and torchrun "gpu" or "auto".
 _TpSize = Annotated[
     Count, BeforeValidator(lambda v: ALL_DEVICES if v in ("max", "gpu", "auto") else v)
 ]
@@ -49,7 +49,7 @@ _Lengths = Annotated[
 def configured_settings(
     keys: Keys, *, dtype: list[str], context: list[str], tp_size: list[str]
 ) -> dict[str, Given]:
-    """From the old keys of these names, and from our own, which beat them."""
+    """Settings from the listed TorchServe or DJL keys, overridden by any headstart.* keys."""
     settings = {}
     for key in dtype:
         if (given := keys.given(key, _LegacyDtype)) and given.value != "auto":

@@ -1,4 +1,4 @@
-"""Properties and YAML files as people save them, flattened to keys such as handler.amp."""
+"""Parses .properties and YAML files into flat keys such as handler.amp."""
 
 import io
 import logging

@@ -21,30 +21,34 @@ MAX_DENSE_PROMPT = 2048
 
 @dataclass(frozen=True, eq=False)
 class AttentionPolicy:
-    """The defaults are dense attention. Decoding may be sparse by sketches, or by eviction."""
+    """The sparse attention settings, resolved for one model. The defaults mean dense attention.
 
-    keep: float = 1  # up to 1, a share of the tokens so far; above that, a count
-    keep_least: int = 0  # however small that share is
+    Sparse decode either ranks the cached tokens by a sketch of their keys and attends to the best
+    (Loki, SparQ, top-k), or evicts the rest from the cache (H2O). Sparse prefill is independent.
+    """
+
+    keep: float = 1  # up to 1, a fraction of the sequence; above that, a number of tokens
+    keep_least: int = 0  # the floor on that fraction, in tokens
     keep_first: int = 0
     keep_last: int = 0
 
-    # Each key leaves a sketch of so many dimensions, by which the tokens are ranked.
+    # The dimensions in each key's sketch: a projection of it, stored for ranking. 0: no sketches.
     sketched: int = 0
-    scored: int = 0  # if fewer than that, the dimensions in which the queries are largest
-    bases: rankers.Floats | None = None  # [layer, K/V head, head size, sketched], to sketch in
-    rank: rankers.Ranker | None = None  # ranks whole keys, in place of the kernels
+    scored: int = 0  # how many of those are scored: the ones where the queries are largest
+    bases: rankers.Floats | None = None  # Loki's projection: [layer, KV head, head size, sketched]
+    rank: rankers.Ranker | None = None  # a Python ranker of whole keys, replacing the kernels'
 
     evicts: bool = False
-    window: int | None = None  # the model's, where it evicts
+    window: int | None = None  # the model's smallest sliding window. Set only if it evicts
 
-    coverage: float | None = None  # with sparse prefill, the share of attention that it keeps
+    coverage: float | None = None  # sparse prefill: the fraction of attention mass to keep
 
     @property
     def decodes_sparsely(self) -> bool:
         return self.evicts or self.sketched > 0
 
     def kv_budget(self, seq_len: ArrayLike) -> NDArray[np.int32]:
-        """Of so many tokens, how many are attended to, or else left stored."""
+        """How many of `seq_len` tokens a query attends to or, with eviction, stay in the cache."""
         wanted: ArrayLike = self.keep
         if self.keep <= 1:
             # Past the window a token expires with every step, so what is stored must stop growing.
@@ -58,6 +62,7 @@ class AttentionPolicy:
     def skips_blocks(
         self, positions: NDArray[np.int32], prompt_lengths: NDArray[np.int32]
     ) -> NDArray[np.bool_]:
+        """For each token, whether it gets sparse prefill."""
         inside = (positions >= _DENSE_START) & (positions < prompt_lengths - _DENSE_END)
         return inside & (prompt_lengths > MAX_DENSE_PROMPT) & (self.coverage is not None)
 
@@ -65,7 +70,7 @@ class AttentionPolicy:
 def policy_for(
     settings: Settings, model: Model, bases: rankers.Floats | None = None
 ) -> AttentionPolicy:
-    """`bases` are Loki's, for the whole model. Without them, it only tells its pages' size."""
+    """`bases` are Loki's, for the unsharded model. Without them, use the result only for sizing."""
     config, first = model.config, model.first_kv_head
     _check(settings, config)
     size, dimensions = config.head_size, settings.dimensions
@@ -97,10 +102,10 @@ def policy_for(
             windows = filter(None, map(config.window, range(config.layers)))
             return replace(sparse, evicts=True, window=min(windows, default=None))
         case "h2o", True:
-            raise SettingsError("h2o ranks nothing, so it has no reference kernels. Use the tuned.")
+            raise SettingsError("h2o has no reference kernels. Use --kernels tuned.")
     rank = import_object(settings.attention, "attention")
     if not callable(rank):
-        raise SettingsError(f"{settings.attention} is no function. docs/sparse.md shows one.")
+        raise SettingsError(f"{settings.attention} is not a function. docs/sparse.md shows one.")
     return replace(by_whole_keys, rank=lambda q, k, layer, head: rank(q, k, layer, first + head))
 
 

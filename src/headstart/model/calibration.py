@@ -28,7 +28,7 @@ _REMEDY = "Run `headstart calibrate` again."
 
 
 class WeightDigests(NamedTuple):
-    """Digests, which do not depend on the dtype that a model is run in."""
+    """Identifies the model that a calibration is for, whatever dtype it runs in."""
 
     unpacked: str  # of its embeddings, norms and biases
     keys: str  # of its key projections; empty for an artifact, which has them only packed
@@ -58,14 +58,16 @@ class WeightDigests(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
+    """For each layer and KV head, the PCA of its keys."""
+
     weights: WeightDigests
     after_rope: bool
     tokens: int
-    bases: Floats  # [layer, K/V head, head size, component], by falling variance
-    variances: Floats  # [layer, K/V head, component]
+    bases: Floats  # [layer, KV head, head size, component], by falling variance
+    variances: Floats  # [layer, KV head, component]
 
     def ranks(self, fraction: float = 0.9) -> NDArray[np.intp]:
-        """For each layer and head, the fewest components that hold this share of the variance."""
+        """For each layer and head, the fewest components that hold this much of the variance."""
         held = self.variances.cumsum(axis=-1)
         return np.asarray((held < fraction * held[..., -1:]).sum(axis=-1) + 1)
 
@@ -84,15 +86,17 @@ class Calibration:
 
 
 class KeyStatistics:
+    """Accumulates the first and second moments of the keys during forward passes, for `fit`."""
+
     def __init__(self, config: Config, after_rope: bool) -> None:
         self._config, self._after_rope = config, after_rope
-        # For each layer and K/V head, the sum of x xᵀ over its keys with a 1 appended. So the last
+        # For each layer and KV head, the sum of x xᵀ over its keys with a 1 appended. So the last
         # row holds the keys' sum, and then their number.
         size = config.head_size + 1
         self.moments = np.zeros((config.layers, config.kv_heads, size, size))
 
     def observe(self, layer: int, qkv: Floats, cos_sin: Floats | None = None) -> None:
-        """Takes a layer's rows before RoPE, and their cos_sin."""
+        """Add a layer's keys. `qkv` comes before RoPE, which is applied here if wanted."""
         config = self._config
         heads = qkv.reshape(len(qkv), -1, config.head_size)
         keys = heads[:, config.heads : config.heads + config.kv_heads]
@@ -105,7 +109,7 @@ class KeyStatistics:
 
 
 def fit(moments: NDArray[np.float64], weights: WeightDigests, after_rope: bool) -> Calibration:
-    # The mean counts only here. In a score it would shift all of a query's logits alike.
+    # The mean is not stored: it shifts all of a query's logits equally, so it changes no ranking.
     tokens = int(moments[0, 0, -1, -1])
     means = moments[..., -1, :-1] / tokens
     covariances = moments[..., :-1, :-1] / tokens - means[..., :, None] * means[..., None, :]
@@ -148,7 +152,7 @@ def _read(path: Path) -> Calibration:
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check calibration.") from None
     except Exception:  # numpy, zipfile and zlib each have their own
-        raise SettingsError(f"{path} is damaged, or no calibration file. {_REMEDY}") from None
+        raise SettingsError(f"{path} is damaged, or not a calibration file. {_REMEDY}") from None
     raise SettingsError(
         f"{path} has format version {version}, and this release reads version {VERSION}. "
         f"Upgrade Headstart. Or else: {_REMEDY}"

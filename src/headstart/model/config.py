@@ -1,4 +1,4 @@
-"""A model's sizes and options, read from config.json as transformers reads them."""
+"""Reads a model's sizes and options from config.json, with the same defaults as transformers."""
 
 from typing import Any, Literal, Self
 
@@ -26,9 +26,15 @@ _NULLABLE = "kv_heads", "sliding_window"
 
 
 class Config(BaseModel, allow_inf_nan=False):
+    """A model's hyperparameters, under one set of names for all families.
+
+    Field names and defaults are hashed into the numerics id, so changing one orphans users' disk
+    caches. A new field is safe if its default gives the old behaviour.
+    """
+
     model_type: str
     vocab_size: PositiveInt
-    width: PositiveInt
+    width: PositiveInt  # hidden_size
     embedding_width: PositiveInt = Field(default_factory=lambda given: given["width"])
     layers: PositiveInt
     heads: PositiveInt
@@ -36,9 +42,9 @@ class Config(BaseModel, allow_inf_nan=False):
     head_size: PositiveInt = Field(default_factory=lambda given: given["width"] // given["heads"])
     rotary_size: PositiveInt = Field(default_factory=lambda given: given["head_size"])
     mlp_width: PositiveInt = Field(default_factory=lambda given: 4 * given["width"])
-    context: PositiveInt
+    context: PositiveInt  # max_position_embeddings
     norm_epsilon: PositiveFloat
-    norm_first: bool = True  # or else each norm follows its residual sum
+    norm_first: bool = True  # pre-norm. Otherwise each norm follows its residual sum
     no_final_norm: bool = False
     activation: ActivationName
     tie_word_embeddings: bool
@@ -47,13 +53,13 @@ class Config(BaseModel, allow_inf_nan=False):
     rope_parameters: Rope | None = None
     use_sliding_window: bool = Field(default=True, exclude=True)  # if not, sliding_window is None
     sliding_window: PositiveInt | None = None
-    max_window_layers: int = 0  # so many of the first layers have no window
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None  # or by layer
-    # These only choose among the stored tensors. They stay out of a dump, which names stored K/V
-    # together with the tensors that were chosen.
+    max_window_layers: int = 0  # the number of leading layers without a window
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None  # overrides it
+    # These only select which stored tensors are used. The numerics id hashes those tensors
+    # themselves, so the flags are excluded from it.
     attention_bias: bool = Field(default=True, exclude=True)
     mlp_bias: bool = Field(default=True, exclude=True)
-    affine_norms: bool = Field(default=True, exclude=True)  # or else no gain and no bias
+    affine_norms: bool = Field(default=True, exclude=True)  # False: norms have no gain or bias
 
     @field_validator("sliding_window", mode="before")
     @classmethod
@@ -64,7 +70,7 @@ class Config(BaseModel, allow_inf_nan=False):
     def _check_sizes(self) -> Self:
         if self.heads % self.kv_heads:
             raise ValueError(
-                f"is invalid: {self.kv_heads} K/V heads do not divide {self.heads} heads. "
+                f"is invalid: {self.kv_heads} KV heads do not divide {self.heads} heads. "
                 "Correct num_key_value_heads."
             )
         if self.rope_parameters and self.rotary_size not in range(0, self.head_size + 1, 2):
@@ -80,7 +86,7 @@ class Config(BaseModel, allow_inf_nan=False):
         return self
 
     def window(self, layer: int) -> int | None:
-        """How many keys a query sees, its own included, if not all."""
+        """The layer's sliding window, counting the query's own token. None for full attention."""
         if self.sliding_window and self.layer_types:
             return self.sliding_window if self.layer_types[layer] == "sliding_attention" else None
         return self.sliding_window if layer >= self.max_window_layers else None
@@ -128,7 +134,7 @@ def read_config(found: Files) -> tuple[Family, Config]:
 
 
 def _refuse_unsupported(stored: dict[str, Any], path: str) -> None:
-    """Keys with which transformers runs another model, whatever the family."""
+    """Refuse keys that change the model in transformers, in any family, and that we lack."""
     if stored.get("quantization_config"):
         raise ModelError(
             f"{path} describes a quantized checkpoint (quantization_config). Give the original "

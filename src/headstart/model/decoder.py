@@ -1,4 +1,8 @@
-"""The decoder, written once over a few fused ops. A backend compiles it by implementing them."""
+"""The forward pass of every family, written once over a few fused ops.
+
+A backend implements `Ops`. `torch` runs them eagerly, `xla` traces them, and `cpu` records them
+once as a native plan.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeVar
@@ -7,15 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headstart.checkpoint.tensors import StoredTensor
-from headstart.model.config import Config
+from headstart.model.config import ActivationName, Config
 from headstart.model.weights import Layer, Linear, Model, Norm
 
 Activation = Literal["none", "silu", "gelu_tanh", "relu"]
-_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "relu": "relu"}
+_ACTIVATIONS: dict[ActivationName, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
 Rows = TypeVar("Rows")  # a backend's handle on activations: a row for each token of a batch
 
 
 class Ops(Protocol[Rows]):
+    """The ops that a backend provides. The backend holds the batch and the KV cache."""
+
     def embed(
         self, table: StoredTensor, *, by_position: bool = False, residual: Rows | None = None
     ) -> Rows:
@@ -36,7 +49,7 @@ class Ops(Protocol[Rows]):
         """activation(weights(norm(x))) + residual. Partial products are summed over the ranks."""
 
     def norm(self, x: Rows, norms: Sequence[Norm]) -> Rows:
-        """Each norm takes as many columns as it is wide, from the left. The rest pass unchanged."""
+        """Apply each norm to the next columns, as many as it is wide. The rest pass unchanged."""
 
     def attend(
         self,
@@ -48,19 +61,20 @@ class Ops(Protocol[Rows]):
         window: int | None,
         outputs_only: bool,
     ) -> Rows:
-        """Rotate, write every token's K and V to its slot, then attend causally.
+        """Apply RoPE, write every token's K and V to its slot, then attend causally.
 
-        With `outputs_only`, the result is as if it had passed `keep_outputs`.
+        With `outputs_only`, the result is as if it had passed `select_outputs`.
         """
 
     def select_outputs(self, x: Rows) -> Rows:
         """The batch's output rows of `x`. A backend with fixed shapes may keep them all."""
 
     def head(self, x: Rows, weights: Linear, norm: Norm | None) -> None:
-        """Name the hidden states that a step leaves, and how they become logits."""
+        """Record the hidden states, and the norm and matrix that `compute_logits` applies."""
 
 
 def forward(model: Model, ops: Ops[Rows]) -> None:
+    """Run the model from token ids to the hidden states that the head takes."""
     config, rope = model.config, model.config.rope_parameters
     x = ops.embed(model.embed_tokens)
     if model.project_in:
@@ -88,7 +102,7 @@ def _layer(
     qkv = ops.linear(x, layer.qkv, norm=before(layer.attention_norm))
     if layer.head_norms:
         qkv = ops.norm(qkv, layer.head_norms)
-    # Past the last layer's K and V, a row matters only if its logits are wanted.
+    # Once the last layer has stored its KV, only the rows whose logits are wanted matter.
     last = index == config.layers - 1
     scale, window = config.attention_scale(index), config.window(index)
     attended = ops.attend(qkv, index, cos_sin, scale=scale, window=window, outputs_only=last)
@@ -97,6 +111,6 @@ def _layer(
     residual = after(layer.attention_norm, ops.linear(attended, layer.attention_out, residual=x))
 
     x, norm = (residual, layer.mlp_norm) if layer.mlp_norm else (x, layer.attention_norm)
-    activation = _ACTIVATIONS.get(config.activation, "gelu_tanh")
+    activation = _ACTIVATIONS[config.activation]
     inner = ops.linear(x, layer.mlp_in, norm=before(norm), activation=activation)
     return after(norm, ops.linear(inner, layer.mlp_out, residual=residual))

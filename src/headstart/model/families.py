@@ -1,41 +1,76 @@
-"""A family is a record of traits and names. Nothing else in the project asks which one it is."""
+"""Model families. Each is a record of config keys, tensor names and traits, not a class.
+
+config.py reads a checkpoint's config.json through the record, reader.py finds its tensors, and
+decoder.py runs them. They ask about traits, never about a family's name.
+
+To add a family, `replace` the fields that differ from the nearest one here, and list the result in
+FAMILIES under its `model_type`. If its layers are wired in a new way, add a trait: a field of
+Family if it is fixed, or of Config if config.json sets it.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
+
+# What a checkpoint's module does in the decoder. The names of the matrices' roles are stored in
+# artifacts and hashed into the numerics id, so they cannot change.
+Role = Literal[
+    # Once in a model
+    "embed_tokens",
+    "embed_positions",  # only without RoPE
+    "project_in",  # optional: from the embedding width to the hidden width
+    "final_norm",
+    "project_out",  # optional: the reverse of project_in
+    "head",
+    # In each layer
+    "attention_norm",
+    "qkv",  # the q, k and v projections, or one matrix that fuses them in that order
+    "head_norms",  # optional: the q norm and the k norm, applied to each head
+    "attention_out",
+    "mlp_norm",  # optional: without it, attention and the MLP run in parallel on one input
+    "mlp_in",  # the gate and up projections, or one matrix if the MLP has no gate
+    "mlp_out",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    # The fields of Config that this family reads, and their keys in config.json. As in
-    # transformers, a key that only another family reads has no effect.
+    """All that sets one architecture apart from the others."""
+
+    # config.json. Each mapping is keyed by a field of Config. As in transformers, a key that only
+    # another family reads has no effect.
     config_keys: Mapping[str, str]
-    config_aliases: Mapping[str, str] = field(default_factory=dict)  # win over those, if present
-    config_defaults: Mapping[str, object]  # by field of Config
+    config_aliases: Mapping[str, str] = field(default_factory=dict)  # preferred keys, if present
+    config_defaults: Mapping[str, object]  # those of the family's config class in transformers
 
-    rotary: bool  # or else a table of learned positions
-    interleaved: bool = False  # neighbouring dimensions rotate together, rather than two halves
-    first_position: int = 0  # its row in the table
+    # Wiring
+    rotary: bool  # RoPE, which needs `rope_parameters` above. Otherwise learned positions
+    interleaved: bool = False  # RoPE pairs neighbouring dimensions (GPT-J), not halves (NeoX)
+    first_position: int = 0  # the row of position 0 in the table of learned positions
     centered_norm: bool  # LayerNorm rather than RMSNorm
-    transposed: bool = False  # a layer's matrices are stored [inputs, outputs]
-    sensitive_head: bool = False  # 8 bits in the output head would dominate the model's error
-    llama_dialog: bool = False  # a checkpoint without a chat template gets Llama's format
+    sensitive_head: bool = False  # keep the head in 16 bits: int8 there would dominate the error
 
-    base_prefix: str  # a pattern: on every name but the head's, unless the base was saved alone
-    layer_prefix: str
-    # Ours: the checkpoint's, joined at load. Without an mlp_norm, attention and the MLP both read
-    # the attention_norm's output, side by side.
-    modules: Mapping[str, tuple[str, ...]]
-    biased: tuple[str, ...]  # the matrices that have a bias, unless the config turns it off
-    ignored: str  # a pattern for stored buffers that are not weights
+    # Tensor names: base_prefix + layer_prefix + module + ".weight" or ".bias"
+    base_prefix: str  # a regex, stripped where present
+    layer_prefix: str  # with {} for the layer's index
+    modules: Mapping[Role, tuple[str, ...]]  # a role's matrices are fused at load
+    biased: tuple[Role, ...]  # the matrices that have a bias, unless the config turns it off
+    transposed: bool = False  # a layer's matrices are stored [inputs, outputs]
+    ignored: str  # a regex for stored buffers that are not weights. Other extras are an error
+
+    # Text
+    tokenizer_class: str | None = None  # transformers' class, if the checkpoint names none
+    fixed_tokenizer_class: bool = False  # use that class whatever the checkpoint names
+    llama_dialog: bool = False  # a checkpoint without a chat template gets Llama's format
 
 
 def _same(*keys: str) -> dict[str, str]:
-    """Keys that have the names of their fields."""
+    """For fields of Config that have the same name in config.json."""
     return {key: key for key in keys}
 
 
 _COMMON_KEYS = _same("model_type", "vocab_size", "tie_word_embeddings")
-_DEFAULT_SIZES = {
+_SIZE_KEYS = {
     "width": "hidden_size",
     "layers": "num_hidden_layers",
     "heads": "num_attention_heads",
@@ -43,7 +78,7 @@ _DEFAULT_SIZES = {
 }
 _LLAMA_KEYS = {
     **_COMMON_KEYS,
-    **_DEFAULT_SIZES,
+    **_SIZE_KEYS,
     **_same("rope_parameters"),
     "mlp_width": "intermediate_size",
     "kv_heads": "num_key_value_heads",
@@ -61,7 +96,7 @@ _GPT_KEYS = {
     "norm_epsilon": "layer_norm_epsilon",
     "activation": "activation_function",
 }
-_LAYER_MATRICES = "qkv", "attention_out", "mlp_in", "mlp_out"
+_LAYER_MATRICES: tuple[Role, ...] = "qkv", "attention_out", "mlp_in", "mlp_out"
 
 LLAMA = Family(
     config_keys=_LLAMA_KEYS | _same("attention_bias", "mlp_bias"),
@@ -103,6 +138,7 @@ MISTRAL = replace(
         "sliding_window": 4096,
     },
     biased=(),
+    fixed_tokenizer_class=True,
 )
 
 QWEN2 = replace(
@@ -117,6 +153,8 @@ QWEN2 = replace(
         "attention_bias": True,
     },
     biased=("qkv",),
+    tokenizer_class="Qwen2Tokenizer",
+    fixed_tokenizer_class=True,
     llama_dialog=False,
 )
 
@@ -126,11 +164,12 @@ QWEN3 = replace(
     config_defaults={**QWEN2.config_defaults, "head_size": 128, "attention_bias": False},
     biased=("qkv", "attention_out"),
     modules={**QWEN2.modules, "head_norms": ("self_attn.q_norm", "self_attn.k_norm")},
+    fixed_tokenizer_class=False,
 )
 
 GPT2 = Family(
     config_keys=_GPT_KEYS | _same("scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
-    config_aliases=_DEFAULT_SIZES,
+    config_aliases=_SIZE_KEYS,
     config_defaults={
         "context": 1024,
         "norm_epsilon": 1e-5,
@@ -157,11 +196,12 @@ GPT2 = Family(
     },
     biased=_LAYER_MATRICES,
     ignored=r"h\.\d+\.attn\.(masked_)?bias",
+    tokenizer_class="GPT2Tokenizer",
 )
 
 GPTJ = Family(
     config_keys=_GPT_KEYS | {"rotary_size": "rotary_dim"},
-    config_aliases=_DEFAULT_SIZES,
+    config_aliases=_SIZE_KEYS,
     config_defaults={
         **GPT2.config_defaults,
         "context": 2048,
@@ -186,12 +226,13 @@ GPTJ = Family(
     },
     biased=("mlp_in", "mlp_out", "head"),
     ignored=GPT2.ignored,
+    tokenizer_class="GPT2Tokenizer",
 )
 
 OPT = Family(
     config_keys={
         **_COMMON_KEYS,
-        **_DEFAULT_SIZES,
+        **_SIZE_KEYS,
         "embedding_width": "word_embed_proj_dim",
         "mlp_width": "ffn_dim",
         "activation": "activation_function",
@@ -228,6 +269,7 @@ OPT = Family(
     },
     biased=_LAYER_MATRICES,
     ignored="version",
+    tokenizer_class="GPT2Tokenizer",
 )
 
 FAMILIES = {  # by model_type

@@ -18,7 +18,10 @@ _INT8_ERROR, _FP16_ERROR, _BF16_ERROR = 0.0085, 0.0002, 0.0017
 
 
 def lossy_kv_dtypes(queries: Vector, keys: Vector, scale: float) -> frozenset[str]:
-    """`queries` and `keys` give each dimension's typical size, as [heads, head size]."""
+    """The KV dtypes whose rounding would visibly change a layer's attention scores.
+
+    `queries` and `keys` give each dimension's typical magnitude, as [heads, head size].
+    """
     keys = keys.repeat(len(queries) // len(keys), axis=0)
     # int8 rotates a head first, which spreads the error evenly. A float errs in proportion.
     spread = (np.linalg.norm(queries, axis=1) * np.sqrt(np.square(keys).mean(axis=1))).max()
@@ -31,5 +34,5 @@ def lossy_kv_dtypes(queries: Vector, keys: Vector, scale: float) -> frozenset[st
     return frozenset(dtype for dtype, each in noise.items() if each * scale > _MAX_NOISE)
 
 
-def safe_kv_dtype(wanted: str, coarse: frozenset[str]) -> str:
-    return next(dtype for dtype in (wanted, "fp16", "fp32") if dtype not in coarse)
+def safe_kv_dtype(wanted: str, lossy: frozenset[str]) -> str:
+    return next(dtype for dtype in (wanted, "fp16", "fp32") if dtype not in lossy)

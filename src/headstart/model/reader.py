@@ -1,4 +1,4 @@
-"""Checks a checkpoint's tensors against its configuration, and sorts them into their roles."""
+"""Builds a Model from a checkpoint: finds each role's tensors, and checks their shapes."""
 
 import logging
 import re
@@ -13,6 +13,7 @@ from headstart.checkpoint.files import Files
 from headstart.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, zeros
 from headstart.errors import ModelError
 from headstart.model.config import read_config
+from headstart.model.families import Role
 from headstart.model.outliers import lossy_kv_dtypes
 from headstart.model.weights import Layer, Linear, Model, Norm, Vector
 
@@ -27,11 +28,13 @@ def read_model(checkpoint: Checkpoint) -> Model:
 
 
 def dummy_model(files: Files, make_tensor: Callable[..., StoredTensor] = zeros) -> Model:
-    """A model whose weights are not at hand. `make_up` gets each one's name and then its sizes."""
+    """A model from its config alone. `make_tensor(name, *shape)` stands in for each tensor."""
     return _DummyReader(files, make_tensor).model()
 
 
 class _Reader:
+    """Takes tensors out of `_unused` as it places them, so that any left over can be reported."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._location = checkpoint, checkpoint.files.location
         self._family, self._config = read_config(checkpoint.files)
@@ -70,9 +73,8 @@ class _Reader:
     def _embeddings_and_head(self) -> tuple[StoredTensor, Linear]:
         """Tied weights may be stored under either name. If both are stored, both are used."""
         config = self._config
-        table, head = (
-            f"{self._family.modules[role][0]}.weight" for role in ("embed_tokens", "head")
-        )
+        modules = self._family.modules
+        table, head = f"{modules['embed_tokens'][0]}.weight", f"{modules['head'][0]}.weight"
         stored = [name for name in (table, head) if name in self._unused]
         if len(stored) == 1 and not self._checkpoint.matrices:  # an artifact holds its head apart
             if not config.tie_word_embeddings:
@@ -115,31 +117,32 @@ class _Reader:
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
         qkv = self._linear(index, "qkv", width, [queries, keys, keys])
         head_norms: list[Norm] = []
+        # The typical magnitude of each dimension of Q and K, which reveals outliers.
         sizes = np.hypot(np.zeros(qkv.outputs, np.float32) if qkv.bias is None else qkv.bias, 1)
         if norms := self._norms(index, "head_norms", config.head_size):
             head_norms = [norms[0]] * config.heads + [norms[1]] * config.kv_heads
             sizes = np.abs(np.concatenate([norm.gain for norm in head_norms]))
         by_head = sizes[: queries + keys].reshape(-1, config.head_size)
-        coarse = lossy_kv_dtypes(
+        lossy = lossy_kv_dtypes(
             by_head[: config.heads], by_head[config.heads :], config.attention_scale(index)
         )
         mlp_widths = [config.mlp_width] * len(self._family.modules["mlp_in"])
         return Layer(
             attention_norm=self._norms(index, "attention_norm", width)[0],
-            qkv=replace(qkv, sensitive="int8" in coarse),  # the outliers magnify its errors too
+            qkv=replace(qkv, sensitive="int8" in lossy),  # the outliers magnify its errors too
             head_norms=head_norms,
-            lossy_kv_dtypes=coarse,
+            lossy_kv_dtypes=lossy,
             attention_out=self._linear(index, "attention_out", queries, [width]),
             mlp_norm=next(iter(self._norms(index, "mlp_norm", width)), None),
             mlp_in=self._linear(index, "mlp_in", width, mlp_widths),
             mlp_out=self._linear(index, "mlp_out", config.mlp_width, [width]),
         )
 
-    def _modules(self, layer: int | None, role: str) -> list[str]:
+    def _modules(self, layer: int | None, role: Role) -> list[str]:
         prefix = "" if layer is None else self._family.layer_prefix.format(layer)
         return [prefix + name for name in self._family.modules.get(role, ())]
 
-    def _norms(self, layer: int | None, role: str, width: int) -> list[Norm]:
+    def _norms(self, layer: int | None, role: Role, width: int) -> list[Norm]:
         def norm(module: str) -> Norm:
             epsilon, centered = self._config.norm_epsilon, self._family.centered_norm
             if not self._config.affine_norms:
@@ -155,7 +158,7 @@ class _Reader:
     def _linear(
         self,
         layer: int | None,
-        role: str,
+        role: Role,
         inputs: int,
         widths: list[int],
         shared: StoredTensor | None = None,
@@ -164,7 +167,7 @@ class _Reader:
         gated = role == "mlp_in" and len(modules) == 2
         outputs = widths[0] if gated else sum(widths)
         sized = list(zip(modules, widths if len(modules) > 1 else [outputs], strict=True))
-        arrange = self._with_pairs_apart if role == "qkv" and self._family.interleaved else list
+        arrange = self._deinterleaved if role == "qkv" and self._family.interleaved else list
 
         def weight(module: str, rows: int) -> StoredTensor:
             if self._family.transposed and layer is not None:
@@ -183,9 +186,9 @@ class _Reader:
             name=name, inputs=inputs, outputs=outputs, gated=gated, parts=parts, bias=bias
         )
 
-    def _with_pairs_apart(self, qkv: list[StoredTensor]) -> list[StoredTensor]:
+    def _deinterleaved(self, qkv: list[StoredTensor]) -> list[StoredTensor]:
         sizes = self._config.head_size, self._config.rotary_size
-        return [*(part.with_pairs_apart(*sizes) for part in qkv[:2]), qkv[2]]
+        return [*(part.deinterleaved(*sizes) for part in qkv[:2]), qkv[2]]
 
     def _packed(self, name: str, *shape: int) -> PackedMatrix:
         matrix = self._checkpoint.matrices.get(name)
@@ -193,7 +196,7 @@ class _Reader:
             raise artifact.damaged(self._location, f"the matrix {name} does not fit its config")
         return matrix
 
-    def _has_bias(self, role: str) -> bool:
+    def _has_bias(self, role: Role) -> bool:
         attention, mlp = self._config.attention_bias, self._config.mlp_bias
         switches = {"qkv": attention, "attention_out": attention, "mlp_in": mlp, "mlp_out": mlp}
         return role in self._family.biased and switches.get(role, True)
@@ -210,7 +213,7 @@ class _Reader:
         return np.concatenate([bias.to_float32() for bias in arrange(whole)])
 
     def _bias(self, module: str, width: int) -> StoredTensor | None:
-        """One that is not stored is zero, as in transformers."""
+        """None if it is not stored, which counts as zero, as in transformers."""
         name = f"{module}.bias"
         return self._take_unpacked(name, width) if name in self._unused else None
 
@@ -218,6 +221,7 @@ class _Reader:
         self._ignored += [name for name in names if self._unused.pop(name, None)]
 
     def _take_unpacked(self, name: str, *shape: int) -> StoredTensor:
+        """Take a tensor that is not a matrix. An artifact stores these as they are."""
         tensor = self._unpacked[name] = self._take(name, *shape)
         return tensor
 
@@ -242,6 +246,8 @@ class _Reader:
 
 
 class _DummyReader(_Reader):
+    """Makes up each tensor that the reader asks for."""
+
     def __init__(self, files: Files, make_tensor: Callable[..., StoredTensor]) -> None:
         super().__init__(Checkpoint("", files, {}))
         self._make_tensor = make_tensor

@@ -1,4 +1,4 @@
-"""The frequencies of rotary position embeddings."""
+"""RoPE: its parameters in config.json, and the frequencies that they give."""
 
 import math
 from typing import Any, Literal, Self
@@ -23,14 +23,14 @@ def gather_rope(stored: dict[str, Any], context: object) -> tuple[str, object]:
 
     parameters = {"rope_type": inner.get("type", "default")}
     parameters |= outer("rope_theta", "partial_rotary_factor") | inner
-    if parameters["rope_type"] == "llama3":  # for this one alone, the top level wins
+    if parameters["rope_type"] == "llama3":  # only here does the top-level key win
         original = "original_max_position_embeddings"
         parameters = {original: context} | parameters | outer(original)
     return key, parameters
 
 
 class Rope(BaseModel, allow_inf_nan=False):
-    """Named as in a checkpoint's `rope_parameters`."""
+    """A checkpoint's `rope_parameters`. Like Config's, these fields are in the numerics id."""
 
     rope_type: Literal["default", "linear", "llama3"] = "default"
     rope_theta: PositiveFloat = 10_000
@@ -47,7 +47,7 @@ class Rope(BaseModel, allow_inf_nan=False):
         if any(isinstance(value, dict) for value in given.values()):
             raise ValueError("differs by layer type, which is not supported. Use another model.")
         kind = given.get("rope_type", "default")
-        if kind in ("yarn", "dynamic"):  # which users add to a model that also runs without
+        if kind in ("yarn", "dynamic"):  # often added to a model that also runs without scaling
             raise ValueError(
                 f"is not supported: rope_type is {kind!r}. If the model was not trained with it, "
                 "set the type to 'default', and run within the model's original context."
@@ -70,7 +70,7 @@ class Rope(BaseModel, allow_inf_nan=False):
         return self
 
     def frequencies(self, rotary_size: int) -> NDArray[np.float32]:
-        """Radians for each position, for each pair of the dimensions that rotate."""
+        """`inv_freq`: the angle per position, in radians, for each pair of rotary dimensions."""
         # Rounded to float32 where transformers rounds: at position 3,000 the last bit of a
         # frequency is 1e-4 of a radian.
         exponents = np.arange(0, rotary_size, 2, dtype=np.float32) / np.float32(rotary_size)

@@ -1,7 +1,7 @@
-"""Cuts a model into a share for each rank. A share is a smaller model, for the same decoder.
+"""Shards a model for tensor parallelism. Each shard is a smaller Model, for the same decoder.
 
-A rank has some of the heads, of the MLP's columns and of the vocabulary. The matrices that follow
-attention and the MLP then give partial sums, which makes two all-reduces a layer.
+As in Megatron, qkv, mlp_in and the head are column-parallel, and attention_out and mlp_out are
+row-parallel. That makes two all-reduces a layer.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ from headstart.model.weights import Layer, Linear, Model
 
 
 class ShardSpec(NamedTuple):
+    """The heads, MLP columns and vocabulary that one rank holds."""
+
     heads: range
     kv_heads: range
     columns: range
@@ -25,7 +27,7 @@ class ShardSpec(NamedTuple):
 
 
 class _Slice(NamedTuple):
-    """Some of a matrix's rows or columns, and then so many zeros."""
+    """A range of a matrix's rows or columns, followed by `padding` rows or columns of zeros."""
 
     indices: range
     padding: int
@@ -40,7 +42,7 @@ class _Slice(NamedTuple):
 
 
 def plan_shards(config: Config, tp_size: int) -> list[ShardSpec]:
-    """Ranks get whole groups of heads. With more ranks than that, several copy one K/V head."""
+    """Each rank gets whole GQA groups. With more ranks than KV heads, KV heads are replicated."""
     max_tp_size = min(config.heads, config.mlp_width, config.vocab_size)
     if tp_size > max_tp_size:
         raise SettingsError(
@@ -61,7 +63,7 @@ def plan_shards(config: Config, tp_size: int) -> list[ShardSpec]:
 
 
 def shard(model: Model, rank: int, tp_size: int, *, even: bool = False) -> Model:
-    """With `even`, zeros bring every share to the same shape. Nothing is read until it is used."""
+    """One rank's shard, without reading any weights. `even` pads all shards to the same shape."""
     if tp_size == 1:
         return model
     config, specs = model.config, plan_shards(model.config, tp_size)
@@ -100,7 +102,7 @@ def _split(whole: range, count: int) -> list[range]:
 
 
 def _column_parallel(linear: Linear, slices: Sequence[_Slice]) -> Linear:
-    """No run crosses from one of the matrix's parts into the next."""
+    """Keep only these outputs. No slice may cross from one fused part into the next."""
     starts = list(accumulate((part.shape[0] for part in linear.tensors), initial=0))
     parts: list[StoredTensor] = []
     for indices, padding in slices:
@@ -116,6 +118,7 @@ def _column_parallel(linear: Linear, slices: Sequence[_Slice]) -> Linear:
 
 
 def _row_parallel(linear: Linear, span: _Slice, rank: int) -> Linear:
+    """Keep only these inputs. Rank 0 alone keeps the bias, so that the sum has it once."""
     (part,), columns = linear.tensors, slice(span.indices.start, span.indices.stop)
     narrow = replace(
         part,

@@ -32,6 +32,7 @@ LLAMA_3 = r"""
 
 
 def for_tokenizer(tokenizer: Tokenizer) -> str | None:
+    """The template that suits the tokenizer's special tokens, or None if it lacks them."""
     if not {"bos_token", "eos_token"} <= tokenizer.named_tokens.keys():
         return None
     return LLAMA_3 if tokenizer.has_token("<|start_header_id|>") else LLAMA_2

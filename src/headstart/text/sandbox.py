@@ -1,7 +1,7 @@
-"""Jinja's sandbox, which keeps a template from the interpreter, with bounds on its time and size.
+"""Jinja's sandbox for chat templates, extended with limits on time and output size.
 
-Every loop, call, filter and growing operator checks the clock, and whatever can multiply a size is
-refused before it does.
+A template comes with the checkpoint, so it is untrusted. Every loop, call, filter and growing
+operator checks the clock, and an operation that multiplies a size is checked before it runs.
 """
 
 import math
@@ -17,11 +17,11 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-MAX_SECONDS, MAX_SIZE = 2.0, 2**24  # of the thread's own time; characters or items
+MAX_SECONDS, MAX_SIZE = 2.0, 2**24  # of the thread's CPU time; characters or items
 
 _SIZED = str, list, tuple
 _WIDE_FIELD = re.compile(r"[%{][^%{}\s]*(\d{7}|\*|:[^{}]*\{)")
-_deadlines = ContextVar("deadlines", default=(math.inf, math.inf))  # by each clock
+_deadlines = ContextVar("deadlines", default=(math.inf, math.inf))  # wall clock, thread clock
 
 
 class LimitError(TemplateError):
@@ -32,7 +32,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**", "%"])
 
     def load(self, tree: nodes.Template) -> Template:
-        """Once all the filters have been added."""
+        """Compile a template with the checks. Call it after all the filters have been added."""
         self.filters = {name: _bounded(name, each) for name, each in self.filters.items()}
         self.filters["checked"] = _checked
         del self.globals["lipsum"]
@@ -73,6 +73,8 @@ def render(template: Template, *variables: Mapping[str, Any], **more: Any) -> st
 
 
 class _Checkpoints(NodeTransformer):
+    """Inserts a check into loops and `~`, for which Jinja's sandbox has no hook."""
+
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
         node.body.insert(0, nodes.ExprStmt(_through_check(nodes.Name("none", "load"))))
@@ -93,7 +95,7 @@ def _bounded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def run(*given: Any, **named: Any) -> Any:
         arguments = [*given[skipped:], *named.values()]
-        if name == "join":  # as the method has them, and with its items read
+        if name == "join":  # reorder the arguments as for str.join, and materialize the items
             given = (*given[:skipped], items := list(given[skipped]), *given[skipped + 1 :])
             arguments = [arguments[1] if arguments[1:] else "", items]
         _check_before_call(name, arguments)
@@ -103,7 +105,7 @@ def _bounded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check_before_call(name: str, arguments: list[Any]) -> None:
-    """Of a filter or a method of strings, with its subject first."""
+    """Refuse a filter or string method whose result would be too large. Its subject comes first."""
     match name, arguments:
         case "replace", [str(text), str(old), str(new), *_]:
             _check(text.count(old) * len(new))

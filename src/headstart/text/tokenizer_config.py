@@ -1,4 +1,4 @@
-"""What tokenizer_config.json and its older companions say, combined as transformers does."""
+"""Reads tokenizer_config.json and its older companions, and combines them as transformers does."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from tokenizers import AddedToken
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
 from headstart.errors import ModelError
+from headstart.model.families import FAMILIES
 
 # The classes of transformers that build their own tokenizer around the stored vocabulary, with
 # their default tokens. Every other class uses tokenizer.json as it is stored.
@@ -24,11 +25,6 @@ _CLASS_TOKENS = {
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
 }
-# By model_type: the class if the files name none, and the class whatever they name.
-_DEFAULT_CLASS = dict.fromkeys(("gpt2", "gptj", "opt"), "GPT2Tokenizer") | {
-    "qwen3": "Qwen2Tokenizer"
-}
-_FIXED_CLASS = {"mistral": None, "qwen2": "Qwen2Tokenizer"}
 
 # In the order in which they get ids, if the vocabulary lacks them. Other names follow.
 _STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -36,19 +32,15 @@ _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
 class TokenizerConfig:
+    """A checkpoint's tokenizer class, flags, and named and added tokens."""
+
     def __init__(self, found: Files) -> None:
         self._found = found
         self._keys = keys = found.json(files.TOKENIZER_CONFIG)
         keys.pop("use_auth_token", None)  # a leftover credential, which names no token
-        # Once this key is there, the older files are leftovers.
+        # With this key, special_tokens_map.json and added_tokens.json are ignored.
         self._is_current = keys.get("added_tokens_decoder") is not None
-        model = found.json(files.CONFIG)
-        model_type = str(model.get("model_type"))
-        named = keys.get("tokenizer_class") or model.get("tokenizer_class")
-        named = str(named or _DEFAULT_CLASS.get(model_type)).removesuffix("Fast")
-        self.tokenizer_class = _FIXED_CLASS.get(
-            model_type, named if named in _CLASS_TOKENS else None
-        )
+        self.tokenizer_class = _tokenizer_class(keys, found.json(files.CONFIG))
 
         if not keys.get("extra_special_tokens") and "additional_special_tokens" in keys:
             keys["extra_special_tokens"] = keys.pop("additional_special_tokens")
@@ -149,6 +141,16 @@ class TokenizerConfig:
         is_older = key in self._found.json(files.SPECIAL_TOKENS) and not self._is_current
         where = self._found.where(files.SPECIAL_TOKENS if is_older else files.TOKENIZER_CONFIG)
         return ModelError(f"{key} in {where} holds {value!r}. Give {remedy}.")
+
+
+def _tokenizer_class(keys: dict[str, Any], model: dict[str, Any]) -> str | None:
+    """The class that transformers would use, or None if it would use tokenizer.json as stored."""
+    family = FAMILIES.get(str(model.get("model_type")))
+    if family and family.fixed_tokenizer_class:
+        return family.tokenizer_class
+    named = keys.get("tokenizer_class") or model.get("tokenizer_class")
+    name = str(named or (family and family.tokenizer_class)).removesuffix("Fast")
+    return name if name in _CLASS_TOKENS else None
 
 
 def _content(token: Any) -> Any:

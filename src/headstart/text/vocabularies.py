@@ -38,7 +38,7 @@ _WORDS = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _RANKS = re.compile(rb"[A-Za-z0-9+/=]+ 0\r?\n")
-# Those of the 256 tokens after Llama 3's ranks that have a use, by their distance from them.
+# Llama 3's special tokens, by their offset among the 256 ids that follow its BPE ranks.
 _LLAMA_3_TOKENS = {
     0: "<|begin_of_text|>",
     1: "<|end_of_text|>",
@@ -53,6 +53,8 @@ _LLAMA_CLASSES = "LlamaTokenizer", "CodeLlamaTokenizer"
 
 
 class Vocabulary(NamedTuple):
+    """A tokenizer with its checkpoint's config applied, and the tokens that have a role."""
+
     tokenizer: Tokenizer
     named_tokens: dict[str, str]  # bos_token, eos_token and so on
     end_tokens: list[str]
@@ -129,6 +131,7 @@ def with_added_tokens(source: Tokenizer, tokens: Iterable[AddedToken]) -> Tokeni
 
 
 def changed(token: AddedToken, **fields: Any) -> AddedToken:
+    """A copy of `token` with other values for these fields."""
     return AddedToken(**token.__getstate__() | fields)
 
 

@@ -1,1 +1,1 @@
-"""The decoder on our own vector kernels."""
+"""The `cpu` backend: the decoder on the C++ kernels in csrc/."""

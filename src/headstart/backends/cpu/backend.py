@@ -1,4 +1,4 @@
-"""The `cpu` backend: a step is one native call, with the GIL released."""
+"""Runs each step as one call to a recorded native plan, with the GIL released."""
 
 import logging
 import mmap
@@ -84,5 +84,6 @@ class CpuBackend(Backend):
         return {name: seconds / self.threads for name, seconds in self._plan.take_stages().items()}
 
     def _check_weights(self) -> None:
+        """An artifact is memory-mapped, so a write to its file would change the model."""
         for file in self._artifacts:
             file.check_unchanged()

@@ -1,4 +1,7 @@
-"""Names everything that decides the bits of a page, so that stored pages serve only their like."""
+"""The `cpu` backend's numerics id: a hash of everything that decides the bits of a KV page.
+
+The disk cache names pages by it. Changing any key or value of `facts` orphans users' pages.
+"""
 
 import json
 import platform
@@ -12,7 +15,8 @@ from headstart.checkpoint.base import PackedMatrix
 from headstart.checkpoint.checksums import checksums
 from headstart.model.weights import Model
 
-# To be raised with any change to what the kernels compute, or to how a page is laid out.
+# Raise it if the kernels' results or a page's layout change. Tuning must keep the bits instead,
+# which the samples in tests/disk_caches check.
 _KERNELS_VERSION = 1
 _SKETCHES_VERSION = 1  # the same, for a change that leaves dense pages as they are
 
@@ -23,11 +27,11 @@ def numerics_id(model: Model, matrices: Mapping[str, PackedMatrix], sizing: Sizi
     facts: dict[str, object] = {
         "kernels": ["cpu", _KERNELS_VERSION, platform.machine(), sizing.isa],
         "kv_dtypes": sizing.layer_dtypes,
-        # Without defaults, so that a field which a later release adds leaves the name as it is.
+        # Without defaults, so that a field which a later release adds leaves the id as it is.
         "config": model.config.model_dump(exclude_defaults=True),
         "weights": checksums(contents),
     }
-    # Only what a prompt computed is ever stored, so how much decoding keeps does not count.
+    # With sparse decode only prefill's KV is cached, so the KV budget is not part of the id.
     if (policy := sizing.policy).sketched:
         bases = [] if policy.bases is None else [np.ascontiguousarray(policy.bases)]
         facts["sketches"] = [

@@ -1,4 +1,4 @@
-"""Rearranges matrices into the panels that the kernels stream."""
+"""Quantizes matrices and packs them into the panels that the kernels read (see csrc/kernels.h)."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,7 +30,7 @@ def packed_bytes(model: Model, dtype: str) -> int:
 
 
 def pack_together(runtime: _native.Runtime, model: Model, dtype: str) -> dict[str, PackedMatrix]:
-    """End to end, so that small matrices share huge pages."""
+    """Pack every matrix into one allocation, so that small matrices share huge pages."""
     rest = _native.allocate(packed_bytes(model, dtype))
 
     def take(size: int) -> NDArray[np.uint8]:
@@ -47,7 +47,7 @@ def pack_each(
     dtype: str,
     allocate: Callable[[int], NDArray[np.uint8]] = _native.allocate,
 ) -> Iterator[tuple[str, PackedMatrix]]:
-    """Those that an artifact already holds stay where they are."""
+    """Pack one matrix at a time. An artifact's are already packed, and are not copied."""
     with progress("Packing weights", model.matrix_size) as advance:
         for linear in model.linears:
             if isinstance(linear.parts, PackedMatrix):
@@ -68,7 +68,7 @@ def pack_each(
 
 
 def own_copy(table: StoredTensor) -> NDArray[np.uint8]:
-    """An embedding in memory of its own, so that its checkpoint may be overwritten."""
+    """Copy an embedding table out of its file, so that the checkpoint may be overwritten."""
     memory, done = _native.allocate(table.bytes), 0
     for slab in table.slabs():
         memory[done : done + slab.nbytes] = slab.view(np.uint8).ravel()

@@ -1,4 +1,4 @@
-"""An attention policy, in the kernels' terms."""
+"""Translates an AttentionPolicy into the native kernels' arguments."""
 
 import math
 from functools import partial
@@ -35,7 +35,7 @@ def native_scoring(
 
 
 def kv_budgets(policy: AttentionPolicy, batch: Batch) -> Ints:
-    """For each token, how it attends. csrc/batch.h says what the numbers mean."""
+    """For each token: its KV budget, 0 for dense attention, or BY_BLOCKS for sparse prefill."""
     if not policy.decodes_sparsely and policy.coverage is None:
         return _ALL_DENSE
     positions, prompt_lengths = batch.positions, batch.for_each_token(batch.prompt_lengths)
@@ -49,7 +49,7 @@ def kv_budgets(policy: AttentionPolicy, batch: Batch) -> Ints:
 
 
 def _rank(rank: Ranker, layer: int, kv_head: int, queries: Floats, keys: Floats) -> Floats:
-    """The kernels' scores are powers of two, and their keys are columns."""
+    """Call a Python ranker. The kernels scale queries for a base-2 softmax, and transpose keys."""
     ranks = np.array(rank(queries * np.float32(math.log(2)), keys.T, layer, kv_head), np.float32)
     if ranks.shape != keys.shape[1:]:
         raise EngineError(

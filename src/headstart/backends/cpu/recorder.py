@@ -1,4 +1,4 @@
-"""Records the decoder as a native plan."""
+"""Records the forward pass as a native plan, once at load, so that a step runs no Python."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ from headstart.model.weights import Linear, Norm, Vector
 
 
 class Buffer:
-    """A native buffer's number, which is free for later ops once the decoder drops this handle."""
+    """A handle on a native activation buffer. Once the decoder drops it, later ops reuse it."""
 
     def __init__(self, in_use: set[int]) -> None:
         self.number = min(set(range(len(in_use) + 1)) - in_use)
@@ -32,7 +32,7 @@ class Buffer:
 
 
 class Recorder:
-    """Implements the decoder's Ops."""
+    """Implements the decoder's Ops by appending each one to the plan."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class Recorder:
             observed = [each.number for each in (qkv, cos_sin) if each]
             self._plan.add_observer(observed, partial(self._keys.observe, layer))
         out, scoring = Buffer(self._in_use), native_scoring(self._policy, layer, scale, window)
-        # Every query has a say in what is evicted.
+        # Eviction needs the scores of every query, not only of the output rows.
         skips_rows = outputs_only and not self._policy.evicts
         self._plan.add_attend(layer, qkv.number, _number(cos_sin), scoring, skips_rows, out.number)
         return out if skips_rows == outputs_only else self.select_outputs(out)

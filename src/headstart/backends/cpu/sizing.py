@@ -1,4 +1,4 @@
-"""What a model will run on and how much memory it will take, known before any is taken."""
+"""Chooses a model's kernels and KV dtypes, and computes its memory, without allocating any."""
 
 import os
 from functools import cache
@@ -14,7 +14,7 @@ from headstart.model.outliers import safe_kv_dtype
 from headstart.model.weights import Model
 
 
-# Models that run alike share their threads, rather than compete for the cores.
+# Models with the same kernels and thread count share a pool, rather than compete for the cores.
 # A forked child has none of its parent's threads, so the process id is a part of the key.
 @cache
 def _shared_runtime(isa: str, threads: int, process: int) -> _native.Runtime:
@@ -22,6 +22,8 @@ def _shared_runtime(isa: str, threads: int, process: int) -> _native.Runtime:
 
 
 class Sizing:
+    """Separate from CpuBackend, so that `headstart info` and `compile` need not load the model."""
+
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:
         config, settings = model.config, backend_config.settings
         self.isa, self.threads = choose_isa(settings.isa), backend_config.threads

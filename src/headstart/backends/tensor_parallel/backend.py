@@ -1,4 +1,4 @@
-"""A backend whose every call goes to all the ranks. A page is their pages, end to end."""
+"""The Backend that the engine sees when a model is sharded over several processes."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,6 +21,8 @@ from headstart.model.weights import Model
 
 
 class TensorParallelBackend(Backend):
+    """Broadcasts each call to all the ranks. An exported page is their pages, concatenated."""
+
     def __init__(self, source: Source, model: Model, backend_config: BackendConfig) -> None:
         super().__init__(model, backend_config._replace(observes_keys=False))
         self._specs = plan_shards(model.config, self.tp_size)
@@ -85,7 +87,8 @@ class TensorParallelBackend(Backend):
         return self._local.take_profile()
 
     def take_stages(self) -> dict[str, float]:
-        return dict(self._broadcast("take_stages")[0].payload)  # timing may change how a rank steps
+        # Timing turns CUDA graphs off, so every rank must start it together.
+        return dict(self._broadcast("take_stages")[0].payload)
 
     def _broadcast(
         self, method: str, *arguments: object, arrays: Sequence[Any] = ()

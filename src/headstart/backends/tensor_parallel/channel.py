@@ -1,4 +1,4 @@
-"""Messages between rank 0 and another rank: JSON and arrays, so that none can carry code."""
+"""Messages between rank 0 and a worker. They are JSON and arrays, since a pickle can carry code."""
 
 import json
 import socket
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LENGTH = struct.Struct("<I")
-# A host that vanishes closes nothing. With these, its silence is an error within seconds.
+# A host that vanishes never closes its sockets. Keepalives detect that within seconds.
 _KEEPALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 6000}
 
 
@@ -21,7 +21,7 @@ class Message(NamedTuple):
 
 
 class Channel:
-    """One thread may send while another receives. Both raise OSError once it is broken."""
+    """A socket for Messages. One thread may send while another receives. Both raise OSError."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._reader = connection, connection.makefile("rb")

@@ -11,19 +11,19 @@ from headstart.backends.tensor_parallel.process_groups import gloo_group, nccl_g
 from headstart.errors import EngineError
 from headstart.machine import RankInfo
 
-_TIMEOUT = timedelta(minutes=10)  # the group of ranks gives up sooner
+_TIMEOUT = timedelta(minutes=10)  # a last resort: Group's watchdog fires first
 _POLL_INTERVAL = timedelta(seconds=0.5)
 
 
 class Collective:
-    """A process group of its own, which leaves torch's default one to the application."""
+    """An all-reduce that can be aborted when a rank dies."""
 
     def __init__(self, store: Any, rank_info: RankInfo, *, on_gpus: bool) -> None:
         self._on_gpus, self._is_aborted = on_gpus, False
         self._group = (nccl_group if on_gpus else gloo_group)(store, rank_info, _TIMEOUT)
 
     def all_reduce(self, partial_sums: Any) -> None:
-        """In place, of a tensor or a numpy array."""
+        """Sum a tensor or a numpy array over the ranks, in place."""
         work = self._group.allreduce([torch.as_tensor(partial_sums)])
         # Gloo cannot be interrupted, and would wait out its timeout for a host that has vanished.
         while not self._on_gpus and not work.is_completed():
@@ -34,7 +34,7 @@ class Collective:
         work.wait()
 
     def abort(self) -> None:
-        """From another thread: ends an all-reduce that can never finish."""
+        """Called from another thread, to end an all-reduce that can never finish."""
         self._is_aborted = True
-        if self._on_gpus:  # this does not return while any graph holds one of its collectives
+        if self._on_gpus:  # NCCL's abort blocks while a CUDA graph holds one of its collectives
             threading.Thread(target=self._group.abort, daemon=True).start()

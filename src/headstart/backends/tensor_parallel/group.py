@@ -1,4 +1,4 @@
-"""The ranks, as rank 0 commands them. Models that are split alike share one group."""
+"""Rank 0's handle on the workers: starts them, sends them commands and notices when one fails."""
 
 import atexit
 import itertools
@@ -30,7 +30,7 @@ _join_lock = threading.Lock()
 
 
 def join(tp_size: int, *, on_gpus: bool) -> tuple["Group", int]:
-    """A group, and a new model's number in it."""
+    """A group, and a new model's id in it. Models with the same tp_size and device share one."""
     with _join_lock:
         group = _groups.get((tp_size, on_gpus))
         if group is None or (model_id := group.register()) is None:
@@ -40,6 +40,8 @@ def join(tp_size: int, *, on_gpus: bool) -> tuple["Group", int]:
 
 
 class Group:
+    """All the ranks of one or more models. If any rank fails, the whole group ends."""
+
     def __init__(self, tp_size: int, on_gpus: bool) -> None:
         # One command at a time, or ranks could enter two models' collectives in either order.
         self._command_lock, self._end_lock = threading.Lock(), threading.Lock()
@@ -76,7 +78,7 @@ class Group:
             atexit.register(self._shut_down_workers)
 
     def register(self) -> int | None:
-        """None if the group has ended."""
+        """A new model's id, or None if the group has ended."""
         with self._command_lock:
             if self._end_reason and self._launch:
                 raise EngineError(f"{self._end_reason} Only torchrun can start them again.")
@@ -91,7 +93,7 @@ class Group:
             on_failure(self._end_reason)
 
     def release(self, model_id: int) -> None:
-        """Never waits, since a finalizer may run on a thread that is in mid-command."""
+        """Unload a model. Never blocks, since a finalizer may run in the middle of a command."""
         self._released.append(model_id)
         if self._command_lock.acquire(blocking=False):
             try:
@@ -100,7 +102,7 @@ class Group:
                 self._command_lock.release()
 
     def call(self, commands: Sequence[Message]) -> list[Message]:
-        """A command for each rank, and each one's reply."""
+        """Send each rank its command, and return their replies."""
         with self._command_lock:
             self._unload_released()
             return self._call(commands)

@@ -1,4 +1,4 @@
-"""What one rank does when told. Rank 0 obeys its own commands through the same code."""
+"""Executes commands on one rank. Rank 0 runs its own through the same code as the workers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ _PLAIN_FIELDS = "context", "reserved_bytes", "observes_keys", "after_rope"
 
 
 def load_arguments(source: Source, backend_config: BackendConfig) -> Message:
-    """The arguments of `load`."""
+    """The arguments of the `load` command, from which each rank opens the checkpoint itself."""
     arguments = {
         "source": _SOURCE.dump_python(source, mode="json"),
         "settings": backend_config.settings.model_dump(mode="json"),
@@ -35,9 +35,11 @@ def load_arguments(source: Source, backend_config: BackendConfig) -> Message:
 
 
 class Rank:
+    """One rank's backends, one for each loaded model. A command is [method, model id, *args]."""
+
     def __init__(self, rank_info: RankInfo, all_reduce: Callable[[Any], None]) -> None:
         self._rank_info, self._all_reduce = rank_info, all_reduce
-        self.backends: dict[int, Backend] = {}  # by the model's number
+        self.backends: dict[int, Backend] = {}  # by model id
 
     def execute(self, command: Message) -> Message:
         (method, model_id, *arguments), arrays = command
@@ -77,7 +79,7 @@ class Rank:
             backend = build(local, backend_config)
         except (ModelError, SettingsError) as error:
             return Message({"error": type(error).__name__, "reason": str(error)})
-        except (MemoryError, RuntimeError) as error:  # which must not end the other models' ranks
+        except (MemoryError, RuntimeError) as error:  # the group's other models must survive it
             reason = f"{error!r}. If memory ran out, lower kv_tokens."
             return Message({"error": SettingsError.__name__, "reason": reason})
         self.backends[model_id] = backend

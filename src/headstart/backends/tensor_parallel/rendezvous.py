@@ -1,4 +1,4 @@
-"""How the ranks find each other: as children of rank 0, or through torchrun's store."""
+"""Connects the ranks: rank 0 spawns the workers, or they find it through torchrun's store."""
 
 import json
 import os
@@ -27,12 +27,12 @@ _WORKER_MODULE = "headstart.backends.tensor_parallel.worker"
 
 class Rendezvous(NamedTuple):
     rank_info: RankInfo
-    store: Any
+    store: Any  # torch's key-value store, through which the process group is set up
     channels: list[Channel]  # to ranks 1 and up
 
 
 def spawn_workers(tp_size: int, cleanup: ExitStack) -> Rendezvous:
-    """They have no port, and end as soon as their channel does, even if this process is killed."""
+    """Workers open no port, and exit when their channel closes, even if this process is killed."""
     folder = cleanup.enter_context(scratch_folder())
     path, channels = Path(folder) / "store", []
     # The same packages as here, whatever this process has added to its path.
@@ -87,7 +87,7 @@ def connect_to_rank_0(rank_info: RankInfo) -> tuple[Any, Channel]:
 
 
 def _authenticate(connection: socket.socket, token: bytes) -> int | None:
-    """Its rank, unless it is a stranger, such as a port scanner."""
+    """The peer's rank, or None if it lacks the token, as a port scanner would."""
     try:
         connection.settimeout(5)
         greeting = connection.recv(_TOKEN_BYTES + 2, socket.MSG_WAITALL)
@@ -111,7 +111,7 @@ def _is_on_one_host(rank_info: RankInfo) -> bool:
 
 
 def _listener(rank_info: RankInfo) -> socket.socket:
-    """Between hosts, on every interface: here, MASTER_ADDR may well resolve to loopback."""
+    """With several hosts, listen on every interface, since MASTER_ADDR may resolve to loopback."""
     if _is_on_one_host(rank_info):
         return socket.create_server((_LOOPBACK, 0))
     if socket.has_dualstack_ipv6():

@@ -1,4 +1,4 @@
-"""The life of every rank but the first."""
+"""The main loop of a worker, which is any rank except 0: execute commands until told to exit."""
 
 import os
 import signal
@@ -46,7 +46,7 @@ def _run_worker(rank_info: RankInfo, store: Any, channel: Channel) -> NoReturn:
         while True:
             channel.send(rank.execute(commands.get()))
     except Exception:
-        # If the fault is another rank's, the channel is about to close, and end this quietly.
+        # If another rank failed first, the channel soon closes, and we exit without a traceback.
         time.sleep(0.5)
         sys.excepthook(*sys.exc_info())
         os._exit(1)

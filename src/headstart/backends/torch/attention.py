@@ -1,4 +1,4 @@
-"""Paged attention in torch's own operators. triton_attention.py replaces its stages."""
+"""Paged attention in plain torch operators. TritonAttention overrides its stages with kernels."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,23 +17,25 @@ from headstart.model.config import Config
 
 
 class LayerPages(NamedTuple):
-    """One layer's part of the store, and how its queries score it."""
+    """Views of one layer's KV cache, with its attention scale and window."""
 
     kv: Tensor  # [page, the K heads and then the V heads, token, head size]
-    sketches: Tensor  # [page, K/V head, token, dimension]: what ranks the tokens. Top-k's are keys
-    basis: Tensor | None  # [K/V head, head size, dimension]
+    sketches: Tensor  # [page, KV head, token, dimension], for ranking. For top-k, the keys
+    basis: Tensor | None  # [KV head, head size, dimension]
     scale: float
     window: int
 
 
 class Attention:
+    """Applies RoPE, writes KV and attends, one sequence at a time."""
+
     kernels = "torch"
     tile_rows = NO_WINDOW
 
     def __init__(
         self, config: Config, policy: AttentionPolicy, kv_cache: Tensor, clock: Clock
     ) -> None:
-        """`store` is [page, all that a page holds]."""
+        """`kv_cache` is [page, the page's elements in all layers]."""
         self._config, self._policy, self._clock = config, policy, clock
         self._layers = kv_cache.unflatten(1, (config.layers, -1))
         self._bases = None if policy.bases is None else torch.tensor(policy.bases).to(kv_cache)
@@ -72,7 +74,7 @@ class Attention:
     def _write_kv(
         self, step: Step, heads: Tensor, cos_sin: Tensor | None, pages: LayerPages
     ) -> Tensor:
-        """Returns the queries and keys, rotated."""
+        """Apply RoPE and write K and V to their slots. Return the rotated queries and keys."""
         rotated, values = heads.split(
             [heads.shape[1] - self._config.kv_heads, self._config.kv_heads], 1
         )
@@ -116,7 +118,7 @@ class Attention:
         sketches: Tensor,
         pages: LayerPages,
     ) -> None:
-        """Leaves only the chosen tokens in `seen`, which is [K/V head, row, token]."""
+        """Clear all but the top-ranked tokens from the mask `visible`: [KV head, row, token]."""
         sketched = self._sketch(queries[rows], pages).unflatten(1, (len(sketches), -1))
         scores = torch.einsum("rkgd,knd->rkgn", sketched.float(), sketches.float()) * pages.scale
         scores.masked_fill_(~visible[0, :, None, None], -torch.inf)
@@ -127,14 +129,14 @@ class Attention:
         self._clock.lap("selection")
 
     def _sketch(self, heads: Tensor, pages: LayerPages) -> Tensor:
-        """[row, head, size], of queries or of keys, in each one's basis."""
+        """Project queries or keys, [row, head, size], onto their KV head's basis."""
         if pages.basis is None:
             return heads
         groups = heads.unflatten(1, (len(pages.basis), -1))
         return torch.einsum("rkgd,kds->rkgs", groups, pages.basis).flatten(1, 2)
 
     def _top_tokens(self, scores: Tensor, positions: Tensor, window: int) -> Tensor:
-        """From [row, K/V head, group, token], the tokens that each group keeps, the best first."""
+        """From scores [row, KV head, group, token], the tokens to attend to, best first."""
         policy, width = self._policy, scores.shape[-1]
         tokens = torch.arange(width, device=scores.device)
         ages = positions[:, None, None] - tokens
@@ -145,5 +147,5 @@ class Attention:
 
 
 def _gather(paged: Tensor, table: Tensor, length: int) -> Tensor:
-    """[head, token, size]."""
+    """One sequence's tokens from their pages, as [head, token, size]."""
     return paged.transpose(0, 1)[:, table].flatten(1, 2)[:, :length]

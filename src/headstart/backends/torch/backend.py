@@ -1,4 +1,4 @@
-"""Runs the decoder op by op for prompts, and as a replayed graph for decoding."""
+"""Runs prefill eagerly, and decode as a replayed CUDA graph."""
 
 import logging
 import os
@@ -34,7 +34,7 @@ class TorchBackend(FloatBackend):
             self._device = torch.device("cuda", backend_config.rank_info.local_rank)
             self.processor, self.step_tokens = torch.cuda.get_device_name(self._device), 4096
             with CAPTURE_LOCK:
-                torch.cuda.empty_cache()  # what models that are gone have left
+                torch.cuda.empty_cache()  # memory that unloaded models left behind
             memory = Memory.of_device(torch.cuda.mem_get_info(self._device)[0])
         else:
             self._device, self.processor = torch.device("cpu"), machine.processor_name()

@@ -1,4 +1,4 @@
-"""Divides a step's time among its stages. On a GPU, that takes events and rules out graphs."""
+"""Profiles a step by stage. On a GPU that needs CUDA events, so it turns graphs off."""
 
 import time
 from collections import defaultdict
@@ -17,7 +17,7 @@ class Clock:
         self._profile, self._stages = defaultdict[str, float](float), defaultdict[str, float](float)
 
     def lap(self, name: str) -> None:
-        """The work since the last lap, or since the start, was of this kind."""
+        """Charge the time since the last lap, or since the start, to `name`."""
         if self.times_stages:
             self._mark(name)
 
@@ -26,7 +26,7 @@ class Clock:
         self._mark("")
 
     def stop(self, name: str) -> None:
-        """Waits for the device."""
+        """Take the last lap, wait for the device, and add up the times."""
         self._mark(name)
         if self._on_gpu:
             self._marks[-1][1].synchronize()

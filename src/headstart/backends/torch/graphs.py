@@ -20,7 +20,7 @@ Forward = Callable[[Step], Tensor]
 
 
 class Graphs:
-    """One for each number of rows. With sparse attention, also for each length of its scores."""
+    """A graph for each padded batch size and, with sparse attention, each padded context length."""
 
     def __init__(
         self, device: torch.device, context: int, spare_page: int, *, by_width: bool
@@ -41,7 +41,7 @@ class Graphs:
         )
 
     def capture_all(self, forward: Forward, max_batch: int) -> None:
-        """The largest first, so that the rest fit in its memory."""
+        """Capture the largest first, so that the rest reuse its memory."""
         max_rows = next((rows for rows in _ROWS if rows >= max_batch * MAX_DRAFT_ROWS), _ROWS[-1])
         for rows in reversed(_ROWS[: _ROWS.index(max_rows) + 1]):
             self._replay(forward, StepArrays.idle(rows, self._spare_page), 1)
@@ -59,9 +59,9 @@ class Graphs:
         return self._replays[shape]()
 
     def _capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        if self._memory is None:  # Triton's interpreter, which thus tests all of this but the graph
+        if self._memory is None:  # Triton's interpreter, which tests everything except the capture
             return run
-        run()  # compiles. A step that runs twice only stores the same K and V again
+        run()  # compiles the kernels. Running a step twice is harmless: it writes the same KV
         graph = torch.cuda.CUDAGraph()
         # Other models' threads may be using the device meanwhile.
         with (

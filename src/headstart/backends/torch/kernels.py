@@ -1,4 +1,4 @@
-"""Triton kernels over paged K/V. Capitals are fixed at compile time, and a BLOCK is a power of two.
+"""Triton kernels for paged attention. Capitals are constexprs, and a BLOCK is a power of two.
 
 A layer's part of a page is [the K heads and then the V heads, token, SIZE]. Slots that hold no
 token yet may hold NaN, so they are never loaded.
@@ -60,7 +60,7 @@ def _token_pointers(
     SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Pointers [token, BLOCK_SIZE] into one head."""
+    """Pointers [token, BLOCK_SIZE] to these tokens in one head, through the page table."""
     pages = tl.load(table + tokens // PAGE, present, other=0).to(tl.int64)
     starts = pages * page_stride + tokens % PAGE * SIZE
     return paged + starts[:, None] + tl.arange(0, BLOCK_SIZE)[None, :]
@@ -80,7 +80,7 @@ def _online_softmax(
     SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Folds a block of tokens into a running softmax."""
+    """Fold a block of tokens into flash attention's running max, sum and output."""
     loaded = present[:, None] & (tl.arange(0, BLOCK_SIZE)[None, :] < SIZE)
     keys = tl.load(keys_at, loaded, other=0.0)
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
@@ -164,10 +164,10 @@ def attend_decode(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Decoding: a program for each row, K/V head and part of its tokens.
+    """Decode, split along the context: a program for each row, KV head and part of its tokens.
 
-    The parts let a few rows fill a GPU. With GATHERS, the tokens are the first of `chosen`.
-    Leaves [row, head, part, SIZE + 1]: a part's result, and then the logarithm of its weight.
+    The parts let a few rows fill a GPU. With GATHERS, it attends to the tokens in `chosen`.
+    Writes [row, head, part, SIZE + 1]: a part's output, and then its log-sum-exp in base 2.
     """
     index, kv_head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     row = tl.load(decode_rows + index).to(tl.int64)
@@ -225,7 +225,7 @@ def merge_parts(
     BLOCK_PARTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """A program for each row and head."""
+    """Combine the parts that attend_decode wrote: a program for each row and head."""
     index, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     part, column = tl.arange(0, BLOCK_PARTS), tl.arange(0, BLOCK_SIZE)
     results = partials + ((index * HEADS + head) * parts + part) * (SIZE + 1)
@@ -259,7 +259,7 @@ def score_sketches(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Loki's scores [row, head, width]: a program for each row, K/V head and block of tokens."""
+    """Loki's scores [row, head, width]: a program for each row, KV head and block of tokens."""
     index, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = tl.load(decode_rows + index)
     tokens = tl.program_id(2) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)

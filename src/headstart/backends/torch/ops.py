@@ -1,4 +1,4 @@
-"""The decoder's ops, carried out at once on tensors."""
+"""The decoder's ops, run eagerly on torch tensors."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,7 +28,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class TensorOps:
-    """Every row goes through the whole model, so that a step's shapes depend on nothing else."""
+    """Implements Ops. Non-output rows are never dropped, so shapes are fixed, as graphs need."""
 
     def __init__(
         self,

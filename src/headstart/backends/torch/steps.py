@@ -1,4 +1,4 @@
-"""A batch, as the tensors that the kernels read."""
+"""Converts a Batch into the tensors that the attention kernels read."""
 
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Self
@@ -12,15 +12,15 @@ from headstart.model.attention import AttentionPolicy
 
 
 class StepArrays(NamedTuple):
-    """The arrays of a Step, still on the host."""
+    """A step's inputs on the host. Each row is a decode row, or part of a prefill tile."""
 
     tokens: Ints
     positions: Ints
     slots: Ints
     tables: Ints  # for each row, where its sequence's pages begin in `pages`
     kv_budget: Ints  # for each row, how many tokens it attends to, or 0 for all
-    decode_rows: Ints  # the rows that are not in a tile
-    tiles: Ints  # for each, its first row and then how many it has
+    decode_rows: Ints  # including drafts, and very short prefill chunks
+    tiles: Ints  # for each prefill tile, its first row and its number of rows
     pages: Ints  # last, so that the others stay in place whatever its length
 
     @classmethod
@@ -33,7 +33,7 @@ class StepArrays(NamedTuple):
             is_decode = batch.for_each_token(np.diff(batch.query_start_loc)) <= MAX_DRAFT_ROWS
         tiles = []
         for start, stop in pairwise(batch.query_start_loc.tolist()):
-            end = stop - int(is_decode[start:stop].sum())  # single rows come last
+            end = stop - int(is_decode[start:stop].sum())  # decode rows come last
             tiles += [(row, min(tile_rows, end - row)) for row in range(start, end, tile_rows)]
         return cls(
             batch.tokens,
@@ -52,7 +52,7 @@ class StepArrays(NamedTuple):
         return cls(*[none] * len(cls._fields)).padded(rows, spare_page)
 
     def padded(self, rows: int, spare_page: int) -> Self:
-        """For single rows only. Each added one is a first token, in a page that nothing reads."""
+        """Pad a decode-only step to `rows`. Each added row is position 0 of the spare page."""
 
         def pad(values: Ints, filler: int) -> Ints:
             return np.concatenate([values, np.full(rows - len(values), filler, np.int32)])
@@ -68,7 +68,7 @@ class StepArrays(NamedTuple):
         )
 
     def packed(self) -> Tensor:
-        """For one copy to the device. Triton compiles anew for a pointer that is not aligned."""
+        """The arrays in one tensor, for a single copy. Each is aligned, or Triton recompiles."""
         gaps = (np.zeros(-len(each) % 4, np.int32) for each in self)
         return torch.from_numpy(
             np.concatenate([x for pair in zip(self, gaps, strict=True) for x in pair])
@@ -76,10 +76,10 @@ class StepArrays(NamedTuple):
 
 
 class Step:
-    """Views of a device's copy of `layout.joined()`. A graph may use nothing else of the layout."""
+    """A step's inputs on the device: views of `arrays.packed()`. A graph may read only these."""
 
     def __init__(self, arrays: StepArrays, packed: Tensor, width: int) -> None:
-        self.arrays, self.width = arrays, width  # no row sees more tokens than that
+        self.arrays, self.width = arrays, width  # width: an upper bound on the context length
         starts = list(accumulate((len(each) + -len(each) % 4 for each in arrays), initial=0))
         views = [packed[at : at + len(each)] for at, each in zip(starts, arrays, strict=False)]
         self.tokens, self.positions, self.slots, self.tables, self.kv_budget = views[:5]

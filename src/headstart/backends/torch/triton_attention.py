@@ -1,4 +1,4 @@
-"""Launches the Triton kernels. Only tensors' sizes count here, so that a graph can replay it."""
+"""Launches the Triton kernels. It reads tensors' shapes but no values, so a graph can replay it."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from headstart.backends.torch.steps import Step
 from headstart.model.attention import AttentionPolicy
 from headstart.model.config import Config
 
-_MIN_BLOCK = 16  # of a matrix product
+_MIN_BLOCK = 16  # the smallest side that tl.dot takes
 _HEADS_PER_PROGRAM = 32
 _PROGRAMS_WANTED, _MAX_PARTS = 512, 16
 _MAX_SCORES = 2**27  # at a time: half a gigabyte
@@ -27,7 +27,7 @@ class TritonAttention(Attention):
         self._block_size = _block(config.head_size)
         self._heads = {"HEADS": config.heads, "KV_HEADS": config.kv_heads}
         self._group = _block(config.heads // config.kv_heads)
-        # Tiles, and the blocks in flight, have to fit the 99 KB that the smaller GPUs share.
+        # Tiles, and the blocks in flight, have to fit the smaller GPUs' 99 KB of shared memory.
         head_bytes = self._block_size * kv_cache.element_size()
         self.tile_rows = 128 if head_bytes <= 256 and kv_cache.element_size() == 2 else 32
         self._loop = {

@@ -15,9 +15,11 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 class Weights:
+    """Embedding tables and fused matrices, by name. A tied head shares the embedding's tensor."""
+
     def __init__(self, model: Model, dtype: str, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
-        self._vectors: dict[int, Tensor] = {}  # by the id of the model's own
+        self._vectors: dict[int, Tensor] = {}  # by the id() of the numpy array
         self.tables = {table.name: self._load([table]) for table in model.tables}
         self.matrices: dict[str, Tensor] = {}
         with progress("Loading weights", model.matrix_size) as advance:
@@ -29,7 +31,7 @@ class Weights:
                 advance(linear.size)
 
     def vector(self, values: Vector | None) -> Tensor | None:
-        """Copied by the first step, which comes before any graph is captured."""
+        """A norm's gain or a bias, copied on first use. That comes before any graph is captured."""
         if values is not None and id(values) not in self._vectors:
             self._vectors[id(values)] = torch.tensor(values).to(self._device, DTYPES[self._dtype])
         return self._vectors.get(id(values))

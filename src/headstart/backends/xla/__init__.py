@@ -1,1 +1,1 @@
-"""The `xla` backend: a few shapes, compiled by JAX before the first request."""
+"""The `xla` backend, for TPUs and Neuron: JAX compiles a few fixed shapes at startup."""

@@ -1,4 +1,4 @@
-"""Paged attention. Its loop runs as far as the rows see, so lengths need no buckets."""
+"""Paged attention in JAX. It loops up to the longest context, so contexts need no buckets."""
 
 from functools import partial
 
@@ -27,7 +27,7 @@ def attend(
     scale: float,
     window: int | None,
 ) -> tuple[Array, Array]:
-    """`store` is [page, token, the K heads and then the V heads]. Returns it too."""
+    """Return the updated `kv_cache`, [page, token, K heads then V heads], and the output."""
     kv_heads = kv_cache.shape[2] // (2 * size)
     heads = qkv.reshape(len(qkv), -1, size)
     rotated, values = heads[:, :-kv_heads], heads[:, -kv_heads:]

@@ -1,4 +1,4 @@
-"""Compiles every program at the start. Serving only ever calls them."""
+"""Compiles a program for each bucket at startup, so that no request waits for the compiler."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence

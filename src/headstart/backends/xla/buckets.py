@@ -1,4 +1,4 @@
-"""The shapes that are compiled, and how any batch is cut into them."""
+"""Buckets: the fixed shapes that are compiled, and how any batch is split and padded into them."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -10,12 +10,12 @@ from headstart.backends.base import MAX_DRAFT_ROWS, PAGE_TOKENS, Batch, Ints
 from headstart.backends.memory import pages_for
 
 _PREFILL_ROWS, _DECODE_ROWS = (16, 32, 64, 128, 256, 512), (1, 4, 16, 32)
-# Attention reads so many pages at a time, for as long as any row has more.
+# Attention reads this many pages at a time, for as long as any row has more.
 BLOCK_PAGES = 4
 
 
 class Shape(NamedTuple):
-    """A prompt's piece is one sequence of many rows, and streams are many of one."""
+    """Prefill is one sequence of many rows. Decode is many sequences of one row."""
 
     sequences: int
     rows: int
@@ -29,6 +29,8 @@ class Inputs(NamedTuple):
 
 
 class Call(NamedTuple):
+    """One run of a compiled program."""
+
     shape: Shape
     rows: Ints  # of the batch. Padding follows them
     inputs: Inputs
@@ -73,7 +75,7 @@ class Buckets:
 
 
 def _up_to(sizes: Sequence[int], length: int) -> list[int]:
-    """As far as the first that holds so many."""
+    """The sizes up to and including the first that holds `length`."""
     return [size for i, size in enumerate(sizes) if i == 0 or sizes[i - 1] < length]
 
 

@@ -1,4 +1,4 @@
-"""The devices that a model is split over, and arrays and programs that span them."""
+"""The device mesh for tensor parallelism: builds sharded arrays, and compiles programs."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -40,7 +40,7 @@ class Mesh:
         _enable_compilation_cache()
 
     def stacked(self, shards: Iterable[Any]) -> jax.Array:
-        """One array, of which each device holds its rank's."""
+        """Concatenate the ranks' shards into one array, with each on its own device."""
         held = [jax.device_put(*each) for each in zip(shards, self.devices, strict=True)]
         rows, *rest = held[0].shape
         shape, sharding = (len(held) * rows, *rest), NamedSharding(self._mesh, SHARDED)
@@ -54,7 +54,7 @@ class Mesh:
         *examples: Any,
         in_place: bool = False,
     ) -> Callable[..., Any]:
-        """`run` sees one rank's shares. `in_place` gives it the memory of its first argument."""
+        """Compile `run`, which sees one rank's shards. `in_place` donates its first argument."""
         spread = jax.shard_map(
             run, mesh=self._mesh, in_specs=specs, out_specs=out_specs, check_vma=False
         )
@@ -65,7 +65,7 @@ class Mesh:
 
 
 def _enable_compilation_cache() -> None:
-    """In JAX's own cache, whose keys cover the program, the compiler and the devices."""
+    """Use JAX's own cache, whose keys cover the program, the compiler and the devices."""
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", os.fspath(machine.cache_folder() / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -25,13 +25,13 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def multiply(x: Array, linear: Linear, weights: Mapping[str, Array]) -> Array:
-    """In fp32."""
+    """x @ weights + bias, accumulated and returned in fp32."""
     out: Array = product("ri,oi->ro", x, weights[linear.name])
     return out if linear.bias is None else out + weights[f"{linear.name}.bias"]
 
 
 class TracedOps:
-    """Matrices, biases and tables are a program's arguments. Norms are small, and its constants."""
+    """Implements Ops. Matrices, biases and tables are program arguments. Norms are constants."""
 
     def __init__(
         self,

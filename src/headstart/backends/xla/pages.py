@@ -1,4 +1,4 @@
-"""The K/V pool: an array for each layer, which every program updates in place."""
+"""The KV cache: an array for each layer, which every program updates in place."""
 
 import threading
 from typing import Any
@@ -16,7 +16,7 @@ KVCaches = list[Array]
 
 class Pages:
     def __init__(self, mesh: Mesh, config: Config, count: int, dtype: Any) -> None:
-        """`config` is one rank's."""
+        """`config` is that of one rank's shard."""
         # The heads are not an axis of their own, which a TPU would pad to whole tiles.
         page = PAGE_TOKENS, 2 * config.kv_heads * config.head_size
 

@@ -1,4 +1,4 @@
-"""A TorchServe model archive: its manifest and its model-config.yaml."""
+"""Reads a TorchServe model archive: its manifest and its model-config.yaml."""
 
 import os
 import re
@@ -22,6 +22,7 @@ CONFIG = "model-config.yaml"
 NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$"
 
 _VLLM = "handler.vllm_engine_config"
+# TorchServe's keys that have no effect here.
 _IGNORED = f"""
     maxBatchDelay responseTimeout startupTimeout maxRetryTimeoutInSec clientTimeoutInMills
     deviceType deviceIds parallelType useJobTicket useVenv asyncCommunication sequenceBatching
@@ -64,7 +65,7 @@ def is_archive_folder(folder: Path) -> bool:
 
 
 def read_archive(folder: Path, name: str, artifact_path: Path) -> Deployment:
-    """`name` serves if the manifest has none."""
+    """`name` is used if the manifest has none."""
     manifest = _read_manifest(folder / MANIFEST)
     entry = manifest.model
     path = files.neighbour(folder / CONFIG, entry.config_file or CONFIG)
@@ -123,7 +124,7 @@ def _read_manifest(path: Path) -> _Manifest:
 
 
 def _behaviour(keys: Keys, handler_file: str) -> Behaviour:
-    # Each of TorchServe's examples has a configuration unlike the others'.
+    # The handler's code is never run, so its keys tell which of TorchServe's examples it follows.
     rules: list[tuple[bool, HandlerName, str]] = [
         (f"{_VLLM}.*" in keys or "vllm" in handler_file, "vllm", "it is configured for vLLM"),
         ("handler.converted_ckpt_dir" in keys, "llama", "it has handler.converted_ckpt_dir"),
@@ -184,13 +185,13 @@ def _source(folder: Path, keys: Keys, artifact_path: Path) -> Source:
 
 
 def _checkpoint(folder: Path, named: dict[str, str]) -> str:
-    """The first that the keys name. If that is missing, the next may be only its base model."""
+    """The first checkpoint that the keys name. No fallback: the next may be only its base model."""
     for key, name in named.items():
         location = folder / name
         if os.path.isfile(location) or (os.path.isdir(location) and holds_checkpoint(location)):
             return str(location)
         if key == "model_checkpoint_dir" and "model_path" in named and not os.path.exists(location):
-            continue  # Neuron's handlers make the one from the other when they first start
+            continue  # Neuron's handlers create it from model_path on their first start
         if key == "model_name" and holds_checkpoint(folder):
             break  # it only labels the archive's own weights
         if key in _FOLDER_KEYS or not _is_hub_id(name, folder):

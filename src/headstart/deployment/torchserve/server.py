@@ -1,4 +1,4 @@
-"""TorchServe's config.properties, with its flags and its TS_* variables."""
+"""Reads TorchServe's config.properties, together with its flags and TS_* variables."""
 
 import os
 import re
@@ -64,6 +64,8 @@ class _Snapshot(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
+    """The options of TorchServe's server that have an effect here."""
+
     inference: Address
     management: Address | None  # None: on a port of its own, if it can have one
     metrics: Address | None
@@ -71,8 +73,8 @@ class ServerConfig:
     model_store: Path
     load_models: list[str]
     models: _Models
-    snapshot: _Models  # which KServe's containers list their models in
-    capacity: Capacity  # for models that do not say
+    snapshot: _Models  # KServe's containers list their models here
+    capacity: Capacity  # the default for every model
     disable_keys: bool | None
     key_minutes: float
     enable_model_api: bool
@@ -83,7 +85,7 @@ class ServerConfig:
 
 
 def read_server_config(file: Path | None, flags: Mapping[str, Given]) -> ServerConfig:
-    """`flags` are by the keys that they stand for."""
+    """`flags` are keyed by their names in config.properties."""
     path = Path(os.environ.get("TS_CONFIG_FILE") or file or "config.properties")
     must_exist = file or "TS_CONFIG_FILE" in os.environ
     stored = read_properties(path) if must_exist or path.exists() else {}
@@ -100,7 +102,7 @@ def read_server_config(file: Path | None, flags: Mapping[str, Given]) -> ServerC
     for switch in ("enable_envvars_config", "use_env_allowed_urls"):
         keys.get(switch, bool)
     if (store := keys.get("model_store", Text)) is None or not os.path.isdir(store):
-        problem = f"The model store {store} is no folder" if store else "There is no model store"
+        problem = f"The model store {store} is not a folder" if store else "There is no model store"
         raise SettingsError(f"{problem}. Give --model-store, or model_store in {path.name}.")
     config = ServerConfig(
         inference=keys.get("inference_address", _Address, Address("127.0.0.1", 8080)),

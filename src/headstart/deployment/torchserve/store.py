@@ -1,4 +1,4 @@
-"""From what TorchServe calls a model's url to its archive: in the store, or fetched."""
+"""Resolves a TorchServe model URL to an archive: one in the model store, or a download."""
 
 import os
 import re
@@ -24,6 +24,8 @@ _NAMED = re.compile(r"(?:([^=:/]+)=)?(.*)")
 
 
 class Listed(NamedTuple):
+    """A model to load at startup."""
+
     url: str
     name: str | None = None  # None: the manifest's
 
@@ -31,9 +33,9 @@ class Listed(NamedTuple):
 def models_at_start(config: ServerConfig) -> list[Listed]:
     if config.snapshot:
         return [
-            Listed(v.mar_name or name, name)
-            for name, vs in config.snapshot.items()
-            for v in vs.values()
+            Listed(version.mar_name or name, name)
+            for name, versions in config.snapshot.items()
+            for version in versions.values()
         ]
     if [word.lower() for word in config.load_models] == ["all"]:
         return [Listed(name) for name in _contents(config.model_store)]
@@ -43,14 +45,14 @@ def models_at_start(config: ServerConfig) -> list[Listed]:
 
 @contextmanager
 def archive_at(url: str, config: ServerConfig, *, trusted: bool) -> Iterator[Path]:
-    """Only the operator's own word is `trusted` to be a path, or a URL that no pattern allows."""
+    """Only a `trusted` url, the operator's own, may be any path or bypass allowed_urls."""
     if "://" not in url:
         yield _in_store(url, config.model_store, trusted)
         return
     try:
         parts = urlsplit(url)
     except ValueError as error:
-        raise RequestError(f"{url} is no URL ({error}). Correct it.") from None
+        raise RequestError(f"{url} is not a URL ({error}). Correct it.") from None
     path = Path(unquote(parts.path))
     if not trusted and (".." in path.parts or not _is_allowed(url, config.allowed_urls)):
         raise RequestError(
@@ -97,11 +99,9 @@ def _is_allowed(url: str, allowed: Sequence[Pattern[str]]) -> bool:
 def _fetch(url: str, target: Path, allowed: Sequence[Pattern[str]]) -> None:
     class Redirects(urllib.request.HTTPRedirectHandler):
         def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:
-            return (
-                super().redirect_request(*arguments)
-                if _is_allowed(arguments[-1], allowed)
-                else None
-            )
+            if not _is_allowed(arguments[-1], allowed):
+                return None
+            return super().redirect_request(*arguments)
 
     try:
         opener = urllib.request.build_opener(Redirects)
