@@ -10,7 +10,7 @@ import common
 from headstart.measure import evaluation, plots, tables, throughput
 from headstart.measure.calibration import run_calibration
 from headstart.measure.local import LocalEngine
-from headstart.measure.quality import Judge, haystacks
+from headstart.measure.quality import QualityScorer, haystacks
 from headstart.measure.texts import Text
 from headstart.settings import Settings
 
@@ -22,8 +22,10 @@ def short_name(arguments: Namespace) -> str:
     return arguments.model.rpartition("/")[2]
 
 
-def trial(arguments: Namespace, pass_keys: int, batch: int | None) -> evaluation.Trial:
-    return evaluation.Trial(Text(arguments.text), SCORED_TOKENS, WINDOW, 1, pass_keys, batch, None)
+def trial(arguments: Namespace, pass_keys: int, batch: int | None) -> evaluation.EvalConfig:
+    return evaluation.EvalConfig(
+        Text(arguments.text), SCORED_TOKENS, WINDOW, 1, pass_keys, batch, None
+    )
 
 
 def methods(arguments: Namespace) -> None:
@@ -51,9 +53,9 @@ def methods(arguments: Namespace) -> None:
 
 def loki(arguments: Namespace) -> None:
     model, settings = arguments.model, Settings(threads=arguments.threads, attention="loki")
-    load = throughput.Load(batch=32, prompt_tokens=1988, new_tokens=32)
+    workload = throughput.Workload(batch=32, prompt_tokens=1988, new_tokens=32)
     report = throughput.run_throughput(
-        model, settings, Text(arguments.text), load, 0, arguments.rounds
+        model, settings, Text(arguments.text), workload, 0, arguments.rounds
     )
     sides = report["dense"], report["sparse"]
     rows = [
@@ -70,14 +72,16 @@ def calibrations(arguments: Namespace) -> None:
     """Loki's perplexity, by the text that it was calibrated on."""
     model, dense = arguments.model, Settings(threads=arguments.threads)
     prompts = (engine := LocalEngine(model, dense)).input_processor.renderer
-    tokens = Text(arguments.text).tokens(prompts, least=SCORED_TOKENS, most=SCORED_TOKENS)
+    tokens = Text(arguments.text).tokens(
+        prompts, min_tokens=SCORED_TOKENS, max_tokens=SCORED_TOKENS
+    )
     windows = [tokens[start : start + WINDOW] for start in range(0, SCORED_TOKENS, WINDOW)]
     with tempfile.TemporaryFile() as scratch, tempfile.TemporaryDirectory() as folder:
-        judge, path = Judge(engine, windows, 1, scratch), Path(folder) / "calibration.npz"
+        scorer, path = QualityScorer(engine, windows, 1, scratch), Path(folder) / "calibration.npz"
         run_calibration(model, dense, Text(arguments.calibration_text), 8192, False, path)
         loki = {"threads": arguments.threads, "attention": "loki"}
         engines = (LocalEngine(model, Settings(**loki, calibration=each)) for each in (path, None))
-        figures = [judge.quality(each).perplexity for each in engines]
+        figures = [scorer.quality(each).perplexity for each in engines]
     common.publish(
         f"calibrations {short_name(arguments)}",
         arguments,
@@ -87,8 +91,8 @@ def calibrations(arguments: Namespace) -> None:
             "Loki, calibrated by itself",
         ],
         [
-            f"{judge.perplexity:.2f}",
-            *(f"{x:.2f} ({x / judge.perplexity - 1:+.1%})" for x in figures),
+            f"{scorer.perplexity:.2f}",
+            *(f"{x:.2f} ({x / scorer.perplexity - 1:+.1%})" for x in figures),
         ],
     )
 
@@ -100,7 +104,7 @@ def prefill(arguments: Namespace) -> None:
     engines, rows = [load(), load(sparse_prefill=True)], []
     prompts = engines[0].input_processor.renderer
     for length in PREFILL_LENGTHS:
-        tokens = Text(arguments.text).tokens(prompts, least=length, most=length)
+        tokens = Text(arguments.text).tokens(prompts, min_tokens=length, max_tokens=length)
         attempts = [
             [haystack.attempt(engine) for engine in engines]
             for haystack in haystacks(prompts, tokens, arguments.pass_keys)
@@ -110,14 +114,14 @@ def prefill(arguments: Namespace) -> None:
         found = [f"{sum(each.found for each in own)} of {len(own)}" for own in by_engine]
         with tempfile.TemporaryFile() as scratch:
             # Dense int8 is the baseline here, so it can be the judge's reference too.
-            judge = Judge(engines[0], [tokens], length // 2, scratch)
-            quality = judge.quality(engines[1])
+            scorer = QualityScorer(engines[0], [tokens], length // 2, scratch)
+            quality = scorer.quality(engines[1])
         rows.append(
             [
                 f"{length:,}",
                 "{:.1f} / {:.1f}".format(*seconds),
                 f"{seconds[0] / seconds[1]:.2f}x",
-                f"{quality.perplexity / judge.perplexity - 1:+.1%}",
+                f"{quality.perplexity / scorer.perplexity - 1:+.1%}",
                 f"{quality.kl:.3f}",
                 " / ".join(found),
             ]

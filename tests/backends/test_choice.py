@@ -8,14 +8,14 @@ from paths import TESTS
 from headstart import LLM, SettingsError, machine
 from headstart.backends import choice
 from headstart.checkpoint.base import Source
-from headstart.loader.loading import open_fitted
+from headstart.loader.loading import open_with_settings
 from headstart.settings import ALL_DEVICES, Given, Settings
 
 
 @pytest.fixture
 def chosen(tiny, monkeypatch):
     """The settings, on a machine with so many of such accelerators."""
-    checkpoint, _ = open_fitted(Source(str(tiny)), Settings())
+    checkpoint, _ = open_with_settings(Source(str(tiny)), Settings())
 
     def choose(kind=None, devices=0, from_file=(), **given):
         monkeypatch.setattr(machine, "accelerator", lambda: kind)

@@ -169,7 +169,7 @@ def test_files_as_windows_editors_save_them(llm, editable, encoding):
     [
         ({"dtype": "int4"}, "dtype is 'int4'.*'int8'"),
         ({"threads": 0}, "threads is 0"),
-        ({"context": 500, "kv_tokens": 128}, "K/V pool holds 128"),
+        ({"context": 500, "kv_tokens": 128}, "KV cache holds 128"),
         ({"kv_tokens": 10**9, "kv_dtype": "fp32"}, r"KV cache \d+ MB, but this process may use"),
     ],
 )

@@ -46,7 +46,9 @@ def test_chat_keeps_its_history_and_obeys_commands(tiny, llm):
     replies = [first, said("Be brief.", "Hi", first.text, "Oops"), second, second, first]
     printed = "".join(f"{reply.text}\n" for reply in replies)
     assert done.stdout.decode() == re.sub("[\0-\b\v-\x1f\x7f-\x9f]", "", printed)
-    counts = re.findall(rb"First token in [\d.]+ s \((\d+) prompt tokens.* (\d+) tokens", done.stderr)
+    counts = re.findall(
+        rb"First token in [\d.]+ s \((\d+) prompt tokens.* (\d+) tokens", done.stderr
+    )
     assert [(int(prompt), int(output)) for prompt, output in counts] == [
         (reply.prompt_tokens, len(reply.token_ids)) for reply in replies
     ]

@@ -78,7 +78,7 @@ def test_a_calibration_is_found_again_and_tied_to_its_weights(
     checkpoints.edit_tensors(editable, lambda tensors: tensors[name][-1].add_(0.1))
     with pytest.raises(SettingsError, match="was calibrated for another model"):
         LLM(editable, attention="loki", calibration=path)
-    with pytest.raises(SettingsError, match="exists, and is no calibration"):
+    with pytest.raises(SettingsError, match="exists, and is not a calibration"):
         output("calibrate", editable, "--out", editable / "config.json")
 
 

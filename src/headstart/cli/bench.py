@@ -62,7 +62,7 @@ def bench(
 ) -> None:
     """Measure a model's speed, and how near it comes to this machine's limits."""
     from headstart.measure import plots, tables, throughput
-    from headstart.measure.bench import Schedule, run_bench
+    from headstart.measure.bench import BenchConfig, run_bench
     from headstart.measure.texts import Text
     from headstart.settings import Given, Settings
 
@@ -75,14 +75,16 @@ def bench(
             raise BadParameter(
                 "This benchmark has one prompt length, and no plot.", param_hint="--text"
             )
-        load = throughput.Load(batch, lengths[0] if lengths else 1988, new_tokens or 32, seed)
+        workload = throughput.Workload(
+            batch, lengths[0] if lengths else 1988, new_tokens or 32, seed
+        )
         given = given.over({"attention": Given("loki", "the attention of --text", explicit=True)})
         measure = partial(
-            throughput.run_throughput, model, given, Text(text), load, warm_ups, repeats
+            throughput.run_throughput, model, given, Text(text), workload, warm_ups, repeats
         )
         return report_on(measure, tables.print_throughput, as_json)
 
-    schedule = Schedule(
+    config = BenchConfig(
         lengths,
         _numbers(decode_contexts, "--decode-contexts"),
         _numbers(clients, "--clients"),
@@ -92,7 +94,7 @@ def bench(
     )
     show = partial(tables.print_report, profile=profile)
     return report_on(
-        partial(run_bench, model, given, schedule), show, as_json, plots.plot_report, plot
+        partial(run_bench, model, given, config), show, as_json, plots.plot_report, plot
     )
 
 

@@ -27,7 +27,7 @@ def compile_model(
     from headstart.checkpoint.layouts import first_weights
     from headstart.deployment.opening import open_deployment
     from headstart.loader.compiling import compile_artifact
-    from headstart.loader.loading import open_fitted
+    from headstart.loader.loading import open_with_settings
     from headstart.settings import Settings
 
     path = out / artifact.DEFAULT_NAME if out.is_dir() else out
@@ -37,7 +37,7 @@ def compile_model(
         )
     with open_deployment(model) as deployment:
         given = deployment.settings(Settings.resolve(**settings))
-        checkpoint, chosen = open_fitted(deployment.source, given)
+        checkpoint, chosen = open_with_settings(deployment.source, given)
         fingerprint = Fingerprint(checkpoint, chosen.dtype)
         is_taken = path != out and path.exists()
         if is_taken and not fingerprint.matches(artifact.fingerprint_of(path)):

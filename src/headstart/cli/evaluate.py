@@ -39,8 +39,8 @@ def evaluate(
 
     if plot and not sweep:
         raise BadParameter("Only a sweep has a plot. Add --sweep.", param_hint="--plot")
-    trial = evaluation.Trial(
+    config = evaluation.EvalConfig(
         Text(text), tokens, window, prompt_tokens, pass_keys, batch if sweep else None, reference
     )
-    measure = partial(evaluation.evaluate, model, Settings.resolve(**settings), trial)
+    measure = partial(evaluation.evaluate, model, Settings.resolve(**settings), config)
     report_on(measure, tables.print_evaluation, as_json, plots.plot_sweep, plot)

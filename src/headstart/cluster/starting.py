@@ -5,7 +5,7 @@ import os
 from headstart.client.engine_client import EngineClient
 from headstart.deployment.base import Deployment
 from headstart.imports import require
-from headstart.loader.loading import make_input_processor, make_renderer, open_fitted
+from headstart.loader.loading import make_input_processor, make_renderer, open_with_settings
 from headstart.settings import Settings
 
 
@@ -25,7 +25,7 @@ def start_client(deployment: Deployment, given: Settings, reserved_bytes: int = 
     from headstart.cluster.replica_pool import ReplicaPool
 
     # Templates, tokens and every check stay here, so that a bad request never reaches a replica.
-    checkpoint, fitted = open_fitted(deployment.source, settings)
+    checkpoint, fitted = open_with_settings(deployment.source, settings)
     input_processor = make_input_processor(checkpoint, make_renderer(checkpoint, fitted), fitted)
     pool = ReplicaPool(Actors(deployment, settings, reserved_bytes), settings)
     input_processor.renderer.context = pool.context

@@ -1,4 +1,4 @@
-"""Makes a model's backend, and an engine around it."""
+"""Builds a model's backend, and the engine around it."""
 
 import logging
 
@@ -21,10 +21,10 @@ _PAGES_MAPPED_FOR_DISK = 64
 
 
 def make_backend(source: Source, model: Model, backend_config: BackendConfig) -> Backend:
+    """Build the backend and warm it up."""
     backend: Backend
-    if (
-        backend_config.settings.tensor_parallel > 1 and backend_config.settings.backend != "xla"
-    ):  # which has a mesh
+    settings = backend_config.settings
+    if settings.tensor_parallel > 1 and settings.backend != "xla":  # xla shards in one process
         require("torch", "tensor_parallel")
         from headstart.backends.tensor_parallel.backend import TensorParallelBackend
 
@@ -33,7 +33,7 @@ def make_backend(source: Source, model: Model, backend_config: BackendConfig) ->
         backend = build(model, backend_config)
     backend.warm_up()
     logger.info(
-        "%s weights (%d MB) on %s with %s kernels; %s K/V for %d tokens (up to %d MB)",
+        "%s weights (%d MB) on %s with %s kernels; %s KV for %d tokens (up to %d MB)",
         backend.dtype,
         backend.weight_bytes // 10**6,
         f"{backend.tp_size} ranks of " * (backend.tp_size > 1)
@@ -53,7 +53,7 @@ def make_engine(backend: Backend, settings: Settings, spell: Spell | None = None
             settings.cache_dir, settings.cache_size, backend.page_tokens, backend.page_bytes
         )
         disk = DiskTier(folder, backend.numerics(), backend.threads)
-        # The system's first mapping of new memory would be half of the first restore's time.
+        # Page faults would otherwise take half of the first restore's time.
         backend.map_pages(min(folder.bytes // backend.page_bytes, _PAGES_MAPPED_FOR_DISK))
     elif settings.cache_dir:
         logger.warning("cache_dir has no effect with h2o, or while prefix_cache is off.")

@@ -1,4 +1,4 @@
-"""Runs a model densely to learn the principal components of its keys."""
+"""Calibrates Loki: runs the model with dense attention, and fits the PCA of its keys."""
 
 import logging
 from collections.abc import Sequence
@@ -31,14 +31,14 @@ def calibrate(
     weights: WeightDigests,
     tokens: Sequence[int] | None = None,
 ) -> Calibration:
-    """From these tokens or, without any, from text that the model generates."""
+    """Calibrate on `tokens` or, if there are none, on text that the model generates."""
     if backend_config.settings.backend == "xla":
         raise SettingsError("The xla backend cannot calibrate. Use the cpu or torch backend.")
-    window, room = min(_WINDOW, renderer.context), len(_OPENINGS) * (_GENERATED_TOKENS + 64)
-    kept = backend_config.settings.model_dump(
+    window, kv_tokens = min(_WINDOW, renderer.context), len(_OPENINGS) * (_GENERATED_TOKENS + 64)
+    inherited = backend_config.settings.model_dump(
         include={"backend", "tensor_parallel", "dtype", "threads", "isa"}
     )
-    dense = Settings(**kept, kv_tokens=room, prefix_cache=False)
+    dense = Settings(**inherited, kv_tokens=kv_tokens, prefix_cache=False)
     backend = make_backend(
         source, model, backend_config._replace(settings=dense, context=window, observes_keys=True)
     )
@@ -64,7 +64,7 @@ def calibrate(
 def calibration_for(
     source: Source, model: Model, renderer: Renderer, backend_config: BackendConfig
 ) -> Calibration:
-    """The file that was given, or the one in the usual place, or else a new one to keep there."""
+    """Load the given calibration or the cached one. If there is none, make and cache it."""
     weights, settings = WeightDigests.of(model), backend_config.settings
     if settings.calibration:
         return read_calibration(settings.calibration.expanduser(), weights, model.config)
@@ -83,5 +83,5 @@ def calibration_for(
     try:
         calibration.save(path)
     except OSError as error:
-        logger.warning("Cannot keep it in %s (%s), so every start does this.", path, error.strerror)
+        logger.warning("Cannot save %s (%s), so every start calibrates.", path, error.strerror)
     return calibration

@@ -1,4 +1,4 @@
-"""Writes compiled artifacts: on request, or to make a deployment's next start quick."""
+"""Writes compiled artifacts: for `headstart compile`, or to speed up a deployment's next start."""
 
 import errno
 import logging
@@ -27,7 +27,7 @@ _WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 def compile_artifact(
     path: Path, checkpoint: Checkpoint, settings: Settings, fingerprint: str | None = None
 ) -> None:
-    """Raises OSError if it cannot be written. It is as private as the weights are."""
+    """Write an artifact, world-readable only if the weights are. Raises OSError."""
     model, files, dtype = read_model(checkpoint), checkpoint.files, settings.dtype
     Tokenizer(files)  # refuses now what could never be served
     matrices = pack_each(
@@ -45,16 +45,16 @@ def compile_artifact(
     )
 
 
-def kept_artifact(path: Path, checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    """The artifact at `path`, made anew unless it matches; or, failing that, the checkpoint."""
+def cached_artifact(path: Path, checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    """The artifact at `path`, recompiled if out of date. If it cannot be written, `checkpoint`."""
     fingerprint = Fingerprint(checkpoint, settings.dtype)
     if path.exists():
         try:
             _check_trusted(path, checkpoint)
             if fingerprint.matches(artifact.fingerprint_of(path)):
-                kept = artifact.read(path)
+                cached = artifact.read(path)
                 logger.info("Using the packed weights in %s", path)
-                return kept
+                return cached
             logger.info("The checkpoint or dtype has changed since %s was packed", path)
         except (ModelError, OSError) as error:
             logger.warning("Packing the weights again. %s", error)
@@ -79,7 +79,7 @@ def _anyone_can_read(file: Path) -> bool:
 
 
 def _check_trusted(path: Path, checkpoint: Checkpoint) -> None:
-    """Whoever can write the packed weights decides the answers, as the checkpoint's writers do."""
+    """Refuse an artifact that someone can write who cannot write the checkpoint."""
     packed, sources = path.stat(), [file.stat() for file in checkpoint.weight_files]
     has_owner = packed.st_uid in {0, os.geteuid(), *(source.st_uid for source in sources)}
     writers = packed.st_mode & _WRITABLE_BY_OTHERS
@@ -88,6 +88,6 @@ def _check_trusted(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def _then_checked(matrices: Iterator[_Named], checkpoint: Checkpoint) -> Iterator[_Named]:
-    """The matrices are read last, and the artifact appears only once they end."""
+    """Check the source after its last read, which is before the artifact is renamed into place."""
     yield from matrices
     checkpoint.snapshot.check_unchanged()

@@ -1,4 +1,4 @@
-"""Puts a model's parts together."""
+"""Loads a model: from a Source and Settings to a backend and an input processor."""
 
 import logging
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from headstart.checkpoint.locate import locate
 from headstart.errors import SettingsError
 from headstart.loader.assembly import make_backend
 from headstart.loader.calibrating import calibration_for
-from headstart.loader.compiling import kept_artifact
+from headstart.loader.compiling import cached_artifact
 from headstart.model.attention import policy_for
 from headstart.model.config import read_config
 from headstart.model.reader import read_model
@@ -26,12 +26,16 @@ logger = logging.getLogger(__name__)
 
 
 class Loaded(NamedTuple):
+    """A model that is ready to run."""
+
     model: Model
     input_processor: InputProcessor
     backend: Backend
 
 
 class Opened(NamedTuple):
+    """A model whose files are checked and whose settings are resolved, before it has a backend."""
+
     checkpoint: Checkpoint
     settings: Settings
     model: Model
@@ -39,11 +43,11 @@ class Opened(NamedTuple):
 
 
 def open_model(source: Source, settings: Settings) -> Opened:
-    checkpoint, settings = open_fitted(source, settings)
+    checkpoint, settings = open_with_settings(source, settings)
     settings = choose(settings, checkpoint)
     packs = settings.backend == "cpu" and settings.tensor_parallel == 1
     if source.artifact_path and packs and not checkpoint.matrices:
-        checkpoint = kept_artifact(source.artifact_path, checkpoint, settings)
+        checkpoint = cached_artifact(source.artifact_path, checkpoint, settings)
     return Opened(checkpoint, settings, read_model(checkpoint), make_renderer(checkpoint, settings))
 
 
@@ -72,44 +76,42 @@ def make_input_processor(
 
 
 def load(source: Source, settings: Settings, reserved_bytes: int = 0) -> Loaded:
-    """`taken` is the memory that other models in this process hold."""
+    """Load a model. `reserved_bytes` is the memory that other models in this process hold."""
     checkpoint, settings, model, renderer = open_model(source, settings)
-    input_processor, context = (
-        make_input_processor(checkpoint, renderer, settings),
-        renderer.context,
-    )
+    input_processor = make_input_processor(checkpoint, renderer, settings)
+    context = renderer.context
     backend_config = BackendConfig(settings, context, reserved_bytes)
     if settings.attention == "loki":
         policy_for(settings, model)  # refuses a bad setting before the wait
-        backend_config = backend_config._replace(
-            bases=calibration_for(source, model, renderer, backend_config).bases
-        )
+        calibration = calibration_for(source, model, renderer, backend_config)
+        backend_config = backend_config._replace(bases=calibration.bases)
     backend = make_backend(source, model, backend_config)
     if not checkpoint.matrices:  # an artifact is one mapping, which the backend watches
         checkpoint.snapshot.check_unchanged()
 
     # The scheduler relies on any one request fitting in the pool.
-    room = backend.num_pages * backend.page_tokens
-    if context > room:
+    capacity = backend.num_pages * backend.page_tokens
+    if context > capacity:
         if settings.context and settings.given["context"].explicit:
             raise SettingsError(
-                f"context is {context}, but the K/V pool holds {room} tokens. "
+                f"context is {context}, but the KV cache holds {capacity} tokens. "
                 "Lower context, or raise kv_tokens."
             )
-        logger.warning("The context is limited to %d tokens by the K/V pool (kv_tokens).", room)
-        renderer.context, renderer.limiting_setting = room, "kv_tokens"
+        logger.warning("The context is limited to %d tokens by the KV cache (kv_tokens).", capacity)
+        renderer.context, renderer.limiting_setting = capacity, "kv_tokens"
     return Loaded(model, input_processor, backend)
 
 
-def open_fitted(source: Source, settings: Settings) -> tuple[Checkpoint, Settings]:
+def open_with_settings(source: Source, settings: Settings) -> tuple[Checkpoint, Settings]:
+    """Locate and open the checkpoint, and adapt the settings to it."""
     logger.info("Loading %s", source.model)
     checkpoint = open_checkpoint(locate(source, check_config=read_config), source)
     check_supported(checkpoint.files, compiled=bool(checkpoint.matrices))
-    return checkpoint, fitted(settings, checkpoint)
+    return checkpoint, adapt_settings(settings, checkpoint)
 
 
-def fitted(settings: Settings, checkpoint: Checkpoint) -> Settings:
-    """What the model cannot honour is an error from the caller, but a warning from a file."""
+def adapt_settings(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """Apply the model's limits. A conflict is an error if explicit, and a warning from a file."""
 
     def overrule(name: str, better: Given, reason: str, remedy: str) -> Settings:
         if given := settings.given.get(name):

@@ -1,1 +1,1 @@
-"""Measuring speed, against the machine's own limits."""
+"""The measurements behind `headstart bench`, `eval`, `calibrate` and `info`."""

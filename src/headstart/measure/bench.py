@@ -1,4 +1,4 @@
-"""`headstart bench`: speed by prompt length, context and concurrency, beside the ceilings."""
+"""`headstart bench`: speed by prompt length, context and concurrency, against the roofline."""
 
 import logging
 import random
@@ -21,8 +21,8 @@ _PROMPT_TOKENS, _CONTEXTS, _CLIENTS = (500, 2000, 3000), (64, 3000), (1, 8)
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """None stands for the usual lengths, cut to the model's context."""
+class BenchConfig:
+    """What to time. None means the default lengths, cut to the model's context."""
 
     prompt_tokens: Sequence[int] | None
     contexts: Sequence[int] | None
@@ -32,29 +32,29 @@ class Schedule:
     repeats: int
 
 
-def run_bench(model: str, settings: Settings, schedule: Schedule) -> Report:
+def run_bench(model: str, settings: Settings, config: BenchConfig) -> Report:
     engine = LocalEngine(model, settings.with_given("speculation", Given(False, "bench")))
-    context, new_tokens = engine.input_processor.renderer.context, schedule.new_tokens
-    prompt_tokens = _lengths(schedule.prompt_tokens, _PROMPT_TOKENS, 1, context)
-    contexts = _lengths(schedule.contexts, _CONTEXTS, new_tokens, context)
-    (client_prompt,) = _lengths(None, [schedule.client_prompt_tokens], new_tokens, context)
+    context, new_tokens = engine.input_processor.renderer.context, config.new_tokens
+    prompt_tokens = _lengths(config.prompt_tokens, _PROMPT_TOKENS, 1, context)
+    contexts = _lengths(config.contexts, _CONTEXTS, new_tokens, context)
+    (client_prompt,) = _lengths(None, [config.client_prompt_tokens], new_tokens, context)
 
-    bench = _Bench(engine, schedule)
+    bench = _Bench(engine, config)
     return {
         "model": model,
         **engine.hardware,
         "kv_dtype": engine.backend.kv_dtype,
         "first_token": [bench.first_token(tokens) for tokens in prompt_tokens],
         "decode": [bench.decode(tokens) for tokens in contexts],
-        "concurrency": [bench.burst(n, client_prompt) for n in schedule.clients or _CLIENTS],
+        "concurrency": [bench.burst(n, client_prompt) for n in config.clients or _CLIENTS],
     }
 
 
 def _lengths(
-    asked: Sequence[int] | None, usual: Sequence[int], new_tokens: int, context: int
+    asked: Sequence[int] | None, default: Sequence[int], new_tokens: int, context: int
 ) -> list[int]:
     room = context - new_tokens
-    lengths = list(asked or sorted({max(1, min(length, room)) for length in usual}))
+    lengths = list(asked or sorted({max(1, min(length, room)) for length in default}))
     if max(lengths) > room:
         raise SettingsError(
             f"A prompt of {max(lengths)} tokens and {new_tokens} new ones do not fit the context "
@@ -64,14 +64,13 @@ def _lengths(
 
 
 class _Bench:
-    """Measures the ceilings anew for each figure, since a shared machine's own speed drifts."""
+    """Measures the ceilings again for each figure, since a shared machine's speed drifts."""
 
-    def __init__(self, engine: LocalEngine, schedule: Schedule) -> None:
-        self._engine, self._schedule = engine, schedule
+    def __init__(self, engine: LocalEngine, config: BenchConfig) -> None:
+        self._engine, self._config = engine, config
         self._random = random.Random(0)
-        engine(
-            [self._prompt(min(64, engine.input_processor.renderer.context - 2))], 2
-        )  # warms the threads
+        self._renderer = engine.input_processor.renderer
+        engine([self._prompt(min(64, self._renderer.context - 2))], 2)  # warms up the threads
 
     def first_token(self, tokens: int) -> Row:
         logger.info("Timing the first token of %d", tokens)
@@ -92,7 +91,7 @@ class _Bench:
 
     def decode(self, context: int) -> Row:
         logger.info("Timing decoding after %d tokens", context)
-        engine, new_tokens = self._engine, self._schedule.new_tokens
+        engine, new_tokens = self._engine, self._config.new_tokens
         rate, profiles = self._median(
             lambda: workloads.decode_rate(engine, self._prompt(context), new_tokens)
         )
@@ -109,21 +108,21 @@ class _Bench:
 
     def burst(self, clients: int, tokens: int) -> Row:
         logger.info("Timing a burst of %d", clients)
-        engine, new_tokens = self._engine, self._schedule.new_tokens
+        engine, new_tokens = self._engine, self._config.new_tokens
         figures, _ = self._median(
             lambda: workloads.burst(
                 engine, [self._prompt(tokens) for _ in range(clients)], new_tokens
             )
         )
-        # At best, prompts run at the arithmetic ceiling, and the streams then step together at
-        # whichever ceiling is lower.
+        # At best, prefill runs at the arithmetic ceiling, and all the requests then decode in one
+        # batch at whichever ceiling is lower.
         operations, bandwidth = self._ceilings()
         step = max(
             clients * engine.operations_to_first_token(1) / operations,
             engine.bytes_for_a_token(clients * (tokens + new_tokens // 2)) / bandwidth,
         )
-        least = clients * engine.operations_to_first_token(tokens) / operations
-        ceiling = clients * new_tokens / (least + (new_tokens - 1) * step)
+        prefill_seconds = clients * engine.operations_to_first_token(tokens) / operations
+        ceiling = clients * new_tokens / (prefill_seconds + (new_tokens - 1) * step)
         return {
             "clients": clients,
             **figures._asdict(),
@@ -132,14 +131,12 @@ class _Bench:
         }
 
     def _ceilings(self) -> tuple[float, float]:
-        """Operations and bytes read, a second."""
+        """Operations per second, and bytes read per second."""
         return self._engine.backend.measure_ceilings()
 
     def _median(self, run: Callable[[], Figure]) -> tuple[Figure, list[dict[str, float]]]:
-        runs = [(run(), self._engine.profiles) for _ in range(self._schedule.repeats)]
+        runs = [(run(), self._engine.profiles) for _ in range(self._config.repeats)]
         return sorted(runs, key=lambda pair: pair[0])[len(runs) // 2]
 
     def _prompt(self, tokens: int) -> list[int]:
-        return self._random.choices(
-            range(self._engine.input_processor.renderer.vocab_size), k=tokens
-        )
+        return self._random.choices(range(self._renderer.vocab_size), k=tokens)

@@ -1,4 +1,4 @@
-"""`headstart calibrate`: makes Loki's file, and says how low the rank of the keys is."""
+"""`headstart calibrate`: writes Loki's file, and reports the effective rank of the keys."""
 
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,24 @@ from headstart.settings import Settings
 
 
 def run_calibration(
-    name: str, given: Settings, text: Text | None, most: int, after_rope: bool, out: Path | None
+    name: str,
+    given: Settings,
+    text: Text | None,
+    max_tokens: int,
+    after_rope: bool,
+    out: Path | None,
 ) -> dict[str, Any]:
     if out and out.exists() and not is_calibration(out):
         raise SettingsError(
-            f"{out} exists, and is no calibration. Remove it, or choose another name."
+            f"{out} exists, and is not a calibration. Remove it, or choose another name."
         )
     with open_deployment(name) as deployment:
-        _, settings, model, prompts = open_model(deployment.source, deployment.settings(given))
+        _, settings, model, renderer = open_model(deployment.source, deployment.settings(given))
         size = model.config.head_size
-        tokens = text.tokens(prompts, least=2 * size, most=most) if text else None
-        backend_config = BackendConfig(settings, prompts.context, after_rope=after_rope)
+        tokens = text.tokens(renderer, min_tokens=2 * size, max_tokens=max_tokens) if text else None
+        backend_config = BackendConfig(settings, renderer.context, after_rope=after_rope)
         calibration = calibrate(
-            deployment.source, model, prompts, backend_config, WeightDigests.of(model), tokens
+            deployment.source, model, renderer, backend_config, WeightDigests.of(model), tokens
         )
     path = out or calibration.weights.default_path
     try:

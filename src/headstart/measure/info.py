@@ -1,4 +1,4 @@
-"""What a model is and what the cpu backend would take to run it, found without loading it."""
+"""`headstart info`: a model's shape, and what the cpu backend would need, without loading it."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from headstart.checkpoint.files import Files
 from headstart.checkpoint.layouts import open_checkpoint
 from headstart.checkpoint.locate import download, find_local
 from headstart.deployment.base import Deployment
-from headstart.loader.loading import fitted
+from headstart.loader.loading import adapt_settings
 from headstart.model.config import read_config
 from headstart.model.reader import dummy_model, read_model
 from headstart.model.weights import Model
@@ -22,7 +22,7 @@ from headstart.settings import Given, Settings
 def describe(deployment: Deployment, given: Settings) -> dict[str, Any]:
     checkpoint, model = _open(deployment.source)
     config, behaviour = model.config, deployment.behaviour
-    settings = fitted(deployment.settings(given), checkpoint)
+    settings = adapt_settings(deployment.settings(given), checkpoint)
     context = settings.context or config.context
     sizing = Sizing(model, BackendConfig(settings, context))
     pages = sizing.num_pages
@@ -73,6 +73,5 @@ def _open(source: Source) -> tuple[Checkpoint, Model]:
         checkpoint = open_checkpoint(path, source)
         return checkpoint, read_model(checkpoint)
     files = Files.find(download(source, read_config, whole=False))
-    return Checkpoint(
-        "on the hub, not yet downloaded (so the memory is a lower bound)", files, {}
-    ), dummy_model(files)
+    layout = "on the hub, not yet downloaded (so the memory is a lower bound)"
+    return Checkpoint(layout, files, {}), dummy_model(files)

@@ -1,4 +1,4 @@
-"""This process's engine as a subject to time, with the work that each request asks of it."""
+"""An in-process engine to benchmark, with the FLOPs and bytes that its requests need."""
 
 import time
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from headstart.settings import Settings
 
 
 class LocalEngine:
-    """Stepped by the calling thread. It has no prefix cache, so every request is cold."""
+    """A workloads.Subject, stepped by the calling thread. No prefix cache: every run is cold."""
 
     def __init__(
         self, name: str, settings: Settings, *, reserved_bytes: int = 0, use_artifact: bool = True
@@ -37,24 +37,24 @@ class LocalEngine:
         self.backend.take_profile()
         start = phase_start = time.perf_counter()
         requests = [self.input_processor.request(prompt, options) for prompt in prompts]
-        pieces: dict[object, list[tuple[float, Completion]]] = {r: [] for r in requests}
-        for sequence, piece in self.engine.run(requests):
-            pieces[sequence.request].append((time.perf_counter() - start, piece))
+        deltas: dict[object, list[tuple[float, Completion]]] = {r: [] for r in requests}
+        for sequence, delta in self.engine.run(requests):
+            deltas[sequence.request].append((time.perf_counter() - start, delta))
             if not self.profiles:
                 phase_start = self._end_phase(phase_start)
         self._end_phase(phase_start)
         return [
             Timing(
-                [arrival for arrival, _ in answer],
-                sum(len(piece.token_ids) for _, piece in answer),
-                answer[0][1].cached_tokens,
+                [arrival for arrival, _ in output],
+                sum(len(delta.token_ids) for _, delta in output),
+                output[0][1].cached_tokens,
             )
-            for answer in pieces.values()
+            for output in deltas.values()
         ]
 
     @property
     def hardware(self) -> dict[str, object]:
-        """For a report."""
+        """The report's keys that say what it ran on."""
         backend = self.backend
         return {
             "backend": backend.name,
@@ -75,6 +75,7 @@ class LocalEngine:
         return 2 * (full_layers + prompt_tokens * model.layers[-1].qkv.size + model.head.size)
 
     def bytes_for_a_token(self, context: int) -> int:
+        """The bytes that one decode step reads: all the weights, and the KV of `context` tokens."""
         backend = self.backend
         return backend.weight_bytes + context * backend.page_bytes // backend.page_tokens
 

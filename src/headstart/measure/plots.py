@@ -18,7 +18,7 @@ class Panel(NamedTuple):
 
 
 def check_can_plot(path: Path) -> None:
-    """For before the measuring, so that none of it is wasted."""
+    """Call it before measuring, so that a bad path wastes no run."""
     try:
         import matplotlib  # noqa: F401
     except ImportError:

@@ -1,4 +1,4 @@
-"""How far a way of running a model is from dense fp32, and whether it still finds a pass key."""
+"""Quality against dense fp32: perplexity, KL divergence, top-1 agreement and pass-key retrieval."""
 
 import math
 import random
@@ -31,8 +31,11 @@ class Quality(NamedTuple):
     top1: float
 
 
-class Judge:
-    """Keeps the reference's log-probabilities in `scratch`: 200 kB a token, for 49k of them."""
+class QualityScorer:
+    """Compares engines with a reference on one text.
+
+    The reference's logprobs go to the file `scratch`: 200 kB a token, with a vocabulary of 49k.
+    """
 
     def __init__(
         self,
@@ -41,19 +44,19 @@ class Judge:
         prompt_tokens: int,
         scratch: BinaryIO,
     ) -> None:
-        """Each window is read on its own, and its first `prompt_tokens` are not scored."""
+        """Each window is its own sequence, and its first `prompt_tokens` are not scored."""
         self._windows, self._prompt_tokens, self._scratch = windows, prompt_tokens, scratch
         self._row_bytes = 4 * reference.input_processor.renderer.vocab_size
         self.scored = sum(len(window) - prompt_tokens for window in windows)
-        surprises = []
+        losses = []
 
-        def keep(row: int, token: int, logprobs: Logits) -> None:
+        def save(row: int, token: int, logprobs: Logits) -> None:
             scratch.seek(row * self._row_bytes)
             scratch.write(logprobs.data)
-            surprises.append(-float(logprobs[token]))
+            losses.append(-float(logprobs[token]))
 
-        self._read(reference, "Scoring in dense fp32", keep)
-        self.perplexity = math.exp(fmean(surprises))
+        self._score(reference, "Scoring in dense fp32", save)
+        self.perplexity = math.exp(fmean(losses))
 
     def quality(self, local: LocalEngine) -> Quality:
         rows = []
@@ -64,11 +67,11 @@ class Judge:
             divergence = np.sum(np.exp(exact) * (exact - logprobs))
             rows.append((-logprobs[token], divergence, exact.argmax() == logprobs.argmax()))
 
-        self._read(local, "Scoring", compare)
-        surprise, kl, top1 = (fmean(each) for each in zip(*rows, strict=True))
-        return Quality(math.exp(surprise), max(kl, 0.0), top1)
+        self._score(local, "Scoring", compare)
+        loss, kl, top1 = (fmean(each) for each in zip(*rows, strict=True))
+        return Quality(math.exp(loss), max(kl, 0.0), top1)
 
-    def _read(
+    def _score(
         self, local: LocalEngine, title: str, visit: Callable[[int, int, Logits], None]
     ) -> None:
         first_row, context = 0, local.input_processor.renderer.context
@@ -79,7 +82,7 @@ class Judge:
             )
         with progress(title, self.scored) as advance:
 
-            def keep(
+            def on_logits(
                 window: list[int], offset: int, position: int, row: tuple[object, Logits]
             ) -> None:
                 logits = row[1]
@@ -91,9 +94,9 @@ class Judge:
 
             for window in self._windows:
                 positions = range(self._prompt_tokens - 1, len(window) - 1)
-                on_row = partial(keep, window, first_row - positions[0])
+                on_row = partial(on_logits, window, first_row - positions[0])
                 sequence = SequenceState(Request(window[:-1], LogitsTask(positions), on_row=on_row))
-                # Dense decoding has the bits of dense prefill, and sparse prefill needs a prompt.
+                # Only sparse decode differs from prefill, so only then are tokens run as decode.
                 if local.backend.policy.decodes_sparsely:
                     sequence.num_prompt_tokens = self._prompt_tokens
                 local.engine.scheduler.add(sequence)
@@ -108,6 +111,8 @@ class Attempt(NamedTuple):
 
 
 class Haystack(NamedTuple):
+    """A long prompt with a pass key hidden in it."""
+
     prompt: list[int]
     key: str
 
@@ -120,13 +125,13 @@ class Haystack(NamedTuple):
         return Attempt(self.key in output.text, output.timings.prefill)
 
 
-def haystacks(prompts: Renderer, filler: Sequence[int], count: int) -> Iterator[Haystack]:
-    """Five-digit keys at depths spread over the filler, each prompt and answer as long as that."""
-    opening, keys = prompts.encode(_INTRODUCTION), random.Random(0)
-    question = prompts.encode(_QUESTION, add_special_tokens=False)
+def haystacks(renderer: Renderer, filler: Sequence[int], count: int) -> Iterator[Haystack]:
+    """Hide five-digit keys at even depths. Each prompt plus its output is as long as `filler`."""
+    opening, keys = renderer.encode(_INTRODUCTION), random.Random(0)
+    question = renderer.encode(_QUESTION, add_special_tokens=False)
     for index in range(count):
         key = str(keys.randrange(10_000, 100_000))
-        needle = prompts.encode(_NEEDLE.format(key), add_special_tokens=False)
+        needle = renderer.encode(_NEEDLE.format(key), add_special_tokens=False)
         room = len(filler) - len(opening + needle + question) - _ANSWER_TOKENS
         if room < 0:
             raise SettingsError(f"A pass key needs {len(filler) - room} tokens. Raise --tokens.")

@@ -1,4 +1,4 @@
-"""Reports, for a terminal."""
+"""Prints reports as tables in a terminal."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -55,7 +55,7 @@ _COLUMNS = {
 
 def print_report(report: Report, *, profile: bool) -> None:
     console = Console(markup=False, highlight=False)
-    console.print("{model}: {dtype} weights, {kv_dtype} K/V".format_map(report))
+    console.print("{model}: {dtype} weights, {kv_dtype} KV".format_map(report))
     console.print("{processor}: {threads} threads, {isa}".format_map(report))
     for key, columns in _COLUMNS.items():
         cells = [[column.cell(row) for column in columns] for row in report[key]]
@@ -96,7 +96,7 @@ _EVALUATION = (
     _Column("pass keys", "pass_keys", ".0%"),
     _Column("decode", "decode_speedup", ".2f"),
     _Column("prefill", "prefill_speedup", ".2f"),
-    _Column("K/V", "kv_share", ".2f"),
+    _Column("KV", "kv_share", ".2f"),
 )
 
 

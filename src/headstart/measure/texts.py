@@ -1,4 +1,4 @@
-"""The text that a measurement reads."""
+"""The text file that a measurement runs on, given as --text."""
 
 from pathlib import Path
 
@@ -13,14 +13,19 @@ class Text:
     def __init__(self, path: Path) -> None:
         self._path, self._text = path, read_text(path, "--text")
 
-    def tokens(self, prompts: Renderer, *, least: int, most: int | None = None) -> list[int]:
-        if most is not None and most < least:
-            raise SettingsError(f"--tokens is {most}, and this needs {least}. Raise it.")
-        text = self._text if most is None else self._text[: most * _MAX_CHARACTERS_A_TOKEN]
-        tokens = prompts.encode(text)[:most]
-        if len(tokens) < least:
+    def tokens(
+        self, renderer: Renderer, *, min_tokens: int, max_tokens: int | None = None
+    ) -> list[int]:
+        if max_tokens is not None and max_tokens < min_tokens:
+            raise SettingsError(f"--tokens is {max_tokens}, and this needs {min_tokens}. Raise it.")
+        text = (
+            self._text if max_tokens is None else self._text[: max_tokens * _MAX_CHARACTERS_A_TOKEN]
+        )
+        tokens = renderer.encode(text)[:max_tokens]
+        if len(tokens) < min_tokens:
             raise SettingsError(
-                f"{self._path} has {len(tokens)} tokens, and this needs {least}. Give more text."
+                f"{self._path} has {len(tokens)} tokens, and this needs {min_tokens}. "
+                "Give more text."
             )
-        prompts.check_range(tokens, "text")
+        renderer.check_range(tokens, "text")
         return tokens

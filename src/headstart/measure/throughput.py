@@ -1,4 +1,4 @@
-"""Loki's throughput benchmark: a large batch of long prompts, dense beside sparse."""
+"""Loki's throughput benchmark: a large batch of long prompts, with dense and sparse attention."""
 
 import logging
 import random
@@ -22,7 +22,9 @@ Report = dict[str, Any]  # docs/sparse.md describes its keys
 
 
 @dataclass(frozen=True)
-class Load:
+class Workload:
+    """A batch of equal-length requests. Its fields are also keys of the --json report."""
+
     batch: int
     prompt_tokens: int
     new_tokens: int
@@ -31,7 +33,7 @@ class Load:
     def engine(
         self, model: str, settings: Settings, beside: LocalEngine | None = None
     ) -> LocalEngine:
-        """With room for the whole batch, and with every token decoded in a step of its own."""
+        """An engine whose KV cache holds the whole batch, without speculation."""
         length = self.prompt_tokens + self.new_tokens
         room = self.batch * (length + 128)
         fixed = {
@@ -52,17 +54,17 @@ class Load:
             raise SettingsError(f"{error} Here, lower --batch for that.") from None
 
 
-class Cohort:
-    """Requests that wait for each other after their first token, and then decode in step."""
+class LockstepBatch:
+    """Requests that are prefilled one by one, held back, and then decoded as one batch."""
 
-    def __init__(self, local: LocalEngine, load: Load) -> None:
-        self._local, self._load = local, load
+    def __init__(self, local: LocalEngine, workload: Workload) -> None:
+        self._local, self._workload = local, workload
         self._held: list[SequenceState] = []
         self.prefill_seconds, self.kv_bytes = 0.0, 0
         self.steps: list[float] = []
         self.profile, self.stages = Counter[str](), Counter[str]()
 
-    def read(self, prompt: Sequence[int]) -> None:
+    def prefill(self, prompt: Sequence[int]) -> None:
         engine, start = self._local.engine, time.perf_counter()
         sequence, _ = next(engine.run([self._request(prompt)]))
         engine.scheduler.running.remove(sequence)
@@ -70,18 +72,18 @@ class Cohort:
         self.prefill_seconds += time.perf_counter() - start
         self.kv_bytes += len(sequence.page_table) * self._local.backend.page_bytes
 
-    def copy_first(self) -> None:
-        """Another request with the same K/V, in pages of its own: as slow to decode, and free."""
+    def clone_first(self) -> None:
+        """Add a copy of the first request and its pages: the same decode cost, but no prefill."""
         kv_cache, first = self._local.engine.kv_cache, self._held[0]
-        twin = SequenceState(self._request(first.request.prompt_token_ids))
-        kv_cache.set_limits(twin)
-        twin.token_ids.append(first.token_ids[-1])
-        twin.num_computed_tokens = twin.next_logits_pos = first.num_computed_tokens
-        twin.num_evicted_tokens = first.num_evicted_tokens
-        kv_cache.allocate_slots(twin, len(twin.token_ids))
-        for source, target in zip(first.page_table, twin.page_table, strict=False):
+        clone = SequenceState(self._request(first.request.prompt_token_ids))
+        kv_cache.set_limits(clone)
+        clone.token_ids.append(first.token_ids[-1])
+        clone.num_computed_tokens = clone.next_logits_pos = first.num_computed_tokens
+        clone.num_evicted_tokens = first.num_evicted_tokens
+        kv_cache.allocate_slots(clone, len(clone.token_ids))
+        for source, target in zip(first.page_table, clone.page_table, strict=False):
             self._local.backend.copy_page(source, target)
-        self._held.append(twin)
+        self._held.append(clone)
 
     def step(self) -> None:
         engine, backend = self._local.engine, self._local.backend
@@ -89,54 +91,57 @@ class Cohort:
         self._held = []
         backend.take_profile(), backend.take_stages()
         start = time.perf_counter()
-        pieces = list(engine.step_or_raise())
+        deltas = list(engine.step_or_raise())
         self.steps.append(time.perf_counter() - start)
-        assert len(pieces) == self._load.batch, "the pool was made to hold them all"
+        assert len(deltas) == self._workload.batch, "the pool was made to hold them all"
         self.profile.update(backend.take_profile())
         self.stages.update(backend.take_stages())
 
     def _request(self, prompt: Sequence[int]) -> Request:
-        seed = self._load.seed + len(self._held)
-        options = {"max_tokens": self._load.new_tokens, "seed": seed, "ignore_eos": True}
+        seed = self._workload.seed + len(self._held)
+        options = {"max_tokens": self._workload.new_tokens, "seed": seed, "ignore_eos": True}
         return self._local.input_processor.request(prompt, options | {"temperature": 1})
 
 
-def dense_twin(settings: Settings) -> Settings:
+def dense_baseline(settings: Settings) -> Settings:
     dense = settings.with_given("attention", Given("dense", "the baseline"))
     return dense.with_given("sparse_prefill", Given(False, "the baseline"))
 
 
-def decode_in_turns(cohorts: Sequence[Cohort], load: Load) -> None:
-    """Step by step, so that a drift in the machine's speed hits them all alike."""
-    for _ in range(load.new_tokens - 1):
-        for cohort in cohorts:
-            cohort.step()
+def decode_interleaved(batches: Sequence[LockstepBatch], workload: Workload) -> None:
+    """Alternate their steps, so that a drift in the machine's speed affects them equally."""
+    for _ in range(workload.new_tokens - 1):
+        for batch in batches:
+            batch.step()
 
 
 def run_throughput(
-    model: str, settings: Settings, text: Text, load: Load, warm_ups: int, runs: int
+    model: str, settings: Settings, text: Text, workload: Workload, warm_ups: int, runs: int
 ) -> Report:
-    sparse = load.engine(model, settings)
-    engines = {"dense": load.engine(model, dense_twin(settings), beside=sparse), "sparse": sparse}
-    tokens = text.tokens(sparse.input_processor.renderer, least=load.prompt_tokens)
-    offsets, timed = random.Random(load.seed), []
+    sparse = workload.engine(model, settings)
+    engines = {
+        "dense": workload.engine(model, dense_baseline(settings), beside=sparse),
+        "sparse": sparse,
+    }
+    tokens = text.tokens(sparse.input_processor.renderer, min_tokens=workload.prompt_tokens)
+    offsets, timed = random.Random(workload.seed), []
     for run in range(warm_ups + runs):
         logger.info("Run %d of %d", run + 1, warm_ups + runs)
-        cohorts = {name: Cohort(engine, load) for name, engine in engines.items()}
-        for _ in range(load.batch):
-            start = offsets.randint(0, len(tokens) - load.prompt_tokens)
-            for cohort in cohorts.values():
-                cohort.read(tokens[start : start + load.prompt_tokens])
-        decode_in_turns(list(cohorts.values()), load)
-        timed += [cohorts] * (run >= warm_ups)
+        batches = {name: LockstepBatch(engine, workload) for name, engine in engines.items()}
+        for _ in range(workload.batch):
+            start = offsets.randint(0, len(tokens) - workload.prompt_tokens)
+            for batch in batches.values():
+                batch.prefill(tokens[start : start + workload.prompt_tokens])
+        decode_interleaved(list(batches.values()), workload)
+        timed += [batches] * (run >= warm_ups)
 
-    dense, faster = (_figures([each[name] for each in timed], load) for name in engines)
+    dense, faster = (_figures([each[name] for each in timed], workload) for name in engines)
     return {
         "model": model,
         **sparse.hardware,
         "attention": settings.attention,
         "kernels": "reference" if settings.reference_kernels else "tuned",
-        **vars(load),
+        **vars(workload),
         "dense": dense,
         "sparse": faster,
         "speedup": {
@@ -147,15 +152,15 @@ def run_throughput(
     }
 
 
-def _figures(cohorts: Sequence[Cohort], load: Load) -> Report:
-    steps = load.new_tokens - 1
-    whole = median(each.prefill_seconds + sum(each.steps) for each in cohorts)
-    step = median(sum(each.steps) for each in cohorts) / steps
-    stages = {name: median(each.stages[name] for each in cohorts) for name in cohorts[0].stages}
+def _figures(batches: Sequence[LockstepBatch], workload: Workload) -> Report:
+    steps = workload.new_tokens - 1
+    whole = median(each.prefill_seconds + sum(each.steps) for each in batches)
+    step = median(sum(each.steps) for each in batches) / steps
+    stages = {name: median(each.stages[name] for each in batches) for name in batches[0].stages}
     return {
-        "tokens_per_second": load.batch * load.new_tokens / whole,
-        "decode_tokens_per_second": load.batch / step,
+        "tokens_per_second": workload.batch * workload.new_tokens / whole,
+        "decode_tokens_per_second": workload.batch / step,
         "step_seconds": step,
-        "attention_seconds": median(each.profile["attention"] for each in cohorts) / steps,
+        "attention_seconds": median(each.profile["attention"] for each in batches) / steps,
         "stages": {name: seconds / steps for name, seconds in stages.items() if seconds},
     }

@@ -1,4 +1,4 @@
-"""What is timed, and what makes a timing valid, for any engine that can be driven."""
+"""Timed workloads for any engine, ours or a peer's, with checks that a timing is valid."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,16 +9,19 @@ from headstart.errors import EngineError
 
 
 class Timing(NamedTuple):
-    arrivals: list[float]  # of the answer's pieces, in seconds since its request was sent
+    arrivals: list[float]  # of the output's deltas, in seconds since its request was sent
     new_tokens: int
     cached_tokens: int
 
 
-# Sends all the prompts at once, and greedily generates so many tokens for each, end tokens or not.
+# An engine under test: (prompts, new tokens) -> a Timing for each prompt. It sends the prompts at
+# once, and generates greedily, ignoring end tokens.
 Subject = Callable[[Sequence[Sequence[int]], int], list[Timing]]
 
 
 class Burst(NamedTuple):
+    """The throughput and latencies of requests that all arrive at once."""
+
     tokens_per_second: float  # generated, over the whole burst, prompts included
     first_token_p50: float
     first_token_p99: float
@@ -46,6 +49,7 @@ def burst(subject: Subject, prompts: Sequence[Sequence[int]], new_tokens: int) -
 
 
 def run_cold(subject: Subject, prompts: Sequence[Sequence[int]], new_tokens: int) -> list[Timing]:
+    """Run the prompts, and raise if one hit a cache or stopped early."""
     timings = subject(prompts, new_tokens)
     for timing in timings:
         if timing.cached_tokens or timing.new_tokens != new_tokens:
