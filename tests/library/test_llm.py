@@ -196,7 +196,7 @@ def test_a_small_pool_caps_the_context(tiny):
         ("a", {"allowed_token_ids": []}, "allowed_token_ids is .*at least 1"),
         ("a", {"truncate_prompt_tokens": 0}, "prompt is empty"),
         ("a", {"logits_processors": [5]}, "callable"),
-        ("a", {"tools": []}, "tools is no option here"),
+        ("a", {"tools": []}, "tools is not an option here"),
         ("a", {"stop": [""]}, "stop is"),
         (
             "a",
