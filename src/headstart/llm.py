@@ -458,12 +458,12 @@ def _following(model: object, options: Mapping[str, object]) -> dict[str, object
     return {**options, "json_schema": model}
 
 
-def _instance(model: type[Parsed], answer: Completion) -> Parsed:
-    if answer.finish_reason == "length":
+def _instance(model: type[Parsed], output: Completion) -> Parsed:
+    if output.finish_reason == "length":
         raise RequestError(
-            f"The answer reached its limit of {len(answer.token_ids)} tokens before the "
+            f"The answer reached its limit of {len(output.token_ids)} tokens before the "
             f"{model.__name__} was complete. Raise max_tokens, or bound the model's strings and "
-            f"lists. So far it is: {answer.text}",
+            f"lists. So far it is: {output.text}",
             "max_tokens",
         )
-    return model.model_validate_json(answer.text)
+    return model.model_validate_json(output.text)

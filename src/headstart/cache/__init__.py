@@ -1,1 +1,1 @@
-"""Which page of K/V holds what, in memory and on disk. To this layer a page is opaque bytes."""
+"""The prefix cache: which page of KV holds what, in memory and on disk. Pages are opaque bytes."""

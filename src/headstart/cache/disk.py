@@ -27,6 +27,8 @@ _SCANNING_SHARE = 0.02  # of the time, however many files there are
 
 
 class DiskTier:
+    """The threads around a `PageStore`, so that a slow or hung disk cannot stop the engine."""
+
     def __init__(self, store: PageStore, numerics: bytes, readers: int) -> None:
         """`numerics` names the weights and all else that decides a page's bits."""
         self._files, self.numerics, self.readers = store, numerics, readers
@@ -50,14 +52,14 @@ class DiskTier:
         return self._files.max_pages
 
     def find(self, wanted: Sequence[PageKey]) -> tuple[PageKey, int] | None:
-        """As the folder's, but nothing while the disk hangs."""
+        """As `PageStore.find`, but finds nothing while the disk hangs."""
         self._overdue = {job for job in self._overdue if not job.done()}
         return None if self._overdue else self._files.find(wanted)
 
     def read(self, pages: Sequence[tuple[PageKey, Callable[[PageBytes], None]]]) -> list[bool]:
         """Give each page to its function, unless it turns out to be gone, damaged or too slow.
 
-        The readers call those too: to touch new memory can take longer than to read and check it.
+        The reader threads call those too, since touching new memory can take longer than the read.
         """
         # Whoever takes a page's claim first decides its fate: the reader, or this thread once it
         # has stopped waiting. A late reader must not write to memory that has a new owner.
@@ -98,7 +100,7 @@ class DiskTier:
         self._jobs.join()
 
     def close(self) -> None:
-        """Writes what is waiting first, for as long as the disk makes progress."""
+        """Waits for the pending writes, for as long as the disk makes progress."""
         self._jobs.put(None)
         waiting = None
         while self._writer.is_alive() and waiting != (waiting := self._jobs.qsize()):

@@ -1,4 +1,4 @@
-"""Finds the page that shares the longest beginning with an address."""
+"""Finds the page that shares the longest prefix with a key."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable
@@ -10,27 +10,29 @@ Page = TypeVar("Page", int, str)  # a number in the pool, or the name of a file
 
 
 class Match(NamedTuple, Generic[Page]):
+    """A page, and how many tokens it shares with a key."""
+
     length: int  # in tokens
     page: Page
 
 
 class PrefixIndex(Generic[Page]):
-    """The pages of one place are kept sorted, which makes the best match a neighbour."""
+    """Pages with one prefix hash are sorted by their tokens, so the best match is a neighbour."""
 
     def __init__(self) -> None:
-        self._places: dict[bytes, list[tuple[bytes, Page]]] = {}
+        self._by_prefix: dict[bytes, list[tuple[bytes, Page]]] = {}
 
     def add(self, key: PageKey, page: Page) -> None:
-        insort(self._places.setdefault(key.prefix_hash, []), (key.tokens, page))
+        insort(self._by_prefix.setdefault(key.prefix_hash, []), (key.tokens, page))
 
     def remove(self, key: PageKey, page: Page) -> None:
-        entries = self._places[key.prefix_hash]
+        entries = self._by_prefix[key.prefix_hash]
         del entries[bisect_left(entries, (key.tokens, page))]
         if not entries:
-            del self._places[key.prefix_hash]
+            del self._by_prefix[key.prefix_hash]
 
     def longest(self, key: PageKey) -> Match[Page] | None:
-        entries = self._places.get(key.prefix_hash, [])
+        entries = self._by_prefix.get(key.prefix_hash, [])
         at = bisect_left(entries, (key.tokens,))
         matches = [
             Match(_common_tokens(tokens, key.tokens), page)
@@ -47,8 +49,8 @@ class PrefixIndex(Generic[Page]):
         return match.page if match and match.length == key.length else None
 
     def covered(self, key: PageKey) -> Page | None:
-        """A page that holds only a beginning of these tokens."""
-        entries = self._places.get(key.prefix_hash, [])
+        """A page that holds only a prefix of these tokens."""
+        entries = self._by_prefix.get(key.prefix_hash, [])
         at = bisect_left(entries, (key.tokens,))
         return entries[at - 1][1] if at and key.tokens.startswith(entries[at - 1][0]) else None
 

@@ -1,4 +1,4 @@
-"""One page of K/V as a file. docs/caching.md describes the format.
+"""One page of KV as a file. docs/caching.md describes the format.
 
 Every later release must read what this one writes.
 """
@@ -19,12 +19,12 @@ from headstart.cache.hashes import PageKey
 VERSION = 1
 
 _MAGIC = b"\x89HSPAGE\n"
-_HEADER = struct.Struct("<8sIIQ32s")  # magic, version, the sizes of tokens and of K/V, the place
+_HEADER = struct.Struct("<8sIIQ32s")  # magic, version, the sizes of tokens and of KV, prefix hash
 _CHECKSUM_BYTES = 4
 
 
 class DamagedError(Exception):
-    pass
+    """A file is not the page that its name says."""
 
 
 def name_for(key: PageKey) -> str:

@@ -35,8 +35,9 @@ class _Entry(NamedTuple):
 
 
 class PageStore:
-    """`find`, `read` and `use` may be called from any thread, and the rest from one.
+    """The page files, an index of them, and their LRU order.
 
+    `find`, `read` and `use` may be called from any thread, and the rest from one.
     `find` and `use` never touch the disk, so the engine's thread can call them.
     """
 
@@ -119,7 +120,7 @@ class PageStore:
             self._delete(outgrown)
 
     def use(self, key: PageKey) -> Path | None:
-        """The file that had all these tokens when last seen. It is now the last to be evicted."""
+        """Mark the file that holds these tokens as recently used, and return it if there is one."""
         with self._lock:
             if (name := self._index.covering(key)) is None:
                 return None
@@ -127,7 +128,7 @@ class PageStore:
         return self.path / name
 
     def touch(self, key: PageKey) -> bool:
-        """Have that last beyond this process. False if there is no such file."""
+        """As `use`, and updates the mtime so that LRU order survives a restart. False if gone."""
         if (path := self.use(key)) is None:
             return False
         if not os.path.isfile(path):
@@ -157,8 +158,8 @@ class PageStore:
         for _, name, entry in sorted(found):
             self._remember(name, entry)
         # A folder that was never given a limit keeps what it holds.
-        usual = max(_DEFAULT_LIMIT, self.bytes)
-        self._max_bytes = limit.read(self.path) or self._max_bytes or usual
+        default = max(_DEFAULT_LIMIT, self.bytes)
+        self._max_bytes = limit.read(self.path) or self._max_bytes or default
         self._shrink_to(self._max_bytes)
         self.lost_files = False
 
@@ -203,7 +204,7 @@ class PageStore:
                 self._delete(oldest)
 
     def _discard_damaged(self, name: str) -> None:
-        logger.warning("%s is damaged, so its tokens will be read again.", self.path / name)
+        logger.warning("%s is damaged, so its tokens will be computed again.", self.path / name)
         self._delete(name)
 
     def _delete(self, name: str) -> None:

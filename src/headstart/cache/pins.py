@@ -14,13 +14,15 @@ logger = logging.getLogger(__name__)
 
 
 class Pin(NamedTuple):
+    """One prompt's pages, held until `expiry`."""
+
     expiry: float
     pages: list[int]
     api_key: str | None  # None: a preload
 
 
 class Pins:
-    """A prompt is named by the address of its last page.
+    """The pinned prompts, each named by the key of its last page.
 
     One API key may use the whole limit while no other wants it. Each can claim an equal share.
     """

@@ -10,16 +10,16 @@ from headstart.cache.index import Match, PrefixIndex
 class PagePool:
     """Each page is held (by requests or pins), idle (held by none, but cached) or free.
 
-    A held page may be promised: known to be for a whole page of tokens that are yet to be read.
+    A held page may be promised: set aside for a whole page of tokens that are not computed yet.
     Every request that has those tokens holds that same page, and any of them may fill it.
     """
 
-    def __init__(self, pages: int, page_tokens: int) -> None:
-        self.num_pages, self.page_tokens = pages, page_tokens
+    def __init__(self, num_pages: int, page_tokens: int) -> None:
+        self.num_pages, self.page_tokens = num_pages, page_tokens
         # A stack, so that memory which was already touched is used again first.
-        self._free = list(reversed(range(pages)))
+        self._free = list(reversed(range(num_pages)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._holders = [0] * pages
+        self._holders = [0] * num_pages
         self._contents: dict[int, PageKey] = {}
         self._index = PrefixIndex[int]()
         self._promised: dict[PageKey, int] = {}
@@ -43,7 +43,7 @@ class PagePool:
         return self._contents[page].length if page in self._contents else 0
 
     def find(self, keys: Sequence[PageKey]) -> int | None:
-        """A whole page at one of these addresses, or one that is promised at the first."""
+        """A whole page with one of these keys, or one that is promised for the first."""
         for key in keys:
             is_whole = key.length == self.page_tokens
             if is_whole and (page := self._index.covering(key)) is not None:
@@ -71,7 +71,7 @@ class PagePool:
             self._promises[page] = key
 
     def record(self, page: int, key: PageKey) -> None:
-        """Note what a held page now has, which others may copy at once."""
+        """Record what a held page now contains. Other sequences may copy that at once."""
         if key.length <= self.filled(page):
             return
         self._unlist(page)
@@ -94,7 +94,7 @@ class PagePool:
             self._evict(page)
 
     def _retire(self, page: int) -> None:
-        """Of two pages, one of which begins with all of the other, only the longer stays."""
+        """Make a page idle or free. If one page's tokens are a prefix of another's, it is freed."""
         if promise := self._promises.pop(page, None):
             del self._promised[promise]
         key = self._unlist(page)

@@ -87,7 +87,7 @@ class PromptLogits:
         top: int | None = None,
     ) -> None:
         self._tenant, self._top = tenant, top
-        self.tokens = renderer.encode(prompt, to_read=True)
+        self.tokens = renderer.encode(prompt, must_fit=True)
         renderer.check_fit(self.tokens)
         self.positions = _counted_from_start(positions, len(self.tokens))
         self._columns: slice | NDArray[np.intp] = slice(None)

@@ -37,14 +37,17 @@ def prefill_request(
     if not processor.prefix_cache:
         raise RequestError("Reading ahead needs the prefix cache. Turn that on, and h2o off.")
     conversation, renderer = as_conversation(prompt), processor.renderer
-    tokens = renderer.encode(_left_open(conversation) if conversation else prompt, to_read=True)
+    tokens = renderer.encode(_left_open(conversation) if conversation else prompt, must_fit=True)
     renderer.check_fit(tokens)
     task = PrefillTask([len(tokens) - 1])
     return Request(tokens, task, tenant, background=True, pin_seconds=pin_seconds)
 
 
 def _left_open(conversation: Conversation) -> Conversation:
-    """Up to where the user's typing goes on: in the last message, or in one that follows it."""
+    """The conversation without its ending, since the user's next words are still to come.
+
+    They will go at the end of a last message from the user, or else into a new one.
+    """
     messages = conversation.messages
     is_explicit = conversation.add_generation_prompt is not None
     if is_explicit or conversation.continue_final_message or not isinstance(messages, Sequence):

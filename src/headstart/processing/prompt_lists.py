@@ -14,7 +14,7 @@ _ABOUT_A_PROMPT = "prompt", "messages", "positions"
 
 
 class Prepared(NamedTuple, Generic[Result]):
-    """A call that is ready to run: its requests, and what makes its result of their answers."""
+    """A call that is ready to run: its requests, and what makes its result from their outputs."""
 
     requests: list[Request]
     result: Callable[[list[Completion]], Result]
@@ -32,8 +32,8 @@ def prepare_each(
         return Prepared(one.requests, one.result)
     parts = map_prompts(prepare, list(given))
 
-    def result(answers: list[Completion]) -> list[Result]:
-        rest = iter(answers)
+    def result(outputs: list[Completion]) -> list[Result]:
+        rest = iter(outputs)
         return map_prompts(
             lambda part: part.result([*islice(rest, len(part.requests))]), parts, always=True
         )

@@ -1,4 +1,4 @@
-"""From each kind of prompt to token ids that fit the model, and back."""
+"""Renders a text, token ids or a chat as token ids that fit the model, and turns ids into text."""
 
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ _CUT_TOKENS = 64  # more than cutting a text in mid-word can add
 
 
 class Echo(NamedTuple):
-    """A prompt as the model read it."""
+    """A prompt's text, as its tokens spell it."""
 
     text: str
     spellings: list[bytes]  # for each token, what it adds to the text
@@ -44,17 +44,17 @@ class Renderer:
         prompt: Prompt | Conversation,
         *,
         add_special_tokens: bool | None = None,
-        to_read: bool = False,
+        must_fit: bool = False,
         last: int | None = None,
     ) -> list[int]:
         """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are.
 
-        With `to_read`, a text that is far beyond the context is refused after a part of it. But
-        if only its `last` so many tokens count (-1: as many as fit), most of the rest is left out.
+        With `must_fit`, a text far beyond the context is refused before it is all tokenized.
+        If only its `last` so many tokens count (-1: as many as fit), most of the rest is skipped.
         """
         if conversation := as_conversation(prompt):  # its template writes the start token itself
             text = self.template.render(conversation)
-            text = text.part(self._start(text, to_read, last), len(text))
+            text = text.part(self._start(text, must_fit, last), len(text))
             return self.template.encode(
                 conversation, text, add_special_tokens=bool(add_special_tokens)
             )
@@ -62,11 +62,11 @@ class Renderer:
             return self.token_ids(
                 prompt, "prompt", "a string or a list of token ids or of messages"
             )
-        prompt = prompt[self._start(prompt, to_read, last) :]
+        prompt = prompt[self._start(prompt, must_fit, last) :]
         return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
 
     def check_length(self, text: str, param: str = "prompt") -> None:
-        """Tokenizing megabytes takes seconds of a core, which the running streams would feel."""
+        """Tokenizing megabytes takes seconds of a core, which would slow the running requests."""
         for size in self._sizes_within(text):
             if (count := len(self.tokenizer.encode(text[:size]))) > self.context + _CUT_TOKENS:
                 raise self._too_long(f"over {count - _CUT_TOKENS}", param)
@@ -87,29 +87,34 @@ class Renderer:
                 )
 
     def fit(self, prompt: Prompt | Conversation, params: SamplingParams) -> list[int]:
-        """The tokens to read, cut only if the request asks for that."""
+        """The prompt's tokens, checked against the context. They are cut only on request."""
         if isinstance(prompt, Conversation):
             self.template.check_call_format(prompt)
             prompt = prompt if params.json_schema is None else prompt.with_json_answer()
-        keep = params.truncate_prompt_tokens
+        max_prompt_tokens = params.truncate_prompt_tokens
         tokens = self.encode(
-            prompt, add_special_tokens=params.add_special_tokens, to_read=True, last=keep
+            prompt,
+            add_special_tokens=params.add_special_tokens,
+            must_fit=True,
+            last=max_prompt_tokens,
         )
-        if keep == -1:
-            keep = max(1, self.context - (1 if params.max_tokens is None else params.max_tokens))
-        if keep is not None:
-            del tokens[: max(0, len(tokens) - keep)]
-        self.check_fit(tokens, answer_tokens=params.max_tokens != 0)
+        if max_prompt_tokens == -1:
+            max_prompt_tokens = max(
+                1, self.context - (1 if params.max_tokens is None else params.max_tokens)
+            )
+        if max_prompt_tokens is not None:
+            del tokens[: max(0, len(tokens) - max_prompt_tokens)]
+        self.check_fit(tokens, num_output_tokens=params.max_tokens != 0)
         return tokens
 
-    def check_fit(self, tokens: Sequence[int], answer_tokens: int = 0) -> None:
+    def check_fit(self, tokens: Sequence[int], num_output_tokens: int = 0) -> None:
         if not tokens:
             raise RequestError("The prompt is empty. Give at least one token.", "prompt")
-        self.check_room(len(tokens), answer_tokens)
+        self.check_room(len(tokens), num_output_tokens)
         self.check_range(tokens, "prompt")  # a tokenizer can have more tokens than its model
 
-    def check_room(self, num_tokens: int, answer_tokens: int = 0) -> None:
-        if num_tokens + answer_tokens > self.context:
+    def check_room(self, num_tokens: int, num_output_tokens: int = 0) -> None:
+        if num_tokens + num_output_tokens > self.context:
             raise self._too_long(num_tokens, "prompt")
 
     def echo(self, prompt: object, tokens: Sequence[int]) -> Echo:
@@ -131,10 +136,10 @@ class Renderer:
             offsets.append(stream.offset)
         return Echo("".join(parts), spellings, offsets)
 
-    def _start(self, text: str, to_read: bool, last: int | None) -> int:
+    def _start(self, text: str, must_fit: bool, last: int | None) -> int:
         """Where the part of the text that has to be tokenized begins."""
         if last is None:
-            if to_read:
+            if must_fit:
                 self.check_length(text)
             return 0
         wanted = self.context if last < 0 else min(last, self.context)

@@ -52,7 +52,7 @@ class Scores:
                 "continuations must be a list of texts or token ids.", "continuations"
             )
         renderer = processor.renderer
-        before_ids = renderer.encode(prompt, to_read=True)
+        before_ids = renderer.encode(prompt, must_fit=True)
         renderer.check_fit(before_ids)
         before_text, gap = _before_text(renderer, prompt, before_ids)
         has_text = any(isinstance(given, str) for given in continuations)

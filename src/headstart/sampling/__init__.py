@@ -1,1 +1,1 @@
-"""From logits to tokens and their probabilities."""
+"""Sampling: logits processors, the sampler, log-probabilities and drafts."""

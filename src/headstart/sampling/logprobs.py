@@ -11,6 +11,8 @@ from headstart.sampling.params import Logits
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TokenLogprob:
+    """One token at one position, and how likely the model found it."""
+
     token_id: int
     token_bytes: bytes
     logprob: float
@@ -43,6 +45,8 @@ def likeliest(logits: Logits) -> int:
 
 @dataclass(frozen=True)
 class Scorer:
+    """Finds a token's log-probability and rank in a row of logits, with the best alternatives."""
+
     isa: str
     spell: Callable[[int], bytes]
 

@@ -54,6 +54,8 @@ class SamplingOptions(TypedDict, total=False):
 
 
 class SamplingParams(BaseModel):
+    """A request's options, checked. docs/usage.md explains each."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     add_special_tokens: bool | None = None  # None: for text, but not for a conversation

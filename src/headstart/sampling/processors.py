@@ -37,7 +37,7 @@ def stateful_processors(params: SamplingParams, num_prompt_tokens: int) -> list[
 
 
 class Sequences:
-    """Sequences of tokens, each with a number, looked up by all their tokens but the last."""
+    """Sequences of tokens, each with a number, looked up by all their tokens except the last."""
 
     def __init__(self, numbers: Mapping[tuple[int, ...], float], vocab_size: int) -> None:
         by_start: defaultdict[tuple[int, ...], dict[int, float]] = defaultdict(dict)

@@ -120,7 +120,7 @@ class Call:
     def tokens(self, prompt: Any, extras: Extras) -> list[int]:
         last = extras.truncate_prompt_tokens
         tokens = self.served.client.renderer.encode(
-            prompt, add_special_tokens=extras.add_special_tokens, to_read=True, last=last
+            prompt, add_special_tokens=extras.add_special_tokens, must_fit=True, last=last
         )
         # Cut here, and not only by the engine, since max_length and the echo go by what is left.
         return tokens[-last:] if last and last > 0 else tokens
