@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import common
 import httpx
+from costly import REQUESTS
 from servers import headstart_command, running
 
 from headstart import LLM
@@ -25,6 +26,7 @@ KEYS, NEW_TOKENS = ("one", "two"), 12
 DOCUMENTS, QUESTIONS = 12, 4
 # Small, so that pages are evicted and requests are preempted and turned away all the time.
 FLAGS = "--kv-tokens=1536 --max-batch=16 --max-queue=12 --cache-size=100MB --read-timeout=10 --dt"
+MANNERS = {"polite": 69, "slow": 8, "leaving": 15, "bad": 7, "costly": 1}  # in percent
 HANDLERS = {"ts": "text", "djl": "lmi"}
 
 
@@ -135,16 +137,33 @@ class Soak:
             limits=httpx.Limits(keepalive_expiry=2),
         ) as http:
             while time.monotonic() < until:
-                (manner,) = random.choices(["polite", "slow", "leaving", "bad"], [70, 8, 15, 7])
+                (manner,) = random.choices(list(MANNERS), list(MANNERS.values()))
                 try:
                     async with asyncio.timeout(
                         random.uniform(0, 3) if manner == "leaving" else None
                     ):
-                        await (self._bad(http) if manner == "bad" else self._ask(http, manner))
+                        await self._act(http, manner)
                 except TimeoutError:
                     self.counts["Left early"] += 1
                 except httpx.HTTPError as error:
                     self.faults.append(repr(error))
+
+    async def _act(self, http: httpx.AsyncClient, manner: str) -> None:
+        if manner == "bad":
+            await self._bad(http)
+        elif manner == "costly" or (manner == "leaving" and random.random() < 0.1):
+            await self._costly(http)
+        else:
+            await self._ask(http, manner)
+
+    async def _costly(self, http: httpx.AsyncClient) -> None:
+        name, (usual, body, path) = random.choice(list(REQUESTS.items()))
+        size = usual * random.choice([1, 1, 1, 10])
+        response = await http.post(path, json=body(size) | {"model": "ts"})
+        if response.status_code == 200:
+            self.counts["Costly requests answered"] += 1
+        elif not await self._is_overload(response):
+            self.faults.append(f"{name}, {size}: {response.status_code} {response.text[:300]}")
 
     async def _ask(self, http: httpx.AsyncClient, manner: str) -> None:
         name, (path, body, read, expected) = random.choice(
