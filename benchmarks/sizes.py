@@ -20,6 +20,7 @@ from headstart import LLM
 
 STREAM = {"prompt": "Once upon a time", "max_tokens": -1, "ignore_eos": True, "stream": True}
 BATCH_PROMPTS = 1000
+CLIENT = httpx.Client(timeout=600)
 
 
 class Cost(NamedTuple):
@@ -40,9 +41,7 @@ def streaming(server: Server) -> Iterator[list[float]]:
 
     def follow() -> None:
         while not enough.is_set():
-            with httpx.stream(
-                "POST", f"{server.url}/v1/completions", json=STREAM, timeout=600
-            ) as r:
+            with CLIENT.stream("POST", f"{server.url}/v1/completions", json=STREAM) as r:
                 for _ in itertools.takewhile(lambda _: not enough.is_set(), r.iter_raw()):
                     arrivals.append(time.perf_counter())
 
@@ -62,7 +61,7 @@ def measure(server: Server, costly: Costly, size: int) -> Cost:
         Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # resets the peak
         before, first, start = resident_bytes(server), len(arrivals) - 1, time.perf_counter()
         url = server.url + costly.path
-        with httpx.stream("POST", url, content=content, headers=headers, timeout=600) as reply:
+        with CLIENT.stream("POST", url, content=content, headers=headers) as reply:
             reply.raise_for_status()
             for _ in reply.iter_raw():
                 pass
