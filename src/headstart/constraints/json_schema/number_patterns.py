@@ -6,6 +6,7 @@ from 1 to 9 before the point.
 
 from collections.abc import Iterable
 from decimal import Decimal
+from functools import lru_cache
 
 _FRACTION, _ZEROS = r"(?:\.[0-9]+)?", r"(?:\.0+)?"
 _MANTISSA = f"[1-9]{_FRACTION}"
@@ -144,6 +145,7 @@ def _with_exponents(mantissa: str, low: int, high: int) -> str:
     return f"{mantissa}[eE]{_exponents(low, high)}" if low <= high else ""
 
 
+@lru_cache(maxsize=1024)
 def _exponents(low: int, high: int) -> str:
     negative, positive = _integers(max(-high, 0), -low), _integers(max(low, 0), high)
     return either([negative and f"-0{{0,2}}{negative}", positive and rf"\+?0{{0,2}}{positive}"])

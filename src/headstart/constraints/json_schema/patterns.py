@@ -13,6 +13,7 @@ from llguidance import regex_to_lark
 _ANY, _EMPTY = "/(?s:.*)/", '""'
 _LOOK_AHEADS = "(?=", "(?!"
 _LONGEST_TERMINAL = 100_000  # each branch of a group repeats what follows the group
+_LITERAL_PREFIX = re.compile(r"\^([\w :/@#-]*)(?![*?{])")
 
 _PIECE = re.compile(
     r"""(?P<atom>
@@ -35,6 +36,12 @@ class _Item(NamedTuple):
 
 def has_look_ahead(pattern: str) -> bool:
     return any(piece["atom"] in _LOOK_AHEADS for piece in _PIECE.finditer(pattern))
+
+
+def literal_prefix(pattern: str) -> str:
+    """Text that every match starts with, such as "x-" for `^x-.+`. It may be empty."""
+    found = _LITERAL_PREFIX.match(pattern)
+    return found[1] if found and "|" not in pattern else ""
 
 
 def as_terminal(pattern: str) -> str:

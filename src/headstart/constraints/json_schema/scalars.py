@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterable
-from functools import cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -13,6 +14,7 @@ from headstart.constraints.json_schema.numbers import UNSATISFIABLE, Numbers
 
 _OF_STRINGS = ("minLength", "maxLength", "pattern", "format")
 _OF_NUMBERS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "multipleOf")
+_CACHED_SCALARS = 1024  # a schema repeats its formats and bounds, and so do a request's tools
 _OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
 
 # The text between the quotes of a string that has no escapes, and so reads as it is written.
@@ -67,19 +69,28 @@ def key_other_than(names: list[str]) -> Scalar:
     )
 
 
+@lru_cache(_CACHED_SCALARS)
 def complaint(scalar: Scalar) -> str:
     """Why llguidance refuses it, if it does."""
     limits = LLParserLimits(verbose_errors=False)
-    lines = LLMatcher.validate_grammar(_alone(scalar), limits=limits).splitlines()
+    lines = LLMatcher.validate_grammar(
+        _alone(scalar), _bytes_as_tokens(), limits=limits
+    ).splitlines()
     # An error in a regex takes several lines, and one in Lark is followed by the grammar's text.
     cause = next((line for line in lines if line.startswith("error: ")), "".join(lines[:1]))
     cause = cause.rpartition("compile JSON schema: ")[2].removeprefix("error: ")
     return cause[:200]
 
 
-def matches(scalar: Scalar, text: str) -> bool:
-    """Unlike `re`, llguidance takes linear time for any pattern."""
-    return _judge(scalar)(text)
+def matcher(scalar: Scalar) -> Callable[[str], bool]:
+    """Tests whole texts. Unlike `re`, llguidance takes linear time for any pattern."""
+    start = LLMatcher(_bytes_as_tokens(), _alone(scalar), log_level=0)
+
+    def matches(text: str) -> bool:
+        copy = start.deep_copy()
+        return copy.consume_tokens(list(text.encode())) and copy.is_accepting()
+
+    return matches
 
 
 def of_type(kind: str, parts: Parts, document: Document) -> Scalar | Impossible | None:
@@ -108,7 +119,7 @@ def of_type(kind: str, parts: Parts, document: Document) -> Scalar | Impossible 
     if isinstance(string, Impossible) or all(len(spellings(each)) == 1 for each in values or ()):
         return string
     # llguidance allows only one spelling of a fixed string.
-    allows = _judge(string)
+    allows = matcher(string)
     kept = [each for each in values or () if any(map(allows, spellings(each)))]
     return Scalar(one_of(kept), is_terminal=True) if kept else string
 
@@ -150,8 +161,9 @@ def _checked(
         except ValueError as error:
             return str(error)
 
-    if not keywords or not problem(keywords):
-        return write(keywords)
+    with suppress(ValueError):
+        if not complaint(scalar := write(keywords)):
+            return scalar
     kept: list[_Keyword] = []
     for keyword in keywords:
         if not (reason := problem([*kept, keyword])):
@@ -199,16 +211,6 @@ def _as_terminal(keyword: str, value: Any) -> str:
         case "enum":
             return " | ".join(map(literal, value))
     raise ValueError(f"the format {value} cannot be combined with a look-ahead")
-
-
-def _judge(scalar: Scalar) -> Callable[[str], bool]:
-    start = LLMatcher(_bytes_as_tokens(), _alone(scalar), log_level=0)
-
-    def allows(text: str) -> bool:
-        matcher = start.deep_copy()
-        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
-
-    return allows
 
 
 def _alone(scalar: Scalar) -> str:

@@ -1,11 +1,13 @@
 """Works out which values satisfy several parts of a schema at once, one level at a time."""
 
 import json
+from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
 from headstart.constraints.json_schema import patterns, scalars
 from headstart.constraints.json_schema.document import TYPES, Document, Part, Parts
+from headstart.constraints.json_schema.key_patterns import KeyPatterns
 from headstart.constraints.json_schema.scalars import Impossible, Scalar
 from headstart.errors import RequestError
 
@@ -81,9 +83,22 @@ class Shapes:
 
     def check_exclusive(self, union: Union) -> None:
         """A grammar cannot count the branches that a value satisfies, so no two may share one."""
-        pairs = combinations(union.branches, 2) if "oneOf" in union.source.keywords else ()
+        if "oneOf" not in union.source.keywords or self._is_discriminated(union.branches):
+            return
+        pairs = combinations(union.branches, 2)
         if any(not self.obstacle(self._document.flatten(a + b)) for a, b in pairs):
             self._document.give_up("oneOf", union.source.path, "a value could fit two branches")
+
+    def _is_discriminated(self, branches: list[Parts]) -> bool:
+        """Whether constants tell the branches apart, so that no pair of them has to be tried."""
+        if _have_disjoint_enums(branches):
+            return True
+        shapes = [shape for branch in branches for shape in self.of(branch)]
+        objects = [shape.required for shape in shapes if isinstance(shape, Object)]
+        return len(objects) == len(shapes) and any(
+            _have_disjoint_enums([members.get(name, ()) for members in objects])
+            for name in next(iter(objects), ())
+        )
 
     def _work_out(self, parts: Parts) -> list[Shape]:
         for index, part in enumerate(parts):
@@ -130,23 +145,22 @@ class Shapes:
         if enums := _values(key, "enum"):
             listed |= dict.fromkeys(name for name in enums[0] if isinstance(name, str))
             is_closed = True
-        terminals = self._key_patterns(parts)
+        key_patterns = self._key_patterns(parts)
+        matched = key_patterns.matched_by(listed | needed)
         members = {}
         for name in listed | needed:
             if key and not self._allows_key(key, name):
                 if name in needed:
                     return Impossible(f"propertyNames at {_place(parts, 'propertyNames')}")
                 continue
-            found = {
-                each for each, terminal in terminals.items() if scalars.matches(terminal, name)
-            }
-            members[name] = flatten(_describing(parts, name, found))
+            members[name] = flatten(_describing(parts, name, matched[name]))
 
         others: list[tuple[Scalar | Parts, Parts]] = []
-        for pattern in () if is_closed else (None, *terminals):
-            value = flatten(_describing(parts, None, {pattern}))
+        for pattern in () if is_closed else (None, *key_patterns.terminals):
+            value = flatten(_describing(parts, None, [pattern]))
             if _common_types(value):
-                others.append((self._other_key(key, list(members), terminals, pattern), value))
+                names = [name for name in members if pattern is None or pattern in matched[name]]
+                others.append((self._other_key(key, names, key_patterns, pattern), value))
         if others and least > len(needed) + 1:
             self._document.give_up(
                 "minProperties",
@@ -170,10 +184,10 @@ class Shapes:
         exactly = (*key, Part(key[-1].path, {"enum": [name]}))
         text = json.dumps(name, ensure_ascii=False)
         return not self.obstacle(exactly) and all(
-            scalars.matches(shape, text) for shape in self.of(exactly) if isinstance(shape, Scalar)
+            scalars.matcher(shape)(text) for shape in self.of(exactly) if isinstance(shape, Scalar)
         )
 
-    def _key_patterns(self, parts: Parts) -> dict[str, Scalar]:
+    def _key_patterns(self, parts: Parts) -> KeyPatterns:
         terminals = {}
         for part in parts:
             for pattern in part.keywords.get("patternProperties", ()):
@@ -186,23 +200,20 @@ class Shapes:
                     self._document.give_up("patternProperties", part.path, problem)
                 else:
                     terminals[pattern] = terminal
-        return terminals
+        return KeyPatterns(terminals)
 
     def _other_key(
-        self, key: Parts, names: list[str], terminals: dict[str, Scalar], pattern: str | None
+        self, key: Parts, names: list[str], key_patterns: KeyPatterns, pattern: str | None
     ) -> Scalar | Parts:
         """A key that is not among the names, and matches this pattern and no other."""
-        if not names and not terminals:
+        if not names and not key_patterns.terminals:
             return key or (_STRING,)
         if key:
             reason = "beside other keywords about keys, only an enum is supported"
             self._document.give_up("propertyNames", key[-1].path.rpartition("/")[0], reason)
-        if not terminals:
+        if not key_patterns.terminals:
             return scalars.key_other_than(names)
-        demands = [f"{'' if each == pattern else '~'}({t.lark})" for each, t in terminals.items()]
-        if names:
-            demands.append(f"~({' | '.join(map(scalars.literal, names))})")
-        return scalars.quoted(" & ".join(demands))
+        return key_patterns.key_matching_only(pattern, names)
 
 
 _STRING = Part("#", {"type": ["string"]})
@@ -218,6 +229,12 @@ def _lowest(parts: Parts, keyword: str) -> int | None:
 
 def _place(parts: Parts, keyword: str) -> str:
     return next(part.path for part in parts if keyword in part.keywords)
+
+
+def _have_disjoint_enums(values: list[Parts]) -> bool:
+    enums = [_values(parts, "enum") for parts in values]
+    constants = [constant for each in enums if each for constant in each[0]]
+    return all(enums) and len(set(constants)) == len(constants)
 
 
 def _common_types(parts: Parts) -> list[str]:
@@ -249,7 +266,7 @@ def _is_closed(parts: Parts, listed: dict[str, None], needed: dict[str, None], l
     )
 
 
-def _describing(parts: Parts, name: str | None, matched: set[Any]) -> list[Part]:
+def _describing(parts: Parts, name: str | None, matched: Sequence[str | None]) -> list[Part]:
     """The schemas of a key's value, given its name if it is listed, and the patterns it matches."""
     found = []
     for part in parts:
@@ -257,6 +274,6 @@ def _describing(parts: Parts, name: str | None, matched: set[Any]) -> list[Part]
             part.keywords.get(k, {}) for k in ("properties", "patternProperties")
         )
         own = [by_name[name]] if name in by_name else []
-        own += [schema for pattern, schema in by_pattern.items() if pattern in matched]
+        own += [by_pattern[pattern] for pattern in matched if pattern in by_pattern]
         found += own or _values((part,), "additionalProperties")
     return found
