@@ -71,7 +71,7 @@ def test_a_missing_shard_and_one_outside_the_folder(tmp_path):
         ({"num_key_value_heads": 4}, "4 KV heads do not divide 6 heads"),
         ({"intermediate_size": 9}, r"gate_proj.weight as \(200, 132\); .* \(9, 132\)"),
         ({"num_hidden_layers": 3}, "lacks the tensor layers.2"),
-        ({"num_hidden_layers": 1}, "has the tensor layers.1.* no place"),
+        ({"num_hidden_layers": 1}, "has the tensor layers.1.* does not describe"),
     ],
 )
 def test_a_config_that_is_unsupported_or_does_not_fit(editable, changes, message):

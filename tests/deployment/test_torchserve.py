@@ -369,7 +369,7 @@ def test_packed_weights_are_kept_until_their_source_changes(tiny, tmp_path, capl
     kept.unlink()
     kept.mkdir()  # so that it cannot be written, even by root
     assert load() == first
-    assert "Cannot keep the packed weights" in caplog.text
+    assert "Cannot save the packed weights" in caplog.text
 
 
 @pytest.mark.parametrize("layout", ["distributed", "shards"])

@@ -63,7 +63,7 @@ def cached_artifact(path: Path, checkpoint: Checkpoint, settings: Settings) -> C
         _check_trusted(path, checkpoint)
     except OSError as error:
         logger.warning(
-            "Cannot keep the packed weights in %s (%s), so every start packs them.",
+            "Cannot save the packed weights in %s (%s), so every start packs them.",
             path,
             error.strerror,
         )

@@ -9,6 +9,8 @@ from headstart.errors import EngineError
 
 
 class Timing(NamedTuple):
+    """What was observed of one request."""
+
     arrivals: list[float]  # of the output's deltas, in seconds since its request was sent
     new_tokens: int
     cached_tokens: int

@@ -96,7 +96,7 @@ class _Reader:
             if re.fullmatch(_OTHER_HEADS, name):
                 self._ignored.append(name)
             elif not re.fullmatch(self._family.ignored, name):
-                raise self._mismatch(f"has the tensor {name}, for which its config has no place")
+                raise self._mismatch(f"has the tensor {name}, which its config does not describe")
         if self._ignored:
             first, *others = self._ignored
             logger.warning(

@@ -55,6 +55,8 @@ class Linear:
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
+    """One transformer block: attention, then an MLP."""
+
     attention_norm: Norm
     qkv: Linear
     head_norms: Sequence[Norm]  # one for each query head, then each key head; or empty

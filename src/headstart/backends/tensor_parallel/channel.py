@@ -16,6 +16,8 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 5, "TCP_USER
 
 
 class Message(NamedTuple):
+    """A command or a reply: a JSON value, and arrays that are sent as raw bytes."""
+
     payload: Any = None
     arrays: Sequence[NDArray[Any]] = ()
 

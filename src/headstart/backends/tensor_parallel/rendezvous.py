@@ -26,6 +26,8 @@ _WORKER_MODULE = "headstart.backends.tensor_parallel.worker"
 
 
 class Rendezvous(NamedTuple):
+    """What rank 0 holds once every worker has connected."""
+
     rank_info: RankInfo
     store: Any  # torch's key-value store, through which the process group is set up
     channels: list[Channel]  # to ranks 1 and up

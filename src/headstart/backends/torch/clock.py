@@ -11,6 +11,8 @@ _SPARSE_STAGES = "projection", "approximate scores", "selection", "exact scores 
 
 
 class Clock:
+    """A lap timer. On a GPU it times only whole steps, until `take_stages` is first called."""
+
     def __init__(self, on_gpu: bool) -> None:
         self._on_gpu, self.times_stages = on_gpu, not on_gpu
         self._marks: list[tuple[str, Any]] = []

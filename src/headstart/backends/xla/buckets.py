@@ -22,6 +22,8 @@ class Shape(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    """A compiled program's arguments, padded to its shape."""
+
     tokens: Ints
     positions: Ints
     slots: Ints
@@ -37,6 +39,8 @@ class Call(NamedTuple):
 
 
 class Buckets:
+    """The shapes for one context length. Padding writes its KV to `spare_page`."""
+
     def __init__(self, context: int, spare_page: int) -> None:
         self._prefill_rows = _up_to(_PREFILL_ROWS, context)
         self._table_size = -(-pages_for(context) // BLOCK_PAGES) * BLOCK_PAGES

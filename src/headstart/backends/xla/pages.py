@@ -15,6 +15,8 @@ KVCaches = list[Array]
 
 
 class Pages:
+    """Owns the KV arrays. A program that writes them donates them, so `kv_caches` is replaced."""
+
     def __init__(self, mesh: Mesh, config: Config, count: int, dtype: Any) -> None:
         """`config` is that of one rank's shard."""
         # The heads are not an axis of their own, which a TPU would pad to whole tiles.
