@@ -47,7 +47,7 @@ def observe(llm):
     next(stream)
     batched = llm.generate(PROMPTS, max_tokens=6, **GREEDY)
     stream.close()
-    wait_until(lambda: not llm._client.dispatcher.backlog)
+    wait_until(lambda: not llm._client.dispatcher._in_flight)
     logits = llm.logits(TOKENS)
     reusing = llm.generate(TOKENS[:100] + PROMPTS[1][:9], max_tokens=3, **GREEDY)
     assert reusing.cached_tokens == 100  # a whole page that is shared, and a part that is copied

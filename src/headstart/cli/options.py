@@ -70,6 +70,7 @@ _HTTP_CONFIG = {
     "tls_cert": (Path, "Serve HTTPS, with this PEM certificate.", ""),
     "tls_key": (Path, "Its private key.", "in the same file"),
     "max_body": (str, "The largest body of a request.", "8MiB"),
+    "max_request_memory": (str, "For all bodies and replies in progress.", "1/8 of memory"),
     "max_queue": (int, "The most requests that may wait for a place in the batch.", "1024"),
     "max_connections": (int, "The most connections that may be open.", "4096"),
     "read_timeout": (float, "Seconds for headers, for a body, or for a client to read on.", "60"),

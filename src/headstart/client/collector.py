@@ -17,6 +17,7 @@ class Restart:
 # Both begin with the request's index in its submission.
 Delivery = tuple[int, EngineOutput | Restart]
 Update = tuple[int, Completion | Progress]
+Observer = Callable[[Delivery], None]
 
 
 class OutputCollector:
@@ -37,7 +38,7 @@ class OutputCollector:
         self.requests, self.streams, self.wants_progress = requests, streams, wants_progress
         self.loop, self.num_unfinished = loop, len(requests)
         self.replicas: dict[int, int] = {}  # which one runs each request, if there are several
-        self.observe: Callable[[Delivery], None] | None = None  # called as each one arrives
+        self.observers: list[Observer] = []  # called as each one arrives
         self._queue: asyncio.Queue[Delivery] | SimpleQueue[Delivery]
         self._queue = asyncio.Queue() if loop else SimpleQueue()
         self._held: dict[int, list[Update]] = {}
@@ -45,8 +46,8 @@ class OutputCollector:
     def put(self, delivery: Delivery) -> None:
         """With a loop, this has to be called on it. `deliver` sees to that."""
         self._queue.put_nowait(delivery)
-        if self.observe:
-            self.observe(delivery)
+        for observe in self.observers:
+            observe(delivery)
 
     def get(self) -> list[Update]:
         """Wait for one delivery, and return what the caller may now see. An error is raised."""

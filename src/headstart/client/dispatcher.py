@@ -30,10 +30,6 @@ class Dispatcher(Protocol):
     def stats(self) -> Mapping[int, EngineStats]:
         """For each engine that is running, by its replica's number."""
 
-    @property
-    def backlog(self) -> int:
-        """About how many requests are running or waiting."""
-
     def set_max_batch(self, max_batch: int) -> None: ...
 
     def close(self) -> None: ...

@@ -2,14 +2,13 @@
 
 import asyncio
 import weakref
-from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, aclosing, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Literal, NamedTuple, Self, TypeVar, overload
 
 from headstart.checkpoint.base import Source
-from headstart.client.collector import OutputCollector, Update
+from headstart.client.collector import Observer, OutputCollector, Update
 from headstart.client.dispatcher import Dispatcher
 from headstart.client.engine_thread import EngineThread
 from headstart.engine.outputs import Completion, Progress, join
@@ -28,8 +27,6 @@ Result = TypeVar("Result")
 # route its log line and its metrics.
 Watcher = Callable[[OutputCollector], AbstractContextManager[None]]
 watcher = ContextVar[Watcher | None]("watcher", default=None)
-# Set by a server that has several API keys, so that it can share the queue among them.
-caller = ContextVar[str | None]("caller", default=None)
 
 
 class Sizes(NamedTuple):
@@ -56,9 +53,7 @@ class EngineClient:
     ) -> None:
         self.input_processor, self.renderer = input_processor, input_processor.renderer
         self.dispatcher, self.sizes = dispatcher, sizes
-        self.max_batch, self._replicas = settings.max_batch, settings.replicas
-        self._preparing = 0
-        self.unfinished = Counter[str | None]()  # requests from event loops, by `caller`
+        self.max_batch, self.num_replicas = settings.max_batch, settings.replicas
         # Also runs at exit, which must not find an engine's thread inside a native call.
         self.close = weakref.finalize(self, dispatcher.close)
 
@@ -80,11 +75,6 @@ class EngineClient:
     def stats(self) -> Mapping[int, EngineStats]:
         return self.dispatcher.stats()
 
-    @property
-    def queued(self) -> int:
-        """About how many requests the batches have no room for."""
-        return max(0, self._preparing + self.dispatcher.backlog - self._replicas * self.max_batch)
-
     def set_max_batch(self, max_batch: int) -> None:
         self.max_batch = max_batch
         self.dispatcher.set_max_batch(max_batch)
@@ -92,12 +82,7 @@ class EngineClient:
     async def prepare(self, make: Callable[[], Result]) -> Result:
         """Tokenize and compile off the event loop. Raises while a reply can still say why."""
         self.dispatcher.check()
-        self._preparing += 1
-        try:
-            with self._counted(1):
-                return await asyncio.to_thread(make)
-        finally:
-            self._preparing -= 1
+        return await asyncio.to_thread(make)
 
     def run(self, requests: Sequence[Request], on_progress: OnProgress = None) -> list[Completion]:
         """The whole output of each request."""
@@ -108,10 +93,16 @@ class EngineClient:
         return [join(each) for each in deltas]
 
     async def run_async(
-        self, requests: Sequence[Request], on_progress: OnProgress = None
+        self,
+        requests: Sequence[Request],
+        on_progress: OnProgress = None,
+        *,
+        observer: Observer | None = None,
     ) -> list[Completion]:
         deltas: list[list[Completion]] = [[] for _ in requests]
-        stream = self.stream_async(requests, with_progress=bool(on_progress), live=False)
+        stream = self.stream_async(
+            requests, with_progress=bool(on_progress), live=False, observer=observer
+        )
         async with aclosing(stream):
             async for index, update in stream:
                 if isinstance(update, Completion):
@@ -135,22 +126,36 @@ class EngineClient:
 
     @overload
     def stream_async(
-        self, requests: Sequence[Request], *, with_progress: Literal[False] = ..., live: bool = ...
+        self,
+        requests: Sequence[Request],
+        *,
+        with_progress: Literal[False] = ...,
+        live: bool = ...,
+        observer: Observer | None = ...,
     ) -> AsyncGenerator[Delta]: ...
     @overload
     def stream_async(
-        self, requests: Sequence[Request], *, with_progress: bool, live: bool = ...
+        self,
+        requests: Sequence[Request],
+        *,
+        with_progress: bool,
+        live: bool = ...,
+        observer: Observer | None = ...,
     ) -> AsyncGenerator[Update]: ...
     async def stream_async(
-        self, requests: Sequence[Request], *, with_progress: bool = False, live: bool = True
+        self,
+        requests: Sequence[Request],
+        *,
+        with_progress: bool = False,
+        live: bool = True,
+        observer: Observer | None = None,
     ) -> AsyncGenerator[Update]:
+        """The `observer` sees each output as it arrives, however slowly the stream is read."""
         loop, watch = asyncio.get_running_loop(), watcher.get()
         collector = OutputCollector(requests, streams=live, wants_progress=with_progress, loop=loop)
-        with (
-            self._counted(len(requests)),
-            watch(collector) if watch else nullcontext(),
-            self._submitted(collector),
-        ):
+        if observer:
+            collector.observers.append(observer)
+        with watch(collector) if watch else nullcontext(), self._submitted(collector):
             while collector.num_unfinished:
                 for update in await collector.get_async():
                     yield update
@@ -163,12 +168,3 @@ class EngineClient:
         finally:
             if collector.num_unfinished:
                 self.dispatcher.cancel(collector.requests)
-
-    @contextmanager
-    def _counted(self, requests: int) -> Iterator[None]:
-        key = caller.get()
-        self.unfinished[key] += requests
-        try:
-            yield
-        finally:
-            self.unfinished[key] -= requests

@@ -71,10 +71,6 @@ class EngineThread:
     def healthy(self) -> bool:
         return self.end_reason is None
 
-    @property
-    def backlog(self) -> int:
-        return len(self._in_flight)
-
     def stats(self) -> Mapping[int, EngineStats]:
         engine = getattr(self, "_engine", None)
         return {0: engine.stats()} if engine else {}

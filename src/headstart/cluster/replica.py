@@ -88,7 +88,7 @@ class Replica:
                 for index, request_id in submission.ids.items()
             ]
             collector = _Forwarder(requests, wants_progress=submission.wants_progress)
-            collector.observe = partial(self._send, ids)
+            collector.observers.append(partial(self._send, ids))
             with self._submitting:
                 self._requests.update(zip(ids, requests, strict=True))
                 self._client.dispatcher.submit(collector)
@@ -131,5 +131,5 @@ class _Forwarder(OutputCollector):
     """Queues nothing, since the pool has the collector that is read."""
 
     def put(self, delivery: Delivery) -> None:
-        assert self.observe
-        self.observe(delivery)
+        for observe in self.observers:
+            observe(delivery)

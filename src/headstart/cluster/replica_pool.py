@@ -130,10 +130,6 @@ class ReplicaPool:
     def healthy(self) -> bool:
         return bool(self._serving) and self._is_open
 
-    @property
-    def backlog(self) -> int:
-        return len(self._in_flight)
-
     def stats(self) -> Mapping[int, EngineStats]:
         return self._stats.copy()
 

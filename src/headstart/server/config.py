@@ -32,6 +32,7 @@ class HttpConfig(BaseModel):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     max_body: Annotated[ByteSize, Field(gt=0)] | None = None
+    max_request_memory: Annotated[ByteSize, Field(gt=0)] | None = None
     max_queue: PositiveInt | None = None
     max_connections: PositiveInt = 4096
     read_timeout: _Seconds = 60

@@ -7,6 +7,7 @@ from operator import attrgetter
 from prometheus_client import (
     CollectorRegistry,
     Counter,
+    Gauge,
     Histogram,
     ProcessCollector,
     disable_created_metrics,
@@ -17,6 +18,7 @@ from prometheus_client.registry import Collector
 
 from headstart.engine.outputs import Completion
 from headstart.engine.stats import EngineStats
+from headstart.server.ledger import Ledger, Reservation
 from headstart.server.registry import Registry
 
 # Dashboards and alerts select buckets by their exact bounds, so these include all of vLLM's.
@@ -83,16 +85,23 @@ _OF_AN_ENGINE: dict[str, tuple[str, Callable[[EngineStats], float]]] = {
         attrgetter("accepted_draft_tokens"),
     ),
 }
+_OF_A_RESERVATION: dict[str, tuple[str, Callable[[Reservation], int]]] = {
+    "headstart:reserved_outputs": ("Outputs accepted, and not ended.", attrgetter("num_outputs")),
+    "headstart:reserved_bytes": ("Estimated memory of all requests.", attrgetter("num_bytes")),
+}
 
 
 class Metrics:
     """A series exists, at zero, before its first event. `rate` would miss that event otherwise."""
 
-    def __init__(self, models: Registry) -> None:
+    def __init__(self, models: Registry, ledger: Ledger) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._models, self._registry = models, CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._registry.register(_Engines(models))
+        for name, (text, read) in _OF_A_RESERVATION.items():
+            gauge = Gauge(name, text, registry=self._registry)
+            gauge.set_function(partial(_total, ledger, read))
         self.http = HttpMetrics(self._registry)
         families = _RequestFamilies(self._registry)
         self.of_requests = cache(partial(RequestMetrics, families))
@@ -229,3 +238,7 @@ class _Engines(Collector):
         for labels, stats in engines:
             waiting.add_metric([*labels, "capacity"], stats.waiting)
         yield waiting
+
+
+def _total(ledger: Ledger, read: Callable[[Reservation], int]) -> int:
+    return sum(map(read, ledger.reservations))

@@ -4,7 +4,6 @@ import random
 import time
 from collections.abc import Sequence
 
-from headstart.client.engine_client import caller
 from headstart.cluster.starting import start_client
 from headstart.deployment.base import Capacity, Deployment
 from headstart.errors import Fault, RequestError
@@ -13,6 +12,8 @@ from headstart.settings import Settings
 
 
 class ServedModel:
+    """A running engine, with the name, the capacity and the plugins that it is served under."""
+
     def __init__(
         self,
         deployment: Deployment,
@@ -38,8 +39,7 @@ class ServedModel:
         if self.capacity.max_batch and not self._batch_is_fixed:
             self.client.set_max_batch(self.capacity.max_batch)
 
-    def check_room(self) -> None:
-        limit = self.capacity.queue_size
+    def check_available(self) -> None:
         if not self.capacity.workers:
             raise RequestError(
                 f'Model "{self.name}" has no worker to serve inference request. '
@@ -51,20 +51,15 @@ class ServedModel:
                 f'Model "{self.name}" has no engine running. Try again shortly.',
                 fault=Fault.UNAVAILABLE,
             )
-        queued, key = self.client.queued, caller.get()
-        if limit and queued >= limit:
-            raise RequestError(
-                f'Model "{self.name}" already has {limit} requests in its queue. '
-                "Try again later, or raise --max-queue or job_queue_size.",
-                fault=Fault.BUSY,
-            )
-        # No key may have more waiting than there is room left, so there is always some for others.
-        if limit and key and min(queued, self.client.unfinished[key]) >= limit - queued:
-            raise RequestError(
-                f"This API key has its share of the {limit} places in the model's queue. "
-                "Try again later, or raise --max-queue or job_queue_size.",
-                fault=Fault.BUSY,
-            )
+
+    def max_running(self, pages_per_output: float) -> int:
+        """About how many outputs can run at once. The batch or the KV cache may be the limit."""
+        client, engines = self.client, self.client.stats().values()
+        running = sum(each.running for each in engines)
+        if engines and all(each.running and each.waiting for each in engines):
+            return running  # no scheduler has found room for more
+        in_cache = max(1, int(client.sizes.num_pages / pages_per_output))
+        return max(running, client.num_replicas * min(client.max_batch, in_cache))
 
     def processors(self, names: Sequence[str]) -> list[object]:
         return [self.plugins.processor(name) for name in names]

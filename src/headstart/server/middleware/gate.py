@@ -4,9 +4,9 @@ import asyncio
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headstart.client.engine_client import caller
 from headstart.errors import RequestError
 from headstart.server import paths
+from headstart.server.ledger import Ledger
 from headstart.server.middleware import limits
 from headstart.server.middleware.access import Access
 from headstart.server.middleware.tenants import bearer_token
@@ -15,15 +15,15 @@ from headstart.server.protocols.refusals import RefusedError
 _SMALL_BODY = 2**16  # which is checked sooner than a thread could be woken
 
 
-def auth(app: ASGIApp, access: Access, *, only_openai: bool) -> ASGIApp:
+def auth(app: ASGIApp, access: Access, ledger: Ledger, *, only_openai: bool) -> ASGIApp:
     async def admit(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             access.check(scope)
         except RefusedError as refusal:
             as_openai = only_openai or paths.is_openai(scope["path"])
             return await refusal.response(as_openai=as_openai)(scope, receive, send)
-        caller.set(bearer_token(scope) if len(set(access.keys)) > 1 else None)
-        return await app(scope, receive, send)
+        with ledger.open(scope, bearer_token(scope) if len(set(access.keys)) > 1 else None):
+            return await app(scope, receive, send)
 
     return admit
 

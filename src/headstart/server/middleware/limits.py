@@ -2,20 +2,19 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
 from contextvars import ContextVar
 
 import numpy as np
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope
 
-from headstart.engine.request import Request
 from headstart.errors import RequestError
+from headstart.server.estimates import BYTES_PER_BODY_BYTE
+from headstart.server.ledger import reservation_of
 from headstart.server.protocols.refusals import RefusedError
 
 DEFAULT_BODY_BYTES = 8 * 2**20
-MAX_CHOICES, MAX_DEPTH = 1024, 128
-_MAX_LOGPROBS = 2**22  # a reply is built in memory, where each takes hundreds of bytes
+MAX_DEPTH = 128
 
 # Parsing holds the GIL for a time that goes by the number of values, and so stalls every stream.
 _BYTES_FOR_A_VALUE = 32
@@ -36,6 +35,7 @@ async def read_body(scope: Scope, receive: Receive, seconds: float) -> bytes | N
                     return None
                 parts.append(message.get("body", b""))
                 size += len(parts[-1])
+                _reserve(scope, len(parts[-1]))
                 if size <= most and not message.get("more_body"):
                     return b"".join(parts)
     except TimeoutError:
@@ -47,6 +47,14 @@ async def read_body(scope: Scope, receive: Receive, seconds: float) -> bytes | N
     raise RefusedError(
         413, f"The body is over {most} bytes. Send less, or raise --max-body or max_request_size."
     )
+
+
+def _reserve(scope: Scope, num_bytes: int) -> None:
+    """As the body arrives, since to announce one costs a client nothing."""
+    try:
+        reservation_of(scope).reserve_bytes(BYTES_PER_BODY_BYTE * num_bytes)
+    except RequestError as error:
+        raise RefusedError(429, str(error)) from None
 
 
 def check_json(body: bytes) -> None:
@@ -69,23 +77,3 @@ def check_json(body: bytes) -> None:
         > MAX_DEPTH
     ):
         raise RequestError(f"The body is nested over {MAX_DEPTH} levels deep. Flatten it.")
-
-
-def check_choices(count: int) -> None:
-    if count > MAX_CHOICES:
-        raise RequestError(
-            f"This request asks for over {MAX_CHOICES} answers, counting n for each prompt. "
-            "Split it into several.",
-            "prompt",
-        )
-
-
-def check_logprobs(requests: Sequence[Request]) -> None:
-    """The context bounds a lone answer, which without max_tokens could always fill that."""
-    if len(requests) > 1 and sum(each.task.max_logprobs for each in requests) > _MAX_LOGPROBS:
-        raise RequestError(
-            f"This request could give over {_MAX_LOGPROBS} log-probabilities, counting every "
-            "answer's tokens and their alternatives. Split it, ask for fewer alternatives, or set "
-            "a lower limit on new tokens.",
-            "logprobs",
-        )

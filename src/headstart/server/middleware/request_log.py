@@ -90,7 +90,7 @@ class RequestLog:
                     )
                     metrics.last_token(delta, counts[index], now)
 
-        collector.observe = note
+        collector.observers.append(note)
         try:
             yield
         finally:

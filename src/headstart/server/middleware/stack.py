@@ -7,6 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from headstart.server.config import HttpConfig
+from headstart.server.ledger import Ledger
 from headstart.server.metrics import Metrics
 from headstart.server.middleware import gate
 from headstart.server.middleware.access import Access
@@ -18,7 +19,8 @@ from headstart.server.sites import pattern_for
 
 class MiddlewareStack:
     def __init__(self, http_config: HttpConfig, registry: Registry) -> None:
-        self.http_config, self.metrics = http_config, Metrics(registry)
+        self.http_config, self.ledger = http_config, Ledger(http_config.max_request_memory)
+        self.metrics = Metrics(registry, self.ledger)
 
     def before(
         self,
@@ -46,7 +48,9 @@ class MiddlewareStack:
         most = http_config.max_body or body_bytes
         app = gate.limit_body(app, most, http_config.read_timeout, only_openai=only_openai)
         app = gate.shutdown_503(app, only_openai=only_openai)
-        app = gate.auth(own_keys(app) if own_keys else app, access, only_openai=only_openai)
+        app = gate.auth(
+            own_keys(app) if own_keys else app, access, self.ledger, only_openai=only_openai
+        )
         if cors["allow_origins"]:  # outside the keys, since a browser's preflight has none
             app = CORSMiddleware(app, allow_origin_regex=pattern_for(cors["allow_origins"]), **cors)
         return observed(app, self.metrics, record)

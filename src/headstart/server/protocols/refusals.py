@@ -4,12 +4,15 @@ import json
 
 from starlette.responses import Response
 
+from headstart.server.protocols.failures import TRY_AGAIN
+
 _NAMES = {  # OpenAI's code, and TorchServe's type
     400: (None, "BadRequestException"),
     401: ("invalid_api_key", "InvalidKeyException"),
     403: ("forbidden", "ForbiddenException"),
     408: ("request_timeout", "RequestTimeoutException"),
     413: ("request_too_large", "RequestTooLargeException"),
+    429: ("rate_limit_exceeded", "ServiceUnavailableException"),
     503: (None, "ServiceUnavailableException"),
 }
 
@@ -21,10 +24,15 @@ class RefusedError(Exception):
 
     def response(self, *, as_openai: bool) -> Response:
         code, kind = _NAMES[self.status]
-        body: object = {"code": self.status, "type": kind, "message": str(self)}
+        status = 503 if self.status == 429 and not as_openai else self.status
+        body: object = {"code": status, "type": kind, "message": str(self)}
         if as_openai:
             blame = "invalid_request_error" if self.status < 500 else "server_error"
             fields = {"type": blame, "param": None, "code": code}
             body = {"error": {"message": str(self), **fields}}
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}}
-        return Response(json.dumps(body), self.status, headers.get(self.status), "application/json")
+        headers = {
+            401: {"WWW-Authenticate": "Bearer"},
+            408: {"Connection": "close"},
+            429: TRY_AGAIN,
+        }
+        return Response(json.dumps(body), status, headers.get(self.status), "application/json")

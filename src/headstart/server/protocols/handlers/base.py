@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
+from headstart.client.collector import Observer
 from headstart.deployment.base import Behaviour
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
@@ -15,9 +16,10 @@ from headstart.errors import Fault, RequestError
 from headstart.sampling.compiled import CompiledParams
 from headstart.sampling.logprobs import TokenLogprob, finite_logprob
 from headstart.sampling.params import Alternatives
-from headstart.server.middleware.limits import check_choices, check_json
+from headstart.server.middleware.limits import check_json
 from headstart.server.protocols.failures import first_problem, refusal_in
 from headstart.server.protocols.options import NO_LIMIT, Options
+from headstart.server.protocols.output_limits import check_num_outputs
 from headstart.server.protocols.responses import escape_line_breaks
 from headstart.server.served_model import ServedModel
 
@@ -100,6 +102,7 @@ class Call:
     content: str | Json | list[Any]  # text, unless the client said that it is JSON
     seed: int | None
     api_key: str = ""
+    observer: Observer | None = None
     requests: list[Request] = field(default_factory=list)
     streams: bool = False  # whether the client gets each part as it is made
     _compiled: CompiledParams | None = None
@@ -137,7 +140,7 @@ class Call:
         `usual` has the handler's own options. The deployment's beat them, and the request's both.
         All the prompts of a call have the same options, except for `max_tokens`.
         """
-        check_choices(len(self.requests) + 1)
+        check_num_outputs(len(self.requests) + 1)
         processor = self.served.client.input_processor
         self._compiled = self._compiled or processor.compile(self._options(extras, usual))
         index = len(self.requests) if extras.seed is None and self.seed is not None else 0
@@ -153,10 +156,12 @@ class Call:
         return options | extras.or_else(self.defaults).options(self.served)
 
     def pieces(self) -> AsyncGenerator[tuple[int, Completion]]:
-        return self.served.client.stream_async(self.requests, live=self.streams)
+        return self.served.client.stream_async(
+            self.requests, live=self.streams, observer=self.observer
+        )
 
     async def answers(self) -> list[Completion]:
-        return await self.served.client.run_async(self.requests)
+        return await self.served.client.run_async(self.requests, observer=self.observer)
 
 
 Handler = Callable[[Call], Answer]

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator
 
-from headstart.server.middleware.limits import check_choices
 from headstart.server.protocols.handlers.base import (
     JSON,
     Answer,
@@ -12,6 +11,7 @@ from headstart.server.protocols.handlers.base import (
     parsed,
 )
 from headstart.server.protocols.handlers.djl import Body, Parameters, in_lockstep
+from headstart.server.protocols.output_limits import check_num_outputs
 
 
 def djl_neuron(call: Call) -> Answer:
@@ -19,7 +19,7 @@ def djl_neuron(call: Call) -> Answer:
     parameters = body.all_parameters().or_else(call.defaults)
     if not parameters.model_fields_set & {"max_length", "max_tokens", "max_completion_tokens"}:
         parameters.max_length = 50
-    check_choices(len(body.prompts))
+    check_num_outputs(len(body.prompts))
     prompts = [call.tokens(each, parameters) for each in body.prompts]
     # The old handler padded every prompt to the longest, and the padding counted.
     longest = max(prompts, key=len, default=[])

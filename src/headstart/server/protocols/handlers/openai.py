@@ -29,6 +29,6 @@ def openai(call: Call, streamed: Framing = EVENTS) -> Answer:
     call.requests += reply.requests
 
     async def whole() -> AsyncGenerator[Json]:
-        yield await reply.whole()
+        yield await reply.whole(call.observer)
 
-    return Answer(reply.chunks(), streamed) if body.stream else Answer(whole(), JSON)
+    return Answer(reply.chunks(call.observer), streamed) if body.stream else Answer(whole(), JSON)

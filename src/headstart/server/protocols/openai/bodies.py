@@ -46,6 +46,10 @@ class GenerationBody(Options, Body):
     return_timings: bool | None = None
     prompt_logprobs: Alternatives | None = None
 
+    @property
+    def num_outputs(self) -> int:
+        return self.n or 1
+
     def options(self, served: ServedModel) -> dict[str, object]:
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is not supported here. Leave it out.", "best_of")
@@ -56,6 +60,10 @@ class CompletionBody(GenerationBody):
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     logprobs: Annotated[Alternatives | None, BeforeValidator(_false_as_none)] = None
     echo: bool | None = None
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.prompts()) * (self.n or 1)
 
     def prompts(self) -> list[Any]:
         many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)

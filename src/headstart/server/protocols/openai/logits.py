@@ -20,7 +20,7 @@ from headstart.server.middleware.tenants import api_key
 from headstart.server.protocols.field_names import OF_THE_ANSWER
 from headstart.server.protocols.openai.bodies import PrefillBody, ReadingBody
 from headstart.server.protocols.openai.choices import Json
-from headstart.server.protocols.openai.models import with_room
+from headstart.server.protocols.openai.models import admit
 from headstart.server.protocols.openai.replies import json_response
 from headstart.server.protocols.openai.usage import cached_for_all, timings, usage
 from headstart.server.protocols.responses import Deferred
@@ -58,12 +58,15 @@ class ScoreBody(_RawBody):
 
 @router.post("/logits")
 async def logits(request: Request, body: LogitsBody) -> Response:
-    served = with_room(request, body.model)
+    served, reservation = admit(request, body.model)
     client, tenant = served.client, body.tenant(api_key(request.scope))
     result = await client.prepare(lambda: _plan(served, body, tenant))
+    reservation.reserve_bytes(math.prod(result.shape) * (8 if body.top else 4))
+    requests = [result.request()]
+    reservation.confirm(requests)
 
     async def reply() -> Response:
-        (answer,) = await client.run_async([result.request()])
+        (answer,) = await client.run_async(requests, observer=reservation.observe)
         return await asyncio.to_thread(_encode, served, body, result, answer)
 
     return Deferred(reply)
@@ -71,14 +74,15 @@ async def logits(request: Request, body: LogitsBody) -> Response:
 
 @router.post("/score")
 async def score(request: Request, body: ScoreBody) -> Response:
-    served = with_room(request, body.model)
+    served, reservation = admit(request, body.model)
     client, tenant = served.client, body.tenant(api_key(request.scope))
     scores = await client.prepare(
         lambda: Scores(client.input_processor, body.source(), tenant, body.continuations)
     )
+    reservation.confirm(scores.requests)
 
     async def reply() -> Response:
-        answers = await client.run_async(scores.requests)
+        answers = await client.run_async(scores.requests, observer=reservation.observe)
         data = [
             {
                 "index": index,
@@ -100,14 +104,15 @@ async def score(request: Request, body: ScoreBody) -> Response:
 
 @router.post("/prefill")
 async def prefill(request: Request, body: PrefillBody) -> Response:
-    served = with_room(request, body.model)
+    served, reservation = admit(request, body.model)
     client, tenant = served.client, body.tenant(api_key(request.scope))
     work = await client.prepare(
         lambda: prefill_request(client.input_processor, body.source(), tenant, body.pin_seconds)
     )
+    reservation.confirm([work])
 
     async def reply() -> Response:
-        (answer,) = await client.run_async([work])
+        (answer,) = await client.run_async([work], observer=reservation.observe)
         used = usage(answer.prompt_tokens, answer.cached_tokens)
         whole: Json = {"object": "prefill", "model": served.name, "usage": used}
         return json_response(whole | timings([answer], body.return_timings))

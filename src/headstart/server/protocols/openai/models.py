@@ -1,13 +1,15 @@
-"""Which model a request to the OpenAI API is for."""
+"""Finds the model that a request to the OpenAI API is for, and admits the request to it."""
 
 from fastapi import Request
 
+from headstart.server.ledger import Reservation, reservation_of
 from headstart.server.protocols import lora
+from headstart.server.protocols.output_limits import check_num_outputs
 from headstart.server.registry import Registry
 from headstart.server.served_model import ServedModel
 
 
-def chosen(request: Request, name: str | None) -> ServedModel:
+def find_model(request: Request, name: str | None) -> ServedModel:
     """A path under /predictions names the model itself, and DJL's clients may send any name."""
     registry: Registry = request.app.state.registry
     found, version = request.scope.get("model") or (name, None)
@@ -20,8 +22,12 @@ def chosen(request: Request, name: str | None) -> ServedModel:
     return served
 
 
-def with_room(request: Request, name: str | None) -> ServedModel:
-    served = chosen(request, name)
+def admit(
+    request: Request, name: str | None, num_outputs: int = 1
+) -> tuple[ServedModel, Reservation]:
+    """Find the model, and reserve places in its queue."""
+    served, reservation = find_model(request, name), reservation_of(request.scope)
     request.scope["visit"].model = served.name
-    served.check_room()
-    return served
+    check_num_outputs(num_outputs)
+    reservation.reserve_outputs(served, num_outputs)
+    return served, reservation

@@ -8,11 +8,11 @@ from contextlib import aclosing
 from fastapi import Response
 from pydantic_core import to_json
 
+from headstart.client.collector import Observer
 from headstart.engine.outputs import Completion, Progress, join
 from headstart.engine.request import Request
 from headstart.errors import RequestError
 from headstart.processing.prompt_lists import map_prompts
-from headstart.server.middleware.limits import check_choices, check_logprobs
 from headstart.server.protocols.openai import usage
 from headstart.server.protocols.openai.bodies import ChatBody, CompletionBody
 from headstart.server.protocols.openai.choices import (
@@ -22,6 +22,7 @@ from headstart.server.protocols.openai.choices import (
     Json,
 )
 from headstart.server.protocols.openai.errors import describe
+from headstart.server.protocols.output_limits import check_logprobs, check_num_outputs
 from headstart.server.protocols.responses import escape_line_breaks
 from headstart.server.served_model import ServedModel
 
@@ -39,8 +40,11 @@ class Reply:
             "model": served.name,
         }
 
-    async def whole(self) -> Json:
-        formatter, answers = self._formatter, await self._client.run_async(self.requests)
+    async def whole(self, observer: Observer | None) -> Json:
+        formatter, answers = (
+            self._formatter,
+            await self._client.run_async(self.requests, observer=observer),
+        )
         body = self._header | {
             "object": formatter.whole_object,
             "choices": [{"index": i} | formatter.whole(i, a) for i, a in enumerate(answers)],
@@ -49,13 +53,15 @@ class Reply:
         timings = usage.timings(answers, self._body.return_timings)
         return body | formatter.beside_choices(answers[0]) | timings
 
-    async def chunks(self) -> AsyncGenerator[Json]:
+    async def chunks(self, observer: Observer | None) -> AsyncGenerator[Json]:
         formatter, header = self._formatter, self._header | {"object": self._formatter.piece_object}
         if self._include_usage:
             header["usage"] = None
         received: list[list[Completion]] = [[] for _ in self.requests]
         start, with_progress = time.perf_counter(), bool(self._body.return_progress)
-        updates = self._client.stream_async(self.requests, with_progress=with_progress)
+        updates = self._client.stream_async(
+            self.requests, with_progress=with_progress, observer=observer
+        )
         async with aclosing(updates):
             async for index, piece in updates:
                 if isinstance(piece, Progress):
@@ -75,9 +81,9 @@ class Reply:
         if closing:
             yield header | {"choices": []} | closing
 
-    async def events(self) -> AsyncGenerator[bytes]:
+    async def events(self, observer: Observer) -> AsyncGenerator[bytes]:
         try:
-            async with aclosing(self.chunks()) as chunks:
+            async with aclosing(self.chunks(observer)) as chunks:
                 async for chunk in chunks:
                     yield _event(chunk)
         except Exception as error:  # too late for a status
@@ -106,7 +112,7 @@ def _requests_for(
     served: ServedModel, body: CompletionBody | ChatBody, api_key: str
 ) -> list[Request]:
     options, prompts = body.options(served), body.prompts()
-    check_choices(len(prompts) * (body.n or 1))
+    check_num_outputs(body.num_outputs)
     try:
         processor, indices = served.client.input_processor, range(body.n or 1)
         compiled = processor.compile(options)

@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 from headstart.server.middleware.tenants import api_key
 from headstart.server.protocols.openai.bodies import ChatBody, CompletionBody
 from headstart.server.protocols.openai.choices import Json
-from headstart.server.protocols.openai.models import chosen, with_room
+from headstart.server.protocols.openai.models import admit, find_model
 from headstart.server.protocols.openai.replies import Reply, json_response
 from headstart.server.protocols.responses import Deferred, EventStream
 from headstart.server.served_model import ServedModel
@@ -16,14 +16,16 @@ router = APIRouter(prefix="/v1")
 @router.get("/models")
 async def list_models(request: Request) -> Json:
     models = (
-        [chosen(request, None)] if "model" in request.scope else request.app.state.registry.defaults
+        [find_model(request, None)]
+        if "model" in request.scope
+        else request.app.state.registry.defaults
     )
     return {"object": "list", "data": [_card(served) for served in models]}
 
 
 @router.get("/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Json:
-    return _card(chosen(request, name))
+    return _card(find_model(request, name))
 
 
 @router.post("/completions")
@@ -37,13 +39,14 @@ async def chat(request: Request, body: ChatBody) -> Response:
 
 
 async def _respond(request: Request, body: CompletionBody | ChatBody) -> Response:
-    served = with_room(request, body.model)
+    served, reservation = admit(request, body.model, body.num_outputs)
     reply = await served.client.prepare(lambda: Reply(served, body, api_key(request.scope)))
+    reservation.confirm(reply.requests)
 
     async def whole() -> Response:
-        return json_response(await reply.whole())
+        return json_response(await reply.whole(reservation.observe))
 
-    return EventStream(reply.events()) if body.stream else Deferred(whole)
+    return EventStream(reply.events(reservation.observe)) if body.stream else Deferred(whole)
 
 
 def _card(served: ServedModel) -> Json:

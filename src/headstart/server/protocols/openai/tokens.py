@@ -6,7 +6,7 @@ from pydantic import StrictInt
 from headstart.errors import RequestError
 from headstart.server.protocols.openai.bodies import Body, PromptBody
 from headstart.server.protocols.openai.choices import Json
-from headstart.server.protocols.openai.models import chosen
+from headstart.server.protocols.openai.models import find_model
 from headstart.validation import Items
 
 router = APIRouter()
@@ -30,7 +30,7 @@ class DetokenizeBody(Body):
 # These two are not coroutines, so that they run off the event loop.
 @router.post("/tokenize")
 def tokenize(request: Request, body: TokenizeBody) -> Json:
-    renderer = chosen(request, body.model).client.renderer
+    renderer = find_model(request, body.model).client.renderer
     if body.content is None:
         tokens = renderer.encode(body.source(), add_special_tokens=body.add_special_tokens)
     elif body.prompt is None and body.messages is None:
@@ -44,7 +44,7 @@ def tokenize(request: Request, body: TokenizeBody) -> Json:
 
 @router.post("/detokenize")
 def detokenize(request: Request, body: DetokenizeBody) -> Json:
-    renderer = chosen(request, body.model).client.renderer
+    renderer = find_model(request, body.model).client.renderer
     tokens = renderer.token_ids(body.tokens, "tokens")
     if body.skip_special_tokens:
         tokens = [token for token in tokens if not renderer.tokenizer.is_special(token)]
@@ -53,7 +53,7 @@ def detokenize(request: Request, body: DetokenizeBody) -> Json:
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Json:
-    renderer = chosen(request, request.query_params.get("model")).client.renderer
+    renderer = find_model(request, request.query_params.get("model")).client.renderer
     return {**renderer.tokenizer.named_tokens, "chat_template": renderer.template.source}
 
 

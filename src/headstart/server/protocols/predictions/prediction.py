@@ -7,20 +7,23 @@ from typing import Any
 from starlette.responses import Response
 
 from headstart.deployment.base import Behaviour
-from headstart.server.middleware.limits import check_logprobs
+from headstart.server.ledger import Reservation
 from headstart.server.protocols import lora
 from headstart.server.protocols.handlers.base import Answer, Call
 from headstart.server.protocols.handlers.table import HANDLERS
+from headstart.server.protocols.output_limits import check_logprobs
 from headstart.server.protocols.predictions import errors
 from headstart.server.protocols.responses import Chunked, Deferred
 from headstart.server.served_model import ServedModel
 
 
 class Prediction:
-    def __init__(self, served: ServedModel, behaviour: Behaviour, api_key: str) -> None:
+    def __init__(
+        self, served: ServedModel, behaviour: Behaviour, api_key: str, reservation: Reservation
+    ) -> None:
         self.served, self.behaviour = served, behaviour
         # The seed is drawn here, on the event loop, so that seeds go out in order of arrival.
-        self._call = Call(served, behaviour, "", served.next_seed(), api_key)
+        self._call = Call(served, behaviour, "", served.next_seed(), api_key, reservation.observe)
         self.requests = self._call.requests  # filled by `prepare`
         self._hooks = served.plugins.hooks()
         self._answer: Answer

@@ -11,9 +11,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from headstart.deployment.base import Behaviour, Protocol
-from headstart.server.middleware.limits import check_choices, check_logprobs
+from headstart.server.ledger import reservation_of
 from headstart.server.middleware.tenants import api_key
 from headstart.server.protocols.handlers.base import joined
+from headstart.server.protocols.output_limits import check_logprobs, check_num_outputs
 from headstart.server.protocols.predictions import bodies, errors, kserve
 from headstart.server.protocols.predictions.errors import respond
 from headstart.server.protocols.predictions.prediction import Prediction
@@ -67,7 +68,8 @@ class Inference:
         behaviour = served.deployment.behaviour
         assert behaviour, "these routes are only served for models that have a handler"
         body = await request.body()
-        served.check_room()
+        reservation = reservation_of(request.scope)
+        reservation.reserve_outputs(served, 1)  # only the handler knows how many there are
         bodies.check_beside_input(request.query_params)
         named = (kind for start, kind in _ENVELOPES.items() if path.startswith(start))
         envelope = next(named, self._envelope)
@@ -85,6 +87,7 @@ class Inference:
             )
         except Exception as error:
             return errors.refuse(errors.of_handler(error, behaviour.protocol))
+        reservation.confirm(prediction.requests)
         return prediction.response()
 
     async def _predict_each(
@@ -108,16 +111,21 @@ class Inference:
 
         async def reply() -> Response:
             predictions: list[Prediction] = []
+            requests = []
             try:
                 for instance in envelope.instances:
                     predictions.append(await prepared(instance))
-                    check_choices(sum(len(each.requests) for each in predictions))
-                check_logprobs([one for each in predictions for one in each.requests])
+                    requests += predictions[-1].requests
+                    check_num_outputs(len(requests))
+                check_logprobs(requests)
+            except Exception as error:
+                return errors.refuse(errors.of_handler(error, behaviour.protocol))
+            reservation_of(request.scope).confirm(requests)
+            try:
                 async with asyncio.TaskGroup() as group:
                     tasks = [group.create_task(predict(each)) for each in predictions]
-            except Exception as error:
-                first = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-                return errors.refuse(errors.of_handler(first, behaviour.protocol))
+            except ExceptionGroup as failed:
+                return errors.refuse(errors.of_handler(failed.exceptions[0], behaviour.protocol))
             return respond(envelope.reply(served, [task.result() for task in tasks]))
 
         return Deferred(reply)
@@ -154,4 +162,4 @@ class Inference:
 
 def _begin(request: Request, served: ServedModel, behaviour: Behaviour) -> Prediction:
     request.scope["visit"].model = served.name
-    return Prediction(served, behaviour, api_key(request.scope))
+    return Prediction(served, behaviour, api_key(request.scope), reservation_of(request.scope))

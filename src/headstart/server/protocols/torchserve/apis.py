@@ -62,7 +62,7 @@ class Apis:
         routes: dict[str, ASGIApp] = {
             "inference": gates.beside_openai(legacy.app, create_app(registry, front.metrics)),
             "management": Management(
-                registry, store.register if config.enable_model_api else None, keys
+                registry, front.ledger, store.register if config.enable_model_api else None, keys
             ).app,
             "metrics": metrics.app,
         }

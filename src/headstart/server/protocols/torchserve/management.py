@@ -18,6 +18,7 @@ from headstart.deployment.base import Capacity
 from headstart.deployment.keys import Count, Positive
 from headstart.deployment.torchserve.model import NAME
 from headstart.errors import RequestError
+from headstart.server.ledger import Ledger
 from headstart.server.protocols.field_names import EFFECTS
 from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.handlers.base import Json, parse_json, parsed
@@ -72,10 +73,11 @@ class Management:
     def __init__(
         self,
         registry: Registry,
+        ledger: Ledger,
         load: Callable[[Registration], ServedModel] | None,
         keys: KeyFile | None,
     ) -> None:
-        self._registry, self._load, self._keys = registry, load, keys
+        self._registry, self._ledger, self._load, self._keys = registry, ledger, load, keys
         self._loading = asyncio.Lock()
         routes = [
             Route("/token", self._renew),
@@ -104,7 +106,7 @@ class Management:
             if every
             else [self._find(request)]
         )
-        return respond([_description(served) for served in found])
+        return respond([_description(each, self._ledger.num_queued(each)) for each in found])
 
     async def _register(self, request: Request) -> Response:
         load, body = self._check_may_change(), await request.body()
@@ -170,7 +172,7 @@ def _status(message: str, code: int = 200) -> Response:
     return respond({"status": message}, code)
 
 
-def _description(served: ServedModel) -> Json:
+def _description(served: ServedModel, num_queued: int) -> Json:
     capacity, client = served.capacity, served.client
     worker = {
         "startTime": datetime.fromtimestamp(served.created, UTC)
@@ -196,7 +198,7 @@ def _description(served: ServedModel) -> Json:
             {"id": str(9000 + index)} | worker for index in range(min(capacity.workers, 1024))
         ],
         "jobQueueStatus": {
-            "remainingCapacity": max(0, (capacity.queue_size or 0) - client.queued),
-            "pendingRequests": client.queued,
+            "remainingCapacity": max(0, (capacity.queue_size or 0) - num_queued),
+            "pendingRequests": num_queued,
         },
     }
