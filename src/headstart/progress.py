@@ -3,6 +3,7 @@
 A server that is still loading also tells its clients, through `current_stage`.
 """
 
+import atexit
 import logging
 import sys
 import time
@@ -79,7 +80,11 @@ def _bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(description, total=total)
-        yield lambda done: bar.update(task, completed=done)
+        atexit.register(bar.stop)  # an exit from another thread would leave the cursor hidden
+        try:
+            yield lambda done: bar.update(task, completed=done)
+        finally:
+            atexit.unregister(bar.stop)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from headstart import LLM, EngineError, ModelError, SettingsError
 from headstart.backends.tensor_parallel import group
-from headstart.cli import app
+from headstart.cli.app import app
 from headstart.model.sharding import plan_shards, shard
 
 SPLIT = "--tensor-parallel=2", "--dtype=fp32"

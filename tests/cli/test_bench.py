@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from headstart import EngineError
 from headstart.checkpoint.base import Source
-from headstart.cli import app
+from headstart.cli.app import app
 from headstart.loader.loading import load
 from headstart.measure import workloads
 from headstart.measure.bench import _Bench

@@ -16,9 +16,8 @@ from headstart.server.protocols.handlers.table import HANDLERS
 
 
 def test_help_imports_nothing_heavy():
-    script = (
-        "import sys, headstart.cli; print({'numpy', 'fastapi', 'tokenizers'} & set(sys.modules))"
-    )
+    script = "import sys, headstart.cli.app; "
+    script += "print({'numpy', 'fastapi', 'tokenizers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script]) == b"set()\n"
     assert b"serve" in run("--help").stdout
 

@@ -15,7 +15,7 @@ from serving import assert_fails, run, wait_until
 START = "--start", "--model-store", ".", "--port", "0", "--disable-token-auth"
 # The usual pid file is left alone, since the developer may have a server running.
 PATCHED = """
-import headstart.cli, headstart.server.logs, os
+import headstart.cli.daemon, headstart.server.logs, os
 headstart.cli.daemon._PID_FOLDER = os.getcwd()
 headstart.server.logs._ROLL_OVER_BYTES = 2000
 headstart.cli.main()

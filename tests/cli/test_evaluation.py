@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from typer.testing import CliRunner
 
 from headstart import LLM, SettingsError
-from headstart.cli import app
+from headstart.cli.app import app
 
 
 @pytest.fixture(scope="module")

@@ -236,7 +236,7 @@ def test_a_model_that_is_still_loading_does_not_hold_up_the_exit(tmp_path):
         (tmp_path / name).mkdir()
     (tmp_path / "config.properties").write_text("allowed_urls=http://127.0.0.1:.*")
     flags, variables = ("--enable-model-api", "--grace=0.1"), {"TMPDIR": tmp_path / "scratch"}
-    command = serving_with("headstart.server.shutdown._CLOSING_SECONDS", 0.1)
+    command = serving_with("headstart.server.shutdown._CLOSE_TIMEOUT", 0.1)
     with (
         ThreadPoolExecutor() as pool,
         torchserve(tmp_path, *flags, variables=variables, command=command) as server,

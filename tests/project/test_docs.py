@@ -11,7 +11,7 @@ from paths import ROOT
 from serving import running_server
 
 import headstart
-from headstart.cli import app
+from headstart.cli.app import app
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 MODEL, USUAL_URL = "HuggingFaceTB/SmolLM2-135M-Instruct", "http://127.0.0.1:8080"

@@ -12,7 +12,7 @@ import typer
 from serving import fetch, post, running_server
 
 import headstart
-from headstart.cli import app
+from headstart.cli.app import app
 from headstart.deployment.base import HandlerName
 from headstart.llm import LogitsOptions, TemplateOptions
 from headstart.sampling.params import SamplingOptions

@@ -8,7 +8,7 @@ import pytest
 import typer
 from serving import assert_fails, run
 
-from headstart.cli import app
+from headstart.cli.app import app
 from headstart.errors import SettingsError
 from headstart.server.config import HttpConfig
 from headstart.server.protocols.torchserve.keys import KeyFile

@@ -27,6 +27,7 @@ from headstart.text.tokenizer import Tokenizer
 KEYS = "first-secret", "second-secret", "filed-secret"
 SITE = "https://app.example"
 ROUTES = {"/v1/completions": {"prompt": "An", "max_tokens": 1}, "/invocations": {"inputs": "An"}}
+HTTP = "HTTP/1.1\r\nHost: localhost\r\n"
 on_both = pytest.mark.parametrize("path", ROUTES)
 
 
@@ -190,7 +191,7 @@ def test_json_is_limited_in_every_encoding_that_is_parsed(guarded, encoding):
 @pytest.mark.parametrize("path", ["/health", "/ping", "/v2/health/live", "/", "/playground/a.js"])
 def test_no_body_is_awaited_where_no_key_is_asked_for(guarded, path):
     with socket.create_connection(("127.0.0.1", guarded.port), timeout=30) as connection:
-        connection.sendall(f"POST {path} HTTP/1.1\r\nContent-Length: 999999\r\n\r\n".encode())
+        connection.sendall(f"POST {path} {HTTP}Content-Length: 999999\r\n\r\n".encode())
         assert int(connection.recv(4096).split()[1]) in (200, 404, 405)
 
 
@@ -313,13 +314,13 @@ def test_past_the_limit_idle_connections_give_way_and_busy_ones_do_not(tiny):
         connection.sendall(text)
         return connection
 
-    unfinished = b"POST /tokenize HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n"
+    unfinished = f"POST /tokenize {HTTP}Expect: 100-continue\r\nContent-Length: 2\r\n\r\n".encode()
     with (
         running_server(tiny, "--max-connections=2", "--keep-alive=1") as server,
         ExitStack() as stack,
     ):
         assert (
-            connect(server, b"GET /live HTTP/1.1\r\n\r\n")
+            connect(server, f"GET /live {HTTP}\r\n".encode())
             .makefile("rb")
             .read()
             .startswith(b"HTTP/1.1 200")
@@ -333,7 +334,7 @@ def test_past_the_limit_idle_connections_give_way_and_busy_ones_do_not(tiny):
 
 
 def test_clients_that_send_too_slowly_or_too_much_are_let_go(guarded):
-    start = f"POST /v1/completions HTTP/1.1\r\nAuthorization: Bearer {KEYS[0]}\r\n".encode()
+    start = f"POST /v1/completions {HTTP}Authorization: Bearer {KEYS[0]}\r\n".encode()
 
     def answer_to(*parts):
         with socket.create_connection(("127.0.0.1", guarded.port), timeout=30) as connection:
@@ -362,7 +363,7 @@ def test_an_offer_of_http_2_is_passed_over_and_the_body_is_read(guarded, path, i
     if is_chunked:
         framing, body = "Transfer-Encoding: chunked", b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
     head = (
-        f"POST {path} HTTP/1.1\r\nAuthorization: Bearer {KEYS[0]}\r\n{framing}\r\n"
+        f"POST {path} {HTTP}Authorization: Bearer {KEYS[0]}\r\n{framing}\r\n"
         "Content-Type: application/json\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA\r\n"
         "Connection: Upgrade, HTTP2-Settings"
     ).encode()

@@ -74,7 +74,7 @@ def test_sigterm_lets_requests_finish_within_the_grace_and_tells_the_rest(tiny):
         )
         server.process.send_signal(signal.SIGTERM)
         assert list(short)[-1].choices[0].finish_reason == "length"
-        with pytest.raises(openai.APIError, match="closed"):
+        with pytest.raises(openai.APIError, match="is stopping"):
             list(long)
         assert server.process.wait(30) == 0
 
@@ -90,7 +90,7 @@ def test_when_the_engine_fails_requests_get_errors_and_the_process_exits(tiny):
 
 def test_a_step_that_hangs_does_not_hold_up_the_exit(tiny):
     flags, body = ("--plugin=user_code:hanging", "--grace=0.1"), {"logits_processors": ["hanging"]}
-    command = serving_with("headstart.server.shutdown._CLOSING_SECONDS", 0.1)
+    command = serving_with("headstart.server.shutdown._CLOSE_TIMEOUT", 0.1)
     with running_server(tiny, *flags, variables=PLUGINS, command=command) as server:
         in_the_step = complete(server, stream=True, extra_body=body)
         wait_until(lambda: "hanging\n" in server.log())
@@ -98,7 +98,7 @@ def test_a_step_that_hangs_does_not_hold_up_the_exit(tiny):
         server.process.terminate()
         assert server.process.wait(30) == 0
         for stream in (in_the_step, behind_it):
-            with pytest.raises(openai.APIError, match="closed"):
+            with pytest.raises(openai.APIError, match="is stopping"):
                 list(stream)
 
 

@@ -1,71 +1,16 @@
 """The `headstart` command. A command imports what it needs when it runs, so --help is instant."""
 
-import logging
 import os
+import signal
 import sys
-from typing import Annotated
-
-import typer
-
-from headstart import machine
-from headstart.cli.bench import bench
-from headstart.cli.calibrate import calibrate
-from headstart.cli.chat import chat
-from headstart.cli.compile import compile_model
-from headstart.cli.evaluate import evaluate
-from headstart.cli.generate import generate
-from headstart.cli.help import SectionedCommand
-from headstart.cli.info import info
-from headstart.cli.options import Command
-from headstart.cli.serve import serve
-from headstart.errors import HeadstartError
-
-app = typer.Typer(
-    help="An LLM inference engine and server built for the first token of a long prompt.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-_COMMANDS: dict[str, Command] = {
-    "serve": serve,
-    "generate": generate,
-    "chat": chat,
-    "compile": compile_model,
-    "info": info,
-    "bench": bench,
-    "eval": evaluate,
-    "calibrate": calibrate,
-}
-for name, command in _COMMANDS.items():
-    summary = (command.__doc__ or "").partition("\n")[0]  # given, lest it be cut to one line
-    app.command(name, cls=SectionedCommand, short_help=summary)(command)
-
-
-@app.callback(invoke_without_command=True)
-def _common_flags(
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
-) -> None:
-    if version:
-        from importlib import metadata
-
-        print(f"headstart {metadata.version('headstart')}")
-        raise typer.Exit
 
 
 def main() -> None:
-    # BLAS is hardly used here, and its idle threads would spin on the kernels' cores.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("headstart").setLevel(logging.INFO)
-    try:
-        if launch := machine.torchrun():
-            if launch.rank:
-                from headstart.backends.tensor_parallel.worker import run_torchrun_worker
+    """The entry point. It comes before the slow imports, so that no signal finds it unprepared."""
+    if sys.argv[1:2] == ["serve"] and "--stop" not in sys.argv:
+        # There is nothing to clean up until a port opens, and then the lifecycle takes over.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: os._exit(0))
+    from headstart.cli.app import run
 
-                run_torchrun_worker(launch)
-            os.environ.setdefault("HEADSTART_TENSOR_PARALLEL", str(launch.tp_size))
-        app(prog_name="headstart")
-    except HeadstartError as error:
-        sys.exit(f"Error: {error}")
+    run()

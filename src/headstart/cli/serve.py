@@ -1,6 +1,7 @@
+"""`headstart serve`: its flags, and the choice between one model and a model store."""
+
 import gc
 import os
-import signal
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -74,9 +75,6 @@ def serve(
         return daemon.stop()
     chosen = _one_model(model or [], torchserve, start)
 
-    # For while the model loads, and for when uvicorn raises the signal again after a clean stop.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: sys.exit(0))
     # The engine needs the GIL between steps, and the default wait for it is a whole decode step.
     sys.setswitchinterval(0.0002)
     gc.disable()  # starting up makes many objects and little garbage
@@ -84,18 +82,22 @@ def serve(
     from headstart.server import logs
     from headstart.server.config import HttpConfig
 
-    exposed = HttpConfig.from_flags(http_config)
+    config = HttpConfig.from_flags(http_config)
     detaches = start and not foreground
     log = logs.server_log(also_to_stderr=not detaches) if detaches or chosen is None else None
-    if exposed.log_format == "json":
+    if config.log_format == "json":
         logs.as_json()
     with daemon.started(log if detaches else None) if start else nullcontext(lambda: None) as ready:
-        from headstart.server.launch import Launch
+        from headstart.server.launch import Launch, serve_model
 
         launch = Launch(
-            host, port, plugin or [], preload or [], handler, defaults, settings, exposed, ready
+            host, port, plugin or [], preload or [], handler, defaults, settings, config, ready
         )
-        return launch.serve_store(torchserve) if chosen is None else launch.serve_model(chosen)
+        if chosen is not None:
+            return serve_model(launch, chosen)
+        from headstart.server.protocols.torchserve.launch import serve_store
+
+        return serve_store(launch, torchserve)
 
 
 def _one_model(words: list[str], torchserve: options.Values, start: bool) -> str | None:

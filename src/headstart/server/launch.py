@@ -1,7 +1,10 @@
-"""The two ways to start: with one model, or as TorchServe with a model store.
+"""Starts the server: open the port, start the HTTP thread, load the model, then swap its app in.
 
-Ports are opened before anything slow happens, so that a taken one is reported at once.
+The port opens before anything slow is imported, so that one in use is reported at once and probes
+are answered early. protocols/torchserve/launch.py takes the same steps for a model store.
 """
+
+from __future__ import annotations
 
 import json
 import logging
@@ -12,141 +15,38 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from headstart.errors import SettingsError
-from headstart.server import doorman
 from headstart.server.config import HttpConfig
-from headstart.server.listener import address_of, is_loopback, listen, url_of
+from headstart.server.http_server import HttpServer
+from headstart.server.lifecycle import State, lifecycle
+from headstart.server.listener import LOOPBACK, address_of, is_loopback, listen, url_of
 
 if TYPE_CHECKING:
-    from starlette.types import ASGIApp
-
     from headstart.deployment.base import HandlerName
-    from headstart.deployment.torchserve.server import ServerConfig
     from headstart.server.loader import Loader
     from headstart.server.preload import Preload
     from headstart.server.registry import Registry
 
 logger = logging.getLogger(__name__)
 
-_LOOPBACK = "127.0.0.1"
-_KEYS_OF_FLAGS = {"models": "load_models", "disable_token_auth": "disable_token_authorization"}
-
 
 @dataclass(frozen=True)
 class Launch:
+    """The options of `headstart serve` that hold for one model and for a model store alike."""
+
     host: str | None
     port: int | None
     plugins: list[str]
     preload: list[Path]
-    handler: "HandlerName | None"
+    handler: HandlerName | None
     defaults: str | None
     settings: Mapping[str, object]
     http_config: HttpConfig
     on_ready: Callable[[], None]
 
-    def serve_model(self, model: str) -> None:
-        with ExitStack() as stack:
-            port = 8080 if self.port is None else self.port
-            host = address_of(self.host or _LOOPBACK)
-            self.http_config.check_address(host)
-            listener = stack.enter_context(listen(host, port))
-            with doorman.minding([listener], self.http_config.tls()):
-                from headstart.deployment.opening import open_deployment
-                from headstart.server.registry import Registry
-
-                loader, preloads = self._loader(), self._preloads()
-                registry = stack.enter_context(closing(Registry()))
-                with open_deployment(model, djl_variables=True) as deployment:
-                    # Packing releases the GIL, so the web framework can be imported meanwhile.
-                    importer = threading.Thread(target=import_module, args=["headstart.server.app"])
-                    importer.start()
-                    registry.add(loader.load(deployment))
-                importer.join()
-                from headstart.server import app
-
-                routes = app.single_model_app(
-                    registry, self.http_config, on_loopback=is_loopback(listener)
-                )
-                for preload in preloads:
-                    preload.run(registry)
-            self._serve(registry, {listener: routes}, stack)
-
-    def serve_store(self, flags: dict[str, Any]) -> None:
-        from headstart.deployment.torchserve.server import read_server_config
-        from headstart.settings import Given
-
-        file, flags["models"] = flags.pop("ts_config"), ",".join(flags["models"] or ())
-        del flags["ncs"]
-        given = {
-            _KEYS_OF_FLAGS.get(name, name): Given(value, f"--{name.replace('_', '-')}")
-            for name, value in flags.items()
-            if value
-        }
-        config = read_server_config(file, given)
-        with ExitStack() as stack:
-            listeners = self._listeners(config, stack)
-            with doorman.minding(list(listeners.values()), self.http_config.tls()):
-                from headstart.server.protocols.torchserve.apis import Apis
-                from headstart.server.protocols.torchserve.store import Store
-                from headstart.server.registry import Registry
-
-                registry = stack.enter_context(closing(Registry()))
-                store, preloads = Store(config, self._loader(), registry), self._preloads()
-                store.load_at_start()
-                for preload in preloads:
-                    preload.run(registry)
-                on_loopback = {name: is_loopback(each) for name, each in listeners.items()}
-                apis = stack.enter_context(
-                    closing(Apis(config, store, registry, self.http_config, on_loopback))
-                )
-            for name, listener in listeners.items():
-                logger.info("%s API at %s", name.title(), self._url_of(listener))
-            apps = {each: apis.apps[name] for name, each in listeners.items()}
-            self._serve(registry, apps, stack)
-
-    def _serve(
-        self, registry: "Registry", apps: Mapping[socket.socket, "ASGIApp"], stack: ExitStack
-    ) -> None:
-        """The first listener is that of inference."""
-        from headstart.server import app
-
-        names = ", ".join(served.name for served in registry.defaults) or "no model yet"
-        url = self._url_of(next(iter(apps)))
-        logger.info("Serving %s at %s/v1, and a playground at %s", names, url, url)
-        app.serve(apps, registry, self.http_config, self.on_ready, stack.close)
-
-    def _url_of(self, listener: socket.socket) -> str:
-        return url_of(listener, tls=bool(self.http_config.tls_cert))
-
-    def _listeners(self, config: "ServerConfig", stack: ExitStack) -> dict[str, socket.socket]:
-        port = config.inference.port if self.port is None else self.port
-        addresses = {
-            "inference": (self.host or config.inference.host, port),
-            "management": config.management or (_LOOPBACK, port and 8081),
-        }
-        if config.serves_metrics:
-            addresses["metrics"] = config.metrics or (_LOOPBACK, port and 8082)
-        listeners: dict[str, socket.socket] = {}
-        for name, (host, port) in addresses.items():
-            if any(each.getsockname()[1] == port for each in listeners.values()):
-                logger.warning(
-                    "The %s API is off: it needs a port of its own in %s_address.", name, name
-                )
-            else:
-                setting = "--port" if name == "inference" else f"{name}_address"
-                listeners[name] = stack.enter_context(listen(host, port, setting))
-        return listeners
-
-    def _preloads(self) -> list["Preload"]:
-        if not self.preload:
-            return []
-        from headstart.server.preload import read_preloads
-
-        return [each for path in self.preload for each in read_preloads(path)]
-
-    def _loader(self) -> "Loader":
+    def loader(self) -> Loader:
         from headstart.server.loader import Loader
         from headstart.server.plugins import Plugins
         from headstart.settings import Settings
@@ -164,3 +64,49 @@ class Launch:
             defaults,
             self.http_config.max_queue,
         )
+
+    def preloads(self) -> list[Preload]:
+        if not self.preload:
+            return []
+        from headstart.server.preload import read_preloads
+
+        return [each for path in self.preload for each in read_preloads(path)]
+
+    def announce(self, registry: Registry, url: str) -> None:
+        """Say that the server is ready, unless it has begun to stop."""
+        if lifecycle.state is not State.SERVING:
+            return
+        names = ", ".join(served.name for served in registry.defaults) or "no model yet"
+        logger.info("Serving %s at %s/v1, and a playground at %s", names, url, url)
+        self.on_ready()
+
+    def url_of(self, listener: socket.socket) -> str:
+        return url_of(listener, tls=bool(self.http_config.tls_cert))
+
+
+def serve_model(launch: Launch, model: str) -> None:
+    """Serve one model until a signal or a failure stops the server."""
+    host = address_of(launch.host or LOOPBACK)
+    launch.http_config.check_address(host)
+    with ExitStack() as stack:
+        listener = stack.enter_context(listen(host, 8080 if launch.port is None else launch.port))
+        url, on_loopback = launch.url_of(listener), is_loopback(listener)
+        with HttpServer([listener], launch.http_config, stack.close) as server:
+            from headstart.deployment.opening import open_deployment
+            from headstart.server.registry import Registry
+
+            loader, preloads = launch.loader(), launch.preloads()
+            registry = stack.enter_context(closing(Registry()))
+            with open_deployment(model, djl_variables=True) as deployment:
+                # Packing releases the GIL, so FastAPI can be imported meanwhile.
+                importer = threading.Thread(target=import_module, args=["headstart.server.app"])
+                importer.start()
+                registry.add(loader.load(deployment))
+            importer.join()
+            from headstart.server.app import single_model_app
+
+            app = single_model_app(registry, launch.http_config, on_loopback=on_loopback)
+            for preload in preloads:
+                preload.run(registry)
+            server.serve({listener: app}, registry)
+            launch.announce(registry, url)

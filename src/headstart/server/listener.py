@@ -1,10 +1,12 @@
-"""Opens the port before the model loads, so that a taken one is reported at once."""
+"""Listening sockets, with errors that name the setting to change."""
 
 import errno
 import socket
 from ipaddress import ip_address
 
 from headstart.errors import SettingsError
+
+LOOPBACK = "127.0.0.1"
 
 
 def listen(host: str, port: int, setting: str = "--port") -> socket.socket:
@@ -35,6 +37,10 @@ def address_of(host: str) -> str:
 
 def _family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def port_of(listener: socket.socket) -> int:
+    return int(listener.getsockname()[1])
 
 
 def is_loopback(listener: socket.socket) -> bool:

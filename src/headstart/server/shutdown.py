@@ -1,86 +1,62 @@
-"""When the server stops, and how long it then waits for what."""
+"""Graceful shutdown: running requests get the grace period, and the rest get an error."""
+
+from __future__ import annotations
 
 import asyncio
-import atexit
 import logging
-import os
-import socket
 import sys
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn
+from typing import TYPE_CHECKING
 
-import uvicorn
+from headstart.server.connections import Connections
+from headstart.server.hard_exit import hard_exit
+from headstart.server.lifecycle import lifecycle
 
-from headstart.server.registry import Registry
+if TYPE_CHECKING:
+    from headstart.server.registry import Registry
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 1  # for the errors of unfinished requests to reach their clients
-_CLOSING_SECONDS = 3  # after the grace, for steps to end and the cache to reach the disk
-_TIDYING_SECONDS = 2  # so that the usual grace and all of this fit in a container runtime's 30
+_ERROR_TIMEOUT = 1  # for the errors of unfinished requests to reach their clients
+_CLOSE_TIMEOUT = 3  # after the grace, for steps to end and the cache to reach the disk
 
 
-class GracefulServer(uvicorn.Server):
-    def __init__(
-        self, config: uvicorn.Config, registry: Registry, grace: float, tidy: Callable[[], None]
-    ) -> None:
-        """`tidy` is called if the process has to end without returning from `run`."""
-        super().__init__(config)
-        self._registry, self._grace, self._tidy = registry, grace, tidy
+async def shut_down(
+    connections: Connections, registry: Registry, grace: float, cleanup: Callable[[], None]
+) -> None:
+    """Return once the engines have closed. If one has failed or is stuck, exit instead."""
+    loop = asyncio.get_running_loop()
+    deadline = time.monotonic() + grace + _CLOSE_TIMEOUT
+    await _drain(connections, grace)
 
-    async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._registry.failure is not None
+    clients = [served.client for served in registry]
+    # A thread each, so that a slow model delays no other's errors. The loop's own may be busy.
+    with ThreadPoolExecutor(len(clients) or 1) as threads:
+        # Closing fails the requests in an engine, so that even a stream ends with an error event.
+        closing = [loop.run_in_executor(threads, client.close) for client in clients]
+        await _drain(connections, _ERROR_TIMEOUT)
+        for request in connections.requests:  # those that wait for something else
+            request.cancel()
+        await _drain(connections, _ERROR_TIMEOUT)
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """What still runs after the grace gets an error, rather than a cut connection."""
-        loop = asyncio.get_running_loop()
-        deadline = time.monotonic() + self._grace + _CLOSING_SECONDS
-        closing_ports = asyncio.create_task(super().shutdown(sockets))
-        await self._drain(self._grace)
-
-        clients = [served.client for served in self._registry]
-        # One each, so that a slow model delays no other's errors. The loop's own may be busy.
-        with ThreadPoolExecutor(len(clients) or 1) as threads:
-            ending = [loop.run_in_executor(threads, client.close) for client in clients]
-            await self._drain(_LAST_WORDS_SECONDS)
-            for task in self.server_state.tasks:
-                task.cancel()
-            await self._drain(_LAST_WORDS_SECONDS)
-            closing_ports.cancel()  # it would wait without end for any connection that is left
-
-            ending.append(asyncio.create_task(loop.shutdown_default_executor()))
-            patience = _CLOSING_SECONDS if self.force_exit else deadline - time.monotonic()
-            _, unfinished = await asyncio.wait(ending, timeout=patience)
-            if unfinished:
-                logger.warning("Exiting without waiting for a step or a load that is still running")
-            if unfinished or self._registry.failure:  # a failed engine's thread may be stuck
-                self._abandon_threads()
-
-    async def _drain(self, seconds: float) -> None:
-        """Until every request has ended and its reply has been sent, or for that long."""
-        state, deadline = self.server_state, time.monotonic() + seconds
-        while True:
-            await asyncio.sleep(0.02)
-            for connection in list(state.connections):
-                connection.shutdown()
-            if self.force_exit or time.monotonic() > deadline:
-                return
-            if not (state.tasks or state.connections):
-                return
-
-    def _abandon_threads(self) -> NoReturn:
-        """No thread can be interrupted, and Python's own exit would wait for them, or crash."""
-
-        def tidy() -> None:
-            self._tidy()
-            atexit._run_exitfuncs()  # which end Ray, and remove temporary folders
-
-        if failure := self._registry.failure:
+        closing.append(asyncio.create_task(loop.shutdown_default_executor()))
+        timeout = _CLOSE_TIMEOUT if lifecycle.skips_grace else deadline - time.monotonic()
+        _, unfinished = await asyncio.wait(closing, timeout=timeout)
+        if unfinished:
+            logger.warning("Exiting without waiting for a step or a load that is still running")
+        if failure := registry.failure:  # that engine's thread may be stuck
             print(f"Error: {failure}", file=sys.stderr, flush=True)
-        tidying = threading.Thread(target=tidy, name="headstart-exit")
-        tidying.start()
-        tidying.join(_TIDYING_SECONDS)
-        os._exit(1 if failure else 0)
+        if unfinished or failure:
+            hard_exit(1 if failure else 0, cleanup)
+
+
+async def _drain(connections: Connections, timeout: float) -> None:
+    """Wait until every request has ended and its reply has been sent, or for `timeout` seconds."""
+    deadline = time.monotonic() + timeout
+    while True:
+        connections.close_when_idle()
+        await asyncio.sleep(0.02)
+        if connections.are_drained or lifecycle.skips_grace or time.monotonic() > deadline:
+            return

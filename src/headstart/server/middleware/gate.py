@@ -1,15 +1,18 @@
 """The guards, in their order: nothing is read from a client that has no business here."""
 
 import asyncio
+from contextlib import suppress
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headstart.errors import RequestError
 from headstart.server import paths
 from headstart.server.ledger import Ledger
+from headstart.server.lifecycle import lifecycle
 from headstart.server.middleware import limits
 from headstart.server.middleware.access import Access
 from headstart.server.middleware.tenants import bearer_token
+from headstart.server.protocols.failures import STOPPING
 from headstart.server.protocols.refusals import RefusedError
 
 _SMALL_BODY = 2**16  # which is checked sooner than a thread could be woken
@@ -53,18 +56,18 @@ def limit_body(app: ASGIApp, max_bytes: int, seconds: float, *, only_openai: boo
 
 
 def shutdown_503(app: ASGIApp, *, only_openai: bool) -> ASGIApp:
-    """For a request that is cancelled, as those are that outlast the server's grace."""
+    """Answer 503 to a request that arrives during shutdown, or that shutdown cancels."""
 
-    async def excuse(scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await app(scope, receive, send)
-        except asyncio.CancelledError:
-            if not scope["visit"].has_replied:
-                refusal = RefusedError(503, "The server is stopping. Send the request again.")
-                as_openai = only_openai or paths.is_openai(scope["path"])
-                await refusal.response(as_openai=as_openai)(scope, receive, send)
+    async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
+        if not lifecycle.is_ending or scope["path"] in paths.LIVENESS:
+            with suppress(asyncio.CancelledError):
+                return await app(scope, receive, send)
+        if not scope["visit"].has_replied:
+            as_openai = only_openai or paths.is_openai(scope["path"])
+            await RefusedError(503, STOPPING).response(as_openai=as_openai)(scope, receive, send)
+        return None
 
-    return excuse
+    return middleware
 
 
 async def _check_json(body: bytes) -> None:

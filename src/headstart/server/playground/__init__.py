@@ -33,7 +33,7 @@ def read(path: str) -> tuple[dict[str, str], bytes]:
 
 
 def routes() -> list["Route"]:
-    # Imported late: the doorman serves these files before the web framework is loaded.
+    # Imported late: these files are also served before Starlette has been loaded.
     from starlette.requests import Request
     from starlette.responses import Response
     from starlette.routing import Route

@@ -5,13 +5,29 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from headstart.errors import EngineError, HeadstartError, ModelError, RequestError, SettingsError
+from headstart.errors import (
+    EngineError,
+    Fault,
+    HeadstartError,
+    ModelError,
+    RequestError,
+    SettingsError,
+)
+from headstart.server.lifecycle import State, lifecycle
 
 logger = logging.getLogger(__name__)
 
 TRY_AGAIN = {"Retry-After": "1"}
+STOPPING = "The server is stopping. Send the request again."
 
 _FOLDERS = re.compile(r"(?<![\w:/.])/(?:[^\s/'\"]+/)+")
+
+
+def during_shutdown(error: Exception) -> Exception:
+    """The error to report. An engine that shutdown has closed is a 503, and not a failure."""
+    if lifecycle.state is State.STOPPING and isinstance(error, EngineError) and not error.__cause__:
+        return RequestError(STOPPING, fault=Fault.UNAVAILABLE)
+    return error
 
 
 def public_message(error: Exception) -> str:

@@ -34,5 +34,6 @@ class RefusedError(Exception):
             401: {"WWW-Authenticate": "Bearer"},
             408: {"Connection": "close"},
             429: TRY_AGAIN,
+            503: TRY_AGAIN,
         }
         return Response(json.dumps(body), status, headers.get(self.status), "application/json")

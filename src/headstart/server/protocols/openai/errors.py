@@ -8,7 +8,12 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from headstart.errors import Fault, HeadstartError, RequestError
-from headstart.server.protocols.failures import TRY_AGAIN, first_problem, public_message
+from headstart.server.protocols.failures import (
+    TRY_AGAIN,
+    during_shutdown,
+    first_problem,
+    public_message,
+)
 from headstart.server.protocols.openai.choices import Json
 
 _FAULTS: dict[Fault, tuple[int, str | None]] = {
@@ -50,6 +55,7 @@ def install_handlers(app: FastAPI) -> None:
 
 def describe(error: Exception) -> tuple[int, Json]:
     """The HTTP status and the body."""
+    error = during_shutdown(error)
     if isinstance(error, RequestValidationError):
         error = _explain(error)
     status, param, code = 500, None, None

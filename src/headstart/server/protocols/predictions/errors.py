@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from headstart.deployment.base import Protocol
 from headstart.errors import Fault, HeadstartError, ModelError, RequestError, SettingsError
-from headstart.server.protocols.failures import TRY_AGAIN, public_message
+from headstart.server.protocols.failures import TRY_AGAIN, during_shutdown, public_message
 from headstart.server.protocols.handlers.base import Json, PayloadError
 
 _UNAVAILABLE = "ServiceUnavailableException"
@@ -38,6 +38,7 @@ def problem(code: int, kind: str, message: str) -> Json:
 
 
 def of_server(error: Exception) -> Json:
+    error = during_shutdown(error)
     if isinstance(error, HTTPException):
         kind, usual = _STATUSES.get(error.status_code, ("BadRequestException", ""))
         is_bare = error.detail in ("Not Found", "Method Not Allowed")
@@ -51,6 +52,8 @@ def of_server(error: Exception) -> Json:
 
 def of_handler(error: Exception, protocol: Protocol) -> Json:
     """For what goes wrong once a request has reached its model."""
+    if during_shutdown(error) is not error:
+        return of_server(error)
     if isinstance(error, MemoryError):
         return problem(507, "InternalServerException", "Out of resources")
     if protocol == "DJL":

@@ -79,4 +79,5 @@ class Prediction:
                 raise
             usual = errors.of_handler(error, self.behaviour.protocol)
             last_words = self._answer.last_words
-            yield framing.encode(last_words | {"error": usual["error"]} if last_words else usual)
+            reason = usual.get("error", usual["message"])
+            yield framing.encode(last_words | {"error": reason} if last_words else usual)
