@@ -7,11 +7,12 @@ by secret aliases, and the template's occurrences are replaced by those.
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
 from tokenizers import AddedToken, Tokenizer
 
+from headstart.text import windows
 from headstart.text.escaping import ChatText
 from headstart.text.vocabularies import changed, with_added_tokens
 
@@ -42,33 +43,31 @@ class ControlTokens:
 
     def encode(self, text: ChatText, *, add_special_tokens: bool) -> list[int]:
         tokenizer, real_ids = self._aliased
-        encoding = tokenizer.encode_batch_fast(
-            [self._with_aliases(text)], add_special_tokens=add_special_tokens
-        )[0]
-        tokens: list[int] = []
-        for token, is_from_processor in zip(
-            encoding.ids, encoding.special_tokens_mask, strict=True
-        ):
-            if is_from_processor:
-                tokens.append(token)
-            elif token in real_ids:
+        tokens, after = windows.special_tokens(tokenizer) if add_special_tokens else ([], [])
+        for token in windows.encode(tokenizer, self._with_aliases(text), add_special_tokens=False):
+            if token in real_ids:
                 tokens.append(real_ids[token])
             else:  # a control token may be an ordinary piece of the vocabulary too
                 tokens += self._in_pieces(token) if self._is_also_a_piece(token) else [token]
+        tokens += after
         return tokens
 
     def _with_aliases(self, text: ChatText) -> str:
-        found = self._tokenizer.encode_batch([text.masked()], add_special_tokens=False)[0]
         parts, done = [], 0
-        for token, (start, end) in zip(found.ids, found.offsets, strict=True):
-            if token not in self.texts:
-                continue
+        for token, start, end in self._occurrences(text.masked()):
             start = text.find(self.texts[token], max(start, done), end)  # past any stripped space
             end = start + len(self.texts[token])
             if start >= 0:
                 parts += [text[done:start], self._aliases[token]]
                 done = end
         return "".join([*parts, text[done:]])
+
+    def _occurrences(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """Each control token that the tokenizer finds, with its start and end."""
+        for offset, encoding, used in windows.spans(self._tokenizer, text):
+            for token, (start, end) in zip(encoding.ids[used], encoding.offsets[used], strict=True):
+                if token in self.texts:
+                    yield token, offset + start, offset + end
 
     def _is_also_a_piece(self, token: int) -> bool:
         return token in self._tokens and self.texts[token] != self._unknown

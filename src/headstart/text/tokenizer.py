@@ -1,14 +1,13 @@
 """A checkpoint's tokenizer, with its special and end tokens."""
 
 import re
-import threading
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
 from headstart.errors import ModelError, RequestError
+from headstart.text import windows
 from headstart.text.control_tokens import ControlTokens
 from headstart.text.escaping import ChatText
 from headstart.text.tools import CLOSING_TAG, OPENING_TAG
@@ -23,9 +22,6 @@ _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Not the tags around reasoning, which the model writes into a message itself.
 _TURN_TAG = re.compile(r"(?!.*think)(<.+>|\[.+\])", re.IGNORECASE)
 _MAX_MATCH = 32  # bytes; a longer token is spelt by several instead
-
-# Tokenizing takes a core, and about a hundred times the text in memory.
-_HUGE_TEXT, _one_at_a_time = 2**20, threading.Lock()
 
 
 class Tokenizer:
@@ -53,11 +49,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         _check_unicode(text)
-        # Unlike encode, the batch form releases the GIL and skips the offsets.
-        with _in_turn(text):
-            batch = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        tokens: list[int] = batch[0].ids
-        return tokens
+        return windows.encode(self._inner, text, add_special_tokens=add_special_tokens)
 
     def control_tokens(self, plain_dialog: str) -> ControlTokens:
         """The tokens that give a chat its structure. `plain_dialog` is one without tools.
@@ -83,8 +75,7 @@ class Tokenizer:
             if not control.may_be_disguised(text, tokens):
                 return tokens
         _check_unicode(text)
-        with _in_turn(text):
-            return control.encode(text, add_special_tokens=add_special_tokens)
+        return control.encode(text, add_special_tokens=add_special_tokens)
 
     def encode_turns(self, text: ChatText, control: ControlTokens) -> list[int]:
         """What lies between start and end tokens is encoded as a text of its own."""
@@ -144,23 +135,19 @@ class Tokenizer:
             return [token]
 
     def _longest_tokens_first(self, data: bytes, longest: int = _MAX_MATCH) -> list[int]:
-        tokens = []
-        while data:
-            beginnings = (data[:end] for end in range(min(len(data), longest), 0, -1))
-            found = next(filter(self._token_by_spelling.__contains__, beginnings), None)
+        tokens, start = [], 0
+        while start < len(data):
+            prefixes = (data[start : start + size] for size in range(longest, 0, -1))
+            found = next(filter(self._token_by_spelling.__contains__, prefixes), None)
             if found is None:
-                raise RequestError(f"This model has no token for the byte {data[0]:#04x}.")
+                raise RequestError(f"This model has no token for the byte {data[start]:#04x}.")
             tokens.append(self._token_by_spelling[found])
-            data = data[len(found) :]
+            start += len(found)
         return tokens
 
     @cached_property
     def _token_by_spelling(self) -> dict[bytes, int]:
         return {self.spell(token): token for token in filter(self._is_text, range(self._size))}
-
-
-def _in_turn(text: str) -> AbstractContextManager[object]:
-    return _one_at_a_time if len(text) > _HUGE_TEXT else nullcontext()
 
 
 def _check_unicode(text: str) -> None:
