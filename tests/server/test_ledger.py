@@ -112,6 +112,17 @@ def test_bodies_that_are_arriving_share_the_memory(bounded, path, refusal):
     assert fetch(bounded, path, large)[0] == 200  # over the limit, but alone
 
 
+def test_a_reply_holds_its_memory_until_it_is_read_or_its_client_leaves(bounded):
+    for is_read in (True, False):
+        with sent(bounded, "/v1/logits", LOGITS) as unread:
+            response = unread.getresponse()
+            for path, body in (("/v1/logits", LOGITS), ("/tokenize", {"prompt": "a " * 9999})):
+                with sent(bounded, path, body) as refused:
+                    assert_busy(refused, 429, "--max-request-memory")
+            assert not is_read or json.load(response)["shape"][0] == 20_000
+        wait_until(lambda: not reserved(bounded, "bytes"))
+
+
 def test_an_output_that_outgrows_its_estimate_is_counted_as_it_grows(bounded):
     body = {"prompt": [5], "max_tokens": 900, "logits_processors": ["slowly"], "ignore_eos": True}
     with sent(bounded, "/v1/completions", body | {"stream": True}) as connection:

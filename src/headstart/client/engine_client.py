@@ -168,3 +168,4 @@ class EngineClient:
         finally:
             if collector.num_unfinished:
                 self.dispatcher.cancel(collector.requests)
+            collector.observers.clear()  # a cycle through one would keep the requests' results

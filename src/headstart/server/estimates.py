@@ -6,9 +6,12 @@ from headstart.backends.memory import pages_for
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
 from headstart.processing.generation import GenerateTask
+from headstart.text.windows import WINDOW_CHARACTERS
 
 BYTES_PER_BODY_BYTE = 8  # as it arrives, joined, decoded, and then as Python's objects
+BYTES_PER_DECODED_TOKEN = 200
 _BYTES_PER_PROMPT_TOKEN = 40  # an int, and its place in a list
+_BYTES_PER_TOKENIZED_CHARACTER = 340
 _BYTES_PER_DELTA = 500
 _BYTES_PER_LOGPROB = 400  # the entry, and the dict that a reply makes of it
 # Most outputs end long before their limit, which is often the whole context.
@@ -17,6 +20,11 @@ _EXPECTED_TOKENS = 256
 
 def prompt_bytes(requests: Sequence[Request]) -> int:
     return _BYTES_PER_PROMPT_TOKEN * sum(_prompt_lengths(requests))
+
+
+def tokenizing_bytes(body_bytes: int) -> int:
+    """For two windows at a time, and for two lists with a pointer for each byte."""
+    return _BYTES_PER_TOKENIZED_CHARACTER * min(body_bytes, 2 * WINDOW_CHARACTERS) + 16 * body_bytes
 
 
 def output_bytes(request: Request) -> int:

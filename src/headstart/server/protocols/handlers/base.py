@@ -1,7 +1,7 @@
 """What a handler gets and gives."""
 
 import json
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -21,6 +21,7 @@ from headstart.server.protocols.failures import first_problem, refusal_in
 from headstart.server.protocols.options import NO_LIMIT, Options
 from headstart.server.protocols.output_limits import check_num_outputs
 from headstart.server.protocols.responses import escape_line_breaks
+from headstart.server.protocols.slices import encode_indented
 from headstart.server.served_model import ServedModel
 
 Json = dict[str, Any]
@@ -37,26 +38,32 @@ class PayloadError(RequestError):
 class Framing(NamedTuple):
     streams: bool
     media_type: str | None = None
-    indent: int | None = 2
+    is_indented: bool = True
     prefix: bytes = b""
     suffix: bytes = b""
 
-    def encode(self, part: object) -> bytes:
+    def encode(self, part: object) -> Iterator[bytes]:
+        yield self.prefix
         if isinstance(part, bytes):
-            data = part
+            yield part
         elif isinstance(part, str):
-            data = part.encode(errors="backslashreplace")
+            yield part.encode(errors="backslashreplace")
         else:
-            text = json.dumps(part, indent=self.indent, ensure_ascii=False)
-            data = escape_line_breaks(text.encode(errors="backslashreplace"))
-        return self.prefix + data + self.suffix
+            for text in self._json(part):
+                yield escape_line_breaks(text.encode(errors="backslashreplace"))
+        yield self.suffix
+
+    def _json(self, part: object) -> Iterable[str]:
+        if self.is_indented:
+            return encode_indented(part, ensure_ascii=False)
+        return [json.dumps(part, ensure_ascii=False)]
 
 
 RAW = Framing(streams=False)
 JSON = Framing(False, "application/json")
 CHUNKS = Framing(streams=True)
-JSON_LINES = Framing(True, "application/jsonlines", None, b"", b"\n")
-EVENTS = Framing(True, "text/event-stream", None, b"data: ", b"\n\n")
+JSON_LINES = Framing(True, "application/jsonlines", False, b"", b"\n")
+EVENTS = Framing(True, "text/event-stream", False, b"data: ", b"\n\n")
 
 
 class Answer(NamedTuple):

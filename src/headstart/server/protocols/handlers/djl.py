@@ -76,14 +76,18 @@ def in_lockstep(call: Call, parameters: Parameters) -> Answer:
 async def _lines(call: Call) -> AsyncGenerator[Json]:
     """A line holds the next token of every prompt, however unevenly the engine advances them."""
     queues: list[deque[Completion]] = [deque() for _ in call.requests]
-    unfinished = set(range(len(queues)))
+    awaited = set(range(len(queues)))  # the unfinished outputs whose queue is empty
     async with aclosing(call.pieces()) as pieces:
         async for index, piece in pieces:
             queues[index].append(piece)
-            if piece.finish_reason:
-                unfinished.remove(index)
-            while any(queues) and all(queues[each] for each in unfinished):
+            awaited.discard(index)
+            while not awaited and any(queues):
                 step = [queue.popleft() if queue else None for queue in queues]
+                awaited = {
+                    i
+                    for i, each in enumerate(step)
+                    if each and not (each.finish_reason or queues[i])
+                }
                 line: Json = {"outputs": [each.text if each else "" for each in step]}
                 if piece.logprobs is not None:
                     line["logprobs"] = [

@@ -1,7 +1,9 @@
 """DJL Serving's Neuron handler of 2023."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 
+from headstart.engine.outputs import Completion
 from headstart.server.protocols.handlers.base import (
     JSON,
     Answer,
@@ -43,8 +45,10 @@ def djl_neuron(call: Call) -> Answer:
         return in_lockstep(call, parameters)
 
     async def whole() -> AsyncGenerator[list[Json]]:
-        answers = await call.answers()
-        yield [
+        yield await asyncio.to_thread(replies, await call.answers())
+
+    def replies(answers: list[Completion]) -> list[Json]:
+        return [
             {"generated_text": echo(tokens) + answer.text} | logprobs_of(answer)
             for tokens, answer in zip(prompts, answers, strict=True)
         ]

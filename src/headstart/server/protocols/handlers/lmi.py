@@ -1,7 +1,10 @@
 """DJL Serving's large-model inference (LMI) schema, and its likeness to TGI's."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
+from itertools import starmap
 
 from headstart.engine.outputs import Completion, join
 from headstart.sampling.logprobs import TokenLogprob, finite_logprob
@@ -87,9 +90,8 @@ class _Exchange:
         async with aclosing(self._call.pieces()) as pieces:
             async for index, piece in pieces:
                 answers[index].append(piece)
-        replies = [
-            self._ending(index, each, with_tokens=True) for index, each in enumerate(answers)
-        ]
+        ending = partial(self._ending, with_tokens=True)
+        replies = await asyncio.to_thread(lambda: [*starmap(ending, enumerate(answers))])
         yield replies if self._listed else replies[0]
 
     async def stream(self) -> AsyncGenerator[Json]:

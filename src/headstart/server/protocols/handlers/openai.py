@@ -1,5 +1,6 @@
 """OpenAI's bodies, posted to the old servers' own routes."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 
 from headstart.server.protocols import lora
@@ -29,6 +30,7 @@ def openai(call: Call, streamed: Framing = EVENTS) -> Answer:
     call.requests += reply.requests
 
     async def whole() -> AsyncGenerator[Json]:
-        yield await reply.whole(call.observer)
+        whole: Json = await reply.whole(call.observer)
+        yield whole | {"choices": await asyncio.to_thread(list, whole["choices"])}  # for the hooks
 
     return Answer(reply.chunks(call.observer), streamed) if body.stream else Answer(whole(), JSON)

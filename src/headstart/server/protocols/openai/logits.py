@@ -1,12 +1,8 @@
 """/v1/logits, /v1/score and /v1/prefill, which are our own."""
 
-import asyncio
-import base64
-import io
 import math
 from typing import Annotated, Literal
 
-import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
@@ -21,9 +17,9 @@ from headstart.server.protocols.field_names import OF_THE_ANSWER
 from headstart.server.protocols.openai.bodies import PrefillBody, ReadingBody
 from headstart.server.protocols.openai.choices import Json
 from headstart.server.protocols.openai.models import admit
-from headstart.server.protocols.openai.replies import json_response
 from headstart.server.protocols.openai.usage import cached_for_all, timings, usage
 from headstart.server.protocols.responses import Deferred
+from headstart.server.protocols.slices import Base64, encode_npy, json_response, sliced_response
 from headstart.server.served_model import ServedModel
 from headstart.validation import Items
 
@@ -31,7 +27,7 @@ router = APIRouter(prefix="/v1")
 
 Encoding = Literal["float", "base64", "npy"]
 
-# A reply is built in memory. As text, a number takes about twenty times its four bytes on the way.
+# The logits stay in memory until they are sent. As text, they are also slow to encode.
 _MAX_NUMBERS: dict[Encoding, int] = {"float": 2**21, "base64": 2**26, "npy": 2**26}
 
 
@@ -67,7 +63,10 @@ async def logits(request: Request, body: LogitsBody) -> Response:
 
     async def reply() -> Response:
         (answer,) = await client.run_async(requests, observer=reservation.observe)
-        return await asyncio.to_thread(_encode, served, body, result, answer)
+        if body.encoding == "npy":
+            parts = encode_npy(result.logits.astype("<f4", copy=False))
+            return await sliced_response(parts, "application/octet-stream", reservation)
+        return await json_response(_logits_reply(served, body, result, answer), reservation)
 
     return Deferred(reply)
 
@@ -83,7 +82,7 @@ async def score(request: Request, body: ScoreBody) -> Response:
 
     async def reply() -> Response:
         answers = await client.run_async(scores.requests, observer=reservation.observe)
-        data = [
+        data = (
             {
                 "index": index,
                 "logprob": total,
@@ -93,11 +92,11 @@ async def score(request: Request, body: ScoreBody) -> Response:
             for index, (total, entries) in enumerate(
                 zip(scores.totals(), scores.entries, strict=True)
             )
-        ]
+        )
         read = scores.num_prompt_tokens + sum(map(len, scores.entries))
         used = usage(read, cached_for_all(answers))
         whole: Json = {"object": "list", "model": served.name, "data": data, "usage": used}
-        return json_response(whole | timings(answers, body.return_timings))
+        return await json_response(whole | timings(answers, body.return_timings), reservation)
 
     return Deferred(reply)
 
@@ -115,7 +114,7 @@ async def prefill(request: Request, body: PrefillBody) -> Response:
         (answer,) = await client.run_async([work], observer=reservation.observe)
         used = usage(answer.prompt_tokens, answer.cached_tokens)
         whole: Json = {"object": "prefill", "model": served.name, "usage": used}
-        return json_response(whole | timings([answer], body.return_timings))
+        return await json_response(whole | timings([answer], body.return_timings), reservation)
 
     return Deferred(reply)
 
@@ -139,28 +138,18 @@ def _plan(served: ServedModel, body: LogitsBody, tenant: Tenant) -> PromptLogits
     return result
 
 
-def _encode(
+def _logits_reply(
     served: ServedModel, body: LogitsBody, result: PromptLogits, answer: Completion
-) -> Response:
+) -> Json:
     logits = result.logits.astype("<f4", copy=False)
-    if body.encoding == "npy":
-        file = io.BytesIO()
-        np.save(file, logits)
-        return Response(file.getbuffer(), media_type="application/octet-stream")
-    values = (
-        base64.b64encode(logits.data).decode() if body.encoding == "base64" else logits.tolist()
-    )
-    return json_response(
-        {
-            "object": "logits",
-            "model": served.name,
-            "prompt_token_ids": result.tokens,
-            "positions": result.positions,
-            "shape": result.shape,
-            "token_ids": result.top_ids.tolist() if body.top else body.token_ids,
-            "encoding_format": body.encoding,
-            "logits": values,
-            "usage": usage(len(result.tokens), answer.cached_tokens),
-        }
-        | timings([answer], body.return_timings)
-    )
+    return {
+        "object": "logits",
+        "model": served.name,
+        "prompt_token_ids": result.tokens,
+        "positions": result.positions,
+        "shape": result.shape,
+        "token_ids": result.top_ids if body.top else body.token_ids,
+        "encoding_format": body.encoding,
+        "logits": Base64(logits) if body.encoding == "base64" else logits,
+        "usage": usage(len(result.tokens), answer.cached_tokens),
+    } | timings([answer], body.return_timings)

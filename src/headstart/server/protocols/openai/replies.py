@@ -1,15 +1,15 @@
 """From a body to its requests, and from their pieces to a JSON reply or a stream of chunks."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from fastapi import Response
 from pydantic_core import to_json
 
 from headstart.client.collector import Observer
-from headstart.engine.outputs import Completion, Progress, join
+from headstart.engine.outputs import Completion, Progress
 from headstart.engine.request import Request
 from headstart.errors import RequestError
 from headstart.processing.prompt_lists import map_prompts
@@ -41,43 +41,46 @@ class Reply:
         }
 
     async def whole(self, observer: Observer | None) -> Json:
-        formatter, answers = (
-            self._formatter,
-            await self._client.run_async(self.requests, observer=observer),
-        )
+        """Its `choices` are an iterator, so that only one of them need be in memory at a time."""
+        formatter = self._formatter
+        outputs = await self._client.run_async(self.requests, observer=observer)
         body = self._header | {
             "object": formatter.whole_object,
-            "choices": [{"index": i} | formatter.whole(i, a) for i, a in enumerate(answers)],
-            "usage": self._usage(answers),
+            "choices": ({"index": i} | formatter.whole(i, each) for i, each in enumerate(outputs)),
+            "usage": self._usage(outputs, sum(len(each.token_ids) for each in outputs)),
         }
-        timings = usage.timings(answers, self._body.return_timings)
-        return body | formatter.beside_choices(answers[0]) | timings
+        if outputs[0].prompt_logprobs:
+            body |= await asyncio.to_thread(formatter.beside_choices, outputs[0])
+        return body | usage.timings(outputs, self._body.return_timings)
 
     async def chunks(self, observer: Observer | None) -> AsyncGenerator[Json]:
         formatter, header = self._formatter, self._header | {"object": self._formatter.piece_object}
         if self._include_usage:
             header["usage"] = None
-        received: list[list[Completion]] = [[] for _ in self.requests]
+        latest, num_tokens = dict[int, Completion](), 0
         start, with_progress = time.perf_counter(), bool(self._body.return_progress)
         updates = self._client.stream_async(
             self.requests, with_progress=with_progress, observer=observer
         )
         async with aclosing(updates):
-            async for index, piece in updates:
-                if isinstance(piece, Progress):
-                    progress = usage.prompt_progress(index, piece, time.perf_counter() - start)
+            async for index, delta in updates:
+                if isinstance(delta, Progress):
+                    progress = usage.prompt_progress(index, delta, time.perf_counter() - start)
                     yield header | {"choices": [], "prompt_progress": progress}
                     continue
-                first = not received[index]
-                received[index].append(piece)
-                news = piece.text or piece.tool_calls or piece.logprobs or piece.finish_reason
-                beside = formatter.beside_choices(piece)
-                for chunk in formatter.chunks(index, piece, first) if first or news else ():
+                first, latest[index] = index not in latest, delta
+                num_tokens += len(delta.token_ids)
+                has_content = (
+                    delta.text or delta.tool_calls or delta.logprobs or delta.finish_reason
+                )
+                beside = formatter.beside_choices(delta)
+                for chunk in formatter.chunks(index, delta, first) if first or has_content else ():
                     yield header | {"choices": [{"index": index} | chunk]} | beside
                     beside = {}
-        closing = usage.timings([each[-1] for each in received], self._body.return_timings)
+        last_deltas = [latest[index] for index in range(len(self.requests))]
+        closing = usage.timings(last_deltas, self._body.return_timings)
         if self._include_usage:
-            closing["usage"] = self._usage([*map(join, received)])
+            closing["usage"] = self._usage(last_deltas, num_tokens)
         if closing:
             yield header | {"choices": []} | closing
 
@@ -99,12 +102,12 @@ class Reply:
                 echoes += [self._client.renderer.echo(prompt, request.prompt_token_ids)] * self._n
         return CompletionFormatter(echoes, body.logprobs, body.prompt_logprobs)
 
-    def _usage(self, answers: Sequence[Completion]) -> Json:
+    def _usage(self, answers: Sequence[Completion], num_generated: int) -> Json:
         by_prompt = [answers[first : first + self._n] for first in range(0, len(answers), self._n)]
         return usage.usage(
             sum(siblings[0].prompt_tokens for siblings in by_prompt),
             sum(map(usage.cached_for_all, by_prompt)),
-            sum(len(answer.token_ids) for answer in answers),
+            num_generated,
         )
 
 
@@ -125,10 +128,6 @@ def _requests_for(
     requests = [request for each in samples for request in each]
     check_logprobs(requests)
     return requests
-
-
-def json_response(body: Json) -> Response:
-    return Response(to_json(body, inf_nan_mode="null"), media_type="application/json")
 
 
 def _event(body: Json) -> bytes:

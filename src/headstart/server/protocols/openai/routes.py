@@ -6,8 +6,9 @@ from headstart.server.middleware.tenants import api_key
 from headstart.server.protocols.openai.bodies import ChatBody, CompletionBody
 from headstart.server.protocols.openai.choices import Json
 from headstart.server.protocols.openai.models import admit, find_model
-from headstart.server.protocols.openai.replies import Reply, json_response
+from headstart.server.protocols.openai.replies import Reply
 from headstart.server.protocols.responses import Deferred, EventStream
+from headstart.server.protocols.slices import json_response
 from headstart.server.served_model import ServedModel
 
 router = APIRouter(prefix="/v1")
@@ -44,7 +45,7 @@ async def _respond(request: Request, body: CompletionBody | ChatBody) -> Respons
     reservation.confirm(reply.requests)
 
     async def whole() -> Response:
-        return json_response(await reply.whole(reservation.observe))
+        return await json_response(await reply.whole(reservation.observe), reservation)
 
     return EventStream(reply.events(reservation.observe)) if body.stream else Deferred(whole)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
+from itertools import chain
 from typing import Any
 
 from starlette.responses import Response
@@ -14,6 +15,7 @@ from headstart.server.protocols.handlers.table import HANDLERS
 from headstart.server.protocols.output_limits import check_logprobs
 from headstart.server.protocols.predictions import errors
 from headstart.server.protocols.responses import Chunked, Deferred
+from headstart.server.protocols.slices import sliced_response
 from headstart.server.served_model import ServedModel
 
 
@@ -21,7 +23,7 @@ class Prediction:
     def __init__(
         self, served: ServedModel, behaviour: Behaviour, api_key: str, reservation: Reservation
     ) -> None:
-        self.served, self.behaviour = served, behaviour
+        self.served, self.behaviour, self._reservation = served, behaviour, reservation
         # The seed is drawn here, on the event loop, so that seeds go out in order of arrival.
         self._call = Call(served, behaviour, "", served.next_seed(), api_key, reservation.observe)
         self.requests = self._call.requests  # filled by `prepare`
@@ -51,10 +53,10 @@ class Prediction:
 
         async def whole() -> Response:
             try:
-                body = b"".join([framing.encode(part) async for part in self.parts()])
+                encoded = chain(*[framing.encode(part) async for part in self.parts()])
+                return await sliced_response(encoded, framing.media_type, self._reservation)
             except Exception as error:
                 return self.failure(error)
-            return Response(body, media_type=framing.media_type)
 
         return Deferred(whole)
 
@@ -72,7 +74,7 @@ class Prediction:
         try:
             async with aclosing(self.parts()) as parts:
                 async for part in parts:
-                    yield framing.encode(part)
+                    yield b"".join(framing.encode(part))
                     begun = True
         except Exception as error:
             if not begun:
@@ -80,4 +82,4 @@ class Prediction:
             usual = errors.of_handler(error, self.behaviour.protocol)
             last_words = self._answer.last_words
             reason = usual.get("error", usual["message"])
-            yield framing.encode(last_words | {"error": reason} if last_words else usual)
+            yield b"".join(framing.encode(last_words | {"error": reason} if last_words else usual))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from importlib.metadata import version
+from itertools import chain
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -19,6 +20,7 @@ from headstart.server.protocols.predictions import bodies, errors, kserve
 from headstart.server.protocols.predictions.errors import respond
 from headstart.server.protocols.predictions.prediction import Prediction
 from headstart.server.protocols.responses import Deferred
+from headstart.server.protocols.slices import encode_indented, sliced_response
 from headstart.server.registry import Registry
 from headstart.server.served_model import ServedModel
 
@@ -96,6 +98,8 @@ class Inference:
         if len(envelope.instances) > _MAX_INSTANCES:
             raise HTTPException(400, f"Send at most {_MAX_INSTANCES} instances in a request.")
 
+        reservation = reservation_of(request.scope)
+
         async def prepared(instance: object) -> Prediction:
             text = instance if isinstance(instance, str) else json.dumps(instance)
             prediction, body = _begin(request, served, behaviour), text.encode(errors="replace")
@@ -120,13 +124,15 @@ class Inference:
                 check_logprobs(requests)
             except Exception as error:
                 return errors.refuse(errors.of_handler(error, behaviour.protocol))
-            reservation_of(request.scope).confirm(requests)
+            reservation.confirm(requests)
             try:
                 async with asyncio.TaskGroup() as group:
                     tasks = [group.create_task(predict(each)) for each in predictions]
             except ExceptionGroup as failed:
                 return errors.refuse(errors.of_handler(failed.exceptions[0], behaviour.protocol))
-            return respond(envelope.reply(served, [task.result() for task in tasks]))
+            body = await asyncio.to_thread(envelope.reply, served, [t.result() for t in tasks])
+            parts = chain(map(str.encode, encode_indented(body, ensure_ascii=True)), [b"\n"])
+            return await sliced_response(parts, "application/json", reservation)
 
         return Deferred(reply)
 
