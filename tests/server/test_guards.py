@@ -19,9 +19,9 @@ from paths import SUPPORT
 from serving import assert_fails, run, running_server
 
 from headstart import LLM, RequestError
-from headstart.server.middleware import limits
-from headstart.server.middleware.access import Access
-from headstart.server.protocols.refusals import RefusedError
+from headstart.server.middleware.auth import AccessPolicy
+from headstart.server.protocols.base import RefusedError
+from headstart.server.protocols.json_body import MAX_DEPTH, check_json
 from headstart.text.tokenizer import Tokenizer
 
 KEYS = "first-secret", "second-secret", "filed-secret"
@@ -125,9 +125,9 @@ def test_host_and_origin(guarded, path, headers, remedy):
 
 def test_a_server_that_is_not_on_loopback_answers_to_any_name_unless_told_its_own():
     scope = {"type": "http", "path": "/v1/models", "headers": [(b"host", b"some.name")]}
-    assert Access([], [], [], on_loopback=False).check(scope) is None
+    assert AccessPolicy([], [], [], on_loopback=False).check(scope, "") is None
     with pytest.raises(RefusedError):
-        Access([], ["other.name"], [], on_loopback=False).check(scope)
+        AccessPolicy([], ["other.name"], [], on_loopback=False).check(scope, "")
 
 
 def test_cors_only_for_the_sites_that_are_named(guarded, server):
@@ -188,6 +188,33 @@ def test_json_is_limited_in_every_encoding_that_is_parsed(guarded, encoding):
         assert "over 128 levels" in answer(path, 128).text
 
 
+def test_json_is_limited_on_every_route_that_takes_it(guarded):
+    listed = send(guarded, "/openapi.json", method="GET").json()["paths"]
+    for path in (path for path, methods in listed.items() if "post" in methods):
+        assert "over 128 levels" in message_of(send(guarded, path, b"[" * 129 + b"]" * 129)), path
+
+
+def test_a_larger_body_limit_allows_more_values(tiny):
+    with running_server(tiny, "--handler=lmi", "--max-body=16MiB") as server:
+        for path in (*ROUTES, f"/v1/models/{server.model}:predict"):
+            assert "over 524288 values" in send(server, path, [0] * 530_000).text
+        unlabelled = requests.post(f"{server.url}/invocations", json.dumps([0] * 530_000))
+        assert "over 524288 values" in unlabelled.text
+
+
+@pytest.mark.parametrize("rest", [b"1\r\n{\r\nnot a chunk\r\n", b"not a chunk\r\n"])
+@pytest.mark.parametrize("key", [KEYS[0], "wrong"])
+def test_a_malformed_body_ends_its_connection_without_a_traceback(guarded, key, rest):
+    head = f"POST /tokenize {HTTP}Authorization: Bearer {key}\r\nTransfer-Encoding: chunked\r\n\r\n"
+    for pause in (0, 0.05):  # before and after the route has had its turn
+        with socket.create_connection(("127.0.0.1", guarded.port), timeout=30) as connection:
+            connection.sendall(head.encode())
+            time.sleep(pause)
+            connection.sendall(rest)
+            assert connection.recv(99).split()[1] in (b"400", b"401")
+    assert send(guarded, "/live", method="GET").ok and "Traceback" not in guarded.log()
+
+
 @pytest.mark.parametrize("path", ["/health", "/ping", "/v2/health/live", "/", "/playground/a.js"])
 def test_no_body_is_awaited_where_no_key_is_asked_for(guarded, path):
     with socket.create_connection(("127.0.0.1", guarded.port), timeout=30) as connection:
@@ -217,11 +244,11 @@ def test_the_depth_of_json_is_found_without_parsing_it(value):
         items = each.values() if isinstance(each, dict) else each
         return 1 + max(map(depth, items), default=0) if isinstance(each, dict | list) else 0
 
-    spare = limits.MAX_DEPTH - depth(value)
-    fitting = b"[" * spare + json.dumps(value).encode() + b"]" * spare
-    limits.check_json(fitting)
+    spare = MAX_DEPTH - depth(value)
+    fitting = "[" * spare + json.dumps(value) + "]" * spare
+    check_json(fitting, max_body=1)
     with pytest.raises(RequestError, match="nested"):
-        limits.check_json(b"[" + fitting + b"]")
+        check_json(f"[{fitting}]", max_body=1)
 
 
 def test_only_the_start_of_a_huge_prompt_is_tokenized(llm, monkeypatch):

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving import HEADSTART, complete, running_server, serving_with, wait_until
 
 from headstart.errors import ModelError
-from headstart.server.protocols.failures import public_message
+from headstart.server.protocols.errors import public_message
 
 PLUGINS = {"PYTHONPATH": SUPPORT}
 SLOW = {"ignore_eos": True, "logits_processors": ["slowly"]}

@@ -1,22 +1,39 @@
-"""The ASGI app of a server with one model: its protocols, inside the middleware stack."""
+"""Builds the ASGI app of the inference port: its protocols, inside the middleware stack."""
 
 from starlette.types import ASGIApp
 
+from headstart.deployment.base import Protocol
 from headstart.server.config import HttpConfig
+from headstart.server.metrics import Metrics
 from headstart.server.middleware.stack import MiddlewareStack
-from headstart.server.protocols.openai.app import create_app
+from headstart.server.protocols.base import ProtocolApps
+from headstart.server.protocols.openai.app import OPENAI, create_app, with_model_prefix
 from headstart.server.registry import Registry
 
 
 def single_model_app(registry: Registry, http_config: HttpConfig, *, on_loopback: bool) -> ASGIApp:
-    (served,), front = registry, MiddlewareStack(http_config, registry)
-    openai = create_app(registry, front.metrics)
-    if (behaviour := served.deployment.behaviour) is None:
-        return front.before(openai, on_loopback=on_loopback, only_openai=True)
-    from headstart.server.protocols.handlers.table import check_defaults
-    from headstart.server.protocols.predictions.routes import Inference
-    from headstart.server.protocols.torchserve import gates
+    (served,), stack = registry, MiddlewareStack(http_config, registry)
+    if behaviour := served.deployment.behaviour:
+        from headstart.server.protocols.handlers.table import check_defaults
 
-    check_defaults(served)
-    both = gates.beside_openai(Inference(registry, behaviour.protocol).app, openai)
-    return front.before(both, on_loopback=on_loopback)
+        check_defaults(served)
+    apps = inference_apps(registry, stack.metrics, behaviour.protocol if behaviour else None)
+    return stack.wrap(apps, on_loopback=on_loopback)
+
+
+def inference_apps(
+    registry: Registry, metrics: Metrics, dialect: Protocol | None, envelope: str = "body"
+) -> ProtocolApps:
+    """The protocols of the inference port. A `dialect` adds TorchServe's or DJL's routes."""
+    apps = {OPENAI: create_app(registry, metrics)}
+    if dialect is None:
+        return apps
+    # Imported late, since most servers have no use for these routes and would start later.
+    from headstart.server.protocols.predictions.protocol import PREDICTIONS
+    from headstart.server.protocols.predictions.routes import Inference
+
+    return {
+        **apps,
+        OPENAI: with_model_prefix(apps[OPENAI]),
+        PREDICTIONS: Inference(registry, dialect, envelope).app,
+    }

@@ -14,8 +14,8 @@ from pydantic import ValidationError
 from headstart.errors import Fault, RequestError, SettingsError
 from headstart.processing.prefill import prefill_request
 from headstart.progress import progress_to
-from headstart.server.protocols.failures import first_problem
 from headstart.server.protocols.openai.bodies import PrefillBody
+from headstart.server.protocols.validation import first_problem
 from headstart.server.registry import Registry
 from headstart.text.files import read_text
 

@@ -35,6 +35,11 @@ class Registry:
     def failure(self) -> str | None:
         return next(filter(None, (served.client.failure for served in self)), None)
 
+    @property
+    def reserved_bytes(self) -> int:
+        """The memory that the models hold, which one more cannot have."""
+        return sum(served.client.sizes.reserved_bytes for served in self)
+
     def find(self, name: str | None, version: str | None = None) -> ServedModel:
         """Without a name, the only model. Without a version, the default one."""
         models = self.defaults

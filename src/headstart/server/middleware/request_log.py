@@ -1,4 +1,4 @@
-"""One HTTP request, as the log and the metrics see it. Never its key, its query or its text."""
+"""The log line and the metrics of each request. Neither holds its key, its query or its text."""
 
 import logging
 import re
@@ -22,15 +22,17 @@ from headstart.server.metrics import Metrics, RequestMetrics
 logger = logging.getLogger("headstart.requests")
 
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-_LEFT = 499  # nginx's status for a client that left before any reply
+_CLIENT_CLOSED = 499  # nginx's status for a client that left before any reply
 
 
 class RequestLog:
+    """Gathers one HTTP request's status, token counts and timings while it runs."""
+
     def __init__(self, scope: Scope, metrics: Metrics) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
         self.id = given if _SAFE_ID.fullmatch(given) else str(uuid.uuid4())
-        self.status, self.model = _LEFT, ""  # a route names the model
-        self.timings: Timings | None = None  # of the answer that ended last
+        self.status, self.model = _CLIENT_CLOSED, ""  # a route names the model
+        self.timings: Timings | None = None  # of the output that ended last
         self._scope, self._metrics, self._start = scope, metrics, time.perf_counter()
         self._tokens = dict.fromkeys(("prompt_tokens", "cached_tokens", "completion_tokens"), 0)
         self._first_token: float | None = None
@@ -42,12 +44,12 @@ class RequestLog:
 
     @property
     def path(self) -> str:
-        """As any log shows it: bounded, escaped, and without the query, which may hold a secret."""
+        """The path for any log: cut short, escaped, and with no query, which may hold a secret."""
         return quote(self._scope["raw_path"][:200], safe="/%:@!$&'()*+,;=")
 
     @property
     def has_replied(self) -> bool:
-        return self.status != _LEFT
+        return self.status != _CLIENT_CLOSED
 
     @contextmanager
     def watch(self, collector: OutputCollector) -> Iterator[None]:
@@ -100,7 +102,7 @@ class RequestLog:
                 self._outcome = "error" if self._outcome == "error" else "abort"
                 metrics_of(running.pop()).ended("abort")
 
-    def log(self) -> None:
+    def write(self) -> None:
         scope = self._scope
         fields: dict[str, object] = {
             "id": self.id,
@@ -129,18 +131,25 @@ class RequestLog:
             self._tokens["cached_tokens"] += delta.cached_tokens
 
 
-Recorder = Callable[[Scope, RequestLog], None]
+Recorder = Callable[[Scope, RequestLog], None]  # called when a request has ended
 
 
-def observed(app: ASGIApp, metrics: Metrics, record: Recorder | None) -> ASGIApp:
-    async def observe(scope: Scope, receive: Receive, send: Send) -> None:
-        visit = scope["visit"] = RequestLog(scope, metrics)
-        watcher.set(visit.watch)
+def request_log_of(scope: Scope) -> RequestLog:
+    request_log: RequestLog = scope["request_log"]
+    return request_log
+
+
+def log_requests(app: ASGIApp, metrics: Metrics, record: Recorder | None) -> ASGIApp:
+    """Give each request an id and a `RequestLog`, and write that out when it ends."""
+
+    async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
+        log = scope["request_log"] = RequestLog(scope, metrics)
+        watcher.set(log.watch)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                visit.status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", visit.id.encode())]
+                log.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", log.id.encode())]
             await send(message)
 
         try:
@@ -148,13 +157,13 @@ def observed(app: ASGIApp, metrics: Metrics, record: Recorder | None) -> ASGIApp
         finally:
             path = scope["path"]
             is_routine = paths.is_probe(path) or paths.is_playground(path) or path == "/metrics"
-            if visit.status >= 400 or not is_routine:
-                visit.log()
-                metrics.http.responses.labels(visit.status).inc()
-            if not is_routine:  # a probe's 503 is no failed request
+            if log.status >= 400 or not is_routine:
+                log.write()
+                metrics.http.responses.labels(log.status).inc()
+            if not is_routine:  # a probe's 503 is not a failed request
                 handler = scope["route"].path if "route" in scope else "none"
-                metrics.http.record(scope["method"], handler, visit.status, visit.seconds)
+                metrics.http.record(scope["method"], handler, log.status, log.seconds)
             if record:
-                record(scope, visit)
+                record(scope, log)
 
-    return observe
+    return middleware

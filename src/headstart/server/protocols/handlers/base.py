@@ -16,12 +16,13 @@ from headstart.errors import Fault, RequestError
 from headstart.sampling.compiled import CompiledParams
 from headstart.sampling.logprobs import TokenLogprob, finite_logprob
 from headstart.sampling.params import Alternatives
-from headstart.server.middleware.limits import check_json
-from headstart.server.protocols.failures import first_problem, refusal_in
+from headstart.server.middleware.body_limit import DEFAULT_MAX_BODY
+from headstart.server.protocols.json_body import load_json
 from headstart.server.protocols.options import NO_LIMIT, Options
 from headstart.server.protocols.output_limits import check_num_outputs
 from headstart.server.protocols.responses import escape_line_breaks
 from headstart.server.protocols.slices import encode_indented
+from headstart.server.protocols.validation import first_problem, refusal_in
 from headstart.server.served_model import ServedModel
 
 Json = dict[str, Any]
@@ -110,13 +111,16 @@ class Call:
     seed: int | None
     api_key: str = ""
     observer: Observer | None = None
+    max_body: int = DEFAULT_MAX_BODY
     requests: list[Request] = field(default_factory=list)
     streams: bool = False  # whether the client gets each part as it is made
     _compiled: CompiledParams | None = None
 
     def json(self) -> Json:
         """Clients often send JSON without saying so."""
-        content = parse_json(self.content) if isinstance(self.content, str) else self.content
+        content = self.content
+        if isinstance(content, str):
+            content = parse_json(content, self.max_body)
         if not isinstance(content, dict):
             raise PayloadError(f"The {self.behaviour.handler} handler takes a JSON object.")
         self.content = content
@@ -174,10 +178,9 @@ class Call:
 Handler = Callable[[Call], Answer]
 
 
-def parse_json(text: str | bytes) -> Any:
+def parse_json(text: str | bytes, max_body: int) -> Any:
     try:
-        check_json(text.encode(errors="replace") if isinstance(text, str) else text)
-        return json.loads(text)
+        return load_json(text, max_body)
     except RequestError as error:
         raise PayloadError(str(error)) from None
     except (ValueError, RecursionError) as error:

@@ -1,14 +1,33 @@
-"""The OpenAI API, with the routes that we and vLLM add to it."""
+"""The OpenAI API, with the routes that we and vLLM add to it: its `Protocol` and its app."""
+
+import re
 
 from fastapi import FastAPI, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headstart.server import playground
+from headstart.server import paths, playground
 from headstart.server.metrics import Metrics
+from headstart.server.middleware.tenants import bearer_token
+from headstart.server.protocols.base import Protocol
 from headstart.server.protocols.openai import errors, logits, routes, tokens
 from headstart.server.registry import Registry
 
+# TorchServe's vLLM handler serves the API at /predictions/MODEL[/VERSION]/v1/... too.
+MODEL_PREFIX = re.compile(r"/predictions/([^/]+)(?:/([^/]+))?(/v1/.+)")
+_PATHS = re.compile(
+    r"/v1/(?!models/.*:predict$).*"  # except KServe's
+    r"|/(health|live|metrics|tokenize|detokenize|tokenizer_info|openapi\.json)"
+)
 
-def create_app(registry: Registry, metrics: Metrics) -> FastAPI:
+
+def _owns_path(path: str) -> bool:
+    return bool(_PATHS.fullmatch(path) or MODEL_PREFIX.fullmatch(path)) or paths.is_playground(path)
+
+
+OPENAI = Protocol(owns_path=_owns_path, api_key=bearer_token, format_refusal=errors.format_refusal)
+
+
+def create_app(registry: Registry, metrics: Metrics) -> ASGIApp:
     # The documentation pages would load their scripts from a CDN.
     app = FastAPI(title="Headstart", docs_url=None, redoc_url=None)
     app.state.registry = registry
@@ -30,3 +49,14 @@ def create_app(registry: Registry, metrics: Metrics) -> FastAPI:
     app.router.routes += playground.routes()
     errors.install_handlers(app)
     return app
+
+
+def with_model_prefix(app: ASGIApp) -> ASGIApp:
+    """Also serve `app` under `MODEL_PREFIX`, which then chooses the model and its version."""
+
+    async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
+        if found := MODEL_PREFIX.fullmatch(scope["path"]):
+            scope.update(path=found[3], model=found.group(1, 2))
+        await app(scope, receive, send)
+
+    return middleware

@@ -1,4 +1,4 @@
-"""Every failure in OpenAI's error format."""
+"""Errors in OpenAI's format."""
 
 import json
 
@@ -8,13 +8,9 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from headstart.errors import Fault, HeadstartError, RequestError
-from headstart.server.protocols.failures import (
-    TRY_AGAIN,
-    during_shutdown,
-    first_problem,
-    public_message,
-)
+from headstart.server.protocols.errors import RETRY_AFTER, during_shutdown, public_message
 from headstart.server.protocols.openai.choices import Json
+from headstart.server.protocols.validation import first_problem
 
 _FAULTS: dict[Fault, tuple[int, str | None]] = {
     Fault.INVALID: (400, None),
@@ -24,6 +20,13 @@ _FAULTS: dict[Fault, tuple[int, str | None]] = {
     Fault.CONFLICT: (409, None),
     Fault.BUSY: (429, "rate_limit_exceeded"),
     Fault.UNAVAILABLE: (503, None),
+}
+_REFUSAL_CODES = {
+    401: "invalid_api_key",
+    403: "forbidden",
+    408: "request_timeout",
+    413: "request_too_large",
+    429: "rate_limit_exceeded",
 }
 
 
@@ -35,7 +38,7 @@ class Problem(BaseModel):
 
 
 class ErrorBody(BaseModel):
-    """For the OpenAPI document."""
+    """The schema of an error, for the OpenAPI document."""
 
     error: Problem
 
@@ -45,7 +48,7 @@ def install_handlers(app: FastAPI) -> None:
         status, body = describe(error)
         headers = error.headers if isinstance(error, HTTPException) else None
         if status in (429, 503):
-            headers = TRY_AGAIN
+            headers = RETRY_AFTER
         # Escaped to ASCII, since a message may quote input that is not valid Unicode.
         return Response(json.dumps(body), status, headers, "application/json")
 
@@ -65,8 +68,16 @@ def describe(error: Exception) -> tuple[int, Json]:
         message = public_message(error)
     if isinstance(error, RequestError):
         (status, code), param = _FAULTS[error.fault], error.param
+    return status, _body(status, message, param, code)
+
+
+def format_refusal(status: int, message: str) -> tuple[int, Json]:
+    return status, _body(status, message, None, _REFUSAL_CODES.get(status))
+
+
+def _body(status: int, message: str, param: str | None, code: str | None) -> Json:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def _explain(error: RequestValidationError) -> RequestError:

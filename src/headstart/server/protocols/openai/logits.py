@@ -14,6 +14,7 @@ from headstart.processing.prefill import prefill_request
 from headstart.processing.scoring import Scores
 from headstart.server.middleware.tenants import api_key
 from headstart.server.protocols.field_names import OF_THE_ANSWER
+from headstart.server.protocols.json_route import JsonRoute
 from headstart.server.protocols.openai.bodies import PrefillBody, ReadingBody
 from headstart.server.protocols.openai.choices import Json
 from headstart.server.protocols.openai.models import admit
@@ -23,7 +24,7 @@ from headstart.server.protocols.slices import Base64, encode_npy, json_response,
 from headstart.server.served_model import ServedModel
 from headstart.validation import Items
 
-router = APIRouter(prefix="/v1")
+router = APIRouter(prefix="/v1", route_class=JsonRoute)
 
 Encoding = Literal["float", "base64", "npy"]
 

@@ -3,6 +3,7 @@
 from fastapi import Request
 
 from headstart.server.ledger import Reservation, reservation_of
+from headstart.server.middleware.request_log import request_log_of
 from headstart.server.protocols import lora
 from headstart.server.protocols.output_limits import check_num_outputs
 from headstart.server.registry import Registry
@@ -27,7 +28,7 @@ def admit(
 ) -> tuple[ServedModel, Reservation]:
     """Find the model, and reserve places in its queue."""
     served, reservation = find_model(request, name), reservation_of(request.scope)
-    request.scope["visit"].model = served.name
+    request_log_of(request.scope).model = served.name
     check_num_outputs(num_outputs)
     reservation.reserve_outputs(served, num_outputs)
     return served, reservation

@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from headstart.server.middleware.tenants import api_key
+from headstart.server.protocols.json_route import JsonRoute
 from headstart.server.protocols.openai.bodies import ChatBody, CompletionBody
 from headstart.server.protocols.openai.choices import Json
 from headstart.server.protocols.openai.models import admit, find_model
@@ -11,7 +12,7 @@ from headstart.server.protocols.responses import Deferred, EventStream
 from headstart.server.protocols.slices import json_response
 from headstart.server.served_model import ServedModel
 
-router = APIRouter(prefix="/v1")
+router = APIRouter(prefix="/v1", route_class=JsonRoute)
 
 
 @router.get("/models")

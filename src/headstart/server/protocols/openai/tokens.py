@@ -10,6 +10,7 @@ from headstart.errors import RequestError
 from headstart.processing.renderer import Renderer
 from headstart.server import estimates
 from headstart.server.ledger import reservation_of
+from headstart.server.protocols.json_route import JsonRoute
 from headstart.server.protocols.openai.bodies import Body, PromptBody
 from headstart.server.protocols.openai.choices import Json
 from headstart.server.protocols.openai.models import find_model
@@ -17,7 +18,7 @@ from headstart.server.protocols.responses import Deferred
 from headstart.server.protocols.slices import json_response
 from headstart.validation import Items
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class TokenizeBody(PromptBody):

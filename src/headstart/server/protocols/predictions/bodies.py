@@ -10,6 +10,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from headstart.errors import RequestError
+from headstart.server.middleware.body_limit import max_body_of
 from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.handlers.base import Extras, PayloadError, parse_json, parsed
 
@@ -55,7 +56,8 @@ def content_of(request: Request, body: object) -> Any:
         text = body.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise PayloadError(f"The body is not UTF-8 text: {error}.") from None
-    return parse_json(text) if _media_type(request) == "application/json" else text
+    is_json = _media_type(request) == "application/json"
+    return parse_json(text, max_body_of(request.scope)) if is_json else text
 
 
 def _media_type(request: Request) -> str:

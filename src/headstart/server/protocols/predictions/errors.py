@@ -1,4 +1,4 @@
-"""Every failure in the error format of TorchServe or of DJL Serving."""
+"""Errors in the format of TorchServe or of DJL Serving."""
 
 import json
 
@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from headstart.deployment.base import Protocol
 from headstart.errors import Fault, HeadstartError, ModelError, RequestError, SettingsError
-from headstart.server.protocols.failures import TRY_AGAIN, during_shutdown, public_message
+from headstart.server.protocols.errors import RETRY_AFTER, during_shutdown, public_message
 from headstart.server.protocols.handlers.base import Json, PayloadError
 
 _UNAVAILABLE = "ServiceUnavailableException"
@@ -20,6 +20,13 @@ _FAULTS = {
     Fault.CONFLICT: (409, "ConflictStatusException"),
     Fault.BUSY: (503, _UNAVAILABLE),
     Fault.UNAVAILABLE: (503, _UNAVAILABLE),
+}
+_REFUSAL_TYPES = {
+    401: "InvalidKeyException",
+    403: "ForbiddenException",
+    408: "RequestTimeoutException",
+    413: "RequestTooLargeException",
+    503: _UNAVAILABLE,
 }
 _STATUSES = {
     404: (
@@ -37,12 +44,18 @@ def problem(code: int, kind: str, message: str) -> Json:
     return {"code": code, "type": kind, "message": message}
 
 
+def format_refusal(status: int, message: str) -> tuple[int, Json]:
+    status = 503 if status == 429 else status  # as these servers report overload
+    return status, problem(status, _REFUSAL_TYPES.get(status, "BadRequestException"), message)
+
+
 def of_server(error: Exception) -> Json:
+    """The body for an error outside a model's handler. Its `code` is the HTTP status."""
     error = during_shutdown(error)
     if isinstance(error, HTTPException):
-        kind, usual = _STATUSES.get(error.status_code, ("BadRequestException", ""))
+        kind, default = _STATUSES.get(error.status_code, ("BadRequestException", ""))
         is_bare = error.detail in ("Not Found", "Method Not Allowed")
-        return problem(error.status_code, kind, usual if is_bare else error.detail)
+        return problem(error.status_code, kind, default if is_bare else error.detail)
     if isinstance(error, RequestError):
         return problem(*_FAULTS[error.fault], str(error))
     if isinstance(error, ModelError | SettingsError):
@@ -51,7 +64,7 @@ def of_server(error: Exception) -> Json:
 
 
 def of_handler(error: Exception, protocol: Protocol) -> Json:
-    """For what goes wrong once a request has reached its model."""
+    """The body for an error inside a model's handler, which the old servers report differently."""
     if during_shutdown(error) is not error:
         return of_server(error)
     if isinstance(error, MemoryError):
@@ -71,7 +84,7 @@ def respond(body: object, status: int = 200) -> Response:
 def refuse(body: Json) -> Response:
     response = respond(body, body["code"])
     if body.get("type") == _UNAVAILABLE:
-        response.headers.update(TRY_AGAIN)
+        response.headers.update(RETRY_AFTER)
     return response
 
 

@@ -72,11 +72,12 @@ class _V2(_Wrapping):
         }
 
 
-def open_envelope(kind: str, body: bytes) -> Envelope:
+def open_envelope(kind: str, body: bytes, max_body: int) -> Envelope:
     try:
+        content = parse_json(body, max_body)
         if kind == "kservev2":
-            return parsed(_V2, parse_json(body))
-        return _V1(instances=[*map(_unwrapped, parsed(_V1, parse_json(body)).instances)])
+            return parsed(_V2, content)
+        return _V1(instances=[*map(_unwrapped, parsed(_V1, content).instances)])
     except PayloadError as error:
         raise RequestError(str(error)) from None
 

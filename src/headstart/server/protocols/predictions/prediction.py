@@ -21,11 +21,18 @@ from headstart.server.served_model import ServedModel
 
 class Prediction:
     def __init__(
-        self, served: ServedModel, behaviour: Behaviour, api_key: str, reservation: Reservation
+        self,
+        served: ServedModel,
+        behaviour: Behaviour,
+        api_key: str,
+        reservation: Reservation,
+        max_body: int,
     ) -> None:
         self.served, self.behaviour, self._reservation = served, behaviour, reservation
         # The seed is drawn here, on the event loop, so that seeds go out in order of arrival.
-        self._call = Call(served, behaviour, "", served.next_seed(), api_key, reservation.observe)
+        self._call = Call(
+            served, behaviour, "", served.next_seed(), api_key, reservation.observe, max_body
+        )
         self.requests = self._call.requests  # filled by `prepare`
         self._hooks = served.plugins.hooks()
         self._answer: Answer

@@ -13,6 +13,8 @@ from starlette.routing import Route
 
 from headstart.deployment.base import Behaviour, Protocol
 from headstart.server.ledger import reservation_of
+from headstart.server.middleware.body_limit import max_body_of
+from headstart.server.middleware.request_log import request_log_of
 from headstart.server.middleware.tenants import api_key
 from headstart.server.protocols.handlers.base import joined
 from headstart.server.protocols.output_limits import check_logprobs, check_num_outputs
@@ -76,7 +78,8 @@ class Inference:
         named = (kind for start, kind in _ENVELOPES.items() if path.startswith(start))
         envelope = next(named, self._envelope)
         if envelope != "body":
-            opened = await asyncio.to_thread(kserve.open_envelope, envelope, body)
+            max_body = max_body_of(request.scope)
+            opened = await asyncio.to_thread(kserve.open_envelope, envelope, body, max_body)
             return await self._predict_each(request, served, behaviour, opened)
         body = await bodies.without_form(request, body)
         if not body and behaviour.protocol == "DJL":  # a call to warm the model up
@@ -167,5 +170,6 @@ class Inference:
 
 
 def _begin(request: Request, served: ServedModel, behaviour: Behaviour) -> Prediction:
-    request.scope["visit"].model = served.name
-    return Prediction(served, behaviour, api_key(request.scope), reservation_of(request.scope))
+    scope = request.scope
+    request_log_of(scope).model = served.name
+    return Prediction(served, behaviour, api_key(scope), reservation_of(scope), max_body_of(scope))

@@ -15,7 +15,6 @@ from headstart.locks import locked
 Kind = Literal["inference", "management", "API"]
 
 FILE = Path("key_file.json")
-REFUSAL = "Token Authorization failed. Token either incorrect, expired, or not provided correctly"
 
 # Held while the server runs. One that a killed server left shows that its key file is ours.
 _LOCK = Path(".key_file.lock")

@@ -19,6 +19,7 @@ from headstart.deployment.keys import Count, Positive
 from headstart.deployment.torchserve.model import NAME
 from headstart.errors import RequestError
 from headstart.server.ledger import Ledger
+from headstart.server.middleware.body_limit import max_body_of
 from headstart.server.protocols.field_names import EFFECTS
 from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.handlers.base import Json, parse_json, parsed
@@ -111,7 +112,8 @@ class Management:
     async def _register(self, request: Request) -> Response:
         load, body = self._check_may_change(), await request.body()
         is_json = body and "json" in request.headers.get("content-type", "")
-        asked = parsed(Registration, parse_json(body) if is_json else _query(request))
+        fields = parse_json(body, max_body_of(request.scope)) if is_json else _query(request)
+        asked = parsed(Registration, fields)
         async with self._loading:  # one at a time, while the others go on serving
             served = await asyncio.to_thread(load, asked)
             self._registry.add(served)

@@ -23,7 +23,7 @@ _COUNTERS = {
 }
 
 
-class Metrics:
+class TorchServeMetrics:
     def __init__(self) -> None:
         self._host, self._registry = socket.gethostname(), CollectorRegistry()
         self._access = line_log("access_log.log", "LOG_LOCATION")
@@ -48,20 +48,20 @@ class Metrics:
             routes=[Route("/metrics", self._expose)], exception_handlers=errors.HANDLERS
         )
 
-    def record(self, scope: Scope, visit: RequestLog) -> None:
-        status, seconds = visit.status, visit.seconds
+    def record(self, scope: Scope, request_log: RequestLog) -> None:
+        status, seconds = request_log.status, request_log.seconds
         client = ":".join(map(str, scope.get("client") or ()))
-        line = f"{scope['method']} {visit.path} HTTP/{scope['http_version']}"
+        line = f"{scope['method']} {request_log.path} HTTP/{scope['http_version']}"
         self._access.info('/%s "%s" %d %d', client, line, status, seconds * 1e3)
         name = f"Requests{2 if status < 400 else status // 100}XX"
         self._counters[name].labels("Host", self._host).inc()
         self._server_lines.info(self._line(f"{name}.Count", 1, "Level:Host"))
-        if visit.model:
+        if request_log.model:
             version = scope["model"][1] if "model" in scope else scope["path_params"].get("version")
-            self._record_visit(visit, version or "default", seconds)
+            self._record_inference(request_log, version or "default", seconds)
 
-    def _record_visit(self, visit: RequestLog, version: str, seconds: float) -> None:
-        model, queued = visit.model, visit.timings.queue if visit.timings else 0
+    def _record_inference(self, request_log: RequestLog, version: str, seconds: float) -> None:
+        model, queued = request_log.model, request_log.timings.queue if request_log.timings else 0
         for (name, unit), value in zip(
             _COUNTERS.items(), (1, seconds * 1e6, queued * 1e6), strict=True
         ):

@@ -75,8 +75,8 @@ class Store:
         self._registry.check_free(deployment.name, deployment.version)
         capacity = stronger.over(deployment.capacity).over(self._listed(deployment).capacity)
         capacity = capacity.over(weaker).over(self._config.capacity)
-        reserved_bytes = sum(other.client.sizes.reserved_bytes for other in self._registry)
-        served = self._loader.load(replace(deployment, capacity=capacity), url, reserved_bytes)
+        deployment = replace(deployment, capacity=capacity)
+        served = self._loader.load(deployment, url, self._registry.reserved_bytes)
         check_defaults(served)
         if has_replicas(self._loader.settings):  # each unpacks it again whenever it restarts
             weakref.finalize(served.client, archive.pop_all().close)

@@ -1,4 +1,4 @@
-"""Host, Origin and keys."""
+"""Checks a request's Host, Origin and API key, and opens its reservation in the ledger."""
 
 import re
 import secrets
@@ -9,22 +9,24 @@ from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.types import Scope
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headstart.server import paths
-from headstart.server.middleware.tenants import bearer_token
-from headstart.server.protocols.refusals import RefusedError
+from headstart.server.ledger import Ledger
+from headstart.server.protocols.base import RefusedError, protocol_of
 from headstart.server.sites import pattern_for
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessPolicy:
+    """Who may call one listener. Without any `keys`, none is asked for."""
+
     keys: Sequence[str]
     hosts: Sequence[str]
     origins: Sequence[str]
     on_loopback: bool
 
-    def check(self, scope: Scope) -> None:
+    def check(self, scope: Scope, api_key: str) -> None:
         headers, path = Headers(scope=scope), scope["path"]
         if paths.is_probe(path):
             return
@@ -32,13 +34,13 @@ class Access:
         self._check_host(host)
         if origin := headers.get("origin"):
             self._check_origin(origin.lower(), host)
-        if self.keys and not paths.is_playground(path) and not self._accepts(bearer_token(scope)):
+        if self.keys and not paths.is_playground(path) and not self._accepts(api_key):
             raise RefusedError(
                 401, "Send a valid API key, in the header Authorization: Bearer KEY."
             )
 
     def _check_host(self, host: str) -> None:
-        """A web page can point a name of its own at 127.0.0.1, and then read what we answer."""
+        """Stop DNS rebinding, by which a web page points its own name at 127.0.0.1."""
         if not (self.hosts or self.on_loopback) or "*" in self.hosts:
             return
         try:
@@ -53,7 +55,7 @@ class Access:
             ) from None
 
     def _check_origin(self, origin: str, host: str) -> None:
-        """CORS alone would hide the answer from another site's page, but still do the work."""
+        """Refuse other sites' pages. CORS alone would hide the reply, but still do the work."""
         is_own = origin.partition("://")[2] == host
         if not is_own and not re.fullmatch(pattern_for(self.origins), origin):
             raise RefusedError(
@@ -63,8 +65,24 @@ class Access:
             )
 
     def _accepts(self, given: str) -> bool:
-        """In a time that says nothing of the keys, nor of their lengths."""
+        """Compare in constant time. Digests hide the keys' lengths as well."""
         digest = sha256(given.encode()).digest()
         return (
             sum(secrets.compare_digest(digest, sha256(k.encode()).digest()) for k in self.keys) > 0
         )
+
+
+def auth(app: ASGIApp, policy: AccessPolicy, ledger: Ledger) -> ASGIApp:
+    shares_queue = len(set(policy.keys)) > 1
+
+    async def middleware(scope: Scope, receive: Receive, send: Send) -> None:
+        protocol = protocol_of(scope)
+        api_key = protocol.api_key(scope)
+        try:
+            policy.check(scope, api_key)
+        except RefusedError as error:
+            return await protocol.refuse(error)(scope, receive, send)
+        with ledger.open(scope, api_key if shares_queue else None):
+            return await app(scope, receive, send)
+
+    return middleware
