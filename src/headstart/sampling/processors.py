@@ -112,7 +112,7 @@ def _ban(logits: Logits, ids: NDArray[np.intp]) -> None:
 
 
 def _allow_only(allowed: Collection[int]) -> Processor:
-    ids = np.fromiter(allowed, np.intp)
+    ids = np.unique(np.fromiter(allowed, np.intp))
 
     def process(_: list[int], logits: Logits) -> Logits:
         kept = logits[ids]

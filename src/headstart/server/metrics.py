@@ -31,30 +31,33 @@ _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to its first token.",
-    "inter_token_latency_seconds": "Between two tokens of an answer.",
-    "request_time_per_output_token_seconds": "The mean of that for an answer.",
+    "inter_token_latency_seconds": "Between two tokens of an output.",
+    "request_time_per_output_token_seconds": "The mean time between an output's tokens.",
     "e2e_request_latency_seconds": "From a request's arrival to its last token.",
     "request_queue_time_seconds": "Waiting for the engine, before the first token.",
-    "request_prefill_time_seconds": "Reading a prompt, or finding it in the cache.",
+    "request_prefill_time_seconds": "Prefilling a prompt, or finding it in the cache.",
     "request_decode_time_seconds": "From the first token to the last.",
-    "request_inference_time_seconds": "Reading and decoding.",
+    "request_inference_time_seconds": "Prefill and decode.",
     "request_prompt_tokens": "The length of a prompt.",
-    "request_generation_tokens": "The length of an answer.",
-    "request_max_num_generation_tokens": "The length of a request's longest answer.",
+    "request_generation_tokens": "The length of an output.",
+    "request_max_num_generation_tokens": "The length of a request's longest output.",
 }
 _COUNTERS = {
     "prompt_tokens": "Tokens of prompts, the cached ones included.",
     "generation_tokens": "Tokens generated.",
     "prefix_cache_queries": "Tokens of prompts that were looked for in the cache.",
-    "prefix_cache_hits": "Those that were found.",
+    "prefix_cache_hits": "Tokens of prompts that were found in the cache.",
 }
 _SOURCES = "local_compute", "local_cache_hit"
 _FINISH_REASONS = "stop", "length", "abort", "error"
 _MAIN_ROUTES = "/v1/completions", "/v1/chat/completions"
 # A name that ends in _total is a counter's.
-_OF_AN_ENGINE: dict[str, tuple[str, Callable[[EngineStats], float]]] = {
+_ENGINE_METRICS: dict[str, tuple[str, Callable[[EngineStats], float]]] = {
     "vllm:num_requests_running": ("Requests in the batch.", attrgetter("running")),
-    "vllm:num_requests_waiting": ("Requests waiting for a place in it.", attrgetter("waiting")),
+    "vllm:num_requests_waiting": (
+        "Requests waiting for a place in the batch.",
+        attrgetter("waiting"),
+    ),
     "vllm:kv_cache_usage_perc": (
         "The share of pages that are held.",
         lambda t: t.held_pages / t.num_pages,
@@ -75,31 +78,34 @@ _OF_AN_ENGINE: dict[str, tuple[str, Callable[[EngineStats], float]]] = {
         attrgetter("restored_tokens"),
     ),
     "headstart:disk_cache_bytes": ("What the disk cache holds.", attrgetter("disk_bytes")),
-    "vllm:spec_decode_num_drafts_total": ("Guesses, of one token or more.", attrgetter("drafts")),
+    "vllm:spec_decode_num_drafts_total": ("Drafts, of one token or more.", attrgetter("drafts")),
     "vllm:spec_decode_num_draft_tokens_total": (
-        "Tokens guessed, or forced by a grammar.",
+        "Tokens drafted, or forced by a grammar.",
         attrgetter("draft_tokens"),
     ),
     "vllm:spec_decode_num_accepted_tokens_total": (
-        "Those that were right.",
+        "Draft tokens that were accepted.",
         attrgetter("accepted_draft_tokens"),
     ),
 }
-_OF_A_RESERVATION: dict[str, tuple[str, Callable[[Reservation], int]]] = {
+_LEDGER_METRICS: dict[str, tuple[str, Callable[[Reservation], int]]] = {
     "headstart:reserved_outputs": ("Outputs accepted, and not ended.", attrgetter("num_outputs")),
     "headstart:reserved_bytes": ("Estimated memory of all requests.", attrgetter("num_bytes")),
 }
 
 
 class Metrics:
-    """A series exists, at zero, before its first event. `rate` would miss that event otherwise."""
+    """All the metrics of a server.
+
+    Each series exists, at zero, before its first event. `rate` would otherwise miss that event.
+    """
 
     def __init__(self, models: Registry, ledger: Ledger) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._models, self._registry = models, CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._registry.register(_Engines(models))
-        for name, (text, read) in _OF_A_RESERVATION.items():
+        for name, (text, read) in _LEDGER_METRICS.items():
             gauge = Gauge(name, text, registry=self._registry)
             gauge.set_function(partial(_total, ledger, read))
         self.http = HttpMetrics(self._registry)
@@ -114,6 +120,8 @@ class Metrics:
 
 
 class HttpMetrics:
+    """The counts and durations of HTTP requests, by route and status."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         route = ["method", "handler"]
         self.responses = Counter(
@@ -133,7 +141,7 @@ class HttpMetrics:
             self._add_route("POST", handler)
 
     def record(self, method: str, handler: str, status: int, seconds: float) -> None:
-        """`handler` is the route's pattern: paths are the clients' own, and without number."""
+        """`handler` is the route's pattern. Clients can send any number of different paths."""
         self._add_route(method, handler)
         self._requests.labels(method, handler, f"{status // 100}xx").inc()
         self._seconds.labels(method, handler).observe(seconds)
@@ -145,6 +153,8 @@ class HttpMetrics:
 
 
 class _RequestFamilies:
+    """The metrics of requests, before a model and a replica are chosen as labels."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         labels = ["model_name", "engine"]
 
@@ -158,7 +168,7 @@ class _RequestFamilies:
         self.histograms = {name: histogram(name, text) for name, text in _HISTOGRAMS.items()}
         self.counters = {name: counter(name, text) for name, text in _COUNTERS.items()}
         self.sources = counter("prompt_tokens_by_source", "Computed or cached.", "source")
-        self.ends = counter("request_success", "Answers, by how they ended.", "finished_reason")
+        self.ends = counter("request_success", "Outputs, by how they ended.", "finished_reason")
 
 
 class RequestMetrics:
@@ -171,13 +181,13 @@ class RequestMetrics:
         self._computed, self._cached = (families.sources.labels(*own, each) for each in _SOURCES)
         self._ends = {reason: families.ends.labels(*own, reason) for reason in _FINISH_REASONS}
 
-    def first_token(self, piece: Completion, seconds: float) -> None:
+    def first_token(self, delta: Completion, seconds: float) -> None:
         self._histograms["time_to_first_token_seconds"].observe(seconds)
-        self._counters["prompt_tokens"].inc(piece.prompt_tokens)
-        self._counters["prefix_cache_queries"].inc(piece.prompt_tokens)
-        self._counters["prefix_cache_hits"].inc(piece.cached_tokens)
-        self._computed.inc(piece.prompt_tokens - piece.cached_tokens)
-        self._cached.inc(piece.cached_tokens)
+        self._counters["prompt_tokens"].inc(delta.prompt_tokens)
+        self._counters["prefix_cache_queries"].inc(delta.prompt_tokens)
+        self._counters["prefix_cache_hits"].inc(delta.cached_tokens)
+        self._computed.inc(delta.prompt_tokens - delta.cached_tokens)
+        self._cached.inc(delta.cached_tokens)
 
     def later_token(self, seconds: float) -> None:
         self._histograms["inter_token_latency_seconds"].observe(seconds)
@@ -185,34 +195,34 @@ class RequestMetrics:
     def generated(self, tokens: int) -> None:
         self._counters["generation_tokens"].inc(tokens)
 
-    def longest_answer(self, tokens: int) -> None:
+    def longest_output(self, tokens: int) -> None:
         self._histograms["request_max_num_generation_tokens"].observe(tokens)
 
-    def last_token(self, piece: Completion, tokens: int, seconds: float) -> None:
-        assert piece.timings
-        timings = piece.timings
-        reading = timings.cache + timings.prefill
+    def last_token(self, delta: Completion, tokens: int, seconds: float) -> None:
+        assert delta.timings
+        timings = delta.timings
+        prefill = timings.cache + timings.prefill
         for name, value in {
             "e2e_request_latency_seconds": seconds,
             "request_queue_time_seconds": timings.queue,
-            "request_prefill_time_seconds": reading,
+            "request_prefill_time_seconds": prefill,
             "request_decode_time_seconds": timings.decode,
-            "request_inference_time_seconds": reading + timings.decode,
+            "request_inference_time_seconds": prefill + timings.decode,
             "request_time_per_output_token_seconds": timings.decode / (tokens - 1)
             if tokens > 1
             else 0,
-            "request_prompt_tokens": piece.prompt_tokens,
+            "request_prompt_tokens": delta.prompt_tokens,
             "request_generation_tokens": tokens,
         }.items():
             self._histograms[name].observe(value)
-        self.ended("length" if piece.finish_reason == "length" else "stop")
+        self.ended("length" if delta.finish_reason == "length" else "stop")
 
     def ended(self, reason: str) -> None:
         self._ends[reason].inc()
 
 
 class _Engines(Collector):
-    """Read at each scrape. `engine` tells replicas apart."""
+    """Collects each engine's statistics at a scrape. The label `engine` is the replica."""
 
     def __init__(self, models: Registry) -> None:
         self._models = models
@@ -224,7 +234,7 @@ class _Engines(Collector):
             for served in self._models
             for replica, stats in served.client.stats().items()
         ]
-        for name, (text, read) in _OF_AN_ENGINE.items():
+        for name, (text, read) in _ENGINE_METRICS.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(name, text, labels=names)
             for labels, stats in engines:
@@ -232,7 +242,7 @@ class _Engines(Collector):
             yield family
         waiting = GaugeMetricFamily(
             "vllm:num_requests_waiting_by_reason",
-            "Here a request only ever waits for room.",
+            "Waiting requests. The reason is always capacity.",
             labels=[*names, "reason"],
         )
         for labels, stats in engines:

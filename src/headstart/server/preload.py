@@ -1,4 +1,4 @@
-"""--preload: prompts that are read before the server is ready, and that serve every API key."""
+"""--preload: prompts that are prefilled before the server is ready, and cached for all API keys."""
 
 import json
 import logging
@@ -27,6 +27,8 @@ _FORMS = 'Write {"prompt": "..."}, {"messages": [...]}, or a list of such object
 
 
 class Preload(NamedTuple):
+    """One prompt to prefill and pin. `where` names its file, for messages."""
+
     where: str
     body: PrefillBody
 
@@ -52,7 +54,7 @@ class Preload(NamedTuple):
 
 
 def read_preloads(path: Path) -> list[Preload]:
-    """A JSON file has bodies for /v1/prefill. Any other is one prompt, as it stands."""
+    """A JSON file has bodies for /v1/prefill. Any other file is the text of one prompt."""
     text = read_text(path, "--preload")
     if path.suffix.lower() not in _JSON_SUFFIXES:
         if _starts_with_a_body(path, text):

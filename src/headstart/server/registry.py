@@ -11,6 +11,8 @@ from headstart.server.served_model import ServedModel
 
 
 class Registry:
+    """Finds the model for a request. Each name has one default version."""
+
     def __init__(self) -> None:
         self._versions: dict[str, dict[str, ServedModel]] = {}
         self._defaults: dict[str, ServedModel] = {}
@@ -28,7 +30,7 @@ class Registry:
 
     @property
     def ready(self) -> bool:
-        """Whether any request could be served. TorchServe's /ping does not ask for that much."""
+        """Whether any request could be served. TorchServe's /ping only needs `healthy`."""
         return self.healthy and any(served.capacity.workers for served in self)
 
     @property

@@ -32,9 +32,11 @@ class ServedModel:
         self._seeds = None if seed is None else random.Random(seed)
 
     def next_seed(self) -> int | None:
+        """For a request without a seed, if the deployment has `manual_seed`."""
         return self._seeds.getrandbits(63) if self._seeds else None
 
     def scale(self, capacity: Capacity) -> None:
+        """Apply TorchServe's worker counts, which set the batch size unless that was given."""
         self.capacity = capacity.over(self.capacity)
         if self.capacity.max_batch and not self._batch_is_fixed:
             self.client.set_max_batch(self.capacity.max_batch)

@@ -25,8 +25,10 @@ _MAX_MATCH = 32  # bytes; a longer token is spelt by several instead
 
 
 class Tokenizer:
+    """Encodes text with the tokenizers library, and decodes each token to its own bytes."""
+
     def __init__(self, found: Files, vocab_size: int | None = None) -> None:
-        """An added token whose id is beyond the model's `vocab_size` is read as ordinary text."""
+        """An added token whose id is beyond the model's `vocab_size` is encoded as plain text."""
         inner, self.named_tokens, end_tokens, self._declared_control = read_vocabulary(found)
         added = inner.get_added_tokens_decoder()
         self._size = inner.get_vocab_size() if vocab_size is None else vocab_size

@@ -97,7 +97,7 @@ class RequestLog:
             yield
         finally:
             self._tokens["completion_tokens"] += sum(counts)
-            metrics_of(0).longest_answer(max(counts))
+            metrics_of(0).longest_output(max(counts))
             while running:
                 self._outcome = "error" if self._outcome == "error" else "abort"
                 metrics_of(running.pop()).ended("abort")

@@ -1,16 +1,16 @@
 """The fields that clients of OpenAI, vLLM, llama.cpp, TGI, DJL and transformers send.
 
 `fields.py` has the rule that reads these tables. A field that a route has is honoured there,
-whatever they say of it.
+whatever the tables say.
 """
 
 from typing import NamedTuple
 
 
 class Effect(NamedTuple):
-    """Of a field that can change the answer, for the routes that cannot honour it."""
+    """How a route that does not support a field treats it, if it can change the output."""
 
-    neutral: tuple[object, ...] = ()  # the values that ask for nothing
+    neutral: tuple[object, ...] = ()  # the values that have no effect, and are accepted
     remedy: str = "Leave it out."
 
 
@@ -36,8 +36,8 @@ THINKING = _each(
     remedy="Give the template's own switch in chat_template_kwargs.",
 )
 
-# These change what the model reads, or which model reads it.
-OF_THE_PROMPT = {
+# These change the prompt, or which model runs it.
+PROMPT_FIELDS = {
     **_each("prompt messages inputs dialog input_prefix input_suffix input_extra", "", []),
     **_each("suffix documents images prompt_embeds multimodal_data cached_prompt", "", []),
     **_each("system system_prompt instructions", "", remedy="Send it as a system message."),
@@ -66,7 +66,7 @@ OF_THE_PROMPT = {
 }
 
 # These change the logits.
-OF_THE_LOGITS = {
+LOGITS_FIELDS = {
     **_each("temperature top_p repetition_penalty repeat_penalty", 1),
     **_each("typical_p typ_p tfs_z encoder_repetition_penalty guidance_scale", 1),
     **_each("top_k top_n_sigma", 0, -1),
@@ -82,8 +82,8 @@ OF_THE_LOGITS = {
     **_each("rep_pen", 1, remedy="Use repetition_penalty."),
 }
 
-# These change how an answer is drawn, where it ends, or what the reply holds.
-OF_THE_ANSWER = {
+# These change how an output is sampled, where it ends, or what the reply holds.
+OUTPUT_FIELDS = {
     **_each("max_tokens max_completion_tokens seed do_sample stream skip_special_tokens"),
     **_each("n best_of num_beams num_beam_groups", 1),
     **_each("use_beam_search ignore_eos min_tokens include_stop_str_in_output", False),
@@ -122,7 +122,7 @@ OF_THE_ANSWER = {
     **_each("response_fields", []),
 }
 
-EFFECTS = OF_THE_PROMPT | OF_THE_LOGITS | OF_THE_ANSWER
+EFFECTS = PROMPT_FIELDS | LOGITS_FIELDS | OUTPUT_FIELDS
 
 # Objects in which some clients group the fields above.
 GROUPS = frozenset(

@@ -1,9 +1,9 @@
-"""The one rule for a request's fields, on every route: none that matters is silently dropped.
+"""Checks a request's fields on every route, so that none that matters is silently dropped.
 
 - A field of the route is honoured, under its own name or a synonym.
-- Any other that can change the answer is refused, unless its value asks for nothing.
-- A near miss of either kind is refused, with the right name.
-- The rest is taken for metadata. It passes, and a name that we do not know is logged once.
+- Any other that can change the output is refused, unless its value has no effect.
+- A misspelling of either kind is refused, with the right name.
+- The rest is metadata. It is accepted, and a name that we do not know is logged once.
 """
 
 import logging
@@ -21,8 +21,8 @@ from headstart.validation import near_miss
 logger = logging.getLogger(__name__)
 
 _MAX_FIELDS, _MAX_LOGGED = 256, 100
-_OUR_NAME = {synonym: name for name, synonyms in SYNONYMS.items() for synonym in synonyms}
-_CHANGING = frozenset(EFFECTS.keys() | _OUR_NAME.keys())
+_CANONICAL_NAME = {synonym: name for name, synonyms in SYNONYMS.items() for synonym in synonyms}
+_FIELDS_WITH_EFFECT = frozenset(EFFECTS.keys() | _CANONICAL_NAME.keys())
 
 _logged: set[str] = set()
 
@@ -37,7 +37,7 @@ class Fields(BaseModel):
         ),
     )
 
-    # The fields that cannot change this route's answer, though they can another's.
+    # The fields that cannot change this route's reply, although they can change another's.
     irrelevant: ClassVar[frozenset[str]] = frozenset()
     # False for an object that holds only options, where an unknown one cannot be metadata.
     takes_metadata: ClassVar[bool] = True
@@ -81,7 +81,7 @@ class Fields(BaseModel):
             if value and isinstance(value, Mapping):
                 raise _refusal(f"Nothing reads {name} here. Move its fields out.", name)
         elif meant:
-            if cls._matters(ours := _OUR_NAME.get(meant, meant), value):
+            if cls._matters(ours := _CANONICAL_NAME.get(meant, meant), value):
                 remedy = cls.remedy_for(ours) or EFFECTS[ours].remedy
                 raise _refusal(f"{name} is not supported here. {remedy}", name)
         elif not (cls.takes_metadata or near_miss(name, HARMLESS)):
@@ -96,11 +96,11 @@ class Fields(BaseModel):
 
     @classmethod
     def _check_group(cls, name: str, group: object) -> None:
-        """For an object of options that this route does not read."""
+        """Refuse any option inside an object that this route ignores."""
         fields = group.items() if isinstance(group, Mapping) else ()
         for inner, value in islice(fields, _MAX_FIELDS):
-            meant = None if inner in HARMLESS else near_miss(inner, _CHANGING)
-            if meant and cls._matters(ours := _OUR_NAME.get(meant, meant), value):
+            meant = None if inner in HARMLESS else near_miss(inner, _FIELDS_WITH_EFFECT)
+            if meant and cls._matters(ours := _CANONICAL_NAME.get(meant, meant), value):
                 remedy = cls.remedy_for(ours) or f"Move it out of {name}."
                 raise _refusal(f"{inner} would have no effect in {name}. {remedy}", name)
 
@@ -122,4 +122,4 @@ def _own_names(body: type[BaseModel]) -> dict[str, str]:
 
 @cache
 def _known_names(body: type[BaseModel]) -> frozenset[str]:
-    return _CHANGING.union(GROUPS, _own_names(body))
+    return _FIELDS_WITH_EFFECT.union(GROUPS, _own_names(body))

@@ -1,4 +1,4 @@
-"""The three generations of fields that ask for a constraint."""
+"""The fields that ask for a constraint: OpenAI's `response_format`, and vLLM's two forms."""
 
 from typing import Any, Literal
 
@@ -23,7 +23,7 @@ class ResponseFormat(BaseModel):
     content: _Schema | None = Field(None, alias="schema")  # where llama.cpp's clients put it
 
     def chosen_schema(self) -> object:
-        """As at OpenAI, a named schema may be left out, and is promised in full only if strict."""
+        """As at OpenAI, a named schema may be left out, and is fully enforced only if strict."""
         if self.type == "text":
             return None
         if (named := self.json_schema) and named.content is not None:
@@ -38,7 +38,7 @@ class ResponseFormat(BaseModel):
 
 
 class StructuredOutputs(BaseModel):
-    model_config = ConfigDict(extra="forbid")  # an unknown kind must not pass for no constraint
+    model_config = ConfigDict(extra="forbid")  # or an unknown kind would be silently ignored
 
     content: _Schema | None = Field(None, alias="json")
     json_object: bool | None = None
@@ -48,6 +48,8 @@ class StructuredOutputs(BaseModel):
 
 
 class Constrained(BaseModel):
+    """The constraint fields of a body. A request may set at most one of them."""
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: _Schema | None = None
@@ -56,8 +58,8 @@ class Constrained(BaseModel):
     guided_grammar: str | None = None
 
     def constraint(self) -> dict[str, object]:
-        """The engine's option for it, if there is one."""
-        asked = self._asked()
+        """The engine's option for the constraint, or an empty dict."""
+        asked = self._given_constraints()
         if len(asked) > 1:
             fields = [field for field, _, _ in asked]
             raise RequestError(f"Give one constraint, not {' and '.join(fields)}.", fields[1])
@@ -65,9 +67,11 @@ class Constrained(BaseModel):
 
     def field_for(self, option: str | None) -> str | None:
         """The name under which the client sent an option."""
-        return next((field for field, name, _ in self._asked() if name == option), option)
+        return next(
+            (field for field, name, _ in self._given_constraints() if name == option), option
+        )
 
-    def _asked(self) -> list[tuple[str, str, object]]:
+    def _given_constraints(self) -> list[tuple[str, str, object]]:
         outputs = self.structured_outputs or StructuredOutputs.model_validate({})
         formatted = self.response_format.chosen_schema() if self.response_format else None
         places: list[tuple[str, str, object]] = [

@@ -1,4 +1,4 @@
-"""LoRA adapters are not applied, so a request that names one must not get the base model."""
+"""Refuses a request that names a LoRA adapter, which would otherwise get the base model."""
 
 from collections.abc import Mapping
 

@@ -15,8 +15,8 @@ NO_LIMIT = -1  # llama.cpp's value of max_tokens
 _FORMAT_FIELDS = {"type", "json_schema", "schema", "name", "description", "strict"}
 
 
-class _PassedOn(BaseModel):
-    """These go to the engine as they are. It checks their ranges."""
+class _EngineOptions(BaseModel):
+    """Options that go to the engine unchanged. It checks their ranges."""
 
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
@@ -44,7 +44,9 @@ class TgiGrammar(BaseModel):
     value: dict[str, Any] | str
 
 
-class Options(_PassedOn, Constrained, Fields):
+class Options(_EngineOptions, Constrained, Fields):
+    """The fields of generation, under the names that the clients of other servers use."""
+
     max_tokens: Annotated[int, Field(ge=NO_LIMIT)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=NO_LIMIT)] | None = None
     do_sample: bool | None = None
@@ -74,7 +76,7 @@ class Options(_PassedOn, Constrained, Fields):
         return given
 
     def new_tokens(self, default: int | None) -> int | None:
-        """The most that the answer may have, or None for no limit."""
+        """The most tokens that the output may have, or None for no limit."""
         limits = self.max_completion_tokens, self.max_tokens, default
         limit = next((each for each in limits if each is not None), None)
         return None if limit == NO_LIMIT else limit
@@ -89,12 +91,12 @@ class Options(_PassedOn, Constrained, Fields):
             option = field
             if isinstance(value, TgiGrammar):
                 option, value = "regex" if value.type == "regex" else "json_schema", value.value
-            asked = {option: _unnamed(value) if option == "json_schema" else value}
+            asked = {option: _unwrap_schema(value) if option == "json_schema" else value}
         return asked
 
     def options(self, served: ServedModel) -> dict[str, object]:
-        """The engine's options, but for the length and the log-probabilities."""
-        options = {name: getattr(self, name) for name in _PassedOn.model_fields}
+        """The engine's options, except for the length and the log-probabilities."""
+        options = {name: getattr(self, name) for name in _EngineOptions.model_fields}
         options["stop"] = self.stop or None
         if self.do_sample is False:
             options["temperature"] = 0
@@ -109,8 +111,8 @@ class Options(_PassedOn, Constrained, Fields):
         options |= self.constraint() | {"logits_processors": processors}
         return {name: value for name, value in options.items() if value is not None}
 
-    def or_else(self, defaults: "Options") -> Self:
-        """With a model's defaults. A request's own constraint replaces the model's."""
+    def with_defaults(self, defaults: "Options") -> Self:
+        """Fill in a model's defaults. A request's own constraint replaces the model's."""
         names = defaults.model_fields_set - self.model_fields_set
         if self.constraint():
             names -= CONSTRAINTS
@@ -120,8 +122,8 @@ class Options(_PassedOn, Constrained, Fields):
 CONSTRAINTS = frozenset({*Constrained.model_fields, "regex", "choices", "json_schema", "grammar"})
 
 
-def _unnamed(schema: object) -> object:
-    """Out of OpenAI's wrapper, which as a schema of its own would allow any JSON."""
+def _unwrap_schema(schema: object) -> object:
+    """Remove OpenAI's wrapper, which would allow any JSON if it were taken for a schema."""
     if isinstance(schema, dict) and "type" not in schema and "schema" in schema:
         return schema["schema"]
     return schema

@@ -11,7 +11,7 @@ _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def escape_line_breaks(json: bytes) -> bytes:
-    """JSON may hold these three as they are, but clients that use str.splitlines break at them."""
+    """JSON allows these three in a string, but clients that use str.splitlines split at them."""
     for character in "\x85\u2028\u2029":
         json = json.replace(character.encode(), b"\\u%04x" % ord(character))
     return json
@@ -61,7 +61,7 @@ class Chunked(Response):
 
 
 class Deferred(Response):
-    """A whole reply that takes a while to make."""
+    """A response that is made by a coroutine, which is cancelled if the client leaves."""
 
     def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
         super().__init__()

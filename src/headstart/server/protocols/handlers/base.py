@@ -1,4 +1,4 @@
-"""What a handler gets and gives."""
+"""A handler's input, `Call`, and its result, `HandlerReply`, with the code that handlers share."""
 
 import json
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
@@ -33,10 +33,12 @@ _PLAIN = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_pena
 
 
 class PayloadError(RequestError):
-    """A body that the old handler would have raised on, which its server has a status for."""
+    """A malformed body. The old handlers raised on one, and each server has a status for that."""
 
 
 class Framing(NamedTuple):
+    """How the parts of a reply are encoded and separated in the HTTP body."""
+
     streams: bool
     media_type: str | None = None
     is_indented: bool = True
@@ -67,10 +69,12 @@ JSON_LINES = Framing(True, "application/jsonlines", False, b"", b"\n")
 EVENTS = Framing(True, "text/event-stream", False, b"data: ", b"\n\n")
 
 
-class Answer(NamedTuple):
+class HandlerReply(NamedTuple):
+    """What a handler returns. Its requests run when `parts` is iterated."""
+
     parts: AsyncGenerator[Any]  # just one, unless the framing streams
     framing: Framing
-    last_words: Json | None = None  # for a stream that fails, if not the protocol's usual error
+    error_part: Json | None = None  # ends a stream that fails, in place of the protocol's error
 
 
 def _check_limit(limit: int) -> int:
@@ -105,6 +109,8 @@ class Extras(Options):
 
 @dataclass
 class Call:
+    """One input to a handler, and the requests that the handler has made of it."""
+
     served: ServedModel
     behaviour: Behaviour
     content: str | Json | list[Any]  # text, unless the client said that it is JSON
@@ -117,7 +123,7 @@ class Call:
     _compiled: CompiledParams | None = None
 
     def json(self) -> Json:
-        """Clients often send JSON without saying so."""
+        """The content as a JSON object. Clients often send JSON without its content type."""
         content = self.content
         if isinstance(content, str):
             content = parse_json(content, self.max_body)
@@ -144,38 +150,38 @@ class Call:
         return tokenizer.decode(token for token in tokens if not tokenizer.is_special(token))
 
     def add(
-        self, tokens: list[int], extras: Extras, max_tokens: int | None, **usual: object
+        self, tokens: list[int], extras: Extras, max_tokens: int | None, **defaults: object
     ) -> None:
         """Checks a prompt, and adds its request to those that `deltas` or `outputs` will run.
 
-        `usual` has the handler's own options. The deployment's beat them, and the request's both.
+        `defaults` are the handler's. The deployment overrides them, and the request overrides both.
         All the prompts of a call have the same options, except for `max_tokens`.
         """
         check_num_outputs(len(self.requests) + 1)
         processor = self.served.client.input_processor
-        self._compiled = self._compiled or processor.compile(self._options(extras, usual))
+        self._compiled = self._compiled or processor.compile(self._options(extras, defaults))
         index = len(self.requests) if extras.seed is None and self.seed is not None else 0
         compiled = self._compiled.with_max_tokens(max_tokens)
         self.requests += processor.requests(tokens, compiled, [index], self.api_key)
 
-    def _options(self, extras: Extras, usual: dict[str, object]) -> dict[str, object]:
-        options = _PLAIN | {"seed": self.seed} | usual | dict(self.behaviour.sampling)
+    def _options(self, extras: Extras, defaults: dict[str, object]) -> dict[str, object]:
+        options = _PLAIN | {"seed": self.seed} | defaults | dict(self.behaviour.sampling)
         if extras.asks_to_sample and not options["temperature"]:
             options["temperature"] = 1
         if extras.alternatives is not None:
             options.setdefault("logprobs", extras.alternatives)
-        return options | extras.or_else(self.defaults).options(self.served)
+        return options | extras.with_defaults(self.defaults).options(self.served)
 
-    def pieces(self) -> AsyncGenerator[tuple[int, Completion]]:
+    def deltas(self) -> AsyncGenerator[tuple[int, Completion]]:
         return self.served.client.stream_async(
             self.requests, live=self.streams, observer=self.observer
         )
 
-    async def answers(self) -> list[Completion]:
+    async def outputs(self) -> list[Completion]:
         return await self.served.client.run_async(self.requests, observer=self.observer)
 
 
-Handler = Callable[[Call], Answer]
+Handler = Callable[[Call], HandlerReply]
 
 
 def parse_json(text: str | bytes, max_body: int) -> Any:
@@ -196,9 +202,9 @@ def parsed(model: type[Body], content: object) -> Body:
     raise refusal_in(problems) or PayloadError(str(first_problem(problems)))
 
 
-def room_within(max_length: int, prompt: Sequence[int], least: int = 1) -> int:
+def max_new_tokens_within(max_length: int, prompt: Sequence[int], minimum: int = 1) -> int:
     """How many new tokens a limit on the whole sequence leaves."""
-    if len(prompt) + least > max_length:
+    if len(prompt) + minimum > max_length:
         raise RequestError(
             f"The prompt has {len(prompt)} tokens, but max_length is {max_length}, the answer "
             "included. Shorten the prompt, or raise max_length.",
@@ -207,15 +213,15 @@ def room_within(max_length: int, prompt: Sequence[int], least: int = 1) -> int:
     return max_length - len(prompt)
 
 
-def logprobs_of(piece: Completion) -> Json:
-    """The field to add to a reply, if they were asked for."""
+def logprobs_of(delta: Completion) -> Json:
+    """The field `logprobs` for a reply, or nothing if the request did not ask for it."""
 
     def entry(token: TokenLogprob) -> Json:
         return {"id": token.token_id, "text": token.token, "logprob": finite_logprob(token)}
 
-    if piece.logprobs is None:
+    if delta.logprobs is None:
         return {}
-    return {"logprobs": [entry(each) | {"top": [*map(entry, each.top)]} for each in piece.logprobs]}
+    return {"logprobs": [entry(each) | {"top": [*map(entry, each.top)]} for each in delta.logprobs]}
 
 
 def joined(parts: list[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""What DJL Serving's handlers share: the shape of a body, and the stream of whole steps."""
+"""What DJL Serving's handlers share: the body, and a stream with a line for each step."""
 
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
@@ -12,29 +12,31 @@ from headstart.errors import RequestError
 from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.handlers.base import (
     JSON_LINES,
-    Answer,
     Call,
     Extras,
+    HandlerReply,
     Json,
     logprobs_of,
-    room_within,
+    max_new_tokens_within,
 )
 from headstart.validation import Items
 
 
 class Parameters(Extras):
+    """The object `parameters` of a body."""
+
     takes_metadata = False
 
     max_length: PositiveInt | None = None  # the prompt included
     return_full_text: bool | None = None
 
     def new_tokens_after(
-        self, prompt: Sequence[int], default: int | None, least: int = 1
+        self, prompt: Sequence[int], default: int | None, minimum: int = 1
     ) -> int | None:
-        """Within both limits. `default` counts new tokens, for a request that sets neither."""
+        """The most that max_length and max_tokens allow, or `default` if neither is set."""
         if self.max_length is None:
             return self.new_tokens(default)
-        room = room_within(self.max_length, prompt, least)
+        room = max_new_tokens_within(self.max_length, prompt, minimum)
         return min(room, self.new_tokens(None) or room)
 
 
@@ -57,7 +59,7 @@ class Body(Fields, Generic[_Parameters]):
         return [self.inputs] if isinstance(self.inputs, str) else self.inputs
 
     def all_parameters(self) -> _Parameters:
-        """With the two that may also stand beside `inputs`."""
+        """Including `stream` and `cache_salt`, which may also be given beside `inputs`."""
         beside = self.model_dump(include={"stream", "cache_salt"}, exclude_none=True)
         for name, value in beside.items():
             if getattr(self.parameters, name) not in (None, value):
@@ -65,21 +67,21 @@ class Body(Fields, Generic[_Parameters]):
         return self.parameters.model_copy(update=beside)
 
 
-def in_lockstep(call: Call, parameters: Parameters) -> Answer:
+def in_lockstep(call: Call, parameters: Parameters) -> HandlerReply:
     """The stream of enable_streaming, which has room for nothing but the new text."""
     for name in ("return_full_text", "details", "decoder_input_details", "top_n_tokens"):
         if getattr(parameters, name, None):
             raise RequestError(f"This stream has no room for {name}. Set stream to false.", name)
-    return Answer(_lines(call), JSON_LINES)
+    return HandlerReply(_lines(call), JSON_LINES)
 
 
 async def _lines(call: Call) -> AsyncGenerator[Json]:
     """A line holds the next token of every prompt, however unevenly the engine advances them."""
     queues: list[deque[Completion]] = [deque() for _ in call.requests]
     awaited = set(range(len(queues)))  # the unfinished outputs whose queue is empty
-    async with aclosing(call.pieces()) as pieces:
-        async for index, piece in pieces:
-            queues[index].append(piece)
+    async with aclosing(call.deltas()) as deltas:
+        async for index, delta in deltas:
+            queues[index].append(delta)
             awaited.discard(index)
             while not awaited and any(queues):
                 step = [queue.popleft() if queue else None for queue in queues]
@@ -89,7 +91,7 @@ async def _lines(call: Call) -> AsyncGenerator[Json]:
                     if each and not (each.finish_reason or queues[i])
                 }
                 line: Json = {"outputs": [each.text if each else "" for each in step]}
-                if piece.logprobs is not None:
+                if delta.logprobs is not None:
                     line["logprobs"] = [
                         logprobs_of(each)["logprobs"] if each else [] for each in step
                     ]

@@ -6,8 +6,8 @@ from collections.abc import AsyncGenerator
 from headstart.engine.outputs import Completion
 from headstart.server.protocols.handlers.base import (
     JSON,
-    Answer,
     Call,
+    HandlerReply,
     Json,
     logprobs_of,
     parsed,
@@ -16,9 +16,9 @@ from headstart.server.protocols.handlers.djl import Body, Parameters, in_lockste
 from headstart.server.protocols.output_limits import check_num_outputs
 
 
-def djl_neuron(call: Call) -> Answer:
+def djl_neuron(call: Call) -> HandlerReply:
     body = parsed(Body[Parameters], call.json())
-    parameters = body.all_parameters().or_else(call.defaults)
+    parameters = body.all_parameters().with_defaults(call.defaults)
     if not parameters.model_fields_set & {"max_length", "max_tokens", "max_completion_tokens"}:
         parameters.max_length = 50
     check_num_outputs(len(body.prompts))
@@ -26,9 +26,9 @@ def djl_neuron(call: Call) -> Answer:
     # The old handler padded every prompt to the longest, and the padding counted.
     longest = max(prompts, key=len, default=[])
     room = max(0, call.served.client.renderer.context - len(longest))
-    count = parameters.new_tokens_after(longest, None, least=0)
+    count = parameters.new_tokens_after(longest, None, minimum=0)
     count = room if count is None else min(count, room)
-    # Its end token was masked. But a request that says where to end has to be able to.
+    # It also masked the end token. We do too, unless the request says where to stop.
     stops = parameters.stop or parameters.stop_token_ids or parameters.ignore_eos is False
     may_end = stops or parameters.constraint()
     for tokens in prompts:
@@ -45,12 +45,12 @@ def djl_neuron(call: Call) -> Answer:
         return in_lockstep(call, parameters)
 
     async def whole() -> AsyncGenerator[list[Json]]:
-        yield await asyncio.to_thread(replies, await call.answers())
+        yield await asyncio.to_thread(replies, await call.outputs())
 
-    def replies(answers: list[Completion]) -> list[Json]:
+    def replies(outputs: list[Completion]) -> list[Json]:
         return [
-            {"generated_text": echo(tokens) + answer.text} | logprobs_of(answer)
-            for tokens, answer in zip(prompts, answers, strict=True)
+            {"generated_text": echo(tokens) + output.text} | logprobs_of(output)
+            for tokens, output in zip(prompts, outputs, strict=True)
         ]
 
     def echo(tokens: list[int]) -> str:
@@ -60,4 +60,4 @@ def djl_neuron(call: Call) -> Answer:
             return call.plain_text(tokens)
         return call.served.client.renderer.decode(tokens)
 
-    return Answer(whole(), JSON)
+    return HandlerReply(whole(), JSON)

@@ -1,4 +1,4 @@
-"""DJL Serving's large-model inference (LMI) schema, and its likeness to TGI's."""
+"""DJL Serving's large-model inference (LMI) schema, including its TGI-compatible form."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -13,8 +13,8 @@ from headstart.server.protocols.handlers.base import (
     EVENTS,
     JSON,
     JSON_LINES,
-    Answer,
     Call,
+    HandlerReply,
     Json,
     PayloadError,
     parsed,
@@ -36,7 +36,7 @@ class _Parameters(Parameters):
     top_n_tokens: Alternatives | None = None
 
 
-def lmi(call: Call) -> Answer:
+def lmi(call: Call) -> HandlerReply:
     behaviour, content = call.behaviour, call.json()
     streamed = EVENTS if behaviour.tgi_compat or behaviour.output_formatter == "sse" else JSON_LINES
     if "inputs" not in content and ("messages" in content or "prompt" in content):
@@ -54,18 +54,22 @@ def lmi(call: Call) -> Answer:
         raise PayloadError(
             "A stream takes one prompt in inputs. Send each in a request of its own."
         )
-    exchange = _Exchange(call, body, parameters)
-    return Answer(exchange.stream() if framing.streams else exchange.whole(), framing, _FAILED)
+    formatter = _Formatter(call, body, parameters)
+    return HandlerReply(
+        formatter.stream() if framing.streams else formatter.whole(), framing, _FAILED
+    )
 
 
-def _add(call: Call, prompt: str, parameters: _Parameters, **usual: object) -> None:
+def _add(call: Call, prompt: str, parameters: _Parameters, **defaults: object) -> None:
     tokens = call.tokens(prompt, parameters)
     temperature = 1 if call.behaviour.handler == "lmi-async" else 0
     limit = parameters.new_tokens_after(tokens, default=30)
-    call.add(tokens, parameters, limit, temperature=temperature, **usual)
+    call.add(tokens, parameters, limit, temperature=temperature, **defaults)
 
 
-class _Exchange:
+class _Formatter:
+    """Adds a request for each input, and formats their outputs as LMI or TGI does."""
+
     def __init__(self, call: Call, body: Body[_Parameters], parameters: _Parameters) -> None:
         self._call, self._tokenizer = call, call.served.client.renderer.tokenizer
         self._parameters, self._inputs, behaviour = parameters, body.prompts, call.behaviour
@@ -86,63 +90,63 @@ class _Exchange:
             )
 
     async def whole(self) -> AsyncGenerator[Json | list[Json]]:
-        answers: list[list[Completion]] = [[] for _ in self._inputs]
-        async with aclosing(self._call.pieces()) as pieces:
-            async for index, piece in pieces:
-                answers[index].append(piece)
-        ending = partial(self._ending, with_tokens=True)
-        replies = await asyncio.to_thread(lambda: [*starmap(ending, enumerate(answers))])
+        outputs: list[list[Completion]] = [[] for _ in self._inputs]
+        async with aclosing(self._call.deltas()) as deltas:
+            async for index, delta in deltas:
+                outputs[index].append(delta)
+        ending = partial(self._final_fields, with_tokens=True)
+        replies = await asyncio.to_thread(lambda: [*starmap(ending, enumerate(outputs))])
         yield replies if self._listed else replies[0]
 
     async def stream(self) -> AsyncGenerator[Json]:
         so_far = []
         blank = {"index": 0, "generated_text": None, "details": None} if self._like_tgi else {}
-        async with aclosing(self._call.pieces()) as pieces:
-            async for _, piece in pieces:
-                so_far.append(piece)
-                line: Json = {"token": self._token_of(piece), **blank}
+        async with aclosing(self._call.deltas()) as deltas:
+            async for _, delta in deltas:
+                so_far.append(delta)
+                line: Json = {"token": self._token_of(delta), **blank}
                 if self._alternatives:
-                    line["top_tokens"] = self._top_of(piece)
+                    line["top_tokens"] = self._top_of(delta)
                 yield (
-                    line | self._ending(0, so_far, with_tokens=False)
-                    if piece.finish_reason
+                    line | self._final_fields(0, so_far, with_tokens=False)
+                    if delta.finish_reason
                     else line
                 )
 
-    def _ending(self, index: int, pieces: list[Completion], *, with_tokens: bool) -> Json:
-        answer, prompt = join(pieces), self._inputs[index]
-        reply: Json = {"generated_text": prompt + answer.text if self._with_prompt else answer.text}
+    def _final_fields(self, index: int, deltas: list[Completion], *, with_tokens: bool) -> Json:
+        output, prompt = join(deltas), self._inputs[index]
+        reply: Json = {"generated_text": prompt + output.text if self._with_prompt else output.text}
         if not self._detailed:
             return reply
-        stop = "eos_token" if answer.stop_string is None else "stop_sequence"
+        stop = "eos_token" if output.stop_string is None else "stop_sequence"
         details: Json = {
-            "finish_reason": "length" if answer.finish_reason == "length" else stop,
-            "generated_tokens": len(answer.token_ids),
+            "finish_reason": "length" if output.finish_reason == "length" else stop,
+            "generated_tokens": len(output.token_ids),
             "inputs": prompt,
         }
         if self._like_tgi:
-            details |= {"seed": self._parameters.seed, "input_length": answer.prompt_tokens}
-        if answer.prompt_logprobs:
+            details |= {"seed": self._parameters.seed, "input_length": output.prompt_tokens}
+        if output.prompt_logprobs:
             first = self._call.requests[index].prompt_token_ids[0]  # which nothing predicts
             details["prefill"] = [
                 self._token(first, None),
-                *map(self._scored, filter(None, answer.prompt_logprobs)),
+                *map(self._scored, filter(None, output.prompt_logprobs)),
             ]
         if with_tokens:
-            details["tokens"] = [self._token_of(piece) for piece in pieces]
+            details["tokens"] = [self._token_of(delta) for delta in deltas]
             if self._like_tgi:
                 details.setdefault("prefill", [])
             if self._alternatives:
-                details["top_tokens"] = [self._top_of(piece) for piece in pieces]
+                details["top_tokens"] = [self._top_of(delta) for delta in deltas]
         return reply | {"details": details}
 
-    def _token_of(self, piece: Completion) -> Json:
+    def _token_of(self, delta: Completion) -> Json:
         """With the text that it adds, so that a client can join a stream's tokens."""
-        assert piece.logprobs
-        return self._scored(piece.logprobs[0]) | {"text": piece.text}
+        assert delta.logprobs
+        return self._scored(delta.logprobs[0]) | {"text": delta.text}
 
-    def _top_of(self, piece: Completion) -> list[Json]:
-        return [self._scored(other) for entry in piece.logprobs or () for other in entry.top]
+    def _top_of(self, delta: Completion) -> list[Json]:
+        return [self._scored(other) for entry in delta.logprobs or () for other in entry.top]
 
     def _scored(self, entry: TokenLogprob) -> Json:
         return self._token(entry.token_id, finite_logprob(entry))

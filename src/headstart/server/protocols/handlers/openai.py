@@ -7,9 +7,9 @@ from headstart.server.protocols import lora
 from headstart.server.protocols.handlers.base import (
     EVENTS,
     JSON,
-    Answer,
     Call,
     Framing,
+    HandlerReply,
     Json,
     parsed,
 )
@@ -18,7 +18,7 @@ from headstart.server.protocols.openai.replies import Reply
 from headstart.server.protocols.options import Options
 
 
-def openai(call: Call, streamed: Framing = EVENTS) -> Answer:
+def openai(call: Call, streamed: Framing = EVENTS) -> HandlerReply:
     content = call.json()
     body = parsed(ChatBody, content) if "messages" in content else parsed(CompletionBody, content)
     lora.check_model_name(call.served, body.model)
@@ -26,11 +26,13 @@ def openai(call: Call, streamed: Framing = EVENTS) -> Answer:
     if isinstance(body, ChatBody) and body.tools:  # the model's constraint would forbid a call
         defaults = Options(logits_processors=defaults.logits_processors)
     configured = Options.model_validate({**call.behaviour.sampling, "seed": call.seed})
-    reply = Reply(call.served, body.or_else(defaults).or_else(configured), call.api_key)
+    reply = Reply(call.served, body.with_defaults(defaults).with_defaults(configured), call.api_key)
     call.requests += reply.requests
 
     async def whole() -> AsyncGenerator[Json]:
         whole: Json = await reply.whole(call.observer)
         yield whole | {"choices": await asyncio.to_thread(list, whole["choices"])}  # for the hooks
 
-    return Answer(reply.chunks(call.observer), streamed) if body.stream else Answer(whole(), JSON)
+    if body.stream:
+        return HandlerReply(reply.chunks(call.observer), streamed)
+    return HandlerReply(whole(), JSON)

@@ -24,7 +24,7 @@ HANDLERS: dict[HandlerName, Handler] = {
 
 
 def check_defaults(served: ServedModel) -> None:
-    """Compiles them once at the start, or else they would fail every request."""
+    """Compile a model's default options at the start, since bad ones would fail every request."""
     behaviour = served.deployment.behaviour
     if not behaviour or not behaviour.defaults:
         return

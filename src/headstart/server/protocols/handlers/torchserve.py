@@ -9,15 +9,15 @@ from headstart.server.protocols.handlers.base import (
     CHUNKS,
     JSON_LINES,
     RAW,
-    Answer,
     Call,
     Extras,
+    HandlerReply,
     Json,
     PayloadError,
     joined,
     logprobs_of,
+    max_new_tokens_within,
     parsed,
-    room_within,
 )
 from headstart.text.conversation import Conversation
 
@@ -32,7 +32,7 @@ class _Dialog(Extras):
     dialog: list[Any] | None = None
 
 
-def text(call: Call) -> Answer:
+def text(call: Call) -> HandlerReply:
     """Raw text in; the prompt and then each token's text out. max_length counts new tokens."""
     body = _raw_or_prompt(call)
     tokens = call.tokens(body.prompt.strip(), body)
@@ -42,38 +42,38 @@ def text(call: Call) -> Answer:
     return _framed(_echo_then_texts(call, echo, as_json=as_json), body)
 
 
-def text_json(call: Call) -> Answer:
+def text_json(call: Call) -> HandlerReply:
     body = parsed(_Prompt, call.json())
     tokens = call.tokens(body.prompt, body)
     limit = call.behaviour.max_new_tokens or 50
     if call.behaviour.max_length:
-        limit = min(limit, room_within(call.behaviour.max_length, tokens))
+        limit = min(limit, max_new_tokens_within(call.behaviour.max_length, tokens))
     call.add(tokens, body, _up_to(limit, body))
     return _framed(_echo_then_texts(call, call.plain_text(tokens), as_json=True), body)
 
 
-def opt(call: Call) -> Answer:
+def opt(call: Call) -> HandlerReply:
     """Raw text in, and the whole sequence out."""
     body = _raw_or_prompt(call)
     tokens = call.tokens(body.prompt, body)
     if call.behaviour.max_new_tokens:  # as in the examples that run on transformers
         call.add(tokens, body, _up_to(call.behaviour.max_new_tokens, body))
     else:  # as Neuron's own loop samples
-        room = room_within(call.behaviour.max_length or 50, tokens)
+        room = max_new_tokens_within(call.behaviour.max_length or 50, tokens)
         call.add(tokens, body, _up_to(room, body), temperature=1, top_k=50)
     echo, as_json = call.plain_text(tokens), body.alternatives is not None
     return _framed(_echo_then_texts(call, echo, as_json=as_json), body, streams=False)
 
 
-def neuron_batching(call: Call) -> Answer:
+def neuron_batching(call: Call) -> HandlerReply:
     body = parsed(_Prompt, call.json())
     tokens = call.tokens(body.prompt.strip(), body)
-    room = room_within(call.behaviour.max_length or 100, tokens)
+    room = max_new_tokens_within(call.behaviour.max_length or 100, tokens)
     call.add(tokens, body, min(room, body.new_tokens(call.behaviour.max_new_tokens or 25) or room))
     return _framed(_steps(call, "tokens", call.plain_text(tokens)), body)
 
 
-def llama(call: Call) -> Answer:
+def llama(call: Call) -> HandlerReply:
     body = parsed(_Dialog, call.json())
     field, prompt = ("dialog", body.dialog) if body.mode == "chat" else ("prompt", body.prompt)
     if prompt is None:
@@ -102,10 +102,11 @@ def _up_to(limit: int, body: Extras) -> int:
     return min(limit, body.new_tokens(None) or limit)
 
 
-def _framed(parts: AsyncGenerator[Any], body: Extras, *, streams: bool = True) -> Answer:
-    """The old handlers' objects are divided only by HTTP chunks, which a proxy may merge.
+def _framed(parts: AsyncGenerator[Any], body: Extras, *, streams: bool = True) -> HandlerReply:
+    """Choose the framing. The old handlers separated their JSON objects only by HTTP chunks.
 
-    Their clients get just that. None of them asks for logprobs, so those come an object a line.
+    That is kept for their clients, although a proxy may merge chunks. None of those asks for
+    logprobs, so a reply with logprobs has one object on each line.
     """
 
     async def whole() -> AsyncGenerator[Any]:
@@ -113,20 +114,20 @@ def _framed(parts: AsyncGenerator[Any], body: Extras, *, streams: bool = True) -
             yield joined([part async for part in parts])
 
     if not (streams if body.stream is None else body.stream):
-        return Answer(whole(), RAW)
-    return Answer(parts, CHUNKS if body.alternatives is None else JSON_LINES)
+        return HandlerReply(whole(), RAW)
+    return HandlerReply(parts, CHUNKS if body.alternatives is None else JSON_LINES)
 
 
 async def _echo_then_texts(call: Call, echo: str, *, as_json: bool) -> AsyncGenerator[str | Json]:
     yield {"text": echo} if as_json else echo
-    async with aclosing(call.pieces()) as pieces:
-        async for _, piece in pieces:
-            if piece.text or piece.logprobs:
-                yield {"text": piece.text} | logprobs_of(piece) if as_json else piece.text
+    async with aclosing(call.deltas()) as deltas:
+        async for _, delta in deltas:
+            if delta.text or delta.logprobs:
+                yield {"text": delta.text} | logprobs_of(delta) if as_json else delta.text
 
 
 async def _steps(call: Call, ids_field: str, echo: str = "") -> AsyncGenerator[Json]:
-    async with aclosing(call.pieces()) as pieces:
-        async for _, piece in pieces:
-            yield {"text": echo + piece.text, ids_field: piece.token_ids} | logprobs_of(piece)
+    async with aclosing(call.deltas()) as deltas:
+        async for _, delta in deltas:
+            yield {"text": echo + delta.text, ids_field: delta.token_ids} | logprobs_of(delta)
             echo = ""

@@ -1,4 +1,4 @@
-"""Request bodies. Ranges are checked behind the adapter, where every protocol shares them."""
+"""The request bodies of the OpenAI API. Most ranges are checked later, for all protocols."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -8,15 +8,15 @@ from headstart.cache.hashes import Tenant
 from headstart.errors import RequestError
 from headstart.processing.renderer import Prompt
 from headstart.sampling.params import Alternatives
-from headstart.server.protocols.field_names import OF_THE_ANSWER, OF_THE_LOGITS, THINKING
+from headstart.server.protocols.field_names import LOGITS_FIELDS, OUTPUT_FIELDS, THINKING
 from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.options import Options
 from headstart.server.served_model import ServedModel
 from headstart.text.conversation import Conversation, Tool, ToolChoice
 from headstart.validation import Items
 
-# What a message may carry in other APIs, and no template would show the model.
-_UNREAD = {
+# Other APIs allow these in a message, but no chat template would show them to the model.
+_UNSUPPORTED_FIELDS = {
     "function_call": "Use tool_calls.",
     "toolCalls": "Use tool_calls.",
     "toolCallId": "Use tool_call_id.",
@@ -83,14 +83,16 @@ class ChatMessage(BaseModel):
     content: str | Items[dict[str, Any]] | None = None
 
     @model_validator(mode="after")
-    def _refuse_unread(self) -> Self:
-        for name, remedy in _UNREAD.items():
+    def _refuse_unsupported(self) -> Self:
+        for name, remedy in _UNSUPPORTED_FIELDS.items():
             if (self.model_extra or {}).get(name):
                 raise RequestError(f"A message's {name} is not supported. {remedy}", "messages")
         return self
 
 
-class _Templating(BaseModel):
+class _TemplateFields(BaseModel):
+    """The fields that go to the chat template, along with the messages."""
+
     tools: Items[Tool] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
@@ -106,7 +108,7 @@ class _Templating(BaseModel):
         return Conversation.take_from(options, [message.model_dump() for message in messages])
 
 
-class ChatBody(GenerationBody, _Templating):
+class ChatBody(GenerationBody, _TemplateFields):
     messages: Items[ChatMessage]
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
@@ -121,10 +123,10 @@ class ChatBody(GenerationBody, _Templating):
         return options | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
 
 
-class PromptBody(Body, _Templating):
+class PromptBody(Body, _TemplateFields):
     """For the routes that take one prompt of any kind. A client may send a whole chat body."""
 
-    irrelevant = frozenset(OF_THE_ANSWER | OF_THE_LOGITS)
+    irrelevant = frozenset(OUTPUT_FIELDS | LOGITS_FIELDS)
 
     prompt: str | Items[StrictInt] | None = None
     messages: Items[ChatMessage] | None = None
@@ -140,8 +142,8 @@ class PromptBody(Body, _Templating):
         raise RequestError("Give either prompt or messages.", "prompt")
 
 
-class ReadingBody(PromptBody):
-    """For the routes that run that prompt, and generate nothing."""
+class RunPromptBody(PromptBody):
+    """For the routes that run a prompt through the model, and generate nothing."""
 
     cache_salt: str | None = None
     return_timings: bool | None = None
@@ -150,5 +152,5 @@ class ReadingBody(PromptBody):
         return Tenant(api_key, self.cache_salt or "")
 
 
-class PrefillBody(ReadingBody):
+class PrefillBody(RunPromptBody):
     pin_seconds: float | None = None

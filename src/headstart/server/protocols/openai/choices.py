@@ -1,4 +1,4 @@
-"""How each endpoint words an answer, whole or in pieces."""
+"""Formats an output as a choice of /v1/completions or /v1/chat/completions."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -12,19 +12,21 @@ Json = dict[str, object]
 
 
 class Formatter(Protocol):
+    """Turns a whole output into a choice, or a delta into a stream's chunks."""
+
     id_prefix: str
     whole_object: str
-    piece_object: str
+    chunk_object: str
 
-    def whole(self, index: int, answer: Completion) -> Json: ...
+    def whole(self, index: int, output: Completion) -> Json: ...
 
-    def chunks(self, index: int, piece: Completion, first: bool) -> list[Json]: ...
+    def chunks(self, index: int, delta: Completion, first: bool) -> list[Json]: ...
 
-    def beside_choices(self, answer: Completion) -> Json: ...
+    def top_level_fields(self, output: Completion) -> Json: ...
 
 
 class CompletionFormatter:
-    id_prefix, whole_object, piece_object = "cmpl", "text_completion", "text_completion"
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(
         self, echoes: Sequence[Echo], logprobs: int | None, prompt_logprobs: int | None
@@ -32,18 +34,18 @@ class CompletionFormatter:
         """`echoes` has one for each choice, or none at all."""
         self._echoes, self._logprobs, self._prompt_logprobs = echoes, logprobs, prompt_logprobs
 
-    def whole(self, index: int, answer: Completion) -> Json:
-        return self.chunks(index, answer, first=True)[0]
+    def whole(self, index: int, output: Completion) -> Json:
+        return self.chunks(index, output, first=True)[0]
 
-    def chunks(self, index: int, piece: Completion, first: bool) -> list[Json]:
+    def chunks(self, index: int, delta: Completion, first: bool) -> list[Json]:
         echo = self._echoes[index] if self._echoes else Echo("", [], [])
-        choice: Json = {"text": echo.text + piece.text if first else piece.text, "logprobs": None}
-        if piece.logprobs is not None:
-            entries: list[TokenLogprob | None] = [*piece.logprobs]
-            names = [entry.token for entry in piece.logprobs]
-            offsets = [len(echo.text) + offset for offset in piece.text_offsets]
+        choice: Json = {"text": echo.text + delta.text if first else delta.text, "logprobs": None}
+        if delta.logprobs is not None:
+            entries: list[TokenLogprob | None] = [*delta.logprobs]
+            names = [entry.token for entry in delta.logprobs]
+            offsets = [len(echo.text) + offset for offset in delta.text_offsets]
             if first and self._echoes:
-                entries[:0] = piece.prompt_logprobs or ()
+                entries[:0] = delta.prompt_logprobs or ()
                 names[:0], offsets[:0] = map(token_name, echo.spellings), echo.offsets
             choice["logprobs"] = {
                 "tokens": names,
@@ -54,13 +56,13 @@ class CompletionFormatter:
                 ],
                 "text_offset": offsets,
             }
-        return [choice | _prompt_logprobs(piece, self._prompt_logprobs) | _ending(piece)]
+        return [choice | _prompt_logprobs(delta, self._prompt_logprobs) | _final_fields(delta)]
 
-    def beside_choices(self, answer: Completion) -> Json:
+    def top_level_fields(self, output: Completion) -> Json:
         return {}
 
     def _alternatives(self, name: str, entry: TokenLogprob) -> dict[str, float]:
-        """Of tokens that are spelt alike, such as `a` and the byte 0x61, the likeliest stands."""
+        """Of tokens that are spelt alike, such as `a` and the byte 0x61, the likeliest is kept."""
         logprobs: dict[str, float] = {}
         for other in entry.top[: self._logprobs]:
             logprobs.setdefault(other.token, finite_logprob(other))
@@ -69,36 +71,41 @@ class CompletionFormatter:
 
 
 class ChatFormatter:
-    id_prefix, whole_object, piece_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, prompt_logprobs: int | None, *, may_call: bool) -> None:
         self._prompt_logprobs, self._may_call = prompt_logprobs, may_call
 
-    def whole(self, index: int, answer: Completion) -> Json:
-        message: Json = {"role": "assistant", "content": answer.text}
-        if answer.tool_calls:
-            calls = [_call(call) for call in answer.tool_calls]
-            message |= {"content": answer.text or None, "tool_calls": calls}
-        return {"message": message, "logprobs": _chat_logprobs(answer)} | _ending(answer)
+    def whole(self, index: int, output: Completion) -> Json:
+        message: Json = {"role": "assistant", "content": output.text}
+        if output.tool_calls:
+            calls = [_call(call) for call in output.tool_calls]
+            message |= {"content": output.text or None, "tool_calls": calls}
+        return {"message": message, "logprobs": _chat_logprobs(output)} | _final_fields(output)
 
-    def chunks(self, index: int, piece: Completion, first: bool) -> list[Json]:
+    def chunks(self, index: int, delta: Completion, first: bool) -> list[Json]:
         # The role comes with the first token, not before it: load generators time the first chunk.
-        delta: Json = {"role": "assistant"} if first else {}
+        message: Json = {"role": "assistant"} if first else {}
         opening: list[Json] = []
-        if first and piece.logprobs:  # which the official client would count twice in this chunk
-            opening, delta = [{"delta": delta, "logprobs": None, "finish_reason": None}], {}
-        if piece.tool_calls:
-            delta["tool_calls"] = [{"index": call.index} | _call(call) for call in piece.tool_calls]
-        if piece.text or not self._may_call:  # a reply of calls alone has no content
-            delta["content"] = piece.text
-        return [*opening, {"delta": delta, "logprobs": _chat_logprobs(piece)} | _ending(piece)]
+        if first and delta.logprobs:  # the official client counts those of a first chunk twice
+            opening, message = [{"delta": message, "logprobs": None, "finish_reason": None}], {}
+        if delta.tool_calls:
+            message["tool_calls"] = [
+                {"index": call.index} | _call(call) for call in delta.tool_calls
+            ]
+        if delta.text or not self._may_call:  # a reply of calls alone has no content
+            message["content"] = delta.text
+        return [
+            *opening,
+            {"delta": message, "logprobs": _chat_logprobs(delta)} | _final_fields(delta),
+        ]
 
-    def beside_choices(self, answer: Completion) -> Json:
-        return _prompt_logprobs(answer, self._prompt_logprobs)
+    def top_level_fields(self, output: Completion) -> Json:
+        return _prompt_logprobs(output, self._prompt_logprobs)
 
 
-def _ending(answer: Completion) -> Json:
-    return {"finish_reason": answer.finish_reason}
+def _final_fields(output: Completion) -> Json:
+    return {"finish_reason": output.finish_reason}
 
 
 def _call(call: ToolCall) -> Json:
@@ -109,7 +116,7 @@ def _call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _chat_logprobs(answer: Completion) -> Json | None:
+def _chat_logprobs(output: Completion) -> Json | None:
     def described(entry: TokenLogprob) -> Json:
         return {
             "token": entry.token,
@@ -117,17 +124,17 @@ def _chat_logprobs(answer: Completion) -> Json | None:
             "bytes": list(entry.token_bytes),
         }
 
-    if answer.logprobs is None:
+    if output.logprobs is None:
         return None
     return {
         "content": [
             described(entry) | {"top_logprobs": [described(other) for other in entry.top]}
-            for entry in answer.logprobs
+            for entry in output.logprobs
         ]
     }
 
 
-def _prompt_logprobs(answer: Completion, alternatives: int | None) -> Json:
+def _prompt_logprobs(output: Completion, alternatives: int | None) -> Json:
     """In vLLM's form, where each position's own token comes first."""
 
     def by_id(entry: TokenLogprob) -> Json:
@@ -140,6 +147,6 @@ def _prompt_logprobs(answer: Completion, alternatives: int | None) -> Json:
             for e in (entry, *entry.top[:alternatives])
         }
 
-    if alternatives is None or answer.prompt_logprobs is None:
+    if alternatives is None or output.prompt_logprobs is None:
         return {}
-    return {"prompt_logprobs": [entry and by_id(entry) for entry in answer.prompt_logprobs]}
+    return {"prompt_logprobs": [entry and by_id(entry) for entry in output.prompt_logprobs]}

@@ -13,9 +13,9 @@ from headstart.processing.logits import PromptLogits
 from headstart.processing.prefill import prefill_request
 from headstart.processing.scoring import Scores
 from headstart.server.middleware.tenants import api_key
-from headstart.server.protocols.field_names import OF_THE_ANSWER
+from headstart.server.protocols.field_names import OUTPUT_FIELDS
 from headstart.server.protocols.json_route import JsonRoute
-from headstart.server.protocols.openai.bodies import PrefillBody, ReadingBody
+from headstart.server.protocols.openai.bodies import PrefillBody, RunPromptBody
 from headstart.server.protocols.openai.choices import Json
 from headstart.server.protocols.openai.models import admit
 from headstart.server.protocols.openai.usage import cached_for_all, timings, usage
@@ -32,10 +32,10 @@ Encoding = Literal["float", "base64", "npy"]
 _MAX_NUMBERS: dict[Encoding, int] = {"float": 2**21, "base64": 2**26, "npy": 2**26}
 
 
-class _RawBody(ReadingBody):
-    """Its numbers are the model's own, so an option that would change them is refused."""
+class _RawBody(RunPromptBody):
+    """For the routes that return raw logits. An option that would change them is refused."""
 
-    irrelevant = frozenset(OF_THE_ANSWER)
+    irrelevant = frozenset(OUTPUT_FIELDS)
 
 
 class LogitsBody(_RawBody):
@@ -63,11 +63,11 @@ async def logits(request: Request, body: LogitsBody) -> Response:
     reservation.confirm(requests)
 
     async def reply() -> Response:
-        (answer,) = await client.run_async(requests, observer=reservation.observe)
+        (output,) = await client.run_async(requests, observer=reservation.observe)
         if body.encoding == "npy":
             parts = encode_npy(result.logits.astype("<f4", copy=False))
             return await sliced_response(parts, "application/octet-stream", reservation)
-        return await json_response(_logits_reply(served, body, result, answer), reservation)
+        return await json_response(_logits_reply(served, body, result, output), reservation)
 
     return Deferred(reply)
 
@@ -82,7 +82,7 @@ async def score(request: Request, body: ScoreBody) -> Response:
     reservation.confirm(scores.requests)
 
     async def reply() -> Response:
-        answers = await client.run_async(scores.requests, observer=reservation.observe)
+        outputs = await client.run_async(scores.requests, observer=reservation.observe)
         data = (
             {
                 "index": index,
@@ -94,10 +94,10 @@ async def score(request: Request, body: ScoreBody) -> Response:
                 zip(scores.totals(), scores.entries, strict=True)
             )
         )
-        read = scores.num_prompt_tokens + sum(map(len, scores.entries))
-        used = usage(read, cached_for_all(answers))
+        num_tokens = scores.num_prompt_tokens + sum(map(len, scores.entries))
+        used = usage(num_tokens, cached_for_all(outputs))
         whole: Json = {"object": "list", "model": served.name, "data": data, "usage": used}
-        return await json_response(whole | timings(answers, body.return_timings), reservation)
+        return await json_response(whole | timings(outputs, body.return_timings), reservation)
 
     return Deferred(reply)
 
@@ -112,10 +112,10 @@ async def prefill(request: Request, body: PrefillBody) -> Response:
     reservation.confirm([work])
 
     async def reply() -> Response:
-        (answer,) = await client.run_async([work], observer=reservation.observe)
-        used = usage(answer.prompt_tokens, answer.cached_tokens)
+        (output,) = await client.run_async([work], observer=reservation.observe)
+        used = usage(output.prompt_tokens, output.cached_tokens)
         whole: Json = {"object": "prefill", "model": served.name, "usage": used}
-        return await json_response(whole | timings([answer], body.return_timings), reservation)
+        return await json_response(whole | timings([output], body.return_timings), reservation)
 
     return Deferred(reply)
 
@@ -128,11 +128,11 @@ def _plan(served: ServedModel, body: LogitsBody, tenant: Tenant) -> PromptLogits
     result = PromptLogits(
         served.client.renderer, body.source(), tenant, positions, body.token_ids, body.top
     )
-    most = _MAX_NUMBERS["float" if body.top else body.encoding]  # top's ids are always text
-    if math.prod(result.shape) > most:
+    limit = _MAX_NUMBERS["float" if body.top else body.encoding]  # top's ids are always text
+    if math.prod(result.shape) > limit:
         rows, columns = result.shape
         raise RequestError(
-            f"{rows} positions of {columns} logits are more than the {most} that this reply can "
+            f"{rows} positions of {columns} logits are more than the {limit} that this reply can "
             "hold. Ask for fewer positions at a time, or narrow them with token_ids or top.",
             "positions",
         )
@@ -140,7 +140,7 @@ def _plan(served: ServedModel, body: LogitsBody, tenant: Tenant) -> PromptLogits
 
 
 def _logits_reply(
-    served: ServedModel, body: LogitsBody, result: PromptLogits, answer: Completion
+    served: ServedModel, body: LogitsBody, result: PromptLogits, output: Completion
 ) -> Json:
     logits = result.logits.astype("<f4", copy=False)
     return {
@@ -152,5 +152,5 @@ def _logits_reply(
         "token_ids": result.top_ids if body.top else body.token_ids,
         "encoding_format": body.encoding,
         "logits": Base64(logits) if body.encoding == "base64" else logits,
-        "usage": usage(len(result.tokens), answer.cached_tokens),
-    } | timings([answer], body.return_timings)
+        "usage": usage(len(result.tokens), output.cached_tokens),
+    } | timings([output], body.return_timings)

@@ -1,4 +1,4 @@
-"""From a body to its requests, and from their pieces to a JSON reply or a stream of chunks."""
+"""Turns a body into requests, and their outputs into a JSON reply or a stream of chunks."""
 
 import asyncio
 import time
@@ -28,6 +28,8 @@ from headstart.server.served_model import ServedModel
 
 
 class Reply:
+    """The requests of one completion or chat, and the ways to run them and format the result."""
+
     def __init__(self, served: ServedModel, body: CompletionBody | ChatBody, api_key: str) -> None:
         """Tokenizes and compiles, so it is made off the event loop."""
         self._client, self._body, self._n = served.client, body, body.n or 1
@@ -50,11 +52,11 @@ class Reply:
             "usage": self._usage(outputs, sum(len(each.token_ids) for each in outputs)),
         }
         if outputs[0].prompt_logprobs:
-            body |= await asyncio.to_thread(formatter.beside_choices, outputs[0])
+            body |= await asyncio.to_thread(formatter.top_level_fields, outputs[0])
         return body | usage.timings(outputs, self._body.return_timings)
 
     async def chunks(self, observer: Observer | None) -> AsyncGenerator[Json]:
-        formatter, header = self._formatter, self._header | {"object": self._formatter.piece_object}
+        formatter, header = self._formatter, self._header | {"object": self._formatter.chunk_object}
         if self._include_usage:
             header["usage"] = None
         latest, num_tokens = dict[int, Completion](), 0
@@ -73,7 +75,7 @@ class Reply:
                 has_content = (
                     delta.text or delta.tool_calls or delta.logprobs or delta.finish_reason
                 )
-                beside = formatter.beside_choices(delta)
+                beside = formatter.top_level_fields(delta)
                 for chunk in formatter.chunks(index, delta, first) if first or has_content else ():
                     yield header | {"choices": [{"index": index} | chunk]} | beside
                     beside = {}
@@ -102,8 +104,8 @@ class Reply:
                 echoes += [self._client.renderer.echo(prompt, request.prompt_token_ids)] * self._n
         return CompletionFormatter(echoes, body.logprobs, body.prompt_logprobs)
 
-    def _usage(self, answers: Sequence[Completion], num_generated: int) -> Json:
-        by_prompt = [answers[first : first + self._n] for first in range(0, len(answers), self._n)]
+    def _usage(self, outputs: Sequence[Completion], num_generated: int) -> Json:
+        by_prompt = [outputs[first : first + self._n] for first in range(0, len(outputs), self._n)]
         return usage.usage(
             sum(siblings[0].prompt_tokens for siblings in by_prompt),
             sum(map(usage.cached_for_all, by_prompt)),

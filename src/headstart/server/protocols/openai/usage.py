@@ -1,4 +1,4 @@
-"""What a reply says of its own cost: tokens, time and progress."""
+"""The fields of a reply that report its cost: tokens, time and progress."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -17,21 +17,21 @@ def usage(prompt: int, cached: int, completion: int = 0) -> Json:
 
 
 def cached_for_all(siblings: Sequence[Completion]) -> int:
-    """What one of them read for the others was not cached."""
-    return min(answer.cached_tokens for answer in siblings)
+    """The cached tokens of a shared prompt. What one sibling prefilled for the rest is left out."""
+    return min(output.cached_tokens for output in siblings)
 
 
-def timings(answers: Sequence[Completion], wanted: bool | None) -> Json:
-    """The field to add to a reply. Of several answers, it describes the one that took longest."""
+def timings(outputs: Sequence[Completion], wanted: bool | None) -> Json:
+    """The field to add to a reply. It describes the output that took longest."""
     if not wanted:
         return {}
-    phases = [asdict(answer.timings) for answer in answers if answer.timings]
+    phases = [asdict(output.timings) for output in outputs if output.timings]
     slowest = max(phases, key=lambda each: sum(each.values()))
     return {"timings": {f"{name}_ms": round(1e3 * seconds, 3) for name, seconds in slowest.items()}}
 
 
 def prompt_progress(index: int, progress: Progress, seconds: float) -> Json:
-    """With llama.cpp's names."""
+    """The progress of a prefill, under llama.cpp's names."""
     return {
         "index": index,
         "total": progress.prompt_tokens,

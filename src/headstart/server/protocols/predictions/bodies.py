@@ -17,7 +17,7 @@ from headstart.server.protocols.handlers.base import Extras, PayloadError, parse
 _FIELDS, _MAX_FIELDS = ("data", "body"), 1000
 
 
-class _BesideInput(Fields):
+class _QueryFields(Fields):
     """A query's parameters and a form's other fields, which no handler sees."""
 
     logs_names = False
@@ -28,12 +28,12 @@ class _BesideInput(Fields):
         return remedy if name in Extras.model_fields else None
 
 
-def check_beside_input(fields: Mapping[str, object]) -> None:
-    parsed(_BesideInput, {name: fields[name] for name in fields if name not in _FIELDS})
+def check_other_fields(fields: Mapping[str, object]) -> None:
+    parsed(_QueryFields, {name: fields[name] for name in fields if name not in _FIELDS})
 
 
 async def without_form(request: Request, body: bytes) -> bytes:
-    """A form's field `data` or `body`. curl labels any text a form, so one without them is not."""
+    """A form's field `data` or `body`. Or else the body, since curl calls any text a form."""
     match _media_type(request):
         case "application/x-www-form-urlencoded":
             if body.count(b"&") > _MAX_FIELDS:
@@ -41,7 +41,7 @@ async def without_form(request: Request, body: bytes) -> bytes:
             pairs = await asyncio.to_thread(parse_qsl, body.decode("latin-1"), encoding="latin-1")
             fields = dict(pairs)
             if name := next((name for name in _FIELDS if name in fields), None):
-                check_beside_input(fields)
+                check_other_fields(fields)
                 return fields[name].encode("latin-1")
         case "multipart/form-data":
             return await _multipart_field(request, body)
@@ -76,7 +76,7 @@ async def _multipart_field(request: Request, body: bytes) -> bytes:
         value = next((form[name] for name in _FIELDS if name in form), None)
         if value is None:
             raise RequestError("The form has no field named data or body. Send the input as one.")
-        check_beside_input(form)
+        check_other_fields(form)
         return await value.read() if isinstance(value, UploadFile) else value.encode()
     finally:
         await form.close()

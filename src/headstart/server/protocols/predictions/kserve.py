@@ -15,14 +15,16 @@ from headstart.validation import Items
 
 
 class Envelope(Protocol):
+    """A parsed request, which can wrap the predictions for its instances in a reply."""
+
     @property
     def instances(self) -> list[Any]: ...
 
     def reply(self, served: ServedModel, predictions: list[Any]) -> Json: ...
 
 
-class _Wrapping(Fields):
-    """No handler sees what is around an instance, so that can hold only metadata."""
+class _EnvelopeFields(Fields):
+    """The fields around an instance. No handler sees them, so they can hold only metadata."""
 
     @classmethod
     def remedy_for(cls, name: str) -> str | None:
@@ -30,21 +32,21 @@ class _Wrapping(Fields):
         return remedy if name in Extras.model_fields else None
 
 
-class _V1(_Wrapping):
+class _V1(_EnvelopeFields):
     instances: list[Any]
 
     def reply(self, served: ServedModel, predictions: list[Any]) -> Json:
         return {"predictions": predictions}
 
 
-class _Input(_Wrapping):
+class _Input(_EnvelopeFields):
     name: str = "input-0"
     datatype: Literal["BYTES"] = "BYTES"
     data: Items[str] | str
     shape: Any = None
 
 
-class _V2(_Wrapping):
+class _V2(_EnvelopeFields):
     id: str = Field(default_factory=lambda: str(uuid.uuid4()))
     inputs: Items[_Input] = Field(min_length=1)
     outputs: Any = None  # each input has one output, and all are sent
@@ -89,11 +91,11 @@ def _texts(given: _Input) -> list[str]:
 def _unwrapped(instance: Any) -> Any:
     match instance:
         case {"data": inner, **beside} | {"body": inner, **beside}:
-            parsed(_Wrapping, beside)
+            parsed(_EnvelopeFields, beside)
             instance = inner
     match instance:
         case {"b64": str(encoded), **beside}:
-            parsed(_Wrapping, beside)
+            parsed(_EnvelopeFields, beside)
             try:
                 return base64.b64decode(encoded).decode()
             except ValueError:

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from headstart.deployment.base import Behaviour
 from headstart.server.ledger import Reservation
 from headstart.server.protocols import lora
-from headstart.server.protocols.handlers.base import Answer, Call
+from headstart.server.protocols.handlers.base import Call, HandlerReply
 from headstart.server.protocols.handlers.table import HANDLERS
 from headstart.server.protocols.output_limits import check_logprobs
 from headstart.server.protocols.predictions import errors
@@ -20,6 +20,8 @@ from headstart.server.served_model import ServedModel
 
 
 class Prediction:
+    """One input, from its body to its response. Call `prepare` first."""
+
     def __init__(
         self,
         served: ServedModel,
@@ -35,25 +37,25 @@ class Prediction:
         )
         self.requests = self._call.requests  # filled by `prepare`
         self._hooks = served.plugins.hooks()
-        self._answer: Answer
+        self._reply: HandlerReply
 
     async def prepare(
-        self, body: bytes, headers: Mapping[str, str], read: Callable[[object], Any]
+        self, body: bytes, headers: Mapping[str, str], parse: Callable[[object], Any]
     ) -> None:
-        """`read` turns the body, or what a plugin made of it, into the handler's content."""
+        """`parse` turns the body, or what a plugin made of it, into the handler's content."""
 
-        def translate() -> Answer:
+        def translate() -> HandlerReply:
             lora.check_headers(headers)
             hooked = self._hooks.parse_request(body, headers, self.served.name)
-            self._call.content = read(body if hooked is None else hooked)
-            answer = HANDLERS[self.behaviour.handler](self._call)
+            self._call.content = parse(body if hooked is None else hooked)
+            reply = HANDLERS[self.behaviour.handler](self._call)
             check_logprobs(self.requests)
-            return answer
+            return reply
 
-        self._answer = await self.served.client.prepare(translate)
+        self._reply = await self.served.client.prepare(translate)
 
     def response(self) -> Response:
-        framing = self._answer.framing
+        framing = self._reply.framing
         self._call.streams = framing.streams
         if framing.streams:
             return Chunked(self._chunks(), framing.media_type, self.failure)
@@ -71,22 +73,22 @@ class Prediction:
         return errors.refuse(errors.of_handler(error, self.behaviour.protocol))
 
     async def parts(self) -> AsyncGenerator[Any]:
-        async with aclosing(self._answer.parts) as parts:
+        async with aclosing(self._reply.parts) as parts:
             async for part in parts:
                 if (formatted := self._hooks.format_reply(part)) is not None:
                     yield formatted
 
     async def _chunks(self) -> AsyncGenerator[bytes]:
-        framing, begun = self._answer.framing, False
+        framing, has_begun = self._reply.framing, False
         try:
             async with aclosing(self.parts()) as parts:
                 async for part in parts:
                     yield b"".join(framing.encode(part))
-                    begun = True
+                    has_begun = True
         except Exception as error:
-            if not begun:
+            if not has_begun:
                 raise
-            usual = errors.of_handler(error, self.behaviour.protocol)
-            last_words = self._answer.last_words
-            reason = usual.get("error", usual["message"])
-            yield b"".join(framing.encode(last_words | {"error": reason} if last_words else usual))
+            body = errors.of_handler(error, self.behaviour.protocol)
+            error_part = self._reply.error_part
+            reason = body.get("error", body["message"])
+            yield b"".join(framing.encode(error_part | {"error": reason} if error_part else body))

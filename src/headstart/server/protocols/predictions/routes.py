@@ -32,6 +32,8 @@ _ENVELOPES = {"/v1/models/": "kserve", "/v2/models/": "kservev2"}
 
 
 class Inference:
+    """The inference API of TorchServe or DJL Serving, as an ASGI app in `app`."""
+
     def __init__(self, registry: Registry, protocol: Protocol, envelope: str = "body") -> None:
         self._registry, self._protocol, self._envelope = registry, protocol, envelope
         v2_models = "/v2/models/{model}", "/v2/models/{model}/versions/{version}"
@@ -74,7 +76,7 @@ class Inference:
         body = await request.body()
         reservation = reservation_of(request.scope)
         reservation.reserve_outputs(served, 1)  # only the handler knows how many there are
-        bodies.check_beside_input(request.query_params)
+        bodies.check_other_fields(request.query_params)
         named = (kind for start, kind in _ENVELOPES.items() if path.startswith(start))
         envelope = next(named, self._envelope)
         if envelope != "body":
