@@ -14,7 +14,7 @@ from headstart.settings import Given, Settings
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
-Report = dict[str, Any]  # docs/performance.md describes its keys
+Report = dict[str, Any]  # docs/bench.md describes its keys
 Figure = TypeVar("Figure", float, workloads.Burst)
 
 _PROMPT_TOKENS, _CONTEXTS, _CLIENTS = (500, 2000, 3000), (64, 3000), (1, 8)
