@@ -17,7 +17,7 @@ START = "--start", "--model-store", ".", "--port", "0", "--disable-token-auth"
 PATCHED = """
 import headstart.cli.daemon, headstart.server.logs, os
 headstart.cli.daemon._PID_FOLDER = os.getcwd()
-headstart.server.logs._ROLL_OVER_BYTES = 2000
+headstart.server.logs._MAX_FILE_BYTES = 2000
 headstart.cli.main()
 """
 
@@ -67,7 +67,7 @@ def test_a_failed_start_says_why_though_the_logs_disk_is_full(tmp_path):
     assert failed.stderr.count(b"No space left on device") == 1
 
 
-def test_and_though_the_server_is_killed(tmp_path):
+def test_a_failed_start_says_why_though_the_server_is_killed(tmp_path):
     (tmp_path / "fatal.py").write_text("import os\nos.kill(os.getpid(), 9)")
     failed = run("serve", *START, "--plugin", "fatal:plugin", cwd=tmp_path)
     assert_fails(failed, f"as it started: {signal.strsignal(9)}")

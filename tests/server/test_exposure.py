@@ -42,7 +42,7 @@ def test_a_key_is_read_alike_from_every_source(keys_from, key):
         *("secrets:", "HEADSTART_API_KEY=secret"),
     ],
 )
-def test_so_is_a_mistake_whose_error_does_not_repeat_it(keys_from, key):
+def test_a_malformed_key_is_refused_without_being_repeated(keys_from, key):
     with pytest.raises(SettingsError, match=r"^(Key \d of|Line 2 of)") as caught:
         keys_from(key)
     assert "secret" not in str(caught.value).rpartition("keys")[2].lower()
@@ -120,7 +120,7 @@ def test_the_network_is_served_only_with_a_key_or_on_request(address, variable, 
     HttpConfig.from_flags({}).check_address(address)
 
 
-def test_that_is_refused_before_a_port_opens_or_the_model_loads():
+def test_an_open_server_is_refused_before_a_port_opens_or_the_model_loads():
     assert_fails(run("serve", "absent", "--port=0", "--host=0.0.0.0"), "--allow-anonymous")
     variables = os.environ | {"HEADSTART_API_KEY": "this is a passphrase"}
     assert_fails(run("serve", "absent", "--port=0", env=variables), "has a space")

@@ -271,7 +271,7 @@ def test_only_the_start_of_a_huge_prompt_is_tokenized(llm, monkeypatch):
     assert max(lengths) < len(huge) / 20
 
 
-def test_only_the_end_of_one_that_is_truncated(llm, guarded):
+def test_only_the_end_of_a_truncated_prompt_is_tokenized(llm, guarded):
     huge, options = PROSE * 20, {"max_tokens": 3, "temperature": 0}
     expected = llm.generate(llm.tokenize(huge)[-900:], **options)
     assert llm.generate(huge, truncate_prompt_tokens=900, **options) == expected

@@ -229,7 +229,7 @@ def test_one_line_of_json_for_each_request(watched):
     assert "confidential" not in watched.log()
 
 
-def test_or_of_text(server):
+def test_one_line_of_text_for_each_request(server):
     number = requests.post(f"{server.url}/v1/logits", json={"prompt": "a"}).headers["X-Request-Id"]
     wait_until(
         lambda: re.search(

@@ -24,11 +24,11 @@ _PIPE_BYTES = 1 << 20  # at least what a pipe holds, so that one read empties it
 
 @contextmanager
 def started(log: "LogFile | None") -> Iterator[Callable[[], None]]:
-    """Yields a function to call once the server is ready.
+    """Hold the pid file, and yield a function to call once the server is ready.
 
-    With a `log`, a child goes on, and its output is written there. This process shows that output
-    until the child is ready or has failed, and then exits accordingly. No thread may have been
-    started.
+    With a `log`, fork: the child becomes the server, and its output goes to the log. The parent
+    shows that output until the child is ready or has failed, and then exits with 0 or 1. Call it
+    before any thread has been started.
     """
     path = _pid_path()
     with ExitStack() as stack:
@@ -49,7 +49,7 @@ def started(log: "LogFile | None") -> Iterator[Callable[[], None]]:
 def stop() -> None:
     path = _pid_path()
     try:
-        if not (pid := _running(path)):
+        if not (pid := _running_pid(path)):
             return print("Headstart is not currently running.")
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
@@ -60,8 +60,8 @@ def stop() -> None:
     return print("Headstart has stopped.")
 
 
-def _running(path: Path) -> int | None:
-    """Only a living server holds the lock, so a stale file's number is never signalled."""
+def _running_pid(path: Path) -> int | None:
+    """The server's pid. Only a running one holds the lock, so a stale pid is never returned."""
     while path.exists():
         try:
             with locked(path, wait=False, mode=0o600) as stale:
@@ -89,55 +89,55 @@ def _unusable(path: Path, cause: str | None) -> SettingsError:
 
 
 def _detach(log: "LogFile", pid_file: BinaryIO) -> Callable[[], None]:
-    """Returns only in the server.
+    """Fork, and return only in the child, which becomes the server.
 
-    Its output is a pipe, and not the file: so the file can be rotated under the server's own
-    children, and the cause of a failed start is shown even if the file cannot be written.
+    Its output goes through a pipe. So the log file can be rotated while the server's own children
+    write, and the cause of a failed start is shown even if the file cannot be written.
     """
-    (output, write_output), (heard, tell) = os.pipe(), os.pipe()
+    (output, output_writer), (ready_reader, ready_writer) = os.pipe(), os.pipe()
     if server := os.fork():
         pid_file.close()
-        os.close(write_output)
-        os.close(tell)
-        _show_start(server, heard, output, log)
-        _keep_log(output, log)
+        os.close(output_writer)
+        os.close(ready_writer)
+        _relay_start(server, ready_reader, output, log)
+        _write_log(output, log)
     log.close()
     os.close(output)
-    os.close(heard)
-    _leave_terminal(write_output)
+    os.close(ready_reader)
+    _leave_terminal(output_writer)
 
     def ready() -> None:
         try:
-            os.write(tell, b"!")
-        except BrokenPipeError:  # --start was killed, so nothing would keep the log
+            os.write(ready_writer, b"!")
+        except BrokenPipeError:  # --start was killed, so nothing would write the log
             sys.exit(1)
 
     return ready
 
 
-def _show_start(server: int, heard: int, output: int, log: "LogFile") -> None:
-    """Returns once the server is ready, and exits if it ends before that."""
+def _relay_start(server: int, ready_reader: int, output: int, log: "LogFile") -> None:
+    """Show and log the server's output. Return once it is ready, or exit if it ends first."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os.kill(server, signal.SIGTERM))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     while True:
-        has_settled = heard in select([heard, output], [], [])[0]
+        has_started_or_failed = ready_reader in select([ready_reader, output], [], [])[0]
         if select([output], [], [], 0)[0]:
             text = os.read(output, _PIPE_BYTES)
             with suppress(OSError):  # the terminal has gone
                 os.write(2, text)
             log.append(text)
-        if has_settled:
+        if has_started_or_failed:
             break
-    if not os.read(heard, 1):
+    if not os.read(ready_reader, 1):
         if (code := os.waitstatus_to_exitcode(os.waitpid(server, 0)[1])) < 0:
             cause = signal.strsignal(-code)
             print(f"Error: A signal ended the server as it started: {cause}.", file=sys.stderr)
         os._exit(1)
 
 
-def _keep_log(output: int, log: "LogFile") -> NoReturn:
-    """The command exits, and a child of it writes the log until the server has ended."""
+def _write_log(output: int, log: "LogFile") -> NoReturn:
+    """Exit, and leave a child behind that writes the log until the server has ended."""
     for number in (signal.SIGINT, signal.SIGTERM):  # it has to outlive the server's last lines
         signal.signal(number, signal.SIG_IGN)
     if not os.fork():

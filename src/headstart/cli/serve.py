@@ -11,7 +11,7 @@ from typer import Argument, BadParameter, Option
 
 from headstart.cli import daemon, options
 
-# Repeated here, so that --help need not import the layer that defines them.
+# A copy of deployment.base.HandlerName, so that --help need not import that layer.
 _Handler = Literal[
     "text", "text-json", "opt", "neuron-batching", "llama", "vllm", "djl-neuron", "lmi", "lmi-async"
 ]
@@ -86,7 +86,7 @@ def serve(
     detaches = start and not foreground
     log = logs.server_log(also_to_stderr=not detaches) if detaches or chosen is None else None
     if config.log_format == "json":
-        logs.as_json()
+        logs.use_json_format()
     with daemon.started(log if detaches else None) if start else nullcontext(lambda: None) as ready:
         from headstart.server.launch import Launch, serve_model
 
@@ -101,8 +101,8 @@ def serve(
 
 
 def _one_model(words: list[str], torchserve: options.Values, start: bool) -> str | None:
-    """The model, or None for a launch as TorchServe."""
-    if torchserve["models"]:  # which takes any number of words
+    """The model to serve, or None to serve a model store as TorchServe does."""
+    if torchserve["models"]:  # --models a b c: Typer takes b and c for arguments
         torchserve["models"] += words
         return None
     given = [name for name, value in torchserve.items() if value and name != "ncs"]

@@ -23,6 +23,7 @@ _MISTAKES = {
 
 
 def checked_key(key: str, where: str) -> str:
+    """Return the key, or raise an error that says `where` it came from."""
     for pattern, mistake in _MISTAKES.items():
         if re.search(pattern, key):
             raise SettingsError(
@@ -33,7 +34,7 @@ def checked_key(key: str, where: str) -> str:
 
 
 def read_keys(path: Path, origin: str) -> list[str]:
-    """One key on each line. A line that starts with # is a comment."""
+    """Read one key from each line. A line that starts with # is a comment."""
     lines = map(str.strip, re.split(r"\r\n?|\n", read_text(path, origin, "replace")))
     keys = [
         checked_key(line, f"Line {number} of {path}")

@@ -1,4 +1,4 @@
-"""Who may reach the server, and how much they may ask of it."""
+"""The HTTP server's settings: who may call it, and its limits and timeouts."""
 
 import os
 import ssl
@@ -22,9 +22,11 @@ _SAGEMAKER_VARIABLES = "SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_SAFE_PORT_RANGE", "S
 
 
 class HttpConfig(BaseModel):
+    """Each field is a flag of `headstart serve`, and a HEADSTART_ variable."""
+
     model_config = ConfigDict(frozen=True)
 
-    api_key: list[str] = Field([], repr=False)  # with those of the file
+    api_key: list[str] = Field([], repr=False)  # including those in `api_key_file`
     api_key_file: Path | None = None
     allow_anonymous: bool = False
     allowed_host: list[Annotated[str, AfterValidator(checked_host)]] = []
@@ -42,7 +44,7 @@ class HttpConfig(BaseModel):
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, object]) -> Self:
-        """A flag that is left out is taken from its variable, and then read in the same way."""
+        """Validate the flags, taking each one that is left out from its variable."""
         check_security_variables()
         given: dict[str, Given] = {}
         for name in cls.model_fields:
@@ -63,7 +65,7 @@ class HttpConfig(BaseModel):
         return http_config.model_copy(update={"api_key": keys})
 
     def check_address(self, address: str) -> None:
-        """Raises if listening there would open the server to strangers without being asked to."""
+        """Raise if listening there would open the server to the network with no key, unasked."""
         if ip_address(address).is_loopback:
             return
         in_sagemaker = any(map(os.environ.get, _SAGEMAKER_VARIABLES))

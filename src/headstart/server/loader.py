@@ -1,4 +1,4 @@
-"""Loads the models of a launch, with what its command line says for all of them."""
+"""Loads a deployment as a `ServedModel`, at the start or when one is registered later."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -18,6 +18,8 @@ _DEFAULT_QUEUE = 1024
 
 @dataclass(frozen=True)
 class Loader:
+    """Holds the flags that apply to every model, and that override a deployment's own files."""
+
     settings: Settings
     plugins: Plugins
     handler: HandlerName | None = None
@@ -25,40 +27,38 @@ class Loader:
     max_queue: int | None = None
 
     def load(self, deployment: Deployment, url: str = "", reserved_bytes: int = 0) -> ServedModel:
+        """Load one model. `reserved_bytes` is the memory that other models hold."""
         capacity = Capacity(queue_size=self.max_queue).over(deployment.capacity)
-        deployment = replace(
-            deployment, capacity=capacity.over(Capacity(queue_size=_DEFAULT_QUEUE))
-        )
-        behaviour = deployment.behaviour
-        if self.handler:
-            if behaviour is None:  # its name has to fit in a path
-                name = Path(deployment.name).resolve().name
-                deployment = replace(deployment, name=name, aliases=(deployment.name,))
-            chosen = Behaviour(handler=self.handler, reason="")
-            behaviour = replace(
-                behaviour or chosen, handler=self.handler, reason="--handler says so"
+        capacity = capacity.over(Capacity(queue_size=_DEFAULT_QUEUE))
+        deployment = self._with_defaults(self._with_handler(replace(deployment, capacity=capacity)))
+        if behaviour := deployment.behaviour:
+            logger.info(
+                "%s gets the built-in %s handler '%s' (%s), and no code of its own is run. "
+                "--handler chooses another.",
+                deployment.name,
+                behaviour.protocol,
+                behaviour.handler,
+                behaviour.reason,
             )
-        if behaviour is None:
-            if self.defaults is not None:
-                raise SettingsError(
-                    "--defaults is for TorchServe's and DJL's routes. Add --handler."
-                )
-            return ServedModel(deployment, self.settings, self.plugins, url, reserved_bytes)
+        return ServedModel(deployment, self.settings, self.plugins, url, reserved_bytes)
 
-        if self.defaults is not None:
-            behaviour = replace(behaviour, defaults=self.defaults)
-        logger.info(
-            "%s gets the built-in %s handler '%s' (%s), and no code of its own is run. "
-            "--handler chooses another.",
-            deployment.name,
-            behaviour.protocol,
-            behaviour.handler,
-            behaviour.reason,
+    def _with_handler(self, deployment: Deployment) -> Deployment:
+        if not self.handler:
+            return deployment
+        reason = "--handler says so"
+        if deployment.behaviour:
+            behaviour = replace(deployment.behaviour, handler=self.handler, reason=reason)
+            return replace(deployment, behaviour=behaviour)
+        return replace(
+            deployment,
+            name=Path(deployment.name).resolve().name,  # which now has to fit in a URL's path
+            aliases=(deployment.name,),
+            behaviour=Behaviour(handler=self.handler, reason=reason),
         )
-        return ServedModel(
-            replace(deployment, behaviour=behaviour),
-            self.settings,
-            self.plugins,
-            url,
-            reserved_bytes,
-        )
+
+    def _with_defaults(self, deployment: Deployment) -> Deployment:
+        if self.defaults is None:
+            return deployment
+        if deployment.behaviour is None:
+            raise SettingsError("--defaults is for TorchServe's and DJL's routes. Add --handler.")
+        return replace(deployment, behaviour=replace(deployment.behaviour, defaults=self.defaults))

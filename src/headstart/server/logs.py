@@ -1,4 +1,4 @@
-"""The log as JSON, and the files under logs/, with lines as TorchServe writes them."""
+"""Log output: JSON lines for --log-format, and the files under logs/ in TorchServe's format."""
 
 import json
 import logging
@@ -17,10 +17,12 @@ from headstart.errors import SettingsError
 logger = logging.getLogger(__name__)
 
 _FORMAT = logging.Formatter("%(asctime)s,%(msecs)03d - %(message)s", "%Y-%m-%dT%H:%M:%S")
-_ROLL_OVER_BYTES, _KEPT_FILES = 100 << 20, 5
+_MAX_FILE_BYTES, _NUM_BACKUPS = 100 << 20, 5
 
 
 class _JsonLines(logging.Formatter):
+    """One object for each record. Arguments that are given as a dict become its fields."""
+
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         fields = record.args if isinstance(record.args, dict) else {"message": record.getMessage()}
@@ -29,21 +31,21 @@ class _JsonLines(logging.Formatter):
         return json.dumps(line, default=str)
 
 
-def as_json() -> None:
+def use_json_format() -> None:
     logging.captureWarnings(True)
     for handler in logging.getLogger().handlers:
         handler.setFormatter(_JsonLines())
 
 
 class LogFile(RotatingFileHandler):
-    """Only its owner can read it, it is rotated, and a full disk costs only its lines."""
+    """A rotating log file that only its owner can read. A full disk loses lines, and no more."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path, "a", _ROLL_OVER_BYTES, _KEPT_FILES, "utf-8")
+        super().__init__(path, "a", _MAX_FILE_BYTES, _NUM_BACKUPS, "utf-8")
         self._has_warned = False
 
     def append(self, output: bytes) -> None:
-        """Writes what another process has printed."""
+        """Write what another process has printed."""
         self.handle(logging.makeLogRecord({"msg": output.decode(errors="backslashreplace")}))
 
     def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
@@ -61,25 +63,25 @@ class LogFile(RotatingFileHandler):
         private = partial(os.open, mode=0o600)
         file = open(self.baseFilename, "a", encoding="utf-8", opener=private)  # noqa: SIM115
         status = os.fstat(file.fileno())
-        if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077:  # it was there already
-            with suppress(PermissionError):  # and is another user's
+        if stat.S_ISREG(status.st_mode) and status.st_mode & 0o077:  # an existing file
+            with suppress(PermissionError):  # if it is another user's
                 os.fchmod(file.fileno(), 0o600)
         return file
 
 
 def server_log(*, also_to_stderr: bool) -> LogFile:
-    """Without `also_to_stderr`, the caller is about to copy standard error into the file."""
+    """Open ts_log.log. Without `also_to_stderr`, the caller copies standard error into it."""
     handler, root = _handler("ts_log.log", "LOG_LOCATION"), logging.getLogger()
     if also_to_stderr:
         root.addHandler(handler)
     else:
         root.handlers[0].setFormatter(_FORMAT)
-        handler.formatter, handler.terminator = None, ""  # its lines come with both
+        handler.formatter, handler.terminator = None, ""  # the copied lines have both already
     return handler
 
 
 def line_log(name: str, variable: str) -> logging.Logger:
-    """`variable` may name another folder for it."""
+    """A logger that writes only to the file `name`, in logs/ or where `variable` says."""
     lines = logging.Logger(name)
     lines.addHandler(_handler(name, variable))
     return lines

@@ -1,4 +1,4 @@
-"""The code that the operator names: logits processors, and hooks on the old protocols."""
+"""What --plugin loads: logits processors, and hooks on TorchServe's and DJL's routes."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -11,8 +11,9 @@ _HOOKS = "parse_request", "format_reply"
 
 
 class Plugins:
+    """The loaded plugins. Each is given as `module:object`, and goes by the object's name."""
+
     def __init__(self, specs: Iterable[str] = ()) -> None:
-        """Each is `module:object`, and goes by the object's name."""
         self._processors: dict[str, object] = {}
         self._hooks: dict[str, object] = {}
         for spec in dict.fromkeys(specs):
@@ -31,7 +32,7 @@ class Plugins:
                 )
 
     def processor(self, name: str) -> object:
-        """A request picks among what the operator loaded, and can import nothing itself."""
+        """Look up a logits processor. A request can only name a loaded one, never import one."""
         if name not in self._processors:
             raise RequestError(
                 f"No logits processor is named {name!r}. Start the server with --plugin "
@@ -45,30 +46,33 @@ class Plugins:
 
 
 class Hooks:
-    """For one request. A plugin that is a class gets an instance for it."""
+    """The hooks of one request. A plugin that is a class gets a new instance for each."""
 
     def __init__(self, plugins: Mapping[str, Any]) -> None:
         self._plugins = {
-            name: _guarded(name, each) if inspect.isclass(each) else each
+            name: _call_plugin(name, each) if inspect.isclass(each) else each
             for name, each in plugins.items()
         }
 
     def parse_request(self, body: bytes, headers: Mapping[str, str], model: str) -> object:
-        """None if no plugin has this hook."""
+        """Pass the body through each plugin in turn. Return None if none has this hook."""
         parsed = None
         for name, plugin in self._plugins.items():
             if hook := getattr(plugin, "parse_request", None):
-                parsed = _guarded(name, hook, body if parsed is None else parsed, headers, model)
+                parsed = _call_plugin(
+                    name, hook, body if parsed is None else parsed, headers, model
+                )
         return parsed
 
     def format_reply(self, reply: object) -> object:
+        """Pass a reply through the plugins in reverse. One that returns None drops it."""
         for name, plugin in reversed(self._plugins.items()):
             if reply is not None and (hook := getattr(plugin, "format_reply", None)):
-                reply = _guarded(name, hook, reply)
+                reply = _call_plugin(name, hook, reply)
         return reply
 
 
-def _guarded(name: str, function: Callable[..., object], *arguments: object) -> object:
+def _call_plugin(name: str, function: Callable[..., object], *arguments: object) -> object:
     try:
         return function(*arguments)
     except RequestError:

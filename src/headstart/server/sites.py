@@ -26,14 +26,14 @@ def checked_origin(origin: str) -> str:
 
 
 def pattern_for(sites: Iterable[str]) -> str:
-    """For `re.fullmatch`. Without any sites, it matches nothing."""
+    """A pattern for `re.fullmatch` that matches any of the sites, or nothing if there is none."""
     return "|".join(map(_pattern, sites)) or "(?!)"
 
 
 def _pattern(site: str) -> str:
     if site == "*":
         return ".*"
-    # A browser writes an origin in lower case, and without its scheme's usual port.
+    # A browser writes an origin in lower case, and without its scheme's default port.
     site = site.lower()
     site = site.removesuffix(":443" if site.startswith("https:") else ":80")
     return re.escape(site).replace(r":\*", r"(:\d+)?").replace(r"\*", r"[\w.-]+")

@@ -1,1 +1,1 @@
-"""What every request passes before it reaches a route, whatever its protocol."""
+"""ASGI middleware for the requests of every protocol. stack.py gives the order."""

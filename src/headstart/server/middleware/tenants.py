@@ -1,11 +1,11 @@
-"""Whose cache a request may use: that of the requests which carry the same credentials."""
+"""Finds a request's credentials. Only requests with the same ones share cached prefixes."""
 
 import re
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-_SHARED = "one tenant"
+_SHARED = "has_shared_key"  # in the ASGI scope
 # Where clients send a key, and where proxies that have checked a login name its user.
 _CREDENTIAL = re.compile(
     r"(?!sec-|.*idempotency|.*user-agent).*(key|token|auth|user|email|identity|consumer|cookie).*"
@@ -20,7 +20,7 @@ def bearer_token(scope: Scope) -> str:
 def api_key(scope: Scope) -> str:
     """All of a request's credentials, whether or not anything checked them: a proxy may have.
 
-    Each takes a line, and no header can hold a line break, so different ones never give the same.
+    Each takes a line. No header can hold a line break, so two different sets never collide.
     """
     headers, token = Headers(scope=scope), bearer_token(scope)
     names = set(filter(_CREDENTIAL.fullmatch, headers))
@@ -31,5 +31,5 @@ def api_key(scope: Scope) -> str:
 
 
 def ignore_key(scope: Scope) -> None:
-    """For a key that all clients have, whose every renewal would only empty their cache."""
+    """Leave out a key that all clients share, since each renewal would empty their cache."""
     scope[_SHARED] = True

@@ -16,12 +16,14 @@ Kind = Literal["inference", "management", "API"]
 
 FILE = Path("key_file.json")
 
-# Held while the server runs. One that a killed server left shows that its key file is ours.
+# Locked while the server runs. A killed server leaves it behind, which marks the key file as stale.
 _LOCK = Path(".key_file.lock")
 _EXPIRY = "expiration time"
 
 
 class KeyFile:
+    """Makes the keys, and keeps them in the working folder until `remove` is called."""
+
     def __init__(self, minutes: float) -> None:
         self._lifetime = timedelta(minutes=minutes)
         self._keys = {

@@ -33,10 +33,14 @@ _Workers = Annotated[int, Field(ge=0, le=1024)]
 
 
 class _Parameters(Fields):
+    """The parameters of a management request, from its query or its JSON body."""
+
     irrelevant = frozenset(EFFECTS)
 
 
 class Registration(_Parameters):
+    """The parameters of POST /models, in snake case or camel case."""
+
     model_config = ConfigDict(
         alias_generator=AliasGenerator(
             validation_alias=lambda name: AliasChoices(name, to_camel(name))
@@ -69,7 +73,7 @@ class _Renewal(BaseModel):
 
 
 class Management:
-    """`load` is None unless the operator allows changes."""
+    """The routes that list, register, scale and remove models. Without `load`, it is read-only."""
 
     def __init__(
         self,
@@ -101,10 +105,10 @@ class Management:
         )
 
     async def _describe(self, request: Request) -> Response:
-        every = request.path_params.get("version") == "all"
+        wants_all = request.path_params.get("version") == "all"
         found = (
             self._registry.versions(request.path_params["model"])
-            if every
+            if wants_all
             else [self._find(request)]
         )
         return respond([_description(each, self._ledger.num_queued(each)) for each in found])
@@ -113,12 +117,12 @@ class Management:
         load, body = self._check_may_change(), await request.body()
         is_json = body and "json" in request.headers.get("content-type", "")
         fields = parse_json(body, max_body_of(request.scope)) if is_json else _query(request)
-        asked = parsed(Registration, fields)
+        params = parsed(Registration, fields)
         async with self._loading:  # one at a time, while the others go on serving
-            served = await asyncio.to_thread(load, asked)
+            served = await asyncio.to_thread(load, params)
             self._registry.add(served)
         workers = served.capacity.workers
-        if workers and not asked.synchronous:
+        if workers and not params.synchronous:
             return _status("Processing worker updates...", 202)
         advice = "" if workers else ". Use scale workers API to add workers for the model."
         return _status(
@@ -128,15 +132,15 @@ class Management:
 
     async def _scale(self, request: Request) -> Response:
         self._check_may_change()
-        served, asked = self._find(request), parsed(_Scaling, _query(request))
-        most = asked.min_worker if asked.max_worker is None else asked.max_worker
-        if most < asked.min_worker:
+        served, params = self._find(request), parsed(_Scaling, _query(request))
+        max_workers = params.min_worker if params.max_worker is None else params.max_worker
+        if max_workers < params.min_worker:
             raise RequestError("max_worker cannot be less than min_worker.")
-        served.scale(Capacity(min_workers=asked.min_worker, max_workers=most))
-        if not asked.synchronous:
+        served.scale(Capacity(min_workers=params.min_worker, max_workers=max_workers))
+        if not params.synchronous:
             return _status("Processing worker updates...", 202)
         version = f", version: {served.version}" if "version" in request.path_params else ""
-        return _status(f"Workers scaled to {asked.min_worker} for model: {served.name}{version}")
+        return _status(f"Workers scaled to {params.min_worker} for model: {served.name}{version}")
 
     async def _set_default(self, request: Request) -> Response:
         self._check_may_change()

@@ -24,6 +24,8 @@ _COUNTERS = {
 
 
 class TorchServeMetrics:
+    """Records each request under TorchServe's names, and has the app of the metrics port."""
+
     def __init__(self) -> None:
         self._host, self._registry = socket.gethostname(), CollectorRegistry()
         self._access = line_log("access_log.log", "LOG_LOCATION")

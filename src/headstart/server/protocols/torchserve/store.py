@@ -1,4 +1,4 @@
-"""A server launched as TorchServe: its models from the store, and its three APIs."""
+"""Loads archives from TorchServe's model store, at the start and for the management API."""
 
 import logging
 import weakref
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 class Store:
+    """Joins an archive's own configuration with the server's, and loads its model."""
+
     def __init__(self, config: ServerConfig, loader: Loader, registry: Registry) -> None:
         self._config, self._loader, self._registry = config, loader, registry
 
@@ -31,32 +33,39 @@ class Store:
                 served = self._load(deployment, url, archive, Capacity(), Capacity())
             served.loaded_at_start = True
             self._registry.add(served)
-            if self._listed(deployment).default_version:
+            if self._configured(deployment).default_version:
                 self._registry.set_default(served)
 
-    def register(self, asked: Registration) -> ServedModel:
-        stronger = Capacity(
-            batch_size=asked.batch_size,
-            max_batch_delay=asked.max_batch_delay,
-            response_timeout=asked.response_timeout,
+    def register(self, registration: Registration) -> ServedModel:
+        """Load a model, on a worker thread. The caller adds it to the registry."""
+        overrides = Capacity(
+            batch_size=registration.batch_size,
+            max_batch_delay=registration.max_batch_delay,
+            response_timeout=registration.response_timeout,
         )
         with (
             ExitStack() as archive,
-            self._open(asked.url, asked.model_name, archive, trusted=False) as deployment,
+            self._open(
+                registration.url, registration.model_name, archive, trusted=False
+            ) as deployment,
         ):
-            if asked.handler in HANDLERS and deployment.behaviour:  # or else it names code
+            if (
+                registration.handler in HANDLERS and deployment.behaviour
+            ):  # any other names custom code
                 behaviour = replace(
-                    deployment.behaviour, handler=asked.handler, reason="its registration says so"
+                    deployment.behaviour,
+                    handler=registration.handler,
+                    reason="its registration says so",
                 )
                 deployment = replace(deployment, behaviour=behaviour)
-            weaker = Capacity(min_workers=asked.initial_workers)
-            return self._load(deployment, asked.url, archive, stronger, weaker)
+            fallbacks = Capacity(min_workers=registration.initial_workers)
+            return self._load(deployment, registration.url, archive, overrides, fallbacks)
 
     @contextmanager
     def _open(
         self, url: str, name: str | None, archive: ExitStack, *, trusted: bool
     ) -> Iterator[Deployment]:
-        """Closing `archive` deletes what was downloaded."""
+        """Open the archive at `url`. Closing `archive` deletes what was downloaded."""
         path = archive.enter_context(archive_at(url, self._config, trusted=trusted))
         with open_deployment(str(path)) as found:
             if found.behaviour is None:
@@ -69,19 +78,20 @@ class Store:
         deployment: Deployment,
         url: str,
         archive: ExitStack,
-        stronger: Capacity,
-        weaker: Capacity,
+        overrides: Capacity,
+        fallbacks: Capacity,
     ) -> ServedModel:
         self._registry.check_free(deployment.name, deployment.version)
-        capacity = stronger.over(deployment.capacity).over(self._listed(deployment).capacity)
-        capacity = capacity.over(weaker).over(self._config.capacity)
+        capacity = overrides.over(deployment.capacity).over(self._configured(deployment).capacity)
+        capacity = capacity.over(fallbacks).over(self._config.capacity)
         deployment = replace(deployment, capacity=capacity)
         served = self._loader.load(deployment, url, self._registry.reserved_bytes)
         check_defaults(served)
-        if has_replicas(self._loader.settings):  # each unpacks it again whenever it restarts
+        if has_replicas(self._loader.settings):  # a replica that restarts needs the archive
             weakref.finalize(served.client, archive.pop_all().close)
         return served
 
-    def _listed(self, deployment: Deployment) -> Version:
+    def _configured(self, deployment: Deployment) -> Version:
+        """What config.properties says of this version of the model."""
         versions = (self._config.snapshot | self._config.models).get(deployment.name, {})
         return versions.get(deployment.version) or Version()
