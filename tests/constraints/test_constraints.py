@@ -20,7 +20,8 @@ from stepping import record_steps
 from headstart import LLM, RequestError
 from headstart.checkpoint.files import Files
 from headstart.constraints import matching
-from headstart.constraints.grammars import for_answer
+from headstart.constraints.compiler import Compiler
+from headstart.processing.constraining import output_spec
 from headstart.sampling.params import SamplingParams
 from headstart.text.tokenizer import Tokenizer
 
@@ -241,12 +242,12 @@ def test_an_object_keeps_to_its_properties_unless_it_may_need_others(llm, schema
 )
 def test_asking_about_one_token_agrees_with_the_mask(tiny, options):
     compiler, rng = (
-        matching.Compiler(Tokenizer(Files.find(tiny)), VOCAB + 5),
+        Compiler(Tokenizer(Files.find(tiny)), VOCAB + 5),
         np.random.default_rng(0),
     )
     for _ in range(3):
-        grammar = for_answer(SamplingParams(**options))
-        constraint = compiler.compile(grammar, may_pad=True, ends_with_line=True)()
+        spec = output_spec(SamplingParams(**options))._replace(may_pad=True)
+        constraint = compiler.compile(spec, ends_with_line=True)()
         for _ in range(90):
             asked = [token for token in range(VOCAB + 5) if constraint.allows(token)]
             constraint.mask(logits := np.zeros(VOCAB + 5, np.float32))

@@ -245,9 +245,9 @@ def test_an_answer_goes_on_when_its_masks_exceed_the_limits(tiny, monkeypatch):
     options = {"regex": r"=(\w+ ?){1,200}", "temperature": 0, "max_tokens": 60, "min_tokens": 60}
     with LLM(tiny) as llm:
         expected = llm.generate("a", **options)
-    fuels, make = [], matching.Compiler._matcher
+    fuels, make = [], matching._matcher
     monkeypatch.setattr(matching, "_FUEL", 3000)
-    monkeypatch.setattr(matching.Compiler, "_matcher", lambda *a: fuels.append(a[2]) or make(*a))
+    monkeypatch.setattr(matching, "_matcher", lambda *a: fuels.append(a[2]) or make(*a))
     with LLM(tiny) as llm:
         assert llm.generate("a", **options) == expected
     assert fuels[-1] > 3000

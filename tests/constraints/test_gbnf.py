@@ -15,7 +15,7 @@ BYTES = LLTokenizer("byte")
 
 
 def matcher_for(grammar):
-    matcher = LLMatcher(BYTES, gbnf.to_lark.__wrapped__(grammar), log_level=0)  # not cached
+    matcher = LLMatcher(BYTES, gbnf.to_lark(grammar), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher
 

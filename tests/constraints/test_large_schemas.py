@@ -8,11 +8,16 @@ import schemas
 from headstart import RequestError
 from headstart.constraints.json_schema.patterns import literal_prefix
 from headstart.constraints.json_schema.rules import rules_for
+from headstart.constraints.spec import Schema
 
 
 @pytest.fixture(scope="module")
 def walker(tiny):
     return schemas.Walker(tiny)
+
+
+def rules(schema):
+    return rules_for(Schema(json.dumps(schema)), "output", "json_schema")
 
 
 def with_patterns(count):
@@ -21,7 +26,7 @@ def with_patterns(count):
 
 
 def test_patterns_that_begin_differently_do_not_rule_each_other_out(walker):
-    short, long = (len(rules_for(with_patterns(count), "a", "")) for count in (100, 200))
+    short, long = (len(rules(with_patterns(count))) for count in (100, 200))
     assert long < 2.2 * short
     allows = walker.judge(with_patterns(200))
     assert allows('{"a17xy":17,"a1x":1}')
@@ -49,6 +54,6 @@ def tagged(tag):
 
 @pytest.mark.parametrize("branch", [tagged, lambda tag: {"const": tag}])
 def test_branches_with_their_own_constants_are_not_compared_in_pairs(branch):
-    assert rules_for({"oneOf": [branch(index) for index in range(600)]}, "a", "")
+    assert rules({"oneOf": [branch(index) for index in range(600)]})
     with pytest.raises(RequestError, match="could fit two branches"):
-        rules_for({"oneOf": [branch(1), branch(2), branch(1.0)]}, "a", "")
+        rules({"oneOf": [branch(1), branch(2), branch(1.0)]})

@@ -12,7 +12,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from headstart import RequestError
-from headstart.constraints.grammars import for_answer
+from headstart.constraints.grammars import translate
+from headstart.processing.constraining import output_spec
 from headstart.sampling.params import SamplingParams
 
 BYTES = LLTokenizer("byte")
@@ -46,7 +47,7 @@ RANGES = [
 
 def allowed(schema, texts):
     try:
-        grammar = for_answer(SamplingParams(json_schema=schema))
+        grammar = translate(output_spec(SamplingParams(json_schema=schema)))
     except RequestError as error:
         if "no value can satisfy it" in str(error):
             return []

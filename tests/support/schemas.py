@@ -6,8 +6,8 @@ import numpy as np
 from checkpoints import VOCAB
 
 from headstart.checkpoint.files import Files
-from headstart.constraints.grammars import for_answer
-from headstart.constraints.matching import Compiler
+from headstart.constraints.compiler import Compiler
+from headstart.processing.constraining import output_spec
 from headstart.sampling.params import SamplingParams
 from headstart.text.tokenizer import Tokenizer
 
@@ -122,10 +122,10 @@ class Walker:
 
     def judge(self, schema):
         """A function that says whether a model could write a text, token for token."""
-        grammar = for_answer(SamplingParams(json_schema=schema))
+        spec = output_spec(SamplingParams(json_schema=schema))
 
         def allows(text):
-            constraint = self.compiler.compile(grammar)()
+            constraint = self.compiler.compile(spec)()
             for token in self.tokenizer.encode_exactly(text):
                 if not constraint.allows(token):
                     return False
@@ -136,9 +136,9 @@ class Walker:
 
     def answers(self, schema, count):
         """Those of `count` random walks that come to an end."""
-        grammar, rng = for_answer(SamplingParams(json_schema=schema)), np.random.default_rng(0)
+        spec, rng = output_spec(SamplingParams(json_schema=schema)), np.random.default_rng(0)
         for _ in range(count):
-            constraint, tokens = self.compiler.compile(grammar)(), []
+            constraint, tokens = self.compiler.compile(spec)(), []
             while len(tokens) < 250:
                 constraint.mask(logits := (self.bias + rng.gumbel(size=VOCAB)).astype(np.float32))
                 tokens.append(int(logits.argmax()))

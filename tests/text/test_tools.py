@@ -19,7 +19,8 @@ from stepping import reciting
 
 from headstart import LLM, RequestError
 from headstart.checkpoint.files import Files
-from headstart.constraints.grammars import for_reply
+from headstart.constraints.grammars import translate
+from headstart.processing.constraining import reply_spec
 from headstart.processing.renderer import Renderer
 from headstart.sampling.params import SamplingParams
 from headstart.server.protocols.openai.bodies import ChatBody
@@ -286,7 +287,7 @@ def test_a_valid_reply_is_the_same_under_a_grammar(llm, choice, text):
 def test_no_invalid_call_passes_for_prose(form):
     conversation = Conversation(messages=MESSAGES, tools=STRICT)
     vocabulary = LLTokenizer("byte")
-    start = LLMatcher(vocabulary, for_reply(SamplingParams(), conversation, form).lark)
+    start = LLMatcher(vocabulary, translate(reply_spec(SamplingParams(), conversation, form)).lark)
     wrong = ADD.replace("1", "0")
     parts = [
         *(" ", "\x1c", ";", "word", "<think>", "</think>", "<tool_call>", "</tool_call>", NOW, ADD),

@@ -17,6 +17,7 @@ from headstart.engine.stats import EngineStats
 from headstart.loader.assembly import make_engine
 from headstart.loader.loading import load
 from headstart.processing.input_processor import InputProcessor
+from headstart.processing.threads import PrepareThreads
 from headstart.settings import Settings
 
 Delta = tuple[int, Completion]  # with its request's index
@@ -54,8 +55,9 @@ class EngineClient:
         self.input_processor, self.renderer = input_processor, input_processor.renderer
         self.dispatcher, self.sizes = dispatcher, sizes
         self.max_batch, self.num_replicas = settings.max_batch, settings.replicas
+        self._threads = PrepareThreads()
         # Also runs at exit, which must not find an engine's thread inside a native call.
-        self.close = weakref.finalize(self, dispatcher.close)
+        self.close = weakref.finalize(self, _close, dispatcher, input_processor)
 
     @classmethod
     def in_this_process(cls, source: Source, settings: Settings, reserved_bytes: int = 0) -> Self:
@@ -80,9 +82,12 @@ class EngineClient:
         self.dispatcher.set_max_batch(max_batch)
 
     async def prepare(self, make: Callable[[], Result]) -> Result:
-        """Tokenize and compile off the event loop. Raises while a reply can still say why."""
+        """Tokenize and compile off the event loop. Raises while a reply can still say why.
+
+        Cancelling it stops the compiling. Only a server's requests can be refused as too many.
+        """
         self.dispatcher.check()
-        return await asyncio.to_thread(make)
+        return await self._threads.run(make, may_refuse=watcher.get() is not None)
 
     def run(self, requests: Sequence[Request], on_progress: OnProgress = None) -> list[Completion]:
         """The whole output of each request."""
@@ -169,3 +174,8 @@ class EngineClient:
             if collector.num_unfinished:
                 self.dispatcher.cancel(collector.requests)
             collector.observers.clear()  # a cycle through one would keep the requests' results
+
+
+def _close(dispatcher: Dispatcher, input_processor: InputProcessor) -> None:
+    input_processor.constraints.close()
+    dispatcher.close()

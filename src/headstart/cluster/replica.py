@@ -80,6 +80,8 @@ class Replica:
             except Exception as error:  # whatever importing the caller's own code raises
                 problem = f"A replica cannot run this request ({type(error).__name__}: {error})."
                 refusal = RequestError(f"{problem} Install its logits processors on every node.")
+                if isinstance(error, RequestError):  # its grammar is over a limit on this machine
+                    refusal = error
                 for request_id in ids:
                     self._outbox.put((request_id, refusal))
                 continue

@@ -1,16 +1,15 @@
 """Follows one answer through its grammar, token by token."""
 
 import codecs
-import re
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from llguidance import LLMatcher
 
 from headstart import _native
-from headstart.constraints.grammars import Grammar
 from headstart.constraints.layout import Layout
+from headstart.constraints.matching import CompiledGrammar, failure_of, is_over_limit
 from headstart.constraints.vocabulary import FILLERS, Vocabulary
 from headstart.errors import RequestError
 from headstart.sampling.params import Logits
@@ -21,25 +20,16 @@ Result = TypeVar("Result")
 # After this many characters of one kind, it has to move on if the grammar allows anything else.
 _LONGEST_RUN = 64
 
-_OVER_LIMIT = re.compile(r"too many (expressions|states|items)|items; max is", re.IGNORECASE)
 _CANDIDATES = 64  # how many of the likeliest tokens stand in for a mask that is over the limits
-
-
-class Start(NamedTuple):
-    """A compiled grammar."""
-
-    matcher: LLMatcher  # only ever copied
-    forced: list[int]
-    may_open_with_space: bool
-    with_higher_limits: Callable[[], LLMatcher]
 
 
 class Constraint:
     """One answer's place in its grammar."""
 
     def __init__(
-        self, start: Start, vocabulary: Vocabulary, grammar: Grammar, *, ends_with_line: bool
+        self, start: CompiledGrammar, vocabulary: Vocabulary, *, ends_with_line: bool
     ) -> None:
+        grammar = start.grammar
         self._start, self._vocabulary, self._param = start, vocabulary, grammar.param
         self._padding, self._ends_with_line = grammar.padding, ends_with_line
         self._matcher, self._can_mask = start.matcher.deep_copy(), True
@@ -48,7 +38,7 @@ class Constraint:
         self._runs = [0] * len(FILLERS)
         self._layout = Layout(vocabulary) if grammar.is_json else None
         # These two are for the present place, once known.
-        self._forced: list[int] | None = start.forced
+        self._forced: list[int] | None = start.forced_tokens
         self._bits: bytes | None = None
 
     def allows(self, token: int) -> bool:
@@ -155,7 +145,7 @@ class Constraint:
         The answer then goes on under higher ones, but without masks, which are what takes the time.
         """
         result = question(self._matcher)
-        if self._can_mask and _OVER_LIMIT.search(self._matcher.get_error()):
+        if self._can_mask and is_over_limit(self._matcher):
             self._matcher, self._can_mask = self._start.with_higher_limits(), False
             self._matcher.consume_tokens(self._tokens)
             result = question(self._matcher)
@@ -168,16 +158,3 @@ class Constraint:
             raise RequestError(
                 f"The constraint cannot be followed any further: {cause}", self._param
             )
-
-
-def failure_of(matcher: LLMatcher) -> str:
-    """Why the matcher has failed, if it has."""
-    error = matcher.get_error().replace("<non-verbose/>", "").strip()
-    if _OVER_LIMIT.search(error):
-        return (
-            "it is too complex. Use fewer alternatives and smaller counts, and avoid a repetition "
-            "inside another."
-        )
-    if "NoExtension" in error:
-        return "no text can continue the answer. Check that every rule can come to an end."
-    return error

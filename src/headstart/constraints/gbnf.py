@@ -5,7 +5,6 @@ llguidance has a converter of its own, but it changes what a grammar matches: se
 
 import json
 import re
-from functools import lru_cache
 
 from headstart.constraints.gbnf_nodes import (
     Character,
@@ -27,7 +26,6 @@ def is_gbnf(grammar: str) -> bool:
     return bool(_RULE.search(grammar))
 
 
-@lru_cache(maxsize=64)
 def to_lark(grammar: str) -> str:
     try:
         rules = parse(grammar)

@@ -8,11 +8,9 @@ from llguidance import regex_to_lark
 from headstart.constraints import gbnf, tool_calls
 from headstart.constraints.json_schema.rules import TERMINALS, rules_for
 from headstart.constraints.json_schema.scalars import literal
+from headstart.constraints.spec import CallSpec, ConstraintSpec, Schema
 from headstart.constraints.stack import check_length
 from headstart.errors import RequestError
-from headstart.sampling.params import SamplingParams
-from headstart.text.conversation import Conversation
-from headstart.text.tools import CallFormat
 
 # Rule options that llguidance accepts, but leaves to the engine to carry out.
 _IGNORED_OPTION = re.compile(
@@ -21,47 +19,39 @@ _IGNORED_OPTION = re.compile(
 
 
 class Grammar(NamedTuple):
+    """A constraint as Lark text."""
+
     lark: str
     param: str  # the option that it comes from
-    padding: bytes = b""  # whitespace that may come before the answer, and is no part of it
-    padded: "Grammar | None" = None  # the same answer behind optional whitespace
+    padding: bytes = b""  # whitespace that may come before the output, and is no part of it
+    padded: "Grammar | None" = None  # the same output behind optional whitespace
 
     @property
     def is_json(self) -> bool:
         return self.param in ("json_schema", "tools")
 
 
-def for_answer(params: SamplingParams) -> Grammar | None:
-    if params.json_schema is not None:
-        return _json("answer", _answer_rules(params), "json_schema")
-    if params.regex:
+def translate(spec: ConstraintSpec) -> Grammar:
+    if spec.calls:
+        return _with_calls(spec.calls, spec.json_schema)
+    if spec.json_schema:
+        return _json("output", _output_rules(spec.json_schema), "json_schema")
+    if spec.regex:
         # \d would otherwise admit the digits of every script.
-        return _one_terminal(f"/{regex_to_lark(params.regex, use_ascii='d')}/", "regex")
-    if params.choices:
-        return _one_terminal(" | ".join(map(literal, params.choices)), "choices")
-    return Grammar(_as_lark(params.grammar), "grammar") if params.grammar else None
+        return _one_terminal(f"/{regex_to_lark(spec.regex, use_ascii='d')}/", "regex")
+    if spec.choices:
+        return _one_terminal(" | ".join(map(literal, spec.choices)), "choices")
+    assert spec.grammar
+    return Grammar(_as_lark(spec.grammar), "grammar")
 
 
-def for_reply(
-    params: SamplingParams, conversation: Conversation, form: CallFormat
-) -> Grammar | None:
-    """Calls are enforced if the conversation needs that, or if the answer has a schema."""
-    functions = conversation.functions
-    if not functions or not (params.constraints or conversation.enforces_calls):
-        return for_answer(params)
-    if params.constraints and params.json_schema is None and not conversation.must_call:
-        (param,) = params.constraints
-        raise RequestError(
-            f"{param} cannot be combined with tools. Use a JSON Schema, or set tool_choice to "
-            "none.",
-            param,
-        )
-    if conversation.must_call:
-        return Grammar(f"start: calls\n{tool_calls.only(conversation, form)}{TERMINALS}", "tools")
-    if params.constraints:
-        rules = f"{_answer_rules(params)}\n{tool_calls.only(conversation, form)}"
-        return _json("answer | calls", rules, "tools")
-    return Grammar(f"start: reply\n{tool_calls.in_prose(conversation, form)}{TERMINALS}", "tools")
+def _with_calls(calls: CallSpec, schema: Schema | None) -> Grammar:
+    if calls.must_call:
+        return Grammar(f"start: calls\n{tool_calls.only(calls)}{TERMINALS}", "tools")
+    if schema:
+        rules = f"{_output_rules(schema)}\n{tool_calls.only(calls)}"
+        return _json("output | calls", rules, "tools")
+    return Grammar(f"start: reply\n{tool_calls.in_prose(calls)}{TERMINALS}", "tools")
 
 
 def _json(start: str, rules: str, param: str) -> Grammar:
@@ -69,14 +59,14 @@ def _json(start: str, rules: str, param: str) -> Grammar:
     return Grammar(f"start: {start}\n{rules}{TERMINALS}", param, padded=padded)
 
 
-def _answer_rules(params: SamplingParams) -> str:
-    return rules_for(params.json_schema, "answer", "json_schema")
+def _output_rules(schema: Schema) -> str:
+    return rules_for(schema, "output", "json_schema")
 
 
 def _one_terminal(terminal: str, param: str) -> Grammar:
     _check_length(terminal, param)
-    padded = Grammar(f'start: ANSWER\nANSWER: " "? ({terminal})', param, b" ")
-    return Grammar(f"start: ANSWER\nANSWER: {terminal}", param, padded=padded)
+    padded = Grammar(f'start: OUTPUT\nOUTPUT: " "? ({terminal})', param, b" ")
+    return Grammar(f"start: OUTPUT\nOUTPUT: {terminal}", param, padded=padded)
 
 
 def _as_lark(grammar: str) -> str:

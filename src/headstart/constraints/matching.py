@@ -1,77 +1,79 @@
-"""Compiles grammars for one vocabulary."""
+"""Compiles a Lark grammar into an llguidance matcher, under our limits on its work."""
 
 import json
+import re
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
+from typing import NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from headstart.constraints.constraint import Constraint, Start, failure_of
 from headstart.constraints.grammars import Grammar
 from headstart.constraints.stack import on_deep_stack
-from headstart.constraints.vocabulary import Vocabulary
 from headstart.errors import RequestError
-from headstart.text.tokenizer import Tokenizer
 
-_CACHED_GRAMMARS = 64
-
-# The lexer's work from one mask to the next. Without masks, the second is for a whole answer.
+# The lexer's work from one mask to the next. Without masks, the second is for a whole output.
 _FUEL, _HIGHER_FUEL = 500_000, 20_000_000
 # Above llguidance's defaults, which an object of 1,000 optional keys exceeds.
 _ITEMS_IN_ROW, _ITEMS_IN_STEP = 50_000, 200_000
 
+_OVER_LIMIT = re.compile(r"too many (expressions|states|items)|items; max is", re.IGNORECASE)
 
-class Compiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._vocabulary = vocabulary = Vocabulary(tokenizer, vocab_size)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.end_tokens)
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def compile(
-        self, grammar: Grammar, *, may_pad: bool = False, ends_with_line: bool = False
-    ) -> Callable[[], Constraint]:
-        """Returns a cheap function that makes the constraint of one output.
+class CompiledGrammar(NamedTuple):
+    """A grammar at its start. All the outputs that follow it share this."""
 
-        `may_pad` lets whitespace come before the output, as it does after "Topic:".
-        """
-        try:
-            # If the answer could open with a space of its own, the two could not be told apart.
-            if may_pad and grammar.padded and not self._may_open_with_space(grammar):
-                grammar = grammar.padded
-            start = self._compiled(grammar.lark)
-        except RequestError as error:
-            message = f"The constraint from {grammar.param} cannot be enforced: {error}"
-            raise RequestError(message, grammar.param) from None
-        return partial(Constraint, start, self._vocabulary, grammar, ends_with_line=ends_with_line)
+    grammar: Grammar
+    matcher: LLMatcher  # only ever copied
+    forced_tokens: list[int]
+    with_higher_limits: Callable[[], LLMatcher]
 
-    def _may_open_with_space(self, grammar: Grammar) -> bool:
-        return not grammar.is_json and self._compiled(grammar.lark).may_open_with_space
 
-    def _compile(self, lark: str) -> Start:
-        matcher = self._matcher(lark, _FUEL)
+def compile_grammar(grammar: Grammar, tokenizer: LLTokenizer) -> CompiledGrammar:
+    try:
+        matcher = _matcher(tokenizer, grammar.lark, _FUEL)
         forced, trial = matcher.compute_ff_tokens(), matcher.deep_copy()
-        may_open_with_space = trial.validate_tokens(self._vocabulary(b" ")) > 0
         trial.consume_tokens(forced[:1])  # a grammar that forces too much fails only now
         # A warning means that some part of the grammar is ignored.
         if problem := failure_of(trial) or " ".join(matcher.get_grammar_warnings()):
             raise RequestError(problem[:500])
-        return Start(
-            matcher, forced, may_open_with_space, partial(self._matcher, lark, _HIGHER_FUEL)
+    except RequestError as error:
+        message = f"The constraint from {grammar.param} cannot be enforced: {error}"
+        raise RequestError(message, grammar.param) from None
+    with_higher_limits = partial(_matcher, tokenizer, grammar.lark, _HIGHER_FUEL)
+    return CompiledGrammar(grammar, matcher, forced, with_higher_limits)
+
+
+def is_over_limit(matcher: LLMatcher) -> bool:
+    return bool(_OVER_LIMIT.search(matcher.get_error()))
+
+
+def failure_of(matcher: LLMatcher) -> str:
+    """Why the matcher has failed, if it has."""
+    if is_over_limit(matcher):
+        return (
+            "it is too complex. Use fewer alternatives and smaller counts, and avoid a repetition "
+            "inside another."
         )
+    error = matcher.get_error().replace("<non-verbose/>", "").strip()
+    if "NoExtension" in error:
+        return "no text can continue the answer. Check that every rule can come to an end."
+    return error
 
-    def _matcher(self, lark: str, fuel: int) -> LLMatcher:
-        # Wrapped, or text that opens with a brace would be read as such a wrapper itself.
-        wrapped = json.dumps({"grammars": [{"lark_grammar": lark}]})
-        limits = LLParserLimits(
-            max_items_in_row=_ITEMS_IN_ROW,
-            step_max_items=_ITEMS_IN_STEP,
-            step_lexer_fuel=fuel,
-            verbose_errors=False,
-        )
 
-        def compile_and_try() -> LLMatcher:
-            matcher = LLMatcher(self._tokenizer, wrapped, log_level=0, limits=limits)
-            matcher.compute_bitmask()  # a grammar that matches nothing fails only now
-            return matcher
+def _matcher(tokenizer: LLTokenizer, lark: str, fuel: int) -> LLMatcher:
+    # Wrapped, or text that opens with a brace would be read as such a wrapper itself.
+    wrapped = json.dumps({"grammars": [{"lark_grammar": lark}]})
+    limits = LLParserLimits(
+        max_items_in_row=_ITEMS_IN_ROW,
+        step_max_items=_ITEMS_IN_STEP,
+        step_lexer_fuel=fuel,
+        verbose_errors=False,
+    )
 
-        return on_deep_stack(lark, compile_and_try)
+    def compile_and_try() -> LLMatcher:
+        matcher = LLMatcher(tokenizer, wrapped, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # a grammar that matches nothing fails only now
+        return matcher
+
+    return on_deep_stack(lark, compile_and_try)

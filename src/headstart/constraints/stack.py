@@ -13,6 +13,7 @@ MAX_CHARACTERS = 262_144  # of what a caller writes
 _MAX_TRANSLATED = 8 * MAX_CHARACTERS  # our rules are longer, and so need less stack per character
 # A chain of 5,000 rules overflows the usual 8 MiB. The stack is reserved, and seldom touched.
 _MIN_STACK_BYTES, _STACK_BYTES_PER_CHARACTER = 8 << 20, 2048
+MAX_STACK_BYTES = _MIN_STACK_BYTES + MAX_CHARACTERS * _STACK_BYTES_PER_CHARACTER
 
 _sizing = threading.Lock()  # the size of a new thread's stack is one setting for the process
 

@@ -1,19 +1,20 @@
 """Writes the rules for a reply's tool calls, which agree with what `text.call_parser` reads."""
 
+import json
 import logging
 import re
 from collections.abc import Sequence
 
 from headstart.constraints.json_schema.rules import rules_for
 from headstart.constraints.json_schema.scalars import literal, one_of
-from headstart.constraints.json_schema.sources import Loose
+from headstart.constraints.spec import CallSpec, FunctionSpec, Schema
 from headstart.errors import RequestError
-from headstart.text.conversation import Conversation, Function
 from headstart.text.tools import CLOSING_TAG, OPENING_TAG, CallFormat
 
 logger = logging.getLogger(__name__)
 
 _OUTLINE = {"type", "title", "description", "properties", "required"}
+_ANY_OBJECT = Schema('{"type": "object"}')
 
 # The lexer never goes back, so whitespace between two parts is one piece that cannot be empty.
 _TAGGED = f"""
@@ -39,23 +40,23 @@ tag[lazy]: (TEXT & ~IN_THOUGHT) {literal(OPENING_TAG)}
 """
 
 
-def only(conversation: Conversation, form: CallFormat) -> str:
+def only(calls: CallSpec) -> str:
     """The rule `calls`, for one or more in the model's own format, with nothing else."""
-    rules = _call_rules(conversation.functions, form)
-    if not form.opening:
+    rules = _call_rules(calls.functions, calls.form)
+    if not calls.form.opening:
         return f"calls: call\n{rules}"
     tagged = f"{literal(OPENING_TAG)} tagged"
-    more = f" (GAP? {tagged})* GAP?" if _has_room_for_several(conversation, form) else ""
+    more = f" (GAP? {tagged})* GAP?" if _has_room_for_several(calls) else ""
     return f"calls: {tagged}{more}{_TAGGED}{rules}"
 
 
-def in_prose(conversation: Conversation, form: CallFormat) -> str:
+def in_prose(calls: CallSpec) -> str:
     """The rule `reply`, for any text in which whatever the parser takes for a call is valid."""
-    functions = conversation.functions
+    functions, form = calls.functions, calls.form
     names = "|".join(re.escape(function.name) for function in functions)
-    more = " any_call* LATER_TEXT?" if _has_room_for_several(conversation, form) else ""
+    more = " any_call* LATER_TEXT?" if _has_room_for_several(calls) else ""
     # Without a tag, a call of a function that is shown but not allowed would end up as prose.
-    bars_other_names = not form.opening and len(functions) < len(conversation.tools)
+    bars_other_names = not form.opening and calls.shows_other_tools
     rules = [
         f"reply: PROSE | any_call{more}",
         f'NAME: /({names})"/',
@@ -73,11 +74,11 @@ def in_prose(conversation: Conversation, form: CallFormat) -> str:
     return "\n".join(rules) + _PROSE + _TAGGED + _call_rules(functions, form)
 
 
-def _has_room_for_several(conversation: Conversation, form: CallFormat) -> bool:
-    return conversation.may_call_several and form.separator is not None
+def _has_room_for_several(calls: CallSpec) -> bool:
+    return calls.may_call_several and calls.form.separator is not None
 
 
-def _call_rules(functions: Sequence[Function], form: CallFormat) -> str:
+def _call_rules(functions: Sequence[FunctionSpec], form: CallFormat) -> str:
     names = [f"function{index}" for index in range(len(functions))]
     # In the pieces that JSON is cut into, so that a call and a JSON answer can begin alike.
     rules = [f"call: OPEN_OBJECT {one_of(['name'])} COLON ({' | '.join(names)}) CLOSE_OBJECT"]
@@ -88,19 +89,20 @@ def _call_rules(functions: Sequence[Function], form: CallFormat) -> str:
     return "\n".join(rules)
 
 
-def _argument_rules(function: Function, name: str) -> str:
+def _argument_rules(function: FunctionSpec, name: str) -> str:
     """Only a strict function promises its whole schema, and so only that can fail the request."""
-    title, schema = f"The schema of {function.name}'s parameters", function.parameters or {}
+    title, (text, strict) = f"The schema of {function.name}'s parameters", function.parameters
+    schema = json.loads(text)
     lists_none = not schema or (schema.get("properties") == {} and not schema.get("required"))
     if lists_none and schema.keys() <= _OUTLINE:
         schema = schema | {"additionalProperties": False}
-    as_object = schema | {"type": "object", "nullable": False}
-    if function.strict:
-        if schema.get("type", "object") != "object":
-            raise RequestError(f"{title} must have the type object.", "tools")
-        return rules_for(as_object, name, "tools", title)
+    if strict and schema.get("type", "object") != "object":
+        raise RequestError(f"{title} must have the type object.", "tools")
+    as_object = Schema(json.dumps(schema | {"type": "object", "nullable": False}), strict)
     try:
-        return rules_for(Loose(as_object), name, "tools", title)
+        return rules_for(as_object, name, "tools", title)
     except RequestError as error:
+        if strict:
+            raise
         logger.warning("%s is not strict, so any object is allowed: %r", title, str(error)[:500])
-        return rules_for({"type": "object"}, name, "tools", title)
+        return rules_for(_ANY_OBJECT, name, "tools", title)

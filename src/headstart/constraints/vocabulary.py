@@ -4,6 +4,7 @@ import string
 
 from llguidance import LLMatcher
 
+from headstart.constraints.worker_pool import SpecialTokens
 from headstart.errors import RequestError
 from headstart.text.tokenizer import Tokenizer
 
@@ -39,6 +40,8 @@ class Vocabulary:
         self.line_breaks = sum(1 << i for i, spelt in plain.items() if spelt[0] in b"\r\n")
         self.punctuation = {i for i, spelt in plain.items() if not spelt.strip(_PUNCTUATION)}
         self._digit = [i for i, spelt in plain.items() if spelt == b"1"][:1]
+        spellings = tuple((token, self.tokens[token]) for token in self.special_token_ids)
+        self.special_tokens = SpecialTokens(size, spellings, tuple(self.end_tokens))
 
     def is_in_value(self, matcher: LLMatcher) -> bool:
         """Whether JSON is in a string or a number, which only the model can end."""

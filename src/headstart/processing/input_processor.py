@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from headstart.cache.hashes import Tenant
 from headstart.engine.request import Request, new_parent_id
-from headstart.processing.constraining import Constraints
+from headstart.processing.constraining import Constraints, with_serialized_schema
 from headstart.processing.generation import GenerateTask
 from headstart.processing.renderer import Prompt, Renderer, as_conversation
 from headstart.sampling.compiled import CompiledParams
@@ -35,7 +35,7 @@ class InputProcessor:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
             renderer.check_range(getattr(params, name) or (), name)
         end_tokens = (t for t in renderer.tokenizer.end_tokens if 0 <= t < renderer.vocab_size)
-        return CompiledParams.of(params, end_tokens)
+        return CompiledParams.of(with_serialized_schema(params), end_tokens)
 
     def requests(
         self,

@@ -5,12 +5,10 @@ import logging
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
-from pydantic import PydanticUserError
-
 from headstart.constraints.json_schema.document import Document, Parts
 from headstart.constraints.json_schema.scalars import Scalar, one_of
 from headstart.constraints.json_schema.shapes import Array, Object, Shape, Shapes, Union
-from headstart.constraints.json_schema.sources import Loose, as_text
+from headstart.constraints.spec import Schema
 from headstart.constraints.stack import check_length, on_deep_stack
 from headstart.errors import RequestError
 
@@ -41,16 +39,14 @@ _MAX_EARLY_KEYS = 3
 _CACHED_SCHEMAS = 64
 
 
-def rules_for(source: object, name: str, param: str, title: str = "The JSON Schema") -> str:
+def rules_for(schema: Schema, name: str, param: str, title: str = "The JSON Schema") -> str:
     """The rule `name` for a schema's values, and the rules that it uses, apart from TERMINALS."""
-    strict = not isinstance(source, Loose)
     try:
-        text = as_text(source.schema if isinstance(source, Loose) else source)
-        check_length(text)
-        return _translate(text, name, title, strict=strict)
+        check_length(schema.text)
+        return _translate(schema.text, name, title, strict=schema.strict)
     except RequestError as error:
         raise RequestError(f"{title} cannot be enforced. {error}", param) from None
-    except (TypeError, ValueError, RecursionError, PydanticUserError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"{title} is not a valid JSON object: {error}", param) from None
 
 

@@ -1,5 +1,7 @@
 """/v1/models, /v1/completions and /v1/chat/completions."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from headstart.server.middleware.tenants import api_key
@@ -32,23 +34,21 @@ async def retrieve_model(request: Request, name: str) -> Json:
 
 @router.post("/completions")
 async def complete(request: Request, body: CompletionBody) -> Response:
-    return await _respond(request, body)
+    return Deferred(partial(_respond, request, body))
 
 
 @router.post("/chat/completions")
 async def chat(request: Request, body: ChatBody) -> Response:
-    return await _respond(request, body)
+    return Deferred(partial(_respond, request, body))
 
 
 async def _respond(request: Request, body: CompletionBody | ChatBody) -> Response:
     served, reservation = admit(request, body.model, body.num_outputs)
     reply = await served.client.prepare(lambda: Reply(served, body, api_key(request.scope)))
     reservation.confirm(reply.requests)
-
-    async def whole() -> Response:
-        return await json_response(await reply.whole(reservation.observe), reservation)
-
-    return EventStream(reply.events(reservation.observe)) if body.stream else Deferred(whole)
+    if body.stream:
+        return EventStream(reply.events(reservation.observe))
+    return await json_response(await reply.whole(reservation.observe), reservation)
 
 
 def _card(served: ServedModel) -> Json:

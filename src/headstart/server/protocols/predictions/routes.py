@@ -87,15 +87,18 @@ class Inference:
         if not body and behaviour.protocol == "DJL":  # a call to warm the model up
             return Response(status_code=204)
 
-        try:
-            prediction = _begin(request, served, behaviour)
-            await prediction.prepare(
-                body, request.headers, lambda given: bodies.content_of(request, given)
-            )
-        except Exception as error:
-            return errors.refuse(errors.of_handler(error, behaviour.protocol))
-        reservation.confirm(prediction.requests)
-        return prediction.response()
+        async def reply() -> Response:
+            try:
+                prediction = _begin(request, served, behaviour)
+                await prediction.prepare(
+                    body, request.headers, lambda given: bodies.content_of(request, given)
+                )
+            except Exception as error:
+                return errors.refuse(errors.of_handler(error, behaviour.protocol))
+            reservation.confirm(prediction.requests)
+            return prediction.response()
+
+        return Deferred(reply)
 
     async def _predict_each(
         self, request: Request, served: ServedModel, behaviour: Behaviour, envelope: kserve.Envelope

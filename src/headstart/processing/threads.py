@@ -1,0 +1,72 @@
+"""The threads on which requests from an event loop are tokenized and checked.
+
+A request waits there while its grammar compiles. It gives up its turn meanwhile, so that no other
+request waits behind it, and it stops waiting when its caller has gone.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+from headstart import machine
+from headstart.errors import Fault, RequestError
+
+Result = TypeVar("Result")
+
+MAX_WAITING = 256
+
+_wait = ContextVar[Callable[[Future[Any]], Any]]("wait", default=Future.result)
+
+
+def wait_for_grammar(grammar: Future[Result]) -> Result:
+    """On any other thread than these, this simply blocks."""
+    result: Result = _wait.get()(grammar)
+    return result
+
+
+class PrepareThreads:
+    """A few run at a time. The others are there for the requests that wait for a grammar."""
+
+    def __init__(self) -> None:
+        num_running = min(32, machine.usable_cores() + 4)  # as in asyncio's own pool
+        self._turns = threading.Semaphore(num_running)
+        self._waiting_places = threading.Semaphore(MAX_WAITING)
+        self._threads = ThreadPoolExecutor(num_running + MAX_WAITING, "headstart-prepare")
+
+    async def run(self, make: Callable[[], Result], *, may_refuse: bool) -> Result:
+        """If it `may_refuse`, a request fails as BUSY when MAX_WAITING already wait."""
+        caller_gone = Future[None]()
+
+        def in_turn() -> Result:
+            _wait.set(partial(self._wait, caller_gone, may_refuse))
+            with self._turns:
+                if caller_gone.done():
+                    raise futures.CancelledError
+                return make()
+
+        try:
+            return await asyncio.wrap_future(self._threads.submit(copy_context().run, in_turn))
+        finally:
+            caller_gone.set_result(None)
+
+    def _wait(self, caller_gone: Future[Any], may_refuse: bool, grammar: Future[Result]) -> Result:
+        has_place = self._waiting_places.acquire(blocking=False)
+        if not has_place and may_refuse:
+            raise RequestError(
+                f"{MAX_WAITING} requests are already waiting for their constraints to compile, "
+                "which is the limit. Try again later.",
+                fault=Fault.BUSY,
+            )
+        self._turns.release()
+        futures.wait((grammar, caller_gone), return_when=futures.FIRST_COMPLETED)
+        if has_place:
+            self._waiting_places.release()
+        self._turns.acquire()
+        if caller_gone.done():
+            raise futures.CancelledError
+        return grammar.result()
