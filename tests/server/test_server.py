@@ -12,7 +12,7 @@ from serving import MESSAGES, chat, complete, fetch, post, running_server
 
 from headstart.errors import Fault, RequestError
 from headstart.server.protocols.openai.errors import describe
-from headstart.server.protocols.predictions.errors import of_server
+from headstart.server.protocols.predictions.errors import of_handler, of_server
 
 SEEDED = {"max_tokens": 24, "seed": 5}
 
@@ -256,5 +256,6 @@ def test_every_fault_has_a_status(fault):
     ours, old = describe(error)[0], of_server(error)["code"]
     if fault is Fault.BUSY:
         assert (ours, old) == (429, 503)
+        assert of_handler(error, "DJL")["code"] == 503
     else:
         assert ours == old in (400, 404, 409, 503)

@@ -65,7 +65,8 @@ def of_server(error: Exception) -> Json:
 
 def of_handler(error: Exception, protocol: Protocol) -> Json:
     """The body for an error inside a model's handler, which the old servers report differently."""
-    if during_shutdown(error) is not error:
+    is_busy = isinstance(error, RequestError) and error.fault is Fault.BUSY
+    if is_busy or during_shutdown(error) is not error:
         return of_server(error)
     if isinstance(error, MemoryError):
         return problem(507, "InternalServerException", "Out of resources")
