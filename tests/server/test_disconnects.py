@@ -36,7 +36,8 @@ def served(tiny):
         single_model_app(registry, HttpConfig(), on_loopback=True),
     )
     with closing(client), listen("127.0.0.1", 0) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", lifespan="off"))
+        config = uvicorn.Config(app, log_config=None, http="h11", ws="none", lifespan="off")
+        server = uvicorn.Server(config)
         view = SimpleNamespace(
             engine=client.dispatcher._engine, url=url_of(listener), address=listener.getsockname()
         )

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection, HTTPSConnection
+from pathlib import Path
 
 import pytest
 import requests
@@ -16,7 +17,7 @@ from deployments import torchserve, write_archive
 from hypothesis import given
 from hypothesis import strategies as st
 from paths import SUPPORT
-from serving import assert_fails, run, running_server
+from serving import assert_fails, run, running_server, wait_until
 
 from headstart import LLM, RequestError
 from headstart.server.middleware.auth import AccessPolicy
@@ -399,6 +400,31 @@ def test_an_offer_of_http_2_is_passed_over_and_the_body_is_read(guarded, path, i
         first = connection.recv(2**16)
         connection.sendall(body)
         assert (first + connection.makefile("rb").read()).count(b"HTTP/1.1 200 OK") == 2
+
+
+def test_a_client_that_offered_http_2_is_still_seen_to_leave(guarded):
+    """h11 stops reading after such a request, until it knows whether the offer is taken."""
+    slow = {"prompt": "An", "max_tokens": 900, "ignore_eos": True, "logits_processors": ["slowly"]}
+    offer = {"Upgrade": "h2c", "Connection": "Upgrade", "X-Request-Id": "offered"}
+    with send(guarded, "/v1/completions", slow | {"stream": True}, stream=True, **offer) as reply:
+        next(reply.iter_lines())
+    wait_until(lambda: "id=offered" in guarded.log())
+    assert "outcome=abort" in guarded.log().partition("id=offered")[2].partition("\n")[0]
+
+
+def test_a_client_that_stops_reading_is_let_go(guarded):
+    body = json.dumps({"prompt": [5], "positions": [0] * 1000})
+    request = (
+        f"POST /v1/logits {HTTP}Authorization: Bearer {KEYS[0]}\r\nX-Request-Id: unread\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    )
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect(("127.0.0.1", guarded.port))
+        connection.sendall(request.encode() * 8)
+        ports = f":{guarded.port:04X} 0100007F:{connection.getsockname()[1]:04X} 01 "  # open
+        wait_until(lambda: ports not in Path("/proc/net/tcp").read_text())
+    assert "status=200" in guarded.log().partition("id=unread")[2].partition("\n")[0]
 
 
 def test_tls_and_keys_on_torchserves_three_listeners(tiny, tmp_path):
