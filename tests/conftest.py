@@ -1,22 +1,21 @@
+"""Shared fixtures. Each imports what it needs, as torch and transformers take seconds to load."""
+
 import os
 import shutil
 
-import checkpoints
 import huggingface_hub.constants
-import layouts
 import pytest
-import torch
 from hypothesis import settings
-from serving import running_server
 
-from headstart import LLM
+import headstart
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
-torch.set_num_threads(1)  # its idle threads would spin on the other test process's core
+# The idle threads of torch and NumPy would spin on the other test process's core.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_collection_modifyitems(items):
@@ -35,12 +34,17 @@ def own_cache_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny Llama, which no test may change."""
+    import checkpoints
+
     return checkpoints.write(tmp_path_factory.mktemp("tiny"), checkpoints.llama())
 
 
 @pytest.fixture(scope="session")
 def meta_source(tmp_path_factory):
     """A Llama of a shape that Meta's files can describe, still in Hugging Face's layout."""
+    import checkpoints
+    import layouts
+
     return checkpoints.write(
         tmp_path_factory.mktemp("meta"), checkpoints.llama(**layouts.META_CONFIG)
     )
@@ -48,6 +52,8 @@ def meta_source(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def distributed(meta_source, tmp_path_factory):
+    import layouts
+
     return layouts.as_distributed(meta_source, tmp_path_factory.mktemp("llama") / "checkpoint")
 
 
@@ -58,11 +64,13 @@ def editable(tiny, tmp_path):
 
 @pytest.fixture(scope="session")
 def llm(tiny):
-    with LLM(tiny) as loaded:
+    with headstart.LLM(tiny) as loaded:
         yield loaded
 
 
 @pytest.fixture(scope="session")
 def server(tiny):
+    from serving import running_server
+
     with running_server(tiny) as running:
         yield running

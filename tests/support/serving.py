@@ -18,6 +18,7 @@ import pytest
 
 HEADSTART = [sys.executable, "-m", "headstart"]
 MESSAGES = [{"role": "user", "content": "héllo"}]
+START_TIMEOUT, STOP_TIMEOUT, REPLY_TIMEOUT = 180, 60, 120  # seconds
 
 
 def need(*tools):
@@ -62,9 +63,11 @@ def launched(
             [*command, *map(str, arguments)], stderr=log, cwd=cwd, env=environment
         )
         read_log = Path(log.name).read_text
+        deadline = time.monotonic() + START_TIMEOUT
         try:
             while not (found := re.search(r"Serving (.*) at (https?://\S+:(\d+))/v1", read_log())):
                 assert process.poll() is None, read_log()
+                assert time.monotonic() < deadline, f"The server did not start:\n{read_log()}"
                 time.sleep(0.05)
             with openai.OpenAI(base_url=f"{found[2]}/v1", api_key="none", max_retries=0) as client:
                 server = SimpleNamespace(
@@ -78,10 +81,18 @@ def launched(
                 )
                 yield server
         finally:
-            process.terminate()
-            process.wait(60)
+            stop(process)
         server.last_log = read_log()
         assert expect_traceback in (None, "Traceback" in read_log()), read_log()
+
+
+def stop(process):
+    """A process that outlasts SIGTERM fails the test, and is killed."""
+    process.terminate()
+    try:
+        process.wait(STOP_TIMEOUT)
+    finally:
+        process.kill()
 
 
 def wait_until(condition):
@@ -112,7 +123,7 @@ def chat(server, messages=MESSAGES, **options):
 
 
 def fetch(server, path, body=None, content_type="application/json"):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=REPLY_TIMEOUT)
     body = json.dumps(body) if isinstance(body, dict) else body
     connection.request(
         "GET" if body is None else "POST", path, body, {"Content-Type": content_type}
