@@ -2,6 +2,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --no-compile
+IN_VENV := PATH="$(CURDIR)/$(BIN):$$PATH"
+PYTEST := $(IN_VENV) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The test tools are installed without bytecode, so that only what is imported gets compiled: once.
 unexport PYTHONDONTWRITEBYTECODE
@@ -9,14 +11,34 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test gpu dist bench lint format build module kernel-tests system-packages zod
+# A little of every layer.
+QUICK := $(addprefix tests/, \
+  backends/test_choice.py cache/test_caching.py checkpoint/test_loading.py cli/test_daemon.py \
+  cluster constraints/test_gbnf.py deployment/test_configuration.py engine library \
+  model/test_families.py project/test_public_surface.py sampling/test_sampler.py \
+  server/test_server.py text/test_text.py)
+
+# The groups of slow tests to run too, as in `make test SLOW="kernels ray"`.
+SLOW ?=
+WITH_KERNELS = $(filter kernels,$(SLOW))
+
+.PHONY: serve quick test test-all gpu dist bench lint format build module kernel-tests \
+  system-packages zod
 
 serve: build
 	$(BIN)/headstart serve $(MODEL) $(ARGS)
 
+quick:
+	$(MAKE) --jobs 2 .venv/.test-tools module
+	$(PYTEST) -m 'not slow' $(QUICK) $(ARGS)
+
 test:
-	$(MAKE) --jobs 3 .venv/.test-tools kernel-tests zod
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(MAKE) --jobs 3 .venv/.test-tools module system-packages zod $(if $(WITH_KERNELS),kernel-tests)
+	$(PYTEST) -m "not slow$(foreach group,$(SLOW), or slow(group='$(group)'))" $(ARGS)
+
+test-all:
+	$(MAKE) --jobs 3 .venv/.test-tools kernel-tests zod SLOW=kernels
+	$(PYTEST) $(ARGS)
 
 # With any Python that has Headstart, a CUDA build of torch, and pytest. It needs no network.
 gpu:
@@ -31,12 +53,12 @@ dist: | $(BIN)/uv
 bench: .venv/.test-tools build
 	$(BIN)/python benchmarks/compare.py $(MODEL) $(ARGS)
 
-lint: .venv/.test-tools build
+lint: .venv/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	$(BIN)/lint-imports --no-cache
+	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 
 format: .venv/.test-tools
 	$(BIN)/ruff format .
@@ -69,12 +91,13 @@ $(BIN)/uv: | $(BIN)/python
 
 # The module and the release build of the kernel tests share their objects.
 module: .venv/.build-tools
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --quiet --no-build-isolation --no-deps --editable . \
+	$(IN_VENV) $(PIP) --quiet --no-build-isolation --no-deps --editable . \
 	  -C build-dir=build/release -C cmake.define.HEADSTART_KERNEL_TESTS=ON
 	touch .venv/.built
 
+# The builds for sanitizers and for Arm.
 kernel-tests: module system-packages
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python tests/native/builds.py
+	$(IN_VENV) $(BIN)/python tests/native/builds.py
 
 # Without Node, the tests that need Zod are skipped.
 zod: $(if $(shell command -v npm),tests/constraints/zod/node_modules)
@@ -84,4 +107,4 @@ tests/constraints/zod/node_modules: tests/constraints/zod/package.json
 	touch $@
 
 system-packages:
-	tests/install-system-packages.sh
+	tests/install-system-packages.sh $(if $(WITH_KERNELS),--emulators)

@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
-# Installs a browser, and what runs the instruction sets that this processor lacks.
+# Installs a browser and, with --emulators, what runs instruction sets that this processor lacks.
 # Where it cannot, those tests are skipped; in CI they fail instead.
 set -euo pipefail
 
-packages=(chromium qemu-user)
-if [ "$(uname -m)" = x86_64 ]; then
-  packages+=(g++-aarch64-linux-gnu libsimde-dev)
+packages=(chromium)
+if [ "${1:-}" = --emulators ]; then
+  packages+=(qemu-user)
+  if [ "$(uname -m)" = x86_64 ]; then
+    packages+=(g++-aarch64-linux-gnu libsimde-dev)
+  fi
 fi
 
 if command -v dpkg >/dev/null && dpkg --status "${packages[@]}" >/dev/null 2>&1; then

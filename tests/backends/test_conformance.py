@@ -1,5 +1,6 @@
 """Every backend and split against the whole `cpu` backend, which transformers vouches for."""
 
+import itertools
 import re
 
 import checkpoints
@@ -86,8 +87,16 @@ def few_shapes(monkeypatch):
     jax.config.update("jax_disable_most_optimizations", False)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("backend", "ranks"), SETUPS)
+def cases():
+    """XLA takes seconds to compile each model, so most of its cases are in a slow group."""
+    usual_on_xla = {("llama", 1), ("opt", 1), ("mistral", 2)}
+    for (backend, ranks), family in itertools.product(SETUPS, FAMILIES):
+        is_slow = backend == "xla" and (family, ranks) not in usual_on_xla
+        marks = pytest.mark.slow(group="numerics") if is_slow else ()
+        yield pytest.param(backend, ranks, family, marks=marks)
+
+
+@pytest.mark.parametrize(("backend", "ranks", "family"), list(cases()))
 def test_logprobs_batching_reuse_constraints_and_cancelling(families, family, backend, ranks):
     folder, expected = families[family]
     with load(folder, backend, ranks) as llm:

@@ -9,18 +9,21 @@ from headstart import _native
 pytestmark = pytest.mark.builds
 
 on_x86 = pytest.mark.skipif(not ON_X86, reason="needs an x86-64 compiler")
+slow = pytest.mark.slow(group="kernels")
+native_builds = pytest.mark.parametrize("name", ["release", pytest.param("sanitized", marks=slow)])
 
 
 def isas_passed(*command):
     return {line.split()[1] for line in run(*command).splitlines()} - {"pool"}
 
 
-@pytest.mark.parametrize("name", ["release", "sanitized"])
+@native_builds
 def test_every_instruction_set_of_this_processor(name):
     supported = _native.supported_isas()
     assert isas_passed(build(name), *supported) == set(supported)
 
 
+@slow
 @on_x86
 def test_the_other_x86_instruction_sets_emulated():
     if not LACKING:
@@ -29,6 +32,7 @@ def test_the_other_x86_instruction_sets_emulated():
     assert isas_passed(build("sanitized"), *LACKING) == LACKING
 
 
+@slow
 @on_x86
 def test_arm_in_qemu():
     need("qemu-aarch64", ARM_COMPILER)
@@ -36,6 +40,7 @@ def test_arm_in_qemu():
     assert run("qemu-aarch64", "-cpu", "cortex-a53", build("arm"), "--list") == "portable\n"
 
 
+@slow
 @on_x86
 def test_older_x86_processors_get_kernels_that_they_can_run():
     need("qemu-x86_64")
@@ -43,7 +48,7 @@ def test_older_x86_processors_get_kernels_that_they_can_run():
     assert isas_passed("qemu-x86_64", "-cpu", "Nehalem", build("release")) == {"portable"}
 
 
-@pytest.mark.parametrize("name", ["release", "sanitized"])
+@native_builds
 def test_no_code_leaks_out_of_an_instruction_sets_namespace(name):
     """The linker keeps one copy of an inline function, and might keep the AVX-512 one."""
     objects = list(build(name).parent.glob("CMakeFiles/*.dir/csrc/kernels/*.o"))

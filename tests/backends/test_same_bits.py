@@ -51,11 +51,16 @@ class Bench:
                 assert not isinstance(outcome, Exception), outcome
 
 
-@pytest.fixture(
-    scope="module",
-    params=itertools.product(MODELS, ["int8", "bf16", "fp32"], _native.supported_isas()),
-    ids="-".join,
-)
+def cases():
+    """Those that differ from the usual case in more than one way are in a slow group."""
+    isas = _native.supported_isas()
+    usual = "qwen3", "int8", isas[0]
+    for each in itertools.product(MODELS, ["int8", "bf16", "fp32"], isas):
+        marks = pytest.mark.slow(group="numerics") if len({*each} - {*usual}) > 1 else ()
+        yield pytest.param(each, marks=marks, id="-".join(each))
+
+
+@pytest.fixture(scope="module", params=list(cases()))
 def case(request, tmp_path_factory):
     """A way to make engines, and a check against the request run alone on one thread."""
     family, dtype, isa = request.param

@@ -21,6 +21,7 @@ from headstart.settings import Settings
 THIN = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
 
 
+@pytest.mark.slow(group="triton")
 def test_the_kernels_under_the_interpreter():
     """Triton settles at import whether it interprets, so this takes a process of its own."""
     command = [
@@ -67,6 +68,7 @@ def compile_launches(monkeypatch, architecture, dtype, head_size):
 
 @pytest.mark.builds
 @pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.slow(group="triton")
 def test_every_kernel_compiles_once_and_fits_a_small_gpu(architecture, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     compiled = compile_launches(monkeypatch, architecture, "bf16", 128)
@@ -82,6 +84,7 @@ def test_every_kernel_compiles_once_and_fits_a_small_gpu(architecture, monkeypat
         assert each.metadata.shared <= (99 if architecture == 80 else 227) * 1024
 
 
+@pytest.mark.slow(group="benchmarks")
 def test_the_gpu_benchmark_runs_on_a_cpu():
     flags = "--dtype=fp32 --prompt-tokens 40 300 --batch=2 --batch-prompt-tokens=300 --rounds=1"
     config = json.dumps(THIN | {"num_attention_heads": 2})

@@ -113,6 +113,7 @@ def first_tokens(server):
     return [float(each) for each in re.findall(r"first_token_seconds_count\S* (\S+)", metrics)]
 
 
+@pytest.mark.slow(group="ray")
 def test_ray_listens_on_loopback_alone(replicas):
     addresses = listening_addresses([replicas.process.pid, *descendants(replicas.process.pid)])
     assert addresses and all(each.endswith("0100007F") for each in addresses)
@@ -138,6 +139,7 @@ def test_ray_listens_on_loopback_alone(replicas):
         ("/v1/score", {"prompt": "An", "continuations": [" object is", " type"]}),
     ],
 )
+@pytest.mark.slow(group="ray")
 def test_the_same_answers_as_one_engine(replicas, server, path, body):
     def answer(of):
         reply = post(of, path, model=of.model, **body)
@@ -150,6 +152,7 @@ def test_the_same_answers_as_one_engine(replicas, server, path, body):
     assert answer(replicas) == answer(server)
 
 
+@pytest.mark.slow(group="ray")
 def test_a_prompt_goes_where_its_prefix_is(replicas):
     documents = [random_tokens(200, seed) for seed in range(5)]
     assert [cached(replicas, each) for each in documents[:4]] == [0] * 4
@@ -161,6 +164,7 @@ def test_a_prompt_goes_where_its_prefix_is(replicas):
     ]
 
 
+@pytest.mark.slow(group="ray")
 def test_a_processors_failure_reaches_the_log(replicas):
     with pytest.raises(openai.InternalServerError, match="log has the details") as caught:
         complete(replicas, extra_body={"logits_processors": ["failing"]})
@@ -168,6 +172,7 @@ def test_a_processors_failure_reaches_the_log(replicas):
     assert "in failing" in replicas.log() and "LookupError: only for the log" in replicas.log()
 
 
+@pytest.mark.slow(group="ray")
 def test_a_dead_replica_is_replaced_and_unanswered_requests_go_elsewhere(replicas, server):
     slow = {
         "max_tokens": 900,
@@ -227,6 +232,7 @@ def joining(replicas):
     }
 
 
+@pytest.mark.slow(group="ray")
 def test_a_fetched_model_restarts_for_as_long_as_it_can(replicas, editable, tmp_path):
     (tmp_path / "model_store").mkdir()
     config = f"handler: {{model_path: {editable}, max_length: 3}}"
@@ -253,6 +259,7 @@ def test_a_fetched_model_restarts_for_as_long_as_it_can(replicas, editable, tmp_
             assert "Error: No replica can be started" in server.log()
 
 
+@pytest.mark.slow(group="ray")
 def test_replicas_go_to_the_nodes_that_have_cores(replicas, tiny):
     """Three nodes share this machine: the replicas's own, one like it, and one with no cores."""
     variables = {name: str(value) for name, value in joining(replicas).items()}

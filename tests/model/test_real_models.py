@@ -20,7 +20,13 @@ pytestmark = pytest.mark.real_model
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.parametrize(("model", "length"), [(SMOLLM, 3000), ("openai-community/gpt2", 1000)])
+@pytest.mark.parametrize(
+    ("model", "length"),
+    [
+        pytest.param(SMOLLM, 3000, marks=pytest.mark.slow(group="numerics")),
+        ("openai-community/gpt2", 1000),
+    ],
+)
 def test_quality(model, length, monkeypatch):
     tokens = transformers.AutoTokenizer.from_pretrained(model).encode(PROSE)[:length]
     assert len(tokens) == length

@@ -1,6 +1,6 @@
 """The builds of the kernel tests. Run as a script, it makes those that it has the tools for.
 
-`make test` does that while the test tools are being installed.
+`make test-all` does that while the test tools are being installed.
 """
 
 import platform

@@ -56,6 +56,7 @@ print(json.dumps(results))
 """
 
 
+@pytest.mark.slow(group="lm-eval")
 def test_lm_eval_gets_the_scores_of_its_own_transformers_backend(tiny, tmp_path):
     words = PROSE.split()
     texts = [" ".join(words[start : start + 5 + start // 9]) for start in range(400)]
