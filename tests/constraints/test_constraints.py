@@ -240,12 +240,14 @@ def test_an_object_keeps_to_its_properties_unless_it_may_need_others(llm, schema
         {"grammar": 'start: /.{0,5}/ <s> word "!"\nword[lazy]: /[a-z]*e/'},
     ],
 )
-def test_asking_about_one_token_agrees_with_the_mask(tiny, options):
+@pytest.mark.parametrize("max_gil_seconds", [1, -1])
+def test_asking_about_one_token_agrees_with_the_mask(tiny, options, monkeypatch, max_gil_seconds):
+    monkeypatch.setattr("headstart.constraints.constraint._MAX_GIL_SECONDS", max_gil_seconds)
     compiler, rng = (
         Compiler(Tokenizer(Files.find(tiny)), VOCAB + 5),
         np.random.default_rng(0),
     )
-    for _ in range(3):
+    for _ in range(3 if max_gil_seconds > 0 else 1):
         spec = output_spec(SamplingParams(**options))._replace(may_pad=True)
         constraint = compiler.compile(spec, ends_with_line=True)()
         for _ in range(90):

@@ -13,7 +13,7 @@ from serving import MESSAGES, chat, complete, refusal
 from stepping import reciting, record_steps
 
 from headstart import LLM, RequestError
-from headstart.constraints import matching
+from headstart.constraints import constraint, matching
 
 PERSON = {
     "type": "object",
@@ -241,10 +241,12 @@ def test_a_thousand_optional_keys_stream_to_an_answer(server, llm):
     assert all(key == f"k{number}" for key, number in value.items())
 
 
-def test_an_answer_goes_on_when_its_masks_exceed_the_limits(tiny, monkeypatch):
+@pytest.mark.parametrize("max_gil_seconds", [1, -1])
+def test_an_answer_goes_on_when_its_masks_exceed_the_limits(tiny, monkeypatch, max_gil_seconds):
     options = {"regex": r"=(\w+ ?){1,200}", "temperature": 0, "max_tokens": 60, "min_tokens": 60}
     with LLM(tiny) as llm:
         expected = llm.generate("a", **options)
+    monkeypatch.setattr(constraint, "_MAX_GIL_SECONDS", max_gil_seconds)
     fuels, make = [], matching._matcher
     monkeypatch.setattr(matching, "_FUEL", 3000)
     monkeypatch.setattr(matching, "_matcher", lambda *a: fuels.append(a[2]) or make(*a))

@@ -331,6 +331,23 @@ def test_a_slow_consumer_sits_out_while_the_others_decode(monkeypatch, fate):
     assert engine.kv_cache.pool.available == engine.kv_cache.pool.num_pages
 
 
+def test_a_consumer_that_a_slow_one_would_block_sits_out_too():
+    engine, may_go_on, offloaded = new_engine(16), threading.Event(), set()
+    other, slow, sibling = add(engine, [0], 30), add(engine, [1], 3), add(engine, [2], 3)
+    for sequence in (slow, sibling):
+        sequence.consumer.may_be_slow, sequence.consumer.offloaded = True, offloaded
+
+    def consume(*arguments, consume=slow.consumer.consume):
+        assert may_go_on.wait(30)
+        return consume(*arguments)
+
+    slow.consumer.consume, slow.consume_seconds = consume, 1
+    assert [step(engine) for _ in range(5)] == [[other]] * 5
+    may_go_on.set()
+    finish(engine)
+    assert len(slow.token_ids) == len(sibling.token_ids) == 4
+
+
 def test_the_waiting_queue_orders_as_sorting_would():
     chance, queue, ages = random.Random(0), WaitingQueue(), {}
     for arrival in range(600):

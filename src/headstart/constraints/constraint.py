@@ -1,6 +1,7 @@
 """Follows one answer through its grammar, token by token."""
 
 import codecs
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from llguidance import LLMatcher
 from headstart import _native
 from headstart.constraints.layout import Layout
 from headstart.constraints.matching import CompiledGrammar, failure_of, is_over_limit
+from headstart.constraints.parallel import ParallelConsumer
 from headstart.constraints.vocabulary import FILLERS, Vocabulary
 from headstart.errors import RequestError
 from headstart.sampling.params import Logits
@@ -20,6 +22,7 @@ Result = TypeVar("Result")
 # After this many characters of one kind, it has to move on if the grammar allows anything else.
 _LONGEST_RUN = 64
 
+_MAX_GIL_SECONDS = 0.02  # for one token; the usual time is a few microseconds
 _CANDIDATES = 64  # how many of the likeliest tokens stand in for a mask that is over the limits
 
 
@@ -34,12 +37,19 @@ class Constraint:
         self._padding, self._ends_with_line = grammar.padding, ends_with_line
         self._matcher, self._can_mask = start.matcher.deep_copy(), True
         self._tokens: list[int] = []
+        self._parallel: ParallelConsumer | None = None
+        self.offloaded = start.offloaded
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._runs = [0] * len(FILLERS)
         self._layout = Layout(vocabulary) if grammar.is_json else None
         # These two are for the present place, once known.
         self._forced: list[int] | None = start.forced_tokens
         self._bits: bytes | None = None
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether a token has taken so long that all later ones are consumed without the GIL."""
+        return self._parallel is not None
 
     def allows(self, token: int) -> bool:
         """Always agrees with `mask`."""
@@ -72,7 +82,7 @@ class Constraint:
         """Move past a token. Returns whether the answer is then complete."""
         if self.ends_at(token):
             return True
-        self._ask(lambda matcher: matcher.consume_token(token))
+        self._ask(lambda matcher: self._consume(matcher, token))
         self._check()
         self._tokens.append(token)
         if self._layout:
@@ -109,7 +119,18 @@ class Constraint:
             return self._ask(lambda matcher: layout.draft(matcher, most))
         return self.forced_tokens()[:most]
 
+    def _consume(self, matcher: LLMatcher, token: int) -> bool:
+        if self._parallel:
+            return self._parallel.consume(matcher, token)
+        start = time.thread_time()
+        is_consumed = matcher.consume_token(token)
+        if time.thread_time() - start > _MAX_GIL_SECONDS:
+            self._parallel = ParallelConsumer()
+        return is_consumed
+
     def _continues(self, token: int) -> bool:
+        if parallel := self._parallel:
+            return self._ask(lambda matcher: parallel.allows(matcher, token))
         return self._ask(lambda matcher: matcher.validate_tokens([token])) == 1
 
     def _allowed(self) -> bytes | None:
@@ -147,7 +168,8 @@ class Constraint:
         result = question(self._matcher)
         if self._can_mask and is_over_limit(self._matcher):
             self._matcher, self._can_mask = self._start.with_higher_limits(), False
-            self._matcher.consume_tokens(self._tokens)
+            for token in self._tokens:
+                self._consume(self._matcher, token)
             result = question(self._matcher)
         return result
 

@@ -27,6 +27,8 @@ class CompiledGrammar(NamedTuple):
     matcher: LLMatcher  # only ever copied
     forced_tokens: list[int]
     with_higher_limits: Callable[[], LLMatcher]
+    # Copies of a matcher share one lock. This is the work that may hold it on another thread.
+    offloaded: set[object]
 
 
 def compile_grammar(grammar: Grammar, tokenizer: LLTokenizer) -> CompiledGrammar:
@@ -41,7 +43,7 @@ def compile_grammar(grammar: Grammar, tokenizer: LLTokenizer) -> CompiledGrammar
         message = f"The constraint from {grammar.param} cannot be enforced: {error}"
         raise RequestError(message, grammar.param) from None
     with_higher_limits = partial(_matcher, tokenizer, grammar.lark, _HIGHER_FUEL)
-    return CompiledGrammar(grammar, matcher, forced, with_higher_limits)
+    return CompiledGrammar(grammar, matcher, forced, with_higher_limits, set())
 
 
 def is_over_limit(matcher: LLMatcher) -> bool:

@@ -15,6 +15,10 @@ SLOW_SECONDS, _MAX_STEP_SECONDS = 0.01, 0.05
 _IDLE_WAIT_SECONDS = 0.005  # new requests and cancellations wait this long at most
 
 
+def is_slow(sequence: SequenceState) -> bool:
+    return sequence.consume_seconds > SLOW_SECONDS or sequence.consumer.must_offload
+
+
 class Offloader:
     def __init__(self) -> None:
         self._worker = ThreadPoolExecutor(1, "headstart-offload")
@@ -25,10 +29,14 @@ class Offloader:
         """As the sequence's consumer, or None if the row was handed to the other thread."""
         if not sequence.consumer.may_be_slow:
             return sequence.consumer.consume(sequence, position, logits)
-        is_slow = sequence.consume_seconds > SLOW_SECONDS or self._step_seconds > _MAX_STEP_SECONDS
-        if is_slow and position == len(sequence.token_ids) - 1:
+        should_offload = is_slow(sequence) or self._step_seconds > _MAX_STEP_SECONDS
+        if should_offload and position == len(sequence.token_ids) - 1:
             sequence.spec_token_ids.clear()
-            self._pending[self._worker.submit(_timed, sequence, position, logits.copy())] = sequence
+            result = self._worker.submit(_timed, sequence, position, logits.copy())
+            self._pending[result] = sequence
+            if (offloaded := sequence.consumer.offloaded) is not None:
+                offloaded.add(result)
+                result.add_done_callback(offloaded.discard)
             return None
         delta = _timed(sequence, position, logits)
         self._step_seconds += sequence.consume_seconds

@@ -20,6 +20,13 @@ class Consumer(ABC):
     """Turns one request's logits into its outputs, a row at a time, inside the step."""
 
     may_be_slow = False  # if so, `consume` may be run on another thread
+    # Its unfinished work there. Consumers that would block each other share one set.
+    offloaded: set[object] | None = None
+
+    @property
+    def must_offload(self) -> bool:
+        """Whether using it now could block the engine's thread, however quick its last row was."""
+        return bool(self.offloaded)
 
     @abstractmethod
     def consume(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from headstart.cache.pool import PagePool
-from headstart.engine.offload import SLOW_SECONDS
+from headstart.engine.offload import is_slow
 from headstart.engine.sequence import SequenceState
 from headstart.errors import EngineError, RequestError
 
@@ -34,7 +34,7 @@ def propose(sequence: SequenceState, num_decodes: int, vocab_size: int) -> list[
 
     So does one with a slow grammar, which would have to check the draft on the engine's thread.
     """
-    if not sequence.may_draft or sequence.consume_seconds > SLOW_SECONDS:
+    if not sequence.may_draft or is_slow(sequence):
         return []
     try:
         draft = sequence.consumer.propose(sequence.token_ids, num_decodes)

@@ -63,6 +63,7 @@ class Generation(Consumer):
         self._tokenizer, self._score = processor.renderer.tokenizer, processor.scorer
         self._constraint = constraint = task.new_constraint() if task.new_constraint else None
         self.may_be_slow = constraint is not None and not params.logits_processors
+        self.offloaded = constraint.offloaded if constraint else None
         processors = processor.defaults.processors(task.compiled, len(task.prompt))
         self._sampler = Sampler(params, processor.isa, processors, constraint, index)
         self._proposer = NgramProposer(task.final_length) if processor.speculation else None
@@ -79,6 +80,10 @@ class Generation(Consumer):
         )
         self._call_parser = _call_parser(task)
         self._prompt_logprobs: list[TokenLogprob | None] = [None]
+
+    @property
+    def must_offload(self) -> bool:
+        return super().must_offload or (self._constraint is not None and self._constraint.is_slow)
 
     def propose(self, token_ids: list[int], num_decodes: int) -> list[int]:
         """The tokens that a grammar forces are a draft that cannot fail, so they come first."""
