@@ -9,13 +9,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from serving import complete, refusal
 
 from headstart import RequestError
-from headstart.constraints import gbnf, gbnf_terminals
+from headstart.constraints.gbnf import terminals
+from headstart.constraints.gbnf.rules import is_gbnf, to_lark
 
 BYTES = LLTokenizer("byte")
 
 
 def matcher_for(grammar):
-    matcher = LLMatcher(BYTES, gbnf.to_lark(grammar), log_level=0)
+    matcher = LLMatcher(BYTES, to_lark(grammar), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher
 
@@ -97,7 +98,7 @@ def accepted_texts(matcher, text=""):
 @pytest.mark.parametrize("gives_up", [False, True])
 def test_random_grammars_keep_their_language(monkeypatch, gives_up):
     if gives_up:
-        monkeypatch.setattr(gbnf_terminals, "_MAX_WORK", 0)
+        monkeypatch.setattr(terminals, "_MAX_WORK", 0)
     for seed in range(30 if gives_up else 200):
         grammar, language = random_grammar(seed)
         assert set(accepted_texts(matcher_for(grammar))) == language, grammar
@@ -132,7 +133,7 @@ def test_each_part_of_the_notation(recursion, rules, valid, invalid):
 
 def test_a_string_within_recursion_is_left_to_the_lexer():
     """The parser's work is counted in items, and one a character would exceed this limit."""
-    lark = gbnf.to_lark(r"""
+    lark = to_lark(r"""
         root ::= string | "[" space (root ("," space root)*)? "]" space
         string ::= "\"" ([^"\\] | "\\" .)* "\"" space
         space ::= " "*
@@ -166,9 +167,9 @@ def test_a_string_within_recursion_is_left_to_the_lexer():
     ],
 )
 def test_a_refusal_names_the_place_and_the_cause(grammar, message):
-    assert gbnf.is_gbnf(grammar)
+    assert is_gbnf(grammar)
     with pytest.raises(RequestError, match=re.escape(message)):
-        gbnf.to_lark(grammar)
+        to_lark(grammar)
 
 
 def test_through_the_server(server):

@@ -1,1 +1,5 @@
-"""Limits what a model may say, with llguidance: schemas, regexes, choices, grammars and calls."""
+"""Constrained decoding with llguidance: JSON Schemas, regexes, choices, grammars and tool calls.
+
+A request's `spec` goes to the `compiler`. That has a `worker` process translate it into Lark
+(`grammars`), and compiles the result (`matching`). Each output then gets its own `constraint`.
+"""

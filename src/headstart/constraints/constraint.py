@@ -1,4 +1,4 @@
-"""Follows one answer through its grammar, token by token."""
+"""Follows one output through its grammar, token by token."""
 
 import codecs
 import time
@@ -18,16 +18,16 @@ from headstart.sampling.params import Logits
 
 Result = TypeVar("Result")
 
-# A grammar that allows endless whitespace or digits lets a model fill its whole answer with them.
+# A grammar that allows endless whitespace or digits lets a model fill its whole output with them.
 # After this many characters of one kind, it has to move on if the grammar allows anything else.
-_LONGEST_RUN = 64
+_MAX_RUN = 64
 
 _MAX_GIL_SECONDS = 0.02  # for one token; the usual time is a few microseconds
 _CANDIDATES = 64  # how many of the likeliest tokens stand in for a mask that is over the limits
 
 
 class Constraint:
-    """One answer's place in its grammar."""
+    """One output's position in its grammar. It says which tokens may come next."""
 
     def __init__(
         self, start: CompiledGrammar, vocabulary: Vocabulary, *, ends_with_line: bool
@@ -42,7 +42,7 @@ class Constraint:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._runs = [0] * len(FILLERS)
         self._layout = Layout(vocabulary) if grammar.is_json else None
-        # These two are for the present place, once known.
+        # Cached for the current position.
         self._forced: list[int] | None = start.forced_tokens
         self._bits: bytes | None = None
 
@@ -52,11 +52,11 @@ class Constraint:
         return self._parallel is not None
 
     def allows(self, token: int) -> bool:
-        """Always agrees with `mask`."""
+        """Whether the token may come next. This agrees with `mask`, and is much quicker."""
         if forced := self.forced_tokens():
             return token == forced[0]
         is_unusual = token in self._vocabulary.unusual
-        if (is_unusual or max(self._runs) >= _LONGEST_RUN) and (bits := self._allowed()):
+        if (is_unusual or max(self._runs) >= _MAX_RUN) and (bits := self._allowed()):
             return bool(bits[token // 8] >> token % 8 & 1)
         if is_unusual:
             return token in self._vocabulary.end_tokens and self.may_end()
@@ -66,7 +66,7 @@ class Constraint:
         _native.mask_logits(logits, self._allowed() or self._allowed_among_likeliest(logits))
 
     def ends_at(self, token: int) -> bool:
-        """Whether the token is a line break that follows a whole answer, and is no part of it.
+        """Whether the token is a line break that follows a whole output, and is no part of it.
 
         A model that continues a text ends a value with a line break, not with an end token. If it
         could not, it would have to lengthen the value: 25 would become 2500.
@@ -79,10 +79,10 @@ class Constraint:
         )
 
     def accept(self, token: int) -> bool:
-        """Move past a token. Returns whether the answer is then complete."""
+        """Move past a token. Returns whether the output is then complete."""
         if self.ends_at(token):
             return True
-        self._ask(lambda matcher: self._consume(matcher, token))
+        self._call(lambda matcher: self._consume(matcher, token))
         self._check()
         self._tokens.append(token)
         if self._layout:
@@ -95,7 +95,7 @@ class Constraint:
         return self._matcher.is_stopped()
 
     def unpadded(self, spelt: bytes) -> bytes:
-        """What the next token adds to the answer, which starts after any padding."""
+        """What the next token adds to the output, which starts after any padding."""
         if spelt := spelt.lstrip(self._padding):
             self._padding = b""
         return spelt
@@ -104,20 +104,20 @@ class Constraint:
         return self._matcher.is_accepting()
 
     def is_whole(self, text: str) -> bool:
-        """Whether `text`, from the start, is an answer that the grammar accepts."""
+        """Whether `text`, from the start, is an output that the grammar accepts."""
         matcher = self._start.matcher.deep_copy()
         return matcher.consume_tokens(self._vocabulary(text.encode())) and matcher.is_accepting()
 
     def forced_tokens(self) -> list[int]:
         if self._forced is None:
-            self._forced = self._ask(LLMatcher.compute_ff_tokens)
+            self._forced = self._call(LLMatcher.compute_ff_tokens)
         return self._forced
 
-    def likely_tokens(self, most: int) -> list[int]:
-        """The forced tokens, and in JSON a guess at the layout around them."""
+    def draft_tokens(self, max_tokens: int) -> list[int]:
+        """The forced tokens, and in JSON the punctuation that is likely to join them."""
         if layout := self._layout:
-            return self._ask(lambda matcher: layout.draft(matcher, most))
-        return self.forced_tokens()[:most]
+            return self._call(lambda matcher: layout.draft(matcher, max_tokens))
+        return self.forced_tokens()[:max_tokens]
 
     def _consume(self, matcher: LLMatcher, token: int) -> bool:
         if self._parallel:
@@ -130,13 +130,13 @@ class Constraint:
 
     def _continues(self, token: int) -> bool:
         if parallel := self._parallel:
-            return self._ask(lambda matcher: parallel.allows(matcher, token))
-        return self._ask(lambda matcher: matcher.validate_tokens([token])) == 1
+            return self._call(lambda matcher: parallel.allows(matcher, token))
+        return self._call(lambda matcher: matcher.validate_tokens([token])) == 1
 
     def _allowed(self) -> bytes | None:
         """A bit for each token. None once that takes more work than the limits allow."""
         if self._bits is None:
-            bits = self._ask(lambda matcher: matcher.compute_bitmask() if self._can_mask else None)
+            bits = self._call(lambda matcher: matcher.compute_bitmask() if self._can_mask else None)
             self._check()
             self._bits = bits and self._adjusted(bits)
         return self._bits
@@ -146,7 +146,7 @@ class Constraint:
         if self._ends_with_line and self.may_end():
             allowed |= self._vocabulary.line_breaks
         for run, filler in zip(self._runs, self._vocabulary.filler_masks, strict=True):
-            if run >= _LONGEST_RUN:
+            if run >= _MAX_RUN:
                 allowed = allowed & ~filler or allowed
         return allowed.to_bytes(len(bits), "little")
 
@@ -160,17 +160,18 @@ class Constraint:
                 break
         return allowed.to_bytes((len(order) + 31) // 32 * 4, "little")
 
-    def _ask(self, question: Callable[[LLMatcher], Result]) -> Result:
-        """llguidance meets its limits only in mid-answer, when it is too late to refuse.
+    def _call(self, method: Callable[[LLMatcher], Result]) -> Result:
+        """Call a method of the matcher, and once more under higher limits if it exceeds them.
 
-        The answer then goes on under higher ones, but without masks, which are what takes the time.
+        llguidance reaches its limits only during an output, when it is too late to refuse. The
+        output then goes on without masks, which take the most time.
         """
-        result = question(self._matcher)
+        result = method(self._matcher)
         if self._can_mask and is_over_limit(self._matcher):
             self._matcher, self._can_mask = self._start.with_higher_limits(), False
             for token in self._tokens:
                 self._consume(self._matcher, token)
-            result = question(self._matcher)
+            result = method(self._matcher)
         return result
 
     def _check(self) -> None:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from llguidance import regex_to_lark
 
-from headstart.constraints import gbnf, tool_calls
+from headstart.constraints import tool_calls
+from headstart.constraints.gbnf.rules import is_gbnf, to_lark
 from headstart.constraints.json_schema.rules import TERMINALS, rules_for
 from headstart.constraints.json_schema.scalars import literal
 from headstart.constraints.spec import CallSpec, ConstraintSpec, Schema
@@ -71,8 +72,8 @@ def _one_terminal(terminal: str, param: str) -> Grammar:
 
 def _as_lark(grammar: str) -> str:
     _check_length(grammar, "grammar")
-    if gbnf.is_gbnf(grammar):
-        return gbnf.to_lark(grammar)
+    if is_gbnf(grammar):
+        return to_lark(grammar)
     if option := _IGNORED_OPTION.search(grammar):
         raise RequestError(
             f"The grammar cannot be enforced: a rule has the option {option[1]}. Remove it.",

@@ -13,6 +13,8 @@ class Schema(NamedTuple):
 
 
 class FunctionSpec(NamedTuple):
+    """A function that may be called."""
+
     name: str
     parameters: Schema
 
@@ -28,7 +30,7 @@ class CallSpec(NamedTuple):
 
 
 class ConstraintSpec(NamedTuple):
-    """At most one of the first four is set. With `calls`, that can only be the schema."""
+    """At most one of the first four fields is set. With `calls`, that can only be the schema."""
 
     json_schema: Schema | None = None
     regex: str | None = None

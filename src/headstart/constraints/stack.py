@@ -1,4 +1,7 @@
-"""llguidance recurses along a grammar's references, and a stack overflow would end the process."""
+"""Limits a grammar's length, and compiles it on a stack that is deep enough for that length.
+
+llguidance recurses along a grammar's references, and a stack overflow would end the process.
+"""
 
 import threading
 from collections.abc import Callable
@@ -18,10 +21,10 @@ MAX_STACK_BYTES = _MIN_STACK_BYTES + MAX_CHARACTERS * _STACK_BYTES_PER_CHARACTER
 _sizing = threading.Lock()  # the size of a new thread's stack is one setting for the process
 
 
-def check_length(source: str, most: int = MAX_CHARACTERS) -> None:
-    if len(source) > most:
+def check_length(source: str, max_characters: int = MAX_CHARACTERS) -> None:
+    if len(source) > max_characters:
         raise RequestError(
-            f"It takes {len(source)} characters, and the limit is {most}. Shorten it."
+            f"It takes {len(source)} characters, and the limit is {max_characters}. Shorten it."
         )
 
 
@@ -31,9 +34,9 @@ def on_deep_stack(grammar: str, work: Callable[[], Result]) -> Result:
     size = _MIN_STACK_BYTES + min(len(grammar), MAX_CHARACTERS) * _STACK_BYTES_PER_CHARACTER
     with ThreadPoolExecutor(1, "headstart-grammar") as thread:
         with _sizing:
-            usual = threading.stack_size(size >> 20 << 20)
+            previous_size = threading.stack_size(size >> 20 << 20)
             try:
                 result = thread.submit(work)
             finally:
-                threading.stack_size(usual)
+                threading.stack_size(previous_size)
         return result.result()

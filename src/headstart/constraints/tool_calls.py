@@ -80,7 +80,7 @@ def _has_room_for_several(calls: CallSpec) -> bool:
 
 def _call_rules(functions: Sequence[FunctionSpec], form: CallFormat) -> str:
     names = [f"function{index}" for index in range(len(functions))]
-    # In the pieces that JSON is cut into, so that a call and a JSON answer can begin alike.
+    # In the pieces that JSON is cut into, so that a call and a JSON output can begin alike.
     rules = [f"call: OPEN_OBJECT {one_of(['name'])} COLON ({' | '.join(names)}) CLOSE_OBJECT"]
     for name, function in zip(names, functions, strict=True):
         head = f"{one_of([function.name])} COMMA {one_of([form.arguments_key])} COLON"
@@ -90,7 +90,7 @@ def _call_rules(functions: Sequence[FunctionSpec], form: CallFormat) -> str:
 
 
 def _argument_rules(function: FunctionSpec, name: str) -> str:
-    """Only a strict function promises its whole schema, and so only that can fail the request."""
+    """A schema that cannot be enforced fails the request only if its function is strict."""
     title, (text, strict) = f"The schema of {function.name}'s parameters", function.parameters
     schema = json.loads(text)
     lists_none = not schema or (schema.get("properties") == {} and not schema.get("required"))

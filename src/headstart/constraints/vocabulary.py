@@ -8,12 +8,13 @@ from headstart.constraints.worker_pool import SpecialTokens
 from headstart.errors import RequestError
 from headstart.text.tokenizer import Tokenizer
 
-FILLERS = None, string.digits  # for str.strip, to which None means all of Unicode's whitespace
+# Characters that a model can repeat without end. To str.strip, None means all whitespace.
+FILLERS = None, string.digits
 _PUNCTUATION = b' \t\r\n,:"{}[]'  # of JSON
 
 
 class Vocabulary:
-    """Ours in the shape that llguidance reads, so that it judges the very bytes that we send."""
+    """Our tokenizer in the form that llguidance reads, so that it checks the bytes that we send."""
 
     bos_token_id = None
 

@@ -35,6 +35,8 @@ class SpecialTokens(NamedTuple):
 
 
 class Job(NamedTuple):
+    """A constraint for a worker to check, and the limits to check it under."""
+
     spec: ConstraintSpec
     special_tokens: SpecialTokens
     max_seconds: float
@@ -42,6 +44,8 @@ class Job(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """A job's grammar or its refusal, and what the worker logged meanwhile."""
+
     result: Grammar | RequestError
     log_records: list[logging.LogRecord]
 

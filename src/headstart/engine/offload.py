@@ -20,6 +20,8 @@ def is_slow(sequence: SequenceState) -> bool:
 
 
 class Offloader:
+    """Runs each row's consumer, on the engine's thread or, if it is slow, on its own."""
+
     def __init__(self) -> None:
         self._worker = ThreadPoolExecutor(1, "headstart-offload")
         self._pending: dict[Future[Completion | None], SequenceState] = {}

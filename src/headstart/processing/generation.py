@@ -89,7 +89,7 @@ class Generation(Consumer):
         """The tokens that a grammar forces are a draft that cannot fail, so they come first."""
         if constraint := self._constraint:
             room = max(0, min(_MAX_FORCED, self._final_length - len(token_ids) - 1))
-            known = constraint.likely_tokens(room) if self._proposer else constraint.forced_tokens()
+            known = constraint.draft_tokens(room) if self._proposer else constraint.forced_tokens()
             if known:
                 return known[:room]
         return self._proposer.propose(token_ids, num_decodes) if self._proposer else []

@@ -90,7 +90,7 @@ class Renderer:
         """The prompt's tokens, checked against the context. They are cut only on request."""
         if isinstance(prompt, Conversation):
             self.template.check_call_format(prompt)
-            prompt = prompt if params.json_schema is None else prompt.with_json_answer()
+            prompt = prompt if params.json_schema is None else prompt.with_json_output()
         max_prompt_tokens = params.truncate_prompt_tokens
         tokens = self.encode(
             prompt,

@@ -27,19 +27,19 @@ from headstart.text.tools import (
 
 _TAGS = OPENING_TAG, CLOSING_TAG, OPENING_RESULT, CLOSING_RESULT, OPENING_THOUGHT
 _ANY_TAG = re.compile("|".join(_TAGS))
-_LEAD = re.compile(rf"(?P<space>\s*)(?P<tag>{OPENING_TAG}\s*)?")
+_BEFORE_CALL = re.compile(rf"(?P<space>\s*)(?P<tag>{OPENING_TAG}\s*)?")
 _NAME = r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"(?P<name>[^"]*)"'
 _NAMED = re.compile(_NAME)
 _UP_TO_ARGUMENTS = re.compile(_NAME + r'\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _NO_CALL = re.compile(r'[^{]|\{\s*(?:[^\s"]|"(?!(?:name|type|arguments|parameters)")[^"]*")')
 # Models often leave a comma or a bracket too many at the end of a call.
-_TRAIL = re.compile(rf"""[\s,;"')\]}}]*(?:{CLOSING_TAG}[\s,;]*)?""")
+_AFTER_CALL = re.compile(rf"""[\s,;"')\]}}]*(?:{CLOSING_TAG}[\s,;]*)?""")
 
 
 def parser_for(
     conversation: Conversation, form: CallFormat, prompt_end: str, *, is_constrained: bool
 ) -> "CallParser | None":
-    """`prompt_end` is the text of the prompt's last few tokens."""
+    """The parser for a reply, if it needs one. `prompt_end` is the prompt's last few tokens."""
     thinking = not (is_constrained or conversation.must_call) and _starts_in_thought(
         conversation, prompt_end
     )
@@ -60,9 +60,11 @@ def _starts_in_thought(conversation: Conversation, prompt_end: str) -> bool:
 
 
 class CallParser:
-    """Each `_read_*` method is a state. It returns whether the next state should run at once.
+    """A state machine that splits one reply's text into prose and tool calls.
 
-    Where the answer is itself JSON, `only` is the one format in which an object counts as a call.
+    Each `_read_*` method is a state. It returns whether the next state should run at once.
+
+    Where the output is itself JSON, `only` is the one format in which an object counts as a call.
     With `thinking`, the reply starts inside a <think> block. With `discard`, no call is allowed,
     and one in tags is left out.
     """
@@ -79,7 +81,7 @@ class CallParser:
         self._names, self._several, self._only, self._discard = names, several, only, discard
         self._state: Callable[[bool], bool] = self._read_thought if thinking else self._read_prose
         self._unread, self._prose = "", ""
-        self._pieces: list[ToolCall] = []
+        self._deltas: list[ToolCall] = []
         self._nesting = _Nesting()
         self._in_prose = discard  # where only a tag can open a call
         self.calls = 0
@@ -94,38 +96,38 @@ class CallParser:
         return special_token in (OPENING_THOUGHT.encode(), CLOSING_THOUGHT.encode())
 
     def push(self, text: str, *, last: bool) -> tuple[str, list[ToolCall]]:
-        """The prose and the pieces of calls that may now be sent."""
+        """The prose and the deltas of calls that may now be sent."""
         self._unread += text
-        self._prose, self._pieces = "", []
+        self._prose, self._deltas = "", []
         while not self.finished and self._state(last):
             pass
-        return self._prose, [] if self._discard else join_calls(self._pieces)
+        return self._prose, [] if self._discard else join_calls(self._deltas)
 
     def _read_prose(self, last: bool) -> bool:
         text = self._unread
         if not self._in_prose and text.lstrip().startswith("{"):
             return self._enter(self._read_head)
         if self._only and (self._in_prose or text.lstrip()[:1] not in ("", "<")):
-            self._pass_on(len(text))  # the JSON answer, in whose strings a tag is only text
+            self._emit_prose(len(text))  # the JSON output, in whose strings a tag is only text
             return False
         if not (tag := _ANY_TAG.search(text)):
             # Whitespace is held too, since it is dropped if a call follows.
             end = min(unfinished_match(text, each) for each in _TAGS)
-            self._pass_on(len(text if last else text[:end].rstrip()))
+            self._emit_prose(len(text if last else text[:end].rstrip()))
             return False
         before = len(text[: tag.start()].rstrip())
         if tag[0] == OPENING_TAG:
-            self._pass_on(before)
+            self._emit_prose(before)
             return self._enter(self._read_head)
         if tag[0] == OPENING_THOUGHT:
-            self._pass_on(tag.end())
+            self._emit_prose(tag.end())
             return self._enter(self._read_thought)
         # A stray tag is dropped with the whitespace on its inner side.
         if tag[0] == OPENING_RESULT:
-            self._pass_on(tag.start())
+            self._emit_prose(tag.start())
             self._drop(len(tag[0]))
             return self._enter(self._read_space)
-        self._pass_on(before)
+        self._emit_prose(before)
         self._drop(tag.end() - before)
         return True
 
@@ -136,13 +138,13 @@ class CallParser:
     def _read_thought(self, last: bool) -> bool:
         text = self._unread
         if CLOSING_THOUGHT in text:
-            self._pass_on(text.index(CLOSING_THOUGHT) + len(CLOSING_THOUGHT))
+            self._emit_prose(text.index(CLOSING_THOUGHT) + len(CLOSING_THOUGHT))
             return self._enter(self._read_prose)
-        self._pass_on(len(text) if last else unfinished_match(text, CLOSING_THOUGHT))
+        self._emit_prose(len(text) if last else unfinished_match(text, CLOSING_THOUGHT))
         return False
 
     def _read_head(self, last: bool) -> bool:
-        lead = _LEAD.match(self._unread)
+        lead = _BEFORE_CALL.match(self._unread)
         assert lead
         body = self._unread[lead.end() :]
         named = _NAMED.match(body)
@@ -162,16 +164,16 @@ class CallParser:
                 self._open(*call, lead.end() + end)
                 return self._end_call()
         if lead["tag"]:
-            self._pass_on(len(lead["space"]))
+            self._emit_prose(len(lead["space"]))
             self._drop(len(lead["tag"]))
         else:
-            self._pass_on(lead.end() + 1)
+            self._emit_prose(lead.end() + 1)
         return self._enter(self._read_prose)
 
     def _read_arguments(self, last: bool) -> bool:
         end = self._nesting.end_in(self._unread)
         if arguments := self._take(end):
-            self._pieces.append(ToolCall(index=self.calls - 1, arguments=arguments))
+            self._deltas.append(ToolCall(index=self.calls - 1, arguments=arguments))
         return end is not None and self._enter(self._read_tail, depth=1)
 
     def _read_tail(self, last: bool) -> bool:
@@ -179,12 +181,12 @@ class CallParser:
         self._take(end)
         return end is not None and self._end_call()
 
-    def _read_trail(self, last: bool) -> bool:
-        trail = _TRAIL.match(self._unread)
-        assert trail
-        if CLOSING_TAG.startswith(self._unread[trail.end() :]):
+    def _read_after_call(self, last: bool) -> bool:
+        after_call = _AFTER_CALL.match(self._unread)
+        assert after_call
+        if CLOSING_TAG.startswith(self._unread[after_call.end() :]):
             return False
-        self._take(trail.end())
+        self._take(after_call.end())
         return self._enter(self._read_prose)
 
     def _is_cut_off(self, body: str, *, is_tagged: bool) -> bool:
@@ -217,18 +219,18 @@ class CallParser:
     def _open(self, name: str, arguments: str, length: int) -> None:
         self._take(length)
         call_id = f"call_{uuid.uuid4().hex[:24]}"
-        self._pieces.append(ToolCall(index=self.calls, id=call_id, name=name, arguments=arguments))
+        self._deltas.append(ToolCall(index=self.calls, id=call_id, name=name, arguments=arguments))
         self.calls += 1
 
     def _end_call(self) -> bool:
         self.finished, self._in_prose = not self._several, False
-        return self._enter(self._read_trail)
+        return self._enter(self._read_after_call)
 
     def _enter(self, state: Callable[[bool], bool], depth: int = 0) -> bool:
         self._state, self._nesting = state, _Nesting(depth)
         return True
 
-    def _pass_on(self, length: int) -> None:
+    def _emit_prose(self, length: int) -> None:
         self._prose += self._take(length)
         self._in_prose |= length > 0
 

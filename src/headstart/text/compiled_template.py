@@ -48,6 +48,8 @@ _JSON_CALL = re.compile(rf"(?:\s|</?think>)*(?:{OPENING_TAG}|<\|python_tag\|>)?\
 
 
 class CompiledTemplate:
+    """A Jinja template, and what test renderings show about the input that it reads."""
+
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self._source, self._named_tokens = source, named_tokens
         environment = Sandbox(
@@ -71,7 +73,7 @@ class CompiledTemplate:
         )
 
     def content(self, role: str, given: str | list[str]) -> str | list[Message]:
-        """In the form that was given if the template reads that, or else in one that it does."""
+        """A message's content, as a string or as parts, whichever the template can read."""
         role = role if role in _ROLES else "user"
         if isinstance(given, list):
             if self._reads(role, parts=2):
@@ -89,7 +91,7 @@ class CompiledTemplate:
     def plain_dialog(self) -> str:
         """The template's own text around each sort of turn, without tools."""
         dialog = [self._message(role) for role in ("system", "user", "assistant", "user")]
-        return self._try(dialog) or self._try(dialog[1:])
+        return self._try_render(dialog) or self._try_render(dialog[1:])
 
     @property
     def ignores_calls(self) -> bool:
@@ -103,27 +105,29 @@ class CompiledTemplate:
         if _ARGUMENT not in self._call:
             source = self._source
             return OPENING_TAG in source or "ipython" in source or "tool_call" not in source.lower()
-        prose = self._try([self._message("user"), self._message("assistant", _FIRST)], [_TOOL])
+        prose = self._try_render(
+            [self._message("user"), self._message("assistant", _FIRST)], [_TOOL]
+        )
         before_reply = commonprefix([prose, self._call])  # noqa: RUF071, these are no paths
         return bool(_JSON_CALL.match(self._call, len(before_reply)))
 
     @cached_property
     def _call(self) -> str:
-        return self._try(self._up_to_a_call(), [_TOOL])
+        return self._try_render(self._up_to_a_call(), [_TOOL])
 
     def _probe_content(self, role: str, parts: int) -> bool:
         """Whether this role's content is read as a string (no parts), or as so many text parts."""
         texts = [_FIRST, _SECOND][: max(parts, 1)]
         message = {"role": role, "content": _as_parts(texts) if parts else _FIRST}
         if role == "user":
-            text = self._try([message])
+            text = self._try_render([message])
         elif role == "system":
-            text = self._try([message, self._message("user")])
+            text = self._try_render([message, self._message("user")])
         elif role == "assistant":
-            text = self._try([self._message("user"), message, self._message("user")])
+            text = self._try_render([self._message("user"), message, self._message("user")])
         else:
             result = message | {"tool_call_id": _CALL_ID, "name": "look_up"}
-            text = self._try([*self._up_to_a_call(), result], [_TOOL])
+            text = self._try_render([*self._up_to_a_call(), result], [_TOOL])
         return all(each in text for each in texts) and not (parts and _DUMPED_PART.search(text))
 
     def _up_to_a_call(self) -> list[Message]:
@@ -132,8 +136,8 @@ class CompiledTemplate:
     def _message(self, role: str, text: str = "Hello") -> Message:
         return {"role": role, "content": self.content(role, text)}
 
-    def _try(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        """Empty if the template rejects these messages."""
+    def _try_render(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+        """The rendered messages. Empty if the template rejects them."""
         try:
             return self.render({}, messages=messages, tools=tools, add_generation_prompt=False)
         except LimitError:
@@ -157,7 +161,7 @@ def _as_parts(texts: list[str]) -> list[Message]:
 
 
 def _literals(tree: nodes.Template) -> set[str]:
-    """The text that it writes, and the strings and keys that it names."""
+    """The text that a template writes, and the strings and keys that it names."""
     return {
         *(node.data for node in tree.find_all(nodes.TemplateData)),
         *(node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)),
@@ -166,7 +170,7 @@ def _literals(tree: nodes.Template) -> set[str]:
 
 
 def _separators(tree: nodes.Template) -> set[str]:
-    """The strings that it removes from a text, or splits a text at."""
+    """The strings that a template removes from a text, or splits a text at."""
     found = set()
     for node in tree.find_all((nodes.Call, nodes.Filter)):
         match node:
@@ -179,7 +183,7 @@ def _separators(tree: nodes.Template) -> set[str]:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and Unicode, which the model never saw in training."""
+    """Replaces Jinja's filter, whose escapes of HTML and Unicode no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -1,4 +1,4 @@
-"""Tokenizes a chat in which a request's data spells control tokens, which have to stay text.
+"""Tokenizes a chat so that control tokens come only from the template, never from a request.
 
 The tokenizer cannot be told to skip some occurrences of a token, and cutting the text around them
 would change the spaces and merges at each cut. So a second tokenizer knows the control tokens only
@@ -18,6 +18,8 @@ from headstart.text.vocabularies import changed, with_added_tokens
 
 
 class ControlTokens:
+    """The tokens that give a chat its structure, such as those that open and close a turn."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,

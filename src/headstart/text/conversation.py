@@ -1,4 +1,4 @@
-"""A conversation with the tools on offer, checked, in OpenAI's shapes."""
+"""A chat request's messages and tools, validated, in OpenAI's format."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +12,8 @@ Message = Mapping[str, Any]
 
 
 class Function(BaseModel):
+    """A function that a model may call. `parameters` is a JSON Schema."""
+
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -19,13 +21,15 @@ class Function(BaseModel):
 
 
 class Tool(BaseModel):
+    """An entry of `tools`, or a `tool_choice` that names one function."""
+
     type: Literal["function"]
     function: Function
     _given: Mapping[str, Any] | None = None
 
     @property
     def as_given(self) -> Mapping[str, Any]:
-        """With the caller's own keys in the caller's order, which a template writes as they are."""
+        """The tool with the caller's own keys, in their order, since a template prints them."""
         return self._given or self.model_dump(exclude_none=True)
 
     @model_validator(mode="wrap")
@@ -81,6 +85,8 @@ ToolChoice = Annotated[
 
 
 class Conversation(BaseModel):
+    """The messages, the tools and the template options of one chat request."""
+
     model_config = ConfigDict(frozen=True)
 
     messages: Any = None  # checked by the template, which knows what it accepts
@@ -90,17 +96,17 @@ class Conversation(BaseModel):
     chat_template_kwargs: Mapping[str, Any] = {}
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
     continue_final_message: bool = False
-    _answer_is_json: bool = False
+    _output_is_json: bool = False
 
     @classmethod
     def take_from(cls, options: dict[str, object], messages: object) -> Self:
-        """Removes its own options from `options`."""
+        """Make a conversation from its options, which are removed from `options`."""
         own = {name: options.pop(name, None) for name in cls.model_fields}
         return checked(cls, own | {"messages": messages})
 
-    def with_json_answer(self) -> Self:
+    def with_json_output(self) -> Self:
         copy = self.model_copy()
-        copy._answer_is_json = True
+        copy._output_is_json = True
         return copy
 
     @property
@@ -109,18 +115,18 @@ class Conversation(BaseModel):
 
         Its grammar offers it a call or JSON. Unless it is asked for JSON, it calls for ever.
         """
-        is_due = self._answer_is_json and self.functions and self.messages[-1]["role"] == "tool"
+        is_due = self._output_is_json and self.functions and self.messages[-1]["role"] == "tool"
         return "\n\nAnswer with a JSON object." if is_due else ""
 
     @property
     def functions(self) -> list[Function]:
-        """Those that the reply may call."""
+        """The functions that the reply may call."""
         allowed = self._allowed_names()
         return [tool.function for tool in self.tools if tool.function.name in allowed]
 
     @property
     def known_names(self) -> set[str]:
-        """Those of all the functions that are offered or were called, allowed now or not."""
+        """The names of all functions that are offered or were called, allowed now or not."""
         calls = (call for message in self.messages for call in message.get("tool_calls") or ())
         called = {str(call["function"]["name"]) for call in calls}
         return called | {tool.function.name for tool in self.tools}
@@ -133,7 +139,7 @@ class Conversation(BaseModel):
 
     @property
     def enforces_calls(self) -> bool:
-        """Whether something is promised of the calls that only a grammar can ensure."""
+        """Whether calls need a grammar: one is required, some are barred, or one is strict."""
         functions = self.functions
         return (
             self.must_call or len(functions) < len(self.tools) or any(f.strict for f in functions)

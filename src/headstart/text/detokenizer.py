@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 
 class IncrementalDetokenizer:
-    """Holds back part of a character, and whatever could still become a stop string.
+    """Decodes one output token by token, and finds its stop strings.
 
-    A stop string is passed over if `may_end` objects to the text that it would leave.
+    It holds back part of a character, and whatever could still become a stop string. A stop string
+    is ignored if `may_end` is false for the text before it.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class IncrementalDetokenizer:
 
 
 def unfinished_match(text: str, marker: str) -> int:
-    """Where the longest end of `text` that begins `marker` starts, or else the length of `text`."""
+    """Where the longest suffix of `text` that is a prefix of `marker` starts, or len(text)."""
     start = max(0, len(text) - len(marker) + 1)
     while (start := text.find(marker[0], start)) >= 0:
         if marker.startswith(text[start:]):

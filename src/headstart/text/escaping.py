@@ -1,4 +1,4 @@
-"""Keeps track of a request's data through a chat template, wherever it could spell a control token.
+"""Marks the places where a request's text could spell a control token, so that they stay text.
 
 One character of each such place is replaced by a code before the template runs, and put back
 afterwards with a note of its position. The code is all digits, so that it survives tojson, repr and
@@ -71,13 +71,13 @@ class Escaper:
 
         # A token's beginning can be completed by what follows the text, or follows a separator.
         self._beginnings = {token[:cut] for token in tokens for cut in range(1, len(token))}
-        self._longest = max(map(len, tokens), default=0)
+        self._max_length = max(map(len, tokens), default=0)
         longest_first = sorted(separators, key=len, reverse=True)
         either = "|".join(map(re.escape, longest_first))
         self._separator = re.compile(f"({either})") if separators else None
 
         # A template's '<' + name + '>' can be completed by data.
-        endings = {literal[-size:] for literal in literals for size in range(1, self._longest)}
+        endings = {literal[-size:] for literal in literals for size in range(1, self._max_length)}
         started = endings & self._beginnings
         rests = {
             token[len(text) :] for text in started for token in tokens if token.startswith(text)
@@ -115,7 +115,7 @@ class Escaper:
 
     def _escape_end(self, text: str) -> str:
         end = len(text.rstrip())
-        for at in range(end - 1, max(end - self._longest, -1), -1):
+        for at in range(end - 1, max(end - self._max_length, -1), -1):
             if text[at] in self._openers and text[at:end] in self._beginnings:
                 return text[:at] + _code(text[at]) + text[at + 1 :]
         return text

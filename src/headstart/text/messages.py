@@ -12,7 +12,7 @@ _REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
 
 
 def read_messages(given: object, *, has_developer_role: bool) -> list[dict[str, Any]]:
-    """Each content is a string, or a list with the text of each part."""
+    """The checked messages. Each content is a string, or a list with the text of each part."""
     if isinstance(given, str) or not isinstance(given, Sequence) or not given:
         raise RequestError("messages must be a list of at least one message.", "messages")
     messages = [_read(f"messages[{i}]", message) for i, message in enumerate(given)]

@@ -27,22 +27,26 @@ _LABEL = "headstart{}x"
 _LABELS = re.compile(_LABEL.format(r"(\d+)"), re.IGNORECASE)
 # Text that templates leave as it is: without what JSON escapes, and without tags.
 _PHRASE = re.compile(r'\w[^"\\<>\x00-\x1f]*')
-_SAMPLE = 48  # characters from the end of a message
+_ENDING_LENGTH = 48  # characters from the end of a message
 
 
 class _Prepared(NamedTuple):
+    """A compiled template, with what keeps a request's text from spelling its control tokens."""
+
     template: CompiledTemplate
     control: ControlTokens
     escaper: Escaper
 
 
 class ChatTemplate:
+    """A checkpoint's chat templates: the default one, and maybe another for tools."""
+
     def __init__(self, found: Files, tokenizer: Tokenizer, fallback: str | None = None) -> None:
         sources = _read_sources(found)
         self.source = sources.get("default", fallback)
         self._tool_source = sources.get("tool_use", self.source)
         self._tokenizer = tokenizer
-        self._prepare = cache(self._prepare_anew)  # at the first chat, to keep the start quick
+        self._prepare = cache(self._prepare_uncached)  # at the first chat, to keep the start quick
 
     @property
     def call_format(self) -> CallFormat:
@@ -50,9 +54,12 @@ class ChatTemplate:
         return LLAMA_3 if "ipython" in source and OPENING_TAG not in source else HERMES
 
     def check_call_format(self, conversation: Conversation) -> None:
-        """A call that we cannot parse would come back as prose, or without its markers."""
+        """Refuse tools if we cannot parse this model's calls, which would come back as prose."""
         with _as_request_error():
-            if not conversation.functions or self._for(conversation).template.has_json_calls:
+            if (
+                not conversation.functions
+                or self._prepared_for(conversation).template.has_json_calls
+            ):
                 return
         raise RequestError(
             "This model's chat template writes tool calls in a format that Headstart cannot parse. "
@@ -61,7 +68,7 @@ class ChatTemplate:
         )
 
     def render(self, conversation: Conversation) -> ChatText:
-        """The conversation, up to where the model is to go on."""
+        """The conversation as text, up to where the model continues it."""
         messages = read_messages(
             conversation.messages, has_developer_role="developer" in (self.source or "")
         )
@@ -69,14 +76,14 @@ class ChatTemplate:
             messages[-1] = _surrounded(messages[-1], "", _CUT_HERE + " ")
         with _as_request_error():
             text = self._render(conversation, messages)
-            lost = self._first_lost(conversation, messages, text)
+            omitted = self._first_omitted(conversation, messages, text)
         if conversation.continue_final_message:
             text = _up_to_the_cut(text)
-        if lost is not None:
+        if omitted is not None:
             raise RequestError(
-                f"The model's chat template leaves out the text of messages[{lost}], whose role is "
-                f"{messages[lost]['role']}. Put that text in a message that it reads, such as the "
-                "last one from the user.",
+                f"The model's chat template leaves out the text of messages[{omitted}], whose "
+                f"role is {messages[omitted]['role']}. Put that text in a message that it reads, "
+                "such as the last one from the user.",
                 "messages",
             )
         return text
@@ -85,12 +92,12 @@ class ChatTemplate:
         self, conversation: Conversation, text: ChatText, *, add_special_tokens: bool
     ) -> list[int]:
         """`text` is what `render` made of the conversation, or a part of that."""
-        control = self._for(conversation).control
+        control = self._prepared_for(conversation).control
         if self.source is dialogs.LLAMA_2:
             return self._tokenizer.encode_turns(text, control)
         return self._tokenizer.encode_chat(text, control, add_special_tokens=add_special_tokens)
 
-    def _for(self, conversation: Conversation) -> _Prepared:
+    def _prepared_for(self, conversation: Conversation) -> _Prepared:
         source = self._tool_source if conversation.functions else self.source
         if source is None:
             raise RequestError(
@@ -100,14 +107,14 @@ class ChatTemplate:
             )
         return self._prepare(source)
 
-    def _prepare_anew(self, source: str) -> _Prepared:
+    def _prepare_uncached(self, source: str) -> _Prepared:
         template = CompiledTemplate(source, self._tokenizer.named_tokens)
         control = self._tokenizer.control_tokens(template.plain_dialog)
         escaper = Escaper(control.texts.values(), template.literals, template.separators)
         return _Prepared(template, control, escaper)
 
     def _render(self, conversation: Conversation, messages: list[Message]) -> ChatText:
-        template, _, escaper = self._for(conversation)
+        template, _, escaper = self._prepared_for(conversation)
         shown = conversation.tools if conversation.functions else ()
         tools = escaper.escape([tool.as_given for tool in shown])
         messages = _with_tools_as_text(template, [_escaped(m, escaper) for m in messages], tools)
@@ -130,28 +137,30 @@ class ChatTemplate:
         escaped = {name: escaper.escape(value) for name, value in variables.items()}
         return unescape(template.render(escaped, **own))
 
-    def _first_lost(
+    def _first_omitted(
         self, conversation: Conversation, messages: list[Message], text: str
     ) -> int | None:
         """The index of a message whose text the template leaves out, if there is one."""
         # Many templates write only the calls of a turn that has both calls and text.
-        due = {i: m for i, m in enumerate(messages) if "tool_calls" not in m and text_of(m).strip()}
-        template = self._for(conversation).template
-        roles = {message["role"] for message in due.values()}
+        expected = {
+            i: m for i, m in enumerate(messages) if "tool_calls" not in m and text_of(m).strip()
+        }
+        template = self._prepared_for(conversation).template
+        roles = {message["role"] for message in expected.values()}
         if not template.knows_tools and any("tool_calls" in message for message in messages):
             roles.discard("tool")  # results have become the user's text
-        if all(map(template.shows, roles)) and _has_endings(text, due.values()):
+        if all(map(template.shows, roles)) and _has_endings(text, expected.values()):
             return None
         # A template may change a text, or move it. Labels tell that from leaving it out.
         labelled = [
-            _surrounded(message, _LABEL.format(i), _LABEL.format(i)) if i in due else message
+            _surrounded(message, _LABEL.format(i), _LABEL.format(i)) if i in expected else message
             for i, message in enumerate(messages)
         ]
         try:
             seen = set(_LABELS.findall(self._render(conversation, labelled)))
-        except TemplateError:  # it objects to the changed text, so it reads it
+        except TemplateError:  # it rejects the changed text, so it does read it
             return None
-        return next((i for i in due if str(i) not in seen), None)
+        return next((i for i in expected if str(i) not in seen), None)
 
 
 @contextmanager
@@ -177,7 +186,7 @@ def _escaped(message: Message, escaper: Escaper) -> Message:
 def _with_tools_as_text(
     template: CompiledTemplate, messages: list[Message], tools: list[Any]
 ) -> list[Message]:
-    """Whatever of tools, calls and results the template would not write itself."""
+    """The messages, with the tools, calls and results that the template omits written in."""
     has_calls = any("tool_calls" in message for message in messages)
     if not template.knows_tools and (tools or has_calls):
         texts = [m | {"content": text_of(m)} for m in messages]
@@ -204,7 +213,7 @@ def _has_endings(text: str, messages: Iterable[Message]) -> bool:
     """Whether the last phrase of each message is in the text, in order."""
     position = 0
     for message in messages:
-        ending = text_of(message).rstrip()[-_SAMPLE:]
+        ending = text_of(message).rstrip()[-_ENDING_LENGTH:]
         found = text.find((_PHRASE.findall(ending) or [ending])[-1].strip(), position)
         if found < 0:
             return False
@@ -221,7 +230,7 @@ def _up_to_the_cut(text: ChatText) -> ChatText:
             "continued. Send a plain prompt instead.",
             "continue_final_message",
         )
-    return text.part(0, len(before if rest.startswith(" ") else before.rstrip()))  # as it trims
+    return text.part(0, len(before if rest.startswith(" ") else before.rstrip()))  # if it trims
 
 
 def _read_sources(found: Files) -> dict[str, str]:

@@ -25,7 +25,7 @@ LLAMA_3 = CallFormat("", "parameters", "", None)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolCall:
-    """A whole call or, in a stream, what one token adds to it. Only its first piece is named."""
+    """A whole call or, in a stream, what one token adds to it. The first delta has the name."""
 
     index: int
     id: str = ""
@@ -33,12 +33,12 @@ class ToolCall:
     arguments: str = ""  # JSON
 
 
-def join_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+def join_calls(deltas: Iterable[ToolCall]) -> list[ToolCall]:
     calls: dict[int, ToolCall] = {}
-    for piece in pieces:
-        so_far = calls.get(piece.index)
-        calls[piece.index] = (
-            replace(so_far, arguments=so_far.arguments + piece.arguments) if so_far else piece
+    for delta in deltas:
+        so_far = calls.get(delta.index)
+        calls[delta.index] = (
+            replace(so_far, arguments=so_far.arguments + delta.arguments) if so_far else delta
         )
     return list(calls.values())
 
@@ -57,8 +57,8 @@ def as_plain_messages(
     plain: list[dict[str, Any]] = []
     for message, results in _with_results(messages):
         calls = list(message.get("tool_calls", ()))
-        reports = [_report(result, calls) for result in results]
-        text = "\n".join(filter(None, [message["content"], *map(_written, calls)]))
+        reports = [_format_result(result, calls) for result in results]
+        text = "\n".join(filter(None, [message["content"], *map(_format_call, calls)]))
         if text or not results:
             _add_turn(plain, message["role"], text)
         for report in reports:
@@ -66,7 +66,7 @@ def as_plain_messages(
     if not tools:
         return plain
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    example = _written({"function": {"name": "FUNCTION", "arguments": {"PARAMETER": "VALUE"}}})
+    example = _format_call({"function": {"name": "FUNCTION", "arguments": {"PARAMETER": "VALUE"}}})
     offer = (
         f"You can call these functions:\n{listing}\n\n"
         f"If you need one, reply only with its call:\n{example}\n"
@@ -97,8 +97,8 @@ def _with_results(
     return groups
 
 
-def _report(result: dict[str, Any], calls: list[dict[str, Any]]) -> str:
-    """Takes the result's call out of `calls`. Without ids, results are in the order of calls."""
+def _format_result(result: dict[str, Any], calls: list[dict[str, Any]]) -> str:
+    """A result as text. Its call, found by id or else by order, is removed from `calls`."""
     for index, call in enumerate(calls):
         if result.get("tool_call_id") in (None, call.get("id")):
             function = calls.pop(index)["function"]
@@ -113,7 +113,7 @@ def _add_turn(turns: list[dict[str, Any]], role: str, text: str) -> None:
     turns.append({"role": role, "content": text})
 
 
-def _written(call: dict[str, Any]) -> str:
+def _format_call(call: dict[str, Any]) -> str:
     function = call["function"]
     fields = {"name": function["name"], HERMES.arguments_key: function["arguments"]}
     return HERMES.opening + json.dumps(fields, ensure_ascii=False) + HERMES.closing

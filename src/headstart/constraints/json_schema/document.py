@@ -10,10 +10,10 @@ from headstart.errors import RequestError
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
-_EXACT_UP_TO = 2**53 - 1  # llguidance holds numbers as doubles
+_MAX_EXACT_INTEGER = 2**53 - 1  # llguidance holds numbers as doubles
 _UPPER_BOUNDS, _LOWER_BOUNDS = ("maximum", "exclusiveMaximum"), ("minimum", "exclusiveMinimum")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_LARGEST_COUNT = 10**6  # that llguidance repeats anything by
+_MAX_COUNT = 10**6  # that llguidance repeats anything by
 
 _UNSUPPORTED = {
     *("if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
@@ -77,6 +77,8 @@ Parts = tuple[Part, ...]  # stands for the values that satisfy all of them
 
 
 class Document:
+    """One schema, read into Parts. It resolves references, and records what is not enforced."""
+
     def __init__(self, schema: object, *, strict: bool) -> None:
         self._schema, self._strict = schema, strict
         self.ignored: dict[str, str] = {}  # each keyword that is not enforced, and why
@@ -197,12 +199,12 @@ def _in_one_dialect(given: dict[str, Any]) -> dict[str, Any]:
     if schema.get("uniqueItems") is False:
         del schema["uniqueItems"]
     for keyword, value in schema.items():
-        if _is_number(value) and keyword in _UPPER_BOUNDS and value >= -_EXACT_UP_TO:
-            schema[keyword] = min(value, _EXACT_UP_TO)
-        elif _is_number(value) and keyword in _LOWER_BOUNDS and value <= _EXACT_UP_TO:
-            schema[keyword] = max(value, -_EXACT_UP_TO)
+        if _is_number(value) and keyword in _UPPER_BOUNDS and value >= -_MAX_EXACT_INTEGER:
+            schema[keyword] = min(value, _MAX_EXACT_INTEGER)
+        elif _is_number(value) and keyword in _LOWER_BOUNDS and value <= _MAX_EXACT_INTEGER:
+            schema[keyword] = max(value, -_MAX_EXACT_INTEGER)
         elif _is_number(value) and keyword in _COUNTS and keyword.startswith("max"):
-            schema[keyword] = min(value, _LARGEST_COUNT)
+            schema[keyword] = min(value, _MAX_COUNT)
     return schema
 
 
@@ -214,17 +216,17 @@ def _problem(keyword: str, value: object) -> str | None:
     form, has_form = _FORMS[keyword]
     if not has_form(value):
         return f"it must be {form}"
-    if keyword in _COUNTS and isinstance(value, int | float) and value > _LARGEST_COUNT:
-        return f"it must be {_LARGEST_COUNT} or less"
+    if keyword in _COUNTS and isinstance(value, int | float) and value > _MAX_COUNT:
+        return f"it must be {_MAX_COUNT} or less"
     if keyword not in (*_ONE_SCHEMA, *_LISTS_OF_SCHEMAS, *_MAPS_OF_SCHEMAS) and _is_inexact(value):
-        return f"integers beyond {_EXACT_UP_TO} would be rounded"
+        return f"integers beyond {_MAX_EXACT_INTEGER} would be rounded"
     return None
 
 
 def _is_inexact(value: object) -> bool:
     if isinstance(value, dict | list):
         return any(map(_is_inexact, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > _EXACT_UP_TO
+    return isinstance(value, int) and abs(value) > _MAX_EXACT_INTEGER
 
 
 def _separated(keywords: dict[str, Any], path: str) -> Part:

@@ -18,7 +18,7 @@ UNSATISFIABLE = "Unsatisfiable"  # llguidance's word too, for keywords that leav
 
 _MAX_LISTED = 1000  # multiples that are written out one by one
 _EXACT = Context(prec=2000)  # more digits than the product of two doubles has
-_SMALLEST = Decimal(repr(math.ulp(0)))
+_MIN_POSITIVE = Decimal(repr(math.ulp(0)))
 _ZERO = Decimal(0)
 
 
@@ -100,7 +100,7 @@ class Numbers(NamedTuple):
             forms = [spell.plain_at_least(bound)]
             if exponents:
                 forms.append(spell.scientific_at_least(bound))
-                forms.append(spell.NONZERO_WITH_EXPONENT if bound <= _SMALLEST else "")
+                forms.append(spell.NONZERO_WITH_EXPONENT if bound <= _MIN_POSITIVE else "")
             return either(forms)
 
         def at_most(bound: Decimal) -> str:

@@ -12,7 +12,7 @@ from llguidance import regex_to_lark
 
 _ANY, _EMPTY = "/(?s:.*)/", '""'
 _LOOK_AHEADS = "(?=", "(?!"
-_LONGEST_TERMINAL = 100_000  # each branch of a group repeats what follows the group
+_MAX_TERMINAL_LENGTH = 100_000  # each branch of a group repeats what follows the group
 _LITERAL_PREFIX = re.compile(r"\^([\w :/@#-]*)(?![*?{])")
 
 _PIECE = re.compile(
@@ -27,6 +27,8 @@ _PIECE = re.compile(
 
 
 class _Item(NamedTuple):
+    """An atom or a group of a regex, with its quantifier."""
+
     text: str
     is_plain: bool  # it holds no anchor and no look-ahead
     opening: str = ""  # of a group
@@ -45,7 +47,7 @@ def literal_prefix(pattern: str) -> str:
 
 
 def as_terminal(pattern: str) -> str:
-    """Matches each text in which the pattern is found. Raises ValueError if it cannot be said."""
+    """Matches each text in which the pattern is found. Raises ValueError if Lark cannot."""
     branches, _ = _parse(_PIECE.finditer(pattern), in_group=False)
     return _either(
         _sequence(items, _ANY, at_start=True)
@@ -115,6 +117,6 @@ def _sequence(items: list[_Item], rest: str, *, at_start: bool) -> str:
 
 def _either(terminals: Iterator[str]) -> str:
     terminal = " | ".join(terminals)
-    if len(terminal) > _LONGEST_TERMINAL:
+    if len(terminal) > _MAX_TERMINAL_LENGTH:
         raise ValueError("it has too many branches with a look-ahead")
     return terminal

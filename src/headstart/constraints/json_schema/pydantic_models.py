@@ -24,6 +24,8 @@ _AS_KEYS = "x-as-keys"  # the strings that an enum of numbers accepts as keys
 
 
 class AsValidated(GenerateJsonSchema):
+    """A schema generator whose schemas allow only what the model's validation accepts."""
+
     def set_schema(self, schema: Any) -> JsonSchemaValue:
         return _as_list(super().set_schema(schema))
 

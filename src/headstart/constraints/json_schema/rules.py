@@ -64,6 +64,8 @@ def _translate(text: str, name: str, title: str, *, strict: bool) -> str:
 
 
 class _Writer:
+    """Writes one rule for each distinct value in a document, named after the root's rule."""
+
     def __init__(self, document: Document, name: str) -> None:
         self._shapes, self._name = Shapes(document), name
         self._root = document.flatten([document.root])
@@ -118,22 +120,24 @@ class _Writer:
         return self._value(shape)
 
     def _array(self, array: Array) -> str:
-        items, most = [*array.first_items, array.other_items], array.most
+        items, max_count = [*array.first_items, array.other_items], array.max_count
         for index, item in enumerate(items):
-            if index == most or not self._is_possible(item):
-                items, most = items[:index], index
+            if index == max_count or not self._is_possible(item):
+                items, max_count = items[:index], index
                 break
         if not items:
             return 'OPEN_ARRAY "]"'
         rest = ""
         if len(items) > len(array.first_items):
-            least = max(0, array.least - len(items))
-            rest = _repeat(f"COMMA {self._value(items[-1])}", least, most and most - len(items))
+            min_count = max(0, array.min_count - len(items))
+            rest = _repeat(
+                f"COMMA {self._value(items[-1])}", min_count, max_count and max_count - len(items)
+            )
         for index in range(len(items) - 1, 0, -1):
-            optional = "?" if index >= array.least else ""
+            optional = "?" if index >= array.min_count else ""
             rest = self._rule(f"COMMA {self._value(items[index])} {rest}") + optional
         filled = f"OPEN_ARRAY {self._value(items[0])} {rest} CLOSE_ARRAY"
-        return filled if array.least else f'{filled} | OPEN_ARRAY "]"'
+        return filled if array.min_count else f'{filled} | OPEN_ARRAY "]"'
 
     def _object(self, shape: Object) -> str:
         def member(key: str, value: Parts) -> str:
@@ -151,29 +155,29 @@ class _Writer:
             if self._is_possible(key) and self._is_possible(value)
         ]
         # From here on, the counts are of the members that are not required.
-        least = max(0, shape.least - len(required))
-        most = None if shape.most is None else shape.most - len(required)
-        if most == 0:
+        min_count = max(0, shape.min_count - len(required))
+        max_count = None if shape.max_count is None else shape.max_count - len(required)
+        if max_count == 0:
             optional, others = [], []
-        if least > len(optional) and not others:
+        if min_count > len(optional) and not others:
             raise RequestError("Change or remove minProperties: too few keys are possible.")
         if optional or (required and others):
-            members = self._in_any_order(required, optional, others, least, most)
+            members = self._in_any_order(required, optional, others, min_count, max_count)
         elif others:
             other = self._rule(" | ".join(others))
-            members = f"{other} {_repeat(f'COMMA {other}', 0, most and most - 1)}"
+            members = f"{other} " + _repeat(f"COMMA {other}", 0, max_count and max_count - 1)
         else:
             members = " COMMA ".join(required)
         forms = [f"OPEN_OBJECT {members} CLOSE_OBJECT"] if members else []
-        return " | ".join(forms if required or least else [*forms, 'OPEN_OBJECT "}"'])
+        return " | ".join(forms if required or min_count else [*forms, 'OPEN_OBJECT "}"'])
 
     def _in_any_order(
         self,
         required: list[str],
         optional: list[str],
         others: list[str],
-        least: int,
-        most: int | None,
+        min_count: int,
+        max_count: int | None,
     ) -> str:
         """One or more members. The required ones keep their order, and the rest go anywhere.
 
@@ -181,12 +185,12 @@ class _Writer:
         count of the early others, a count of all that are not required if the others need one, and
         a bit for each optional member, which keeps it from coming twice.
         """
-        if least == 1 and not required:
+        if min_count == 1 and not required:
             # There is always one. And llguidance would lose the count in a rule with one choice.
-            least = 0
-        is_counted = bool(least) or most is not None
+            min_count = 0
+        is_counted = bool(min_count) or max_count is not None
         # Optional members can be counted by their bits. The others have none.
-        count_bits = max(least, most or 0).bit_length() if others else 0
+        count_bits = max(min_count, max_count or 0).bit_length() if others else 0
         widths = max(1, len(required).bit_length()), _MAX_EARLY_KEYS.bit_length(), count_bits
         edges = [0, *accumulate(widths), _PARAMETER_BITS]
         written, early, count, bits = (f"[{low}:{high}]" for low, high in pairwise(edges))
@@ -197,7 +201,7 @@ class _Writer:
                 f"Remove minProperties and maxProperties from the object of over {room} properties."
             )
         prefix, counter = ("", count) if count_bits else ("bit_count_", bits)
-        has_room = "true" if most is None else f"{prefix}lt({counter}, {most})"
+        has_room = "true" if max_count is None else f"{prefix}lt({counter}, {max_count})"
         has_more = has_room
         if not others and len(optional) <= room:
             has_more = f"and({has_room}, bit_count_lt({bits}, {len(optional)}))"
@@ -219,7 +223,7 @@ class _Writer:
         self._lines += [
             f"{member}::_ : " + "\n | ".join(members),
             f"{extra}::_ : " + "\n | ".join(extras),
-            f'{after}::_ : "" %if and({has_required}, {prefix}ge({counter}, {least}))',
+            f'{after}::_ : "" %if and({has_required}, {prefix}ge({counter}, {min_count}))',
             f" | COMMA {member}::_ %if or(not({has_required}), {has_more})",
         ]
         return f"{member}::0"
@@ -229,7 +233,7 @@ def _key(name: str) -> str:
     return f"({one_of([name])})"
 
 
-def _repeat(item: str, least: int, most: int | None) -> str:
-    if most is None:
-        return f"({item}){{{least},}}" if least else f"({item})*"
-    return f"({item}){{{least},{most}}}" if most else ""
+def _repeat(item: str, min_count: int, max_count: int | None) -> str:
+    if max_count is None:
+        return f"({item}){{{min_count},}}" if min_count else f"({item})*"
+    return f"({item}){{{min_count},{max_count}}}" if max_count else ""

@@ -29,11 +29,15 @@ _IN_ASCII = rf'/([^"\\\x00-\x1f\x7f-\x{{10ffff}}]|\\["\\bfnrt]|\\u({_NOT_ASCII})
 
 
 class Scalar(NamedTuple):
+    """A string, number, boolean or null, as the body of a Lark rule or terminal."""
+
     lark: str
     is_terminal: bool = False  # and so needs a name in capitals
 
 
 class Impossible(NamedTuple):
+    """The shape of a schema that no value satisfies."""
+
     cause: str  # the keyword that leaves no value, and its place
 
 
@@ -44,7 +48,7 @@ class _Keyword(NamedTuple):
 
 
 def literal(text: str) -> str:
-    """In Lark."""
+    """The text as a Lark string."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
@@ -70,8 +74,8 @@ def key_other_than(names: list[str]) -> Scalar:
 
 
 @lru_cache(_CACHED_SCALARS)
-def complaint(scalar: Scalar) -> str:
-    """Why llguidance refuses it, if it does."""
+def compile_error(scalar: Scalar) -> str:
+    """Why llguidance refuses the scalar. Empty if it does not."""
     limits = LLParserLimits(verbose_errors=False)
     lines = LLMatcher.validate_grammar(
         _alone(scalar), _bytes_as_tokens(), limits=limits
@@ -94,7 +98,7 @@ def matcher(scalar: Scalar) -> Callable[[str], bool]:
 
 
 def of_type(kind: str, parts: Parts, document: Document) -> Scalar | Impossible | None:
-    """None if an enum has no value of this type."""
+    """The values of this type that satisfy the parts. None if an enum has no such value."""
     values = _common_values(kind, parts)
     if values == []:
         return None
@@ -157,12 +161,12 @@ def _checked(
 
     def problem(some: list[_Keyword]) -> str:
         try:
-            return complaint(write(some))
+            return compile_error(write(some))
         except ValueError as error:
             return str(error)
 
     with suppress(ValueError):
-        if not complaint(scalar := write(keywords)):
+        if not compile_error(scalar := write(keywords)):
             return scalar
     kept: list[_Keyword] = []
     for keyword in keywords:

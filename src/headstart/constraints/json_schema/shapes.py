@@ -12,33 +12,41 @@ from headstart.constraints.json_schema.scalars import Impossible, Scalar
 from headstart.errors import RequestError
 
 _MAX_STEPS = 200_000  # alternatives multiply where several anyOf describe one value
-_DEEPEST_SEARCH = 40  # levels below a value at which it can still turn out to be impossible
+_MAX_SEARCH_DEPTH = 40  # levels below a value at which it can still turn out to be impossible
 
 
 class Union(NamedTuple):
+    """A value that satisfies any one of the branches."""
+
     branches: list[Parts]
     source: Part  # the anyOf or oneOf
 
 
 class Array(NamedTuple):
+    """The items that an array may have, and how many."""
+
     first_items: list[Parts]
     other_items: Parts
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 class Object(NamedTuple):
+    """The members that an object may have, and how many."""
+
     required: dict[str, Parts]
     optional: dict[str, Parts]
     others: list[tuple[Scalar | Parts, Parts]]  # keys of the model's choosing, and their values
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 Shape = Union | Array | Object | Scalar | Impossible
 
 
 class Shapes:
+    """Computes and caches the shapes of one document's values."""
+
     def __init__(self, document: Document) -> None:
         self._document = document
         self._known: dict[Parts, list[Shape]] = {}
@@ -51,12 +59,12 @@ class Shapes:
         if self._steps > _MAX_STEPS:
             raise RequestError("It has too many alternatives. Use fewer anyOf and oneOf.")
         if parts not in self._known:
-            self._known[parts] = self._work_out(parts)
+            self._known[parts] = self._compute(parts)
         return self._known[parts]
 
     def obstacle(self, parts: Parts, within: tuple[Parts, ...] = ()) -> str | None:
         """The keyword that leaves the parts no value, and its place. None if they have one."""
-        if parts in self._possible or len(within) > _DEEPEST_SEARCH:
+        if parts in self._possible or len(within) > _MAX_SEARCH_DEPTH:
             return None
         if parts in within:  # a value that would have to hold itself
             return f"$ref to {parts[0].path}"
@@ -73,8 +81,8 @@ class Shapes:
             case Union(branches, source):
                 cause = f"{next(iter(source.keywords))} at {source.path}"
                 return None if any(not self.obstacle(b, within) for b in branches) else cause
-            case Array(first_items, other_items, least):
-                needed = [*first_items, other_items][:least]
+            case Array(first_items, other_items, min_count):
+                needed = [*first_items, other_items][:min_count]
             case Object(required):
                 needed = list(required.values())
             case _:
@@ -82,7 +90,7 @@ class Shapes:
         return next(filter(None, (self.obstacle(each, within) for each in needed)), None)
 
     def check_exclusive(self, union: Union) -> None:
-        """A grammar cannot count the branches that a value satisfies, so no two may share one."""
+        """Give up a oneOf whose branches overlap: a grammar cannot count those that match."""
         if "oneOf" not in union.source.keywords or self._is_discriminated(union.branches):
             return
         pairs = combinations(union.branches, 2)
@@ -100,7 +108,7 @@ class Shapes:
             for name in next(iter(objects), ())
         )
 
-    def _work_out(self, parts: Parts) -> list[Shape]:
+    def _compute(self, parts: Parts) -> list[Shape]:
         for index, part in enumerate(parts):
             if (branches := part.keywords.get("anyOf", part.keywords.get("oneOf"))) is not None:
                 each = [(*parts[:index], branch, *parts[index + 1 :]) for branch in branches]
@@ -123,23 +131,22 @@ class Shapes:
                 found.append(first[index] if index < len(first) else part.keywords.get("items"))
             return self._document.flatten(filter(None, found))
 
-        least, most = max(_values(parts, "minItems"), default=0), _lowest(parts, "maxItems")
-        if most is not None and least > most:
-            return Impossible(f"minItems at {_place(parts, 'minItems')}")
+        min_count = max(_values(parts, "minItems"), default=0)
+        max_count = min(_values(parts, "maxItems"), default=None)
+        if max_count is not None and min_count > max_count:
+            return Impossible(f"minItems at {_path_of(parts, 'minItems')}")
         count = max(map(len, _values(parts, "prefixItems")), default=0)
-        return Array([item(index) for index in range(count)], item(count), least, most)
+        return Array([item(index) for index in range(count)], item(count), min_count, max_count)
 
     def _object(self, parts: Parts) -> Object | Impossible:
         flatten = self._document.flatten
         needed = dict.fromkeys(name for names in _values(parts, "required") for name in names)
         listed = dict.fromkeys(name for names in _values(parts, "properties") for name in names)
-        least, most = (
-            max(_values(parts, "minProperties"), default=0),
-            _lowest(parts, "maxProperties"),
-        )
-        if most is not None and max(least, len(needed)) > most:
-            return Impossible(f"maxProperties at {_place(parts, 'maxProperties')}")
-        is_closed = _is_closed(parts, listed, needed, least)
+        min_count = max(_values(parts, "minProperties"), default=0)
+        max_count = min(_values(parts, "maxProperties"), default=None)
+        if max_count is not None and max(min_count, len(needed)) > max_count:
+            return Impossible(f"maxProperties at {_path_of(parts, 'maxProperties')}")
+        is_closed = _is_closed(parts, listed, needed, min_count)
 
         key = self._key(parts)
         if enums := _values(key, "enum"):
@@ -151,7 +158,7 @@ class Shapes:
         for name in listed | needed:
             if key and not self._allows_key(key, name):
                 if name in needed:
-                    return Impossible(f"propertyNames at {_place(parts, 'propertyNames')}")
+                    return Impossible(f"propertyNames at {_path_of(parts, 'propertyNames')}")
                 continue
             members[name] = flatten(_describing(parts, name, matched[name]))
 
@@ -161,18 +168,18 @@ class Shapes:
             if _common_types(value):
                 names = [name for name in members if pattern is None or pattern in matched[name]]
                 others.append((self._other_key(key, names, key_patterns, pattern), value))
-        if others and least > len(needed) + 1:
+        if others and min_count > len(needed) + 1:
             self._document.give_up(
                 "minProperties",
-                _place(parts, "minProperties"),
+                _path_of(parts, "minProperties"),
                 "keys that are not required could repeat",
             )
-            least = len(needed) + 1
-        if not others and least > len(members):
-            return Impossible(f"minProperties at {_place(parts, 'minProperties')}")
+            min_count = len(needed) + 1
+        if not others and min_count > len(members):
+            return Impossible(f"minProperties at {_path_of(parts, 'minProperties')}")
         required = {name: value for name, value in members.items() if name in needed}
         optional = {name: value for name, value in members.items() if name not in needed}
-        return Object(required, optional, others, least, most)
+        return Object(required, optional, others, min_count, max_count)
 
     def _key(self, parts: Parts) -> Parts:
         """What propertyNames asks of a key, besides that it is a string."""
@@ -193,7 +200,7 @@ class Shapes:
             for pattern in part.keywords.get("patternProperties", ()):
                 try:
                     terminal = Scalar(patterns.as_terminal(pattern), is_terminal=True)
-                    problem = scalars.complaint(terminal)
+                    problem = scalars.compile_error(terminal)
                 except ValueError as error:
                     problem = str(error)
                 if problem:
@@ -223,11 +230,7 @@ def _values(parts: Parts, keyword: str) -> list[Any]:
     return [part.keywords[keyword] for part in parts if keyword in part.keywords]
 
 
-def _lowest(parts: Parts, keyword: str) -> int | None:
-    return min(_values(parts, keyword), default=None)
-
-
-def _place(parts: Parts, keyword: str) -> str:
+def _path_of(parts: Parts, keyword: str) -> str:
     return next(part.path for part in parts if keyword in part.keywords)
 
 
@@ -250,10 +253,12 @@ def _common_types(parts: Parts) -> list[str]:
 
 def _excluding_every_type(parts: Parts) -> str:
     keyword = next(each for each in ("not", "enum", "type") if _values(parts, each))
-    return f"{keyword} at {_place(parts, keyword)}"
+    return f"{keyword} at {_path_of(parts, keyword)}"
 
 
-def _is_closed(parts: Parts, listed: dict[str, None], needed: dict[str, None], least: int) -> bool:
+def _is_closed(
+    parts: Parts, listed: dict[str, None], needed: dict[str, None], min_count: int
+) -> bool:
     """An object that lists its properties gets no others, or a model may invent keys without end.
 
     That is not so if the schema says anything that suggests further keys.
@@ -262,7 +267,7 @@ def _is_closed(parts: Parts, listed: dict[str, None], needed: dict[str, None], l
         len(_values(parts, "properties")) == 1
         and not _values(parts, "additionalProperties") + _values(parts, "patternProperties")
         and needed.keys() <= listed.keys()
-        and len(listed) >= max(least, 1)
+        and len(listed) >= max(min_count, 1)
     )
 
 

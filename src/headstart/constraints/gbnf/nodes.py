@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(eq=False)
 class Node:
+    """A part of a grammar. Nodes are compared by identity."""
+
     children: list["Node"] = field(default_factory=list)
 
 
@@ -30,10 +32,10 @@ class Rule(Choice):
 
 @dataclass(eq=False, kw_only=True)
 class Repeat(Node):
-    """Its only child, from `least` to `most` times. None means that there is no limit."""
+    """Its only child, from `min_count` to `max_count` times. None means no limit."""
 
-    least: int = 0
-    most: int | None = None
+    min_count: int = 0
+    max_count: int | None = None
 
 
 def reachable(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
@@ -74,8 +76,8 @@ def _split_at_tail(node: Node, rule: Rule) -> tuple[Node | None, Node | None]:
         if all_loops := [loops for loops, _ in parts if loops]:
             all_exits = [exits for _, exits in parts if exits]
             return Choice(all_loops), Choice(all_exits) if all_exits else None
-    elif isinstance(node, Repeat) and (node.least, node.most) == (0, 1):
+    elif isinstance(node, Repeat) and (node.min_count, node.max_count) == (0, 1):
         loops, exits = _split_at_tail(node.children[0], rule)
         if loops:
-            return loops, Repeat([exits], most=1) if exits else Sequence()
+            return loops, Repeat([exits], max_count=1) if exits else Sequence()
     return None, node

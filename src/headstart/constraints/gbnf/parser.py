@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from typing import NoReturn
 
-from headstart.constraints.gbnf_nodes import Character, Choice, Node, Repeat, Rule, Sequence
+from headstart.constraints.gbnf.nodes import Character, Choice, Node, Repeat, Rule, Sequence
 from headstart.errors import RequestError
 
 _SPACE = re.compile(r"(?:[ \t]|#[^\r\n]*)*+")
@@ -28,6 +28,8 @@ def parse(grammar: str) -> dict[str, Rule]:
 
 
 class _Parser:
+    """A recursive-descent parser. `_at` is its position in the text."""
+
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
         self._rules: defaultdict[str, Rule] = defaultdict(Rule)
@@ -58,8 +60,12 @@ class _Parser:
         items = []
         while self._match(space) and (item := self._item()):
             while self._match(space) and (counts := self._repetition()):
-                least, most = counts
-                item = Sequence() if most == 0 else Repeat([item], least=least, most=most)
+                min_count, max_count = counts
+                item = (
+                    Sequence()
+                    if max_count == 0
+                    else Repeat([item], min_count=min_count, max_count=max_count)
+                )
             items.append(item)
         return items[0] if len(items) == 1 else Sequence(items)
 
@@ -93,10 +99,10 @@ class _Parser:
         if not self._text.startswith("{", start):
             return None
         found = self._match(_COUNTS) or self._fail("expected {m}, {m,} or {m,n}")
-        least, comma, most = int(found[1]), found[2], found[3]
-        if most and int(most) < least:
+        min_count, comma, max_count = int(found[1]), found[2], found[3]
+        if max_count and int(max_count) < min_count:
             self._fail("the first count is above the second. Swap them", start)
-        return least, int(most) if most else None if comma else least
+        return min_count, int(max_count) if max_count else None if comma else min_count
 
     def _literal(self) -> Node:
         opening, characters = self._at - 1, list[Node]()

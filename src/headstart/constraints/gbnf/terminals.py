@@ -19,7 +19,7 @@ All the rest are terminals. At worst these are single characters, which is alway
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from headstart.constraints.gbnf_nodes import Character, Choice, Node, Repeat, Sequence, reachable
+from headstart.constraints.gbnf.nodes import Character, Choice, Node, Repeat, Sequence, reachable
 
 # The search for competing steps can take exponential time. It is given up after a second or two.
 _MAX_WORK = 1_000_000
@@ -36,18 +36,20 @@ def find_terminals(root: Node) -> set[Node]:
     if root in regular:
         return regular
     try:
-        rivals = graph.competing_steps()
+        competing = graph.competing_steps()
     except _TooMuchWorkError:
         with_steps: set[Node] = {n for n in graph.nodes if isinstance(n, Sequence | Repeat)}
-        rivals = defaultdict(set, {root: with_steps})
+        competing = defaultdict(set, {root: with_steps})
     parsed = reachable(
         (node for node in graph.nodes if node not in regular),
-        lambda node: [*rivals[node], *(parent for parent, _ in graph.places[node])],
+        lambda node: [*competing[node], *(parent for parent, _ in graph.places[node])],
     )
     return regular.difference(parsed)
 
 
 class _Graph:
+    """A grammar's nodes, with links from each to its parents."""
+
     def __init__(self, root: Node) -> None:
         self._root, self._work = root, 0
         self.nodes = reachable([root], lambda node: node.children)
@@ -76,19 +78,19 @@ class _Graph:
         This is the subset construction: a state holds the places where the latest character may
         have matched. It ignores counts, and which rule called which, so it errs towards competing.
         """
-        rivals: defaultdict[Node, set[Node]] = defaultdict(set)
+        competing: defaultdict[Node, set[Node]] = defaultdict(set)
         waiting = [[(self._root, self._root)]]  # the first character is the parser's to choose
         seen: set[frozenset[Node]] = set()
         while waiting:
             for steps in self._by_byte(waiting.pop()):
                 one, *others = {owner for owner, _ in steps}
                 for other in others:
-                    rivals[one].add(other)
-                    rivals[other].add(one)
+                    competing[one].add(other)
+                    competing[other].add(one)
                 if (state := frozenset(character for _, character in steps)) not in seen:
                     seen.add(state)
                     waiting.append(self._steps_after(state))
-        return rivals
+        return competing
 
     def _steps_after(self, state: Iterable[Node]) -> list[tuple[Node, Node]]:
         """Each step as the sequence or repetition that owns it, and the node that it enters."""
@@ -102,7 +104,7 @@ class _Graph:
                     steps.extend((parent, child) for child in following)
                     if following and following[-1] not in self._nullable:
                         continue
-                elif isinstance(parent, Repeat) and parent.most != 1:
+                elif isinstance(parent, Repeat) and parent.max_count != 1:
                     steps.append((parent, node))
                 yield parent
 
@@ -144,7 +146,7 @@ def _nullable_children_needed(node: Node) -> int:
     """How many of a node's children have to match the empty text for it to do so."""
     if isinstance(node, Character | Choice):
         return 1
-    return min(node.least, 1) if isinstance(node, Repeat) else len(node.children)
+    return min(node.min_count, 1) if isinstance(node, Repeat) else len(node.children)
 
 
 def _first_bytes(ranges: list[tuple[int, int]]) -> set[int]:

@@ -1,12 +1,9 @@
-"""Translates llama.cpp's grammars (GBNF) into llguidance's dialect of Lark.
-
-llguidance has a converter of its own, but it changes what a grammar matches: see `gbnf_terminals`.
-"""
+"""Writes a GBNF grammar as rules and terminals of Lark."""
 
 import json
 import re
 
-from headstart.constraints.gbnf_nodes import (
+from headstart.constraints.gbnf.nodes import (
     Character,
     Choice,
     Node,
@@ -15,8 +12,8 @@ from headstart.constraints.gbnf_nodes import (
     reachable,
     recursion_to_repetition,
 )
-from headstart.constraints.gbnf_parser import parse
-from headstart.constraints.gbnf_terminals import find_terminals
+from headstart.constraints.gbnf.parser import parse
+from headstart.constraints.gbnf.terminals import find_terminals
 from headstart.errors import RequestError
 
 _RULE = re.compile(r"(?:^|[\r\n])[ \t]*[\w-]+\s*::=")
@@ -52,7 +49,7 @@ def _write(root: Node) -> str:
             continue
         name, parts = names[node], [names[child] for child in node.children]
         if isinstance(node, Repeat):
-            body = f"{parts[0]}{{{node.least},{node.most or ''}}}"
+            body = f"{parts[0]}{{{node.min_count},{node.max_count or ''}}}"
         elif not isinstance(node, Choice):
             body = " ".join(parts)
         elif node not in lexed and (plain := [names[c] for c in node.children if c in lexed]):
