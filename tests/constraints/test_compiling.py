@@ -133,6 +133,17 @@ def test_a_worker_that_is_killed_is_replaced(tiny, jobs):
     asyncio.run(main())
 
 
+def test_large_grammars_leave_the_cache_and_their_workers_are_replaced(tiny, monkeypatch, jobs):
+    monkeypatch.setattr(compiler, "_MAX_CACHED_BYTES", 20 << 20)
+    large = {"regex": r"\w" * 15_000, "max_tokens": 1}
+    with LLM(tiny) as llm:
+        llm.generate(["a\n", "b\n"], **large)
+        assert [job.returncode for job in jobs] == [-signal.SIGKILL]
+        for options in ({"regex": "a"}, {"regex": "b"}, {"regex": "a"}, large):
+            llm.generate("a\n", **options)
+    assert len(jobs) == 4
+
+
 def test_a_schema_is_serialized_once_for_all_prompts(llm, jobs):
     calls = []
 

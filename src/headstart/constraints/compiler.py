@@ -4,7 +4,7 @@ import copy
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -20,7 +20,7 @@ from headstart.text.tokenizer import Tokenizer
 
 Wait = Callable[[Future[CompiledGrammar]], CompiledGrammar]
 
-_CACHED_GRAMMARS = 64
+_MAX_CACHED_GRAMMARS, _MAX_CACHED_BYTES = 64, 512 << 20
 _MIN_WORKERS, _MAX_WORKERS, _CORES_PER_WORKER = 2, 4, 4
 
 
@@ -28,9 +28,10 @@ _MIN_WORKERS, _MAX_WORKERS, _CORES_PER_WORKER = 2, 4, 4
 class _Entry:
     """A grammar that is compiled, or on its way. It is cancelled when its last waiter leaves."""
 
-    future: Future[CompiledGrammar]
-    cancelled: threading.Event
+    future: Future[CompiledGrammar] = field(init=False)
+    cancelled: threading.Event = field(default_factory=threading.Event)
     num_waiters: int = 0
+    num_bytes: int = 0
 
     @property
     def is_worth_keeping(self) -> bool:
@@ -72,8 +73,8 @@ class Compiler:
     def _join(self, spec: ConstraintSpec) -> _Entry:
         with self._entries_lock:
             if (entry := self._entries.pop(spec, None)) is None:
-                cancelled = threading.Event()
-                entry = _Entry(self._threads.submit(self._compile, spec, cancelled), cancelled)
+                entry = _Entry()
+                entry.future = self._threads.submit(self._compile, spec, entry)
             self._entries[spec] = entry
             entry.num_waiters += 1
             return entry
@@ -85,14 +86,21 @@ class Compiler:
                 del self._entries[spec]
                 entry.cancelled.set()
                 entry.future.cancel()
-            unused = [key for key, each in self._entries.items() if not each.num_waiters]
-            for key in unused[:-_CACHED_GRAMMARS]:
-                del self._entries[key]
+            self._evict()
 
-    def _compile(self, spec: ConstraintSpec, cancelled: threading.Event) -> CompiledGrammar:
+    def _evict(self) -> None:
+        """The latest grammar stays whatever its size, since a call's next prompt needs it."""
+        cached = [spec for spec, entry in self._entries.items() if not entry.num_waiters]
+        num_bytes = sum(self._entries[spec].num_bytes for spec in cached)
+        while len(cached) > (1 if num_bytes > _MAX_CACHED_BYTES else _MAX_CACHED_GRAMMARS):
+            num_bytes -= self._entries.pop(cached.pop(0)).num_bytes
+
+    def _compile(self, spec: ConstraintSpec, entry: _Entry) -> CompiledGrammar:
         with self._workers.borrow() as worker:
             vocabulary, tokenizer = self._get_vocabulary()  # built while the first worker starts
-            grammar = worker.check(spec, vocabulary.special_tokens, cancelled)
+            grammar, entry.num_bytes = worker.check(
+                spec, vocabulary.special_tokens, entry.cancelled
+            )
         return compile_grammar(grammar, tokenizer)
 
     def _get_vocabulary(self) -> tuple[Vocabulary, LLTokenizer]:

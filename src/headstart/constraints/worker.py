@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import cache
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
+from pathlib import Path
 from queue import SimpleQueue
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -56,6 +57,7 @@ def main(connection: Connection) -> None:
     while True:
         job: Job = connection.recv()
         tokenizer = _tokenizer(job.special_tokens)
+        peak_before = _peak_bytes()
         _limit_memory(job.max_bytes + MAX_STACK_BYTES)
         signal.setitimer(signal.ITIMER_PROF, job.max_seconds)
         result: Grammar | RequestError
@@ -66,7 +68,8 @@ def main(connection: Connection) -> None:
         except MemoryError:
             os.abort()  # as llguidance does
         signal.setitimer(signal.ITIMER_PROF, 0)
-        connection.send(Reply(result, [records.get() for _ in range(records.qsize())]))
+        logged, peak = [records.get() for _ in range(records.qsize())], _peak_bytes()
+        connection.send(Reply(result, logged, peak, peak - peak_before))
 
 
 def _checked_grammar(spec: ConstraintSpec, tokenizer: LLTokenizer) -> Grammar:
@@ -86,6 +89,13 @@ def _checked_grammar(spec: ConstraintSpec, tokenizer: LLTokenizer) -> Grammar:
 def _tokenizer(special: SpecialTokens) -> LLTokenizer:
     wrapper = TokenizerWrapper(_ByteVocabulary(special))
     return LLTokenizer(wrapper, eos_token=list(special.end_tokens), slices=[])
+
+
+def _peak_bytes() -> int:
+    """Of this process alone, whereas getrusage starts from its parent's peak. 0 without /proc."""
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+    return 0
 
 
 def _limit_memory(num_bytes: int) -> None:

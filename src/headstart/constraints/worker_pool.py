@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
@@ -23,7 +22,7 @@ from headstart.errors import EngineError, RequestError
 MAX_SECONDS, MAX_BYTES = 10.0, 1 << 30
 
 _POLL_SECONDS = 0.05  # a cancelled job runs this much longer, at most
-_RETIRE_SECONDS = 2.0  # a worker that was busy for longer may hold much memory, and is replaced
+_MAX_IDLE_BYTES = 64 << 20  # a worker that has grown beyond this is replaced; a new one has 30 MB
 
 
 class SpecialTokens(NamedTuple):
@@ -48,6 +47,8 @@ class Reply(NamedTuple):
 
     result: Grammar | RequestError
     log_records: list[logging.LogRecord]
+    peak_bytes: int  # the worker's, since it started
+    added_bytes: int  # how much this job raised that
 
 
 class OverLimitError(RequestError):
@@ -77,8 +78,8 @@ class Worker:
 
     def check(
         self, spec: ConstraintSpec, special_tokens: SpecialTokens, cancelled: threading.Event
-    ) -> Grammar:
-        """The spec's grammar, which has compiled within the limits."""
+    ) -> tuple[Grammar, int]:
+        """The spec's grammar, which compiled within the limits, and roughly the bytes it took."""
         try:
             self._connection.send(Job(spec, special_tokens, MAX_SECONDS, MAX_BYTES))
             while not self._connection.poll(_POLL_SECONDS):
@@ -88,12 +89,14 @@ class Worker:
             reply: Reply = self._connection.recv()
         except (EOFError, ConnectionError):
             raise _error_for(self._process.wait(), spec.param) from None
+        if reply.peak_bytes > _MAX_IDLE_BYTES:
+            self.close()
         for record in reply.log_records:
             if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
                 logger.handle(record)
         if isinstance(reply.result, RequestError):
             raise reply.result
-        return reply.result
+        return reply.result, reply.added_bytes
 
 
 class WorkerPool:
@@ -108,12 +111,11 @@ class WorkerPool:
         with self._lock:
             self._idle = [worker for worker in self._idle if worker.is_alive]
             worker = self._idle.pop() if self._idle else Worker()
-        start = time.monotonic()
         try:
             yield worker
         finally:
             with self._lock:
-                if self._is_closed or time.monotonic() - start > _RETIRE_SECONDS:
+                if self._is_closed:
                     worker.close()
                 else:
                     self._idle.append(worker)
