@@ -18,7 +18,6 @@ from headstart.model.config import read_config
 from headstart.text.tokenizer import Tokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
-PAGE = ROOT / "docs" / "performance.md"
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -30,6 +29,12 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--rounds", type=int, default=3, help="runs to take the median of")
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
     parser.add_argument("--peers", type=Path, default=ROOT / "build" / "peers")
+    parser.add_argument(
+        "--page",
+        type=Path,
+        default=ROOT / "docs" / "performance.md",
+        help="gets the tables, with the plots in a folder beside it",
+    )
     return parser
 
 
@@ -64,7 +69,7 @@ def in_turns(runs: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, 
 def publish(
     section: str, arguments: argparse.Namespace, *rows: Sequence[str], note: str = ""
 ) -> None:
-    """Print a table, and put it in its marked place in the docs if there is one."""
+    """Print a table, and put it in its marked place in the page if there is one."""
     lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     runs = f"medians of {arguments.rounds}" if arguments.rounds > 1 else "single runs"
@@ -75,6 +80,7 @@ def publish(
     content = f"{table}\n\n{setting}\n{note}".strip()
     print(content)
     opening, closing = f"<!-- {section} -->", f"<!-- /{section} -->"
-    before, found, rest = PAGE.read_text("utf-8").partition(opening)
+    page = arguments.page
+    before, found, rest = page.read_text("utf-8").partition(opening)
     if found:
-        PAGE.write_text(f"{before}{opening}\n{content}\n{rest[rest.index(closing) :]}", "utf-8")
+        page.write_text(f"{before}{opening}\n{content}\n{rest[rest.index(closing) :]}", "utf-8")

@@ -138,7 +138,7 @@ def main() -> None:
         plots.Panel("prompt tokens", "cold first token, s", lines(PROMPT_TOKENS, first)),
         plots.Panel("context", "decoding, tokens/s", lines(CONTEXTS, decode)),
     ]
-    plots.plot(name, panels, common.PAGE.parent / "plots" / f"{name}.svg")
+    plots.plot(name, panels, arguments.page.parent / "plots" / f"{name}.svg")
     common.publish(
         name,
         arguments,

@@ -40,6 +40,15 @@ def installed_bytes(source: str, model: str, corpus: Corpus) -> int:
         return int(subprocess.check_output(["du", "-sk", folder]).split()[0]) * 1024
 
 
+def installation_sizes(model: str, corpus: Corpus) -> tuple[int, int]:
+    """From a wheel, and from a git URL."""
+    with tempfile.TemporaryDirectory() as folder:
+        build = ["wheel", "--quiet", "--no-deps", "--wheel-dir", folder, common.ROOT]
+        subprocess.run([sys.executable, "-m", "pip", *build], check=True)
+        from_wheel = installed_bytes(str(*Path(folder).glob("*.whl")), model, corpus)
+    return from_wheel, installed_bytes(f"git+{common.ROOT.as_uri()}", model, corpus)
+
+
 def main() -> None:
     arguments = common.parser(__doc__).parse_args()
     model, corpus = arguments.model, Corpus(arguments.model, arguments.text)
@@ -53,11 +62,7 @@ def main() -> None:
     starts = {name: partial(seconds_to_start, command) for name, command in commands.items()}
     seconds = common.in_turns(starts, arguments.rounds)
 
-    with tempfile.TemporaryDirectory() as folder:
-        build = ["wheel", "--quiet", "--no-deps", "--wheel-dir", folder, common.ROOT]
-        subprocess.run([sys.executable, "-m", "pip", *build], check=True)
-        from_wheel = installed_bytes(str(*Path(folder).glob("*.whl")), model, corpus)
-    from_git = installed_bytes(f"git+{common.ROOT.as_uri()}", model, corpus)
+    from_wheel, from_git = installation_sizes(model, corpus)
 
     engine = LocalEngine(model, Settings())
     weights = engine.bytes_for_a_token(0)

@@ -92,7 +92,7 @@ class SimulatedReplica:
         return 64 * len(shared)
 
 
-def simulate(kind: type[Router], load: Load = SIMULATED) -> list[Turn]:
+def simulate(kind: type[Router], load: Load) -> list[Turn]:
     chance, router, turns = random.Random(0), kind(256), []
     replicas = [SimulatedReplica(load.pool // 64) for _ in range(load.replicas)]
     for number in range(load.replicas):
@@ -138,7 +138,7 @@ def main() -> None:
     rows = [["Replicas", "Routing", "Prompt tokens cached", "First token p50, s", "mean", "p99"]]
     for title, run in {
         f"{REAL.replicas}, on Ray": lambda router: replay(arguments.model, corpus, router),
-        f"{SIMULATED.replicas}, simulated": simulate,
+        f"{SIMULATED.replicas}, simulated": lambda router: simulate(router, SIMULATED),
     }.items():
         for name, router in {"by prefix": Router, "round-robin": RoundRobin}.items():
             seconds, asked, cached = zip(*run(router), strict=True)

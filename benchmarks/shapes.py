@@ -43,7 +43,9 @@ def main() -> None:
         for most in (3000, 300)
     ]
     picture = "plots/xla.svg"
-    plots.plot(f"{arguments.model}, fp32 on JAX's CPU device", panels, common.PAGE.parent / picture)
+    plots.plot(
+        f"{arguments.model}, fp32 on JAX's CPU device", panels, arguments.page.parent / picture
+    )
     common.publish(
         "shapes",
         arguments,

@@ -34,7 +34,7 @@ def methods(arguments: Namespace) -> None:
         arguments.model, settings, trial(arguments, arguments.pass_keys, 32)
     )
     dense, picture = report["sweep"][0], f"plots/sparse-{short_name(arguments)}.svg"
-    plots.plot_sweep(report, common.PAGE.parent / picture)
+    plots.plot_sweep(report, arguments.page.parent / picture)
     rows = [
         [
             row["attention"],

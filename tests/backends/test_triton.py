@@ -1,6 +1,5 @@
 """What can be known of the GPU code without a GPU."""
 
-import json
 import os
 import subprocess
 import sys
@@ -82,13 +81,3 @@ def test_every_kernel_compiles_once_and_fits_a_small_gpu(architecture, monkeypat
     for each in compiled:
         assert f".target sm_{architecture}" in each.asm["ptx"] and each.asm["cubin"]
         assert each.metadata.shared <= (99 if architecture == 80 else 227) * 1024
-
-
-@pytest.mark.slow(group="benchmarks")
-def test_the_gpu_benchmark_runs_on_a_cpu():
-    flags = "--dtype=fp32 --prompt-tokens 40 300 --batch=2 --batch-prompt-tokens=300 --rounds=1"
-    config = json.dumps(THIN | {"num_attention_heads": 2})
-    command = [sys.executable, ROOT / "benchmarks" / "gpu.py", *flags.split(), "--config", config]
-    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert {"first token of 300, ms", "share of bandwidth"} <= report["dense"].keys()
-    assert 0 < report["loki"]["selection, ms"] < report["loki"]["attention, ms"]

@@ -1,0 +1,118 @@
+"""Each benchmark runs to its table, on a tiny model and a smaller load. No figure is judged."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import checkpoints
+import common
+import pytest
+import stand_in_peers
+from paths import ROOT, SUPPORT
+
+BENCHMARKS = ROOT / "benchmarks"
+slow = pytest.mark.slow(group="benchmarks")
+
+# A script and its flags, and Python that shrinks the load by changing the script's globals.
+RUNS = {
+    "caching": """
+        DOCUMENT_TOKENS = 200
+        GREEDY["logits_processors"] = ["slowly"]  # so that a stream outlasts the prompt beside it
+        usual_command = headstart_command
+        headstart_command = lambda *words: usual_command(*words, "--plugin=user_code:slowly")
+    """,
+    "chats": "CHATS, TURNS = 2, 2",
+    "compare --quality-tokens=50": """
+        PROMPT_TOKENS, CONTEXTS, CLIENTS = (50, 100), (64,), 2
+        import os
+        os.environ["HEADSTART_PREFIX_CACHE"] = "0"  # this model's prompts share their BOS
+    """,
+    "constraint_accuracy": "PEOPLE = PEOPLE[:2]",
+    "constraints": "NEW_TOKENS = 4",
+    "footprint": "installation_sizes = lambda *_: (0, 0)",  # which compiles the C++ twice
+    "large_model --layers=1": "WIDTH, MLP_WIDTH, HEADS, VOCABULARY = 64, 96, 2, 400",
+    "migration": "PROMPT_TOKENS = (50,)",
+    "overhead": "NEW_TOKENS = 16",
+    "precision": "PROMPT_TOKENS, NEW_TOKENS = 50, 4",
+    "replicas": "REAL = REAL._replace(chats=2, turns=2); SIMULATED = REAL",
+    "scaling": "CLIENTS = (2,)",
+    "shapes": "EDGES, LENGTHS = EDGES[:3], [64, 65, 500]",
+    "sizes --scale=0.001": "",
+    "soak --minutes=0.05 --clients=4": "DOCUMENTS = 2",
+    "sparse --part=methods --pass-keys=1": "WINDOW, SCORED_TOKENS = 256, 256",
+    "sparse --part=loki": "",
+    "sparse --part=calibrations --calibration-text=prose.txt": "WINDOW, SCORED_TOKENS = 256, 256",
+    "sparse --part=prefill --pass-keys=1": "PREFILL_LENGTHS = (500,)",
+    "speculation": "",
+}
+SHRINK_AND_RUN = """
+import importlib, random, sys, textwrap
+random.seed(0)
+script = importlib.import_module(sys.argv.pop(1))
+exec(textwrap.dedent(sys.argv.pop(1)), vars(script))
+script.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    config = checkpoints.llama(max_position_embeddings=4096, num_hidden_layers=1)
+    return checkpoints.write(tmp_path_factory.mktemp("model"), config)
+
+
+@pytest.fixture(scope="module")
+def peers(model, tmp_path_factory):
+    return stand_in_peers.install(tmp_path_factory.mktemp("peers"), model)
+
+
+@slow
+@pytest.mark.parametrize("run", RUNS)
+def test_a_benchmark_prints_its_table(run, model, peers, tmp_path):
+    script, *flags = run.split()
+    (tmp_path / "prose.txt").write_text(checkpoints.PROSE)
+    (tmp_path / "page.md").touch()
+    (tmp_path / "plots").mkdir()
+    flags += ["--text=prose.txt", "--page=page.md", "--rounds=1", "--threads=1", "--peers", peers]
+    variables = {
+        "PYTHONPATH": f"{SUPPORT / 'loopback_only'}:{SUPPORT}:{BENCHMARKS}",
+        "REFUSED_HOSTS": str(tmp_path / "refused"),
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", SHRINK_AND_RUN, script, RUNS[run], model, *flags],
+        cwd=tmp_path,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert re.search(r"^\| --- .*\n\| .*\d", done.stdout, re.M), done.stdout
+    assert not (tmp_path / "refused").exists()
+
+
+@slow
+def test_the_gpu_benchmark_runs_on_a_cpu():
+    flags = "--dtype=fp32 --prompt-tokens 40 300 --batch=2 --batch-prompt-tokens=300 --rounds=1"
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
+    config = json.dumps(sizes | {"num_attention_heads": 2})
+    command = [sys.executable, BENCHMARKS / "gpu.py", *flags.split(), "--config", config]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert {"first token of 300, ms", "share of bandwidth"} <= report["dense"].keys()
+    assert 0 < report["loki"]["selection, ms"] < report["loki"]["attention, ms"]
+
+
+def test_every_benchmark_has_a_smoke_test():
+    scripts = {path.stem for path in BENCHMARKS.glob("*.py") if "def main(" in path.read_text()}
+    assert scripts == {run.split()[0] for run in RUNS} | {"gpu"}
+
+
+def test_a_table_replaces_only_its_own_part_of_the_page(tmp_path):
+    (page := tmp_path / "page.md").write_text("Before\n<!-- a -->\nold\n<!-- /a -->\nAfter\n")
+    arguments = common.parser(None).parse_args([f"--page={page}"])
+    common.publish("a", arguments, ["Heading"], ["new"])
+    common.publish("absent", arguments, ["Heading"], ["other"])
+    table = re.escape("| Heading |\n| --- |\n| new |")
+    assert re.fullmatch(
+        f"Before\n<!-- a -->\n{table}\n\n.*\n<!-- /a -->\nAfter\n", page.read_text()
+    )
