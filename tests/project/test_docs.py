@@ -84,9 +84,7 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_every_flag_of_serve_is_documented():
-    text = " ".join(page.read_text() for page in PAGES)
+    words = {word for page in PAGES for word in re.findall(r"[\w-]+", page.read_text())}
     for each in typer.main.get_command(app).commands["serve"].params:
         is_ignored = "Accepted" in (each.help or "")
-        assert is_ignored or any(flag in text for flag in each.opts + each.secondary_opts), (
-            each.name
-        )
+        assert is_ignored or words & {*each.opts, *each.secondary_opts}, each.name
