@@ -77,7 +77,7 @@ def test_tenants_never_share(server, path):
         assert [*map(cached, replies)] == [expected] * len(tenants)
 
 
-def test_nor_with_credentials_of_any_kind(server):
+def test_credentials_of_any_kind_divide_the_cache(server):
     tenants = [{}, *({"Authorization": each} for each in ("Basic YQ==", "Basic Yg==", "a", "b"))]
     names = "X-Api-Key", "X-Forwarded-User", "Private-Token", "X-Amzn-Oidc-Identity", "Cookie"
     tenants += [{name: key} for name in names for key in "ab"]
@@ -91,7 +91,7 @@ def test_nor_with_credentials_of_any_kind(server):
 
 
 @pytest.mark.parametrize("nested", [True, False])
-def test_nor_on_an_old_servers_routes(preloaded, nested):
+def test_tenants_never_share_on_djls_route(preloaded, nested):
     text, body = PROSE[3000 + 200 * nested :][:200], {"parameters": {"max_new_tokens": 1}}
     (body["parameters"] if nested else body)["cache_salt"] = "x"
     ask(preloaded, "/invocations", "a", inputs=text, **body)
@@ -100,7 +100,7 @@ def test_nor_on_an_old_servers_routes(preloaded, nested):
     assert [cached(reply) > 30 for reply in replies] == [False, False, True]
 
 
-def test_nor_in_the_library(llm):
+def test_a_salt_divides_the_cache_in_the_library(llm):
     prompt = random_tokens(50, seed=63)
     llm.logits(prompt, cache_salt="logits")
     llm.score(prompt, ["a"], cache_salt="score")
@@ -131,7 +131,7 @@ def test_a_conversation_is_read_ahead_up_to_where_its_user_types(server, known):
     assert cached(reply) == ahead["usage"]["prompt_tokens"]
 
 
-def test_so_is_a_llama_2_dialog_which_has_to_end_with_its_user(editable):
+def test_a_llama_2_dialog_is_prefilled_before_it_has_a_user_turn(editable):
     checkpoints.save_llama_2_tokenizer(editable)
     (editable / "chat_template.jinja").unlink()
     system = SYSTEM | {"content": "a b " * 30}

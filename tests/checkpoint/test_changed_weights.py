@@ -42,7 +42,7 @@ def test_a_loaded_checkpoint_may_be_overwritten(editable, llm, change):
         assert np.array_equal(loaded.logits(TOKENS), llm.logits(TOKENS))
 
 
-def test_one_that_changes_while_it_loads_is_refused(editable, monkeypatch):
+def test_a_checkpoint_that_changes_while_it_loads_is_refused(editable, monkeypatch):
     monkeypatch.setattr(CpuBackend, "warm_up", lambda _: scribble(editable / "model.safetensors"))
     with pytest.raises(ModelError, match="changed while it was being read"):
         LLM(editable)
@@ -99,7 +99,7 @@ def test_packed_weights_follow_the_content_of_their_source(deployed, monkeypatch
     ("folder_mode", "file_mode", "expected"),
     [(0o755, 0o644, 0o644), (0o755, 0o640, 0o600), (0o700, 0o644, 0o600)],
 )
-def test_they_are_as_private_as_their_source(deployed, folder_mode, file_mode, expected):
+def test_packed_weights_are_as_private_as_their_source(deployed, folder_mode, file_mode, expected):
     with tempfile.TemporaryDirectory(dir="/tmp") as public:  # unlike tmp_path, anyone can reach it
         os.chmod(public, 0o755)  # noqa: PTH101
         folder = shutil.copytree(deployed.folder, Path(public, "m"))
@@ -110,13 +110,13 @@ def test_they_are_as_private_as_their_source(deployed, folder_mode, file_mode, e
         assert stat.S_IMODE((folder / deployed.packed.name).stat().st_mode) == expected
 
 
-def test_those_of_an_archive_are_private(deployed, tmp_path):
+def test_an_archives_packed_weights_are_private(deployed, tmp_path):
     deployed.load(pack(deployed.folder, tmp_path / "m.mar"))
     (packed,) = tmp_path.rglob("*.headstart")
     assert stat.S_IMODE(packed.stat().st_mode) == 0o600
 
 
-def test_those_that_another_user_could_have_written_are_made_again(deployed):
+def test_packed_weights_that_another_user_could_have_written_are_made_again(deployed):
     logits, _ = deployed.load()
     deployed.packed.chmod(0o666)
     assert [deployed.load(), deployed.load()] == [(logits, False), (logits, True)]

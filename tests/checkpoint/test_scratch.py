@@ -66,7 +66,7 @@ def test_unpacked_files_are_no_more_open_than_their_archive(tmp_path, name, mode
     assert unpacked_modes(tmp_path, name, mode) == {files, "drwx------"}
 
 
-def test_and_so_are_the_weights_packed_from_them(tiny, tmp_path):
+def test_weights_packed_from_a_private_archive_are_private(tiny, tmp_path):
     folder = write_archive(tmp_path / "m", "handler: {model_path: weights}")
     shutil.copytree(tiny, folder / "weights")
     (archive := pack(folder, tmp_path / "m.mar")).chmod(0o600)

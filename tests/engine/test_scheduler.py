@@ -78,7 +78,7 @@ def test_an_endless_supply_of_short_prompts_cannot_starve_a_long_one(long, short
 
 
 @pytest.mark.parametrize("short", [[1], [1, 0, 1]])
-def test_nor_can_they_keep_it_out_of_the_batch(short):
+def test_short_prompts_cannot_keep_a_long_one_out_of_the_batch(short):
     engine = new_engine(40, max_batch=1)
     request = add(engine, [0] * 150, 1)
     for _ in range(3):
@@ -139,7 +139,7 @@ def test_a_shared_prefix_is_read_once(length, prefix_cache):
 
 
 @pytest.mark.parametrize("length", [1, 3, 8, 30])
-def test_so_is_one_that_strangers_bring_together(length):
+def test_unrelated_requests_that_arrive_together_prefill_their_prefix_once(length):
     engine = new_engine(12)  # too small for a copy each
     requests = [add(engine, [1] * length + [last] * 2, 1) for last in (2, 3, 4)]
     step(engine)

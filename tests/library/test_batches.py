@@ -78,7 +78,7 @@ def test_an_error_names_the_prompt_that_is_to_blame(llm, call, message):
         call(llm)
 
 
-def test_and_so_does_the_servers(server):
+def test_the_servers_error_names_the_prompt_that_is_to_blame(server):
     error = refusal(server, "/v1/completions", prompt=[[5], [10**6], [6]])
     assert (error["param"], error["message"][:23]) == ("prompt", "prompt[1]: The token id")
 

@@ -389,7 +389,7 @@ def test_coming_back_or_reloading_keeps_all_but_the_key(page, served):
     assert contents == ["A document\n\nWhen?", answer, "And then?"]
 
 
-def test_a_download_is_a_stage_too():
+def test_a_download_is_a_stage_of_loading():
     with DownloadBar(desc="private.safetensors", total=200, initial=50, disable=True) as bar:
         bar.update(30)
         assert current_stage() == ("Downloading", 40)

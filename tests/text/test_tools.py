@@ -336,7 +336,7 @@ def test_allowed_tools_under_auto_leave_prose_free_and_bar_other_calls(native):
     assert [call.name for call in reply.tool_calls] == ["now"]
 
 
-def test_a_thought_holds_no_call_under_a_grammar_either(llm):
+def test_a_thought_holds_no_call_under_a_grammar(llm):
     thought = '<think>Maybe <tool_call>{"name": "add"}? No.</think>'
     reply = llm.chat(MESSAGES, tools=STRICT, **trying_to_say(llm, thought + "Rain."))
     assert (reply.text, reply.tool_calls, reply.finish_reason) == (thought + "Rain.", [], "stop")
