@@ -19,8 +19,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_collection_modifyitems(items):
-    """The longest go first, so that neither test process is left to finish alone."""
-    items.sort(key=lambda item: not any(map(item.get_closest_marker, ("builds", "real_model"))))
+    """The longest files go first, so that neither test process is left to finish alone."""
+    marks = "builds", "real_model", "slow"
+    longest = {item.path for item in items if any(map(item.get_closest_marker, marks))}
+    items.sort(key=lambda item: item.path not in longest)
 
 
 @pytest.fixture(scope="session", autouse=True)
