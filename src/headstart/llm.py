@@ -167,7 +167,7 @@ class _Loaded:
         prompt = only_one(prompt)
         source = Conversation.take_from(rest, prompt) if as_conversation(prompt) else prompt
         if unknown := [name for name, value in rest.items() if value is not None]:
-            raise RequestError(f"{unknown[0]} is no option here. Leave it out.", unknown[0])
+            raise RequestError(f"{unknown[0]} is not an option here. Leave it out.", unknown[0])
         return prefill_request(self._client.input_processor, source, _tenant(salt), pin_seconds)
 
 

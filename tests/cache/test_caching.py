@@ -1,4 +1,4 @@
-"""Reuse, tenants, reading ahead, timings and progress, as users meet them."""
+"""Reuse, tenants, prefilling in advance, timings and progress, as users meet them."""
 
 import asyncio
 import itertools
@@ -154,7 +154,7 @@ def test_what_cannot_be_read_ahead_or_pinned(server, preloaded, llm, tiny):
     body = {"prompt": [2] * 1000, "pin_seconds": 60}
     response = requests.post(f"{preloaded.url}/v1/prefill", json=body)
     assert (response.status_code, "raise pin_tokens" in response.text) == (409, True)
-    with pytest.raises(RequestError, match="max_tokens is no option"):
+    with pytest.raises(RequestError, match="max_tokens is not an option"):
         llm.prefill("a", max_tokens=3)
     with LLM(tiny, prefix_cache=False) as uncached, pytest.raises(RequestError, match="Turn that"):
         uncached.prefill("a")

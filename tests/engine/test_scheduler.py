@@ -245,7 +245,7 @@ def test_pins_are_capped_and_never_keep_a_request_from_running(caplog):
     with pytest.raises(RequestError, match="may hold 16 tokens"):
         answer(engine, [1] * 3, 0, pin_seconds=60)
     assert answer(engine, [1] * 4).num_cached_tokens == 3
-    with pytest.raises(RequestError, match="no room to read this one ahead"):
+    with pytest.raises(RequestError, match="no room to prefill this one"):
         answer(engine, [2] * 30, 0, background=True)
     assert len(answer(engine, [2] * 20, 20).token_ids) == 40
     assert "needed the room of a pinned prompt" in caplog.text

@@ -144,10 +144,10 @@ def colour(locator):
     return locator.evaluate("element => getComputedStyle(element).color")
 
 
-def test_a_document_is_read_ahead_and_the_chat_goes_on(page, served):
+def test_a_document_is_prefilled_and_the_chat_goes_on(page, served):
     page.get_by_label("Document").fill(PROSE[:900])
     expect(page.get_by_role("status")).to_contain_text("tokens are ready")
-    ready = int(page.get_by_role("status").text_content().split()[2])
+    ready = int(page.get_by_role("status").text_content().split()[1])
     messages = [{"role": "user", "content": f"{PROSE[:900]}\n\n"}]
     for question in ("What is it?", "And then?"):
         messages[-1]["content"] += question
@@ -156,7 +156,7 @@ def test_a_document_is_read_ahead_and_the_chat_goes_on(page, served):
         expected = served.client.chat.completions.create(**options).choices[0].message.content
         assert turn.locator(".answer").text_content() == expected
         phases = [each.split() for each in turn.locator(".phases li").all_text_contents()]
-        assert [words[0] for words in phases] == ["queue", "cached", "read", "decode"]
+        assert [words[0] for words in phases] == ["queue", "cached", "prefill", "decode"]
         assert int(phases[1][1]) >= ready - 2
         expect(turn.locator(".figures")).to_contain_text("tokens/s")
         messages += [{"role": "assistant", "content": expected}, {"role": "user", "content": ""}]

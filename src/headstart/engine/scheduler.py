@@ -48,7 +48,7 @@ class Scheduler:
             sequence.background = False  # so that a busy server still renews pins
         if sequence.background and not kv_cache.fits_beside_pins(sequence):
             raise RequestError(
-                "The pinned prompts leave no room to read this one ahead. "
+                "The pinned prompts leave no room to prefill this one. "
                 "Unpin one, or raise kv_tokens.",
                 fault=Fault.CONFLICT,
             )

@@ -6,7 +6,7 @@ import * as conversation from "./conversation.js";
 import { $ } from "./dom.js";
 import * as form from "./form.js";
 import * as problems from "./problems.js";
-import * as readAhead from "./readahead.js";
+import * as prefill from "./prefill.js";
 import { restore, save } from "./saved.js";
 import { Turn } from "./turn.js";
 
@@ -16,7 +16,7 @@ const REFUSED = [400, 401, 403, 404, 413]; // the same request would fail again
 const narrow = matchMedia("(width < 48rem)");
 const touch = matchMedia("(pointer: coarse)");
 const saved = restore();
-const connection = new Connection({ model: saved.model, onChange: readAheadSoon });
+const connection = new Connection({ model: saved.model, onChange: prefillSoon });
 let answering; // what aborts the answer
 
 function explain(error) {
@@ -27,10 +27,10 @@ function explain(error) {
 // Whether the server may have gone, or come back with other models or keys.
 const concernsConnection = (error) => error instanceof Unreachable || error.loading || [401, 404].includes(error.status);
 
-function readAheadSoon() {
-  if (!$("document").value || !connection.isReady) return readAhead.reset();
+function prefillSoon() {
+  if (!$("document").value || !connection.isReady) return prefill.reset();
   if (answering) return;
-  readAhead.soon(
+  prefill.soon(
     () => ({ key: form.key(), body: form.promptFor($("prompt").value, conversation.history()) }),
     (error) => {
       if (!concernsConnection(error)) return explain(error).message;
@@ -68,7 +68,7 @@ async function send(retried) {
   if (narrow.matches) for (const section of document.querySelectorAll("details")) section.open = false;
   conversation.add(turn);
   problems.show("request", undefined);
-  readAhead.stop();
+  prefill.stop();
   restFocus();
   setAnswering(new AbortController());
   try {
@@ -79,7 +79,7 @@ async function send(retried) {
     else fail(turn, error, staysInBox);
   }
   setAnswering(undefined);
-  if (!problems.shown()) readAheadSoon();
+  if (!problems.shown()) prefillSoon();
 }
 
 // Returns a note on how the answer ended.
@@ -120,8 +120,8 @@ function clear() {
   stop();
   for (const turn of [...conversation.turns]) conversation.remove(turn);
   problems.show("request", undefined);
-  readAhead.reset();
-  readAheadSoon();
+  prefill.reset();
+  prefillSoon();
 }
 
 $("composer").onsubmit = (event) => {
@@ -146,8 +146,8 @@ document.onkeydown = (event) => {
 document.oninput = ({ target }) => {
   form.render();
   problems.edited(target.id);
-  if (target.id === "document") readAhead.reset();
-  if (target.matches("#document, #prompt, #model, #mode input")) readAheadSoon();
+  if (target.id === "document") prefill.reset();
+  if (target.matches("#document, #prompt, #model, #mode input")) prefillSoon();
 };
 // A double click counts once. Its second click may even land on another button, as the page changes.
 document.addEventListener(

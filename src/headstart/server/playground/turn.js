@@ -3,7 +3,7 @@
 import { $, count, element } from "./dom.js";
 import * as snippets from "./snippets.js";
 
-const PHASES = { queue: "queue", cache: "cached", prefill: "read", decode: "decode" };
+const PHASES = { queue: "queue", cache: "cached", prefill: "prefill", decode: "decode" };
 const ARROWS = { ArrowRight: "nextElementSibling", ArrowLeft: "previousElementSibling" };
 
 const tooltip = $("alternatives");
@@ -68,7 +68,7 @@ export class Turn {
   }
 
   showProgress({ processed, total }) {
-    this.#part("figures").textContent = `Reading: ${count(processed)} of ${count(total)} tokens`;
+    this.#part("figures").textContent = `Prefill: ${count(processed)} of ${count(total)} tokens`;
   }
 
   add({ text, token }) {

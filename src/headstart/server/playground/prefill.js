@@ -1,23 +1,23 @@
-// Has the server read the document, and the message so far, whenever the typing pauses.
+// Has the server prefill the document, and the message so far, whenever the typing pauses.
 
 import { json } from "./api.js";
 import { $, count } from "./dom.js";
 
 const PAUSE_MS = 250;
 
-let pause, reading; // the timer, and what aborts the request
+let pause, prefilling; // the timer, and what aborts the request
 
 function say(text, { failed = false } = {}) {
-  $("reading").textContent = text;
-  $("reading").classList.toggle("failure", failed);
+  $("prefill-status").textContent = text;
+  $("prefill-status").classList.toggle("failure", failed);
 }
 
 // Only a count of the tokens that are ready stays on show.
 export function stop() {
   clearTimeout(pause);
-  if (reading || $("reading").matches(".failure")) say("");
-  reading?.abort();
-  reading = undefined;
+  if (prefilling || $("prefill-status").matches(".failure")) say("");
+  prefilling?.abort();
+  prefilling = undefined;
 }
 
 export function reset() {
@@ -29,15 +29,15 @@ export function reset() {
 export function soon(request, onError) {
   clearTimeout(pause);
   pause = setTimeout(async () => {
-    stop(); // the next request takes over whatever that one has read
-    const { signal } = (reading = new AbortController());
-    say("Reading ahead…");
+    stop(); // the next request takes over whatever that one has computed
+    const { signal } = (prefilling = new AbortController());
+    say("Prefilling…");
     try {
       const { usage } = await json("v1/prefill", { ...request(), signal });
-      say(`Read ahead: ${count(usage.prompt_tokens)} tokens are ready.`);
+      say(`Prefilled: ${count(usage.prompt_tokens)} tokens are ready.`);
     } catch (error) {
       if (!signal.aborted) say(onError(error), { failed: true });
     }
-    if (!signal.aborted) reading = undefined;
+    if (!signal.aborted) prefilling = undefined;
   }, PAUSE_MS);
 }
