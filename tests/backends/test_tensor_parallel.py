@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from headstart import LLM, EngineError, ModelError, SettingsError
 from headstart.backends.tensor_parallel import group
-from headstart.cli.app import app
+from headstart.cli.app import create_app
 from headstart.model.sharding import plan_shards, shard
 
 SPLIT = "--tensor-parallel=2", "--dtype=fp32"
@@ -138,7 +138,7 @@ def test_a_rank_that_is_stuck_is_given_up_on(tiny, monkeypatch):
 
 
 def report(*words):
-    done = CliRunner().invoke(app, [*map(str, words), "--json"], catch_exceptions=False)
+    done = CliRunner().invoke(create_app(), [*map(str, words), "--json"], catch_exceptions=False)
     return json.loads(done.stdout)
 
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from headstart import EngineError
 from headstart.checkpoint.base import Source
-from headstart.cli.app import app
+from headstart.cli.app import create_app
 from headstart.loader.loading import load
 from headstart.measure import workloads
 from headstart.measure.bench import _Bench
@@ -32,7 +32,7 @@ def bench(model, *flags):
 def test_json_and_a_plot_with_the_usual_lengths_cut_to_the_context(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(_Bench, "_ceilings", cache(_Bench._ceilings))  # once is enough here
     flags = *QUICK, "--json", "--plot", str(tmp_path / "plot.svg")
-    report = json.loads(CliRunner().invoke(app, ["bench", str(tiny), *flags]).stdout)
+    report = json.loads(CliRunner().invoke(create_app(), ["bench", str(tiny), *flags]).stdout)
     assert [row["prompt_tokens"] for row in report["first_token"]] == [500, 1023]
     assert [row["context"] for row in report["decode"]] == [9]
     assert [row["clients"] for row in report["concurrency"]] == [3]
@@ -45,7 +45,7 @@ def test_json_and_a_plot_with_the_usual_lengths_cut_to_the_context(tiny, tmp_pat
 def test_tables_and_a_profile(tiny, monkeypatch):
     monkeypatch.setattr(_Bench, "_ceilings", lambda _: (1e11, 1e10))  # the test above measures them
     flags = "--prompt-tokens=70", "--profile", "--dtype=bf16"
-    printed = CliRunner().invoke(app, ["bench", str(tiny), *QUICK, *flags]).stdout
+    printed = CliRunner().invoke(create_app(), ["bench", str(tiny), *QUICK, *flags]).stdout
     for expected in ("bf16 weights", "Cold first token", "p99", "first of 70", "attention"):
         assert expected in printed
 

@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from typer.testing import CliRunner
 
 from headstart import LLM, SettingsError
-from headstart.cli.app import app
+from headstart.cli.app import create_app
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def text(tmp_path_factory):
 
 
 def output(*words):
-    return CliRunner().invoke(app, [*map(str, words)], catch_exceptions=False).stdout
+    return CliRunner().invoke(create_app(), [*map(str, words)], catch_exceptions=False).stdout
 
 
 def report(*words):

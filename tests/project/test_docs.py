@@ -11,7 +11,7 @@ from paths import ROOT
 from serving import running_server
 
 import headstart
-from headstart.cli.app import app
+from headstart.cli.app import create_app
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 MODEL, USUAL_URL = "HuggingFaceTB/SmolLM2-135M-Instruct", "http://127.0.0.1:8080"
@@ -64,7 +64,7 @@ def test_the_requests_are_answered(page, real, tmp_path):
 
 @pages_with(lambda page: commands(page, "headstart"))
 def test_the_commands_and_their_flags_exist(page):
-    known = typer.main.get_command(app).commands
+    known = typer.main.get_command(create_app()).commands
     for command in commands(page, "headstart"):
         _, name, *words = shlex.split(command, comments=True)
         flags = {flag for each in known[name].params for flag in each.opts + each.secondary_opts}
@@ -85,6 +85,6 @@ def test_the_links_lead_somewhere(page):
 
 def test_every_flag_of_serve_is_documented():
     words = {word for page in PAGES for word in re.findall(r"[\w-]+", page.read_text())}
-    for each in typer.main.get_command(app).commands["serve"].params:
+    for each in typer.main.get_command(create_app()).commands["serve"].params:
         is_ignored = "Accepted" in (each.help or "")
         assert is_ignored or words & {*each.opts, *each.secondary_opts}, each.name

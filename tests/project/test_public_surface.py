@@ -12,7 +12,7 @@ import typer
 from serving import fetch, post, running_server
 
 import headstart
-from headstart.cli.app import app
+from headstart.cli.app import create_app
 from headstart.deployment.base import HandlerName
 from headstart.llm import LogitsOptions, TemplateOptions
 from headstart.sampling.params import SamplingOptions
@@ -41,7 +41,7 @@ def library():
 
 
 def commands():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in typer.main.get_command(create_app()).commands.items():
         for each in command.params:
             flags = [flag for flag in each.opts + each.secondary_opts if flag.startswith("-")]
             yield from (f"{name} {flag}" for flag in flags)

@@ -8,7 +8,7 @@ import pytest
 import typer
 from serving import assert_fails, run
 
-from headstart.cli.app import app
+from headstart.cli.app import create_app
 from headstart.errors import SettingsError
 from headstart.server.config import HttpConfig
 from headstart.server.protocols.torchserve.keys import KeyFile
@@ -96,7 +96,7 @@ def test_a_bad_variable_is_refused_by_name(name, value, message, monkeypatch):
 def test_no_setting_and_nothing_that_kubernetes_adds_is_taken_for_a_misspelling(
     monkeypatch, caplog
 ):
-    flags = {each.name for each in typer.main.get_command(app).commands["serve"].params}
+    flags = {each.name for each in typer.main.get_command(create_app()).commands["serve"].params}
     assert flags >= HttpConfig.model_fields.keys()
     links = "SERVICE_HOST", "TLS_SERVICE_HOST", "TLS_SERVICE_PORT_HTTP", "AUTH_PORT_80_TCP"
     for name in (*Settings.model_fields, *HttpConfig.model_fields, *links):
@@ -147,7 +147,7 @@ def test_the_version_and_the_help():
     text = run("serve", "-h", env=os.environ | {"COLUMNS": "80"}).stdout.decode()
     flags = [
         each.opts + each.secondary_opts
-        for each in typer.main.get_command(app).commands["serve"].params[1:]
+        for each in typer.main.get_command(create_app()).commands["serve"].params[1:]
     ]
     assert {flag for spellings in flags for flag in spellings} <= set(
         text.replace(",", " ").split()

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -20,14 +21,6 @@ from headstart.cli.options import Command
 from headstart.cli.serve import serve
 from headstart.errors import HeadstartError
 
-app = typer.Typer(
-    help="An LLM inference engine and server built for the first token of a long prompt.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
 _COMMANDS: dict[str, Command] = {
     "serve": serve,
     "generate": generate,
@@ -38,12 +31,8 @@ _COMMANDS: dict[str, Command] = {
     "eval": evaluate,
     "calibrate": calibrate,
 }
-for name, command in _COMMANDS.items():
-    summary = (command.__doc__ or "").partition("\n")[0]  # given, lest it be cut to one line
-    app.command(name, cls=SectionedCommand, short_help=summary)(command)
 
 
-@app.callback(invoke_without_command=True)
 def _common_flags(
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
@@ -54,9 +43,29 @@ def _common_flags(
         raise typer.Exit
 
 
+def create_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    """The app with these subcommands. Typer builds every one that it has, on each run."""
+    app = typer.Typer(
+        help="An LLM inference engine and server built for the first token of a long prompt.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback(invoke_without_command=True)(_common_flags)
+    for name in names:
+        command = _COMMANDS[name]
+        summary = (command.__doc__ or "").partition("\n")[0]  # or Typer would cut it to one line
+        app.command(name, cls=SectionedCommand, short_help=summary)(command)
+    return app
+
+
 def run() -> None:
     # BLAS is hardly used here, and its idle threads would spin on the kernels' cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Pydantic would search every installed package for plugins, which slows the start.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("headstart").setLevel(logging.INFO)
     try:
@@ -66,6 +75,7 @@ def run() -> None:
 
                 run_torchrun_worker(launch)
             os.environ.setdefault("HEADSTART_TENSOR_PARALLEL", str(launch.tp_size))
-        app(prog_name="headstart")
+        invoked = _COMMANDS.keys() & sys.argv[1:2]
+        create_app(invoked or _COMMANDS)(prog_name="headstart")
     except HeadstartError as error:
         sys.exit(f"Error: {error}")
