@@ -82,7 +82,10 @@ def assert_says(response, message):
         ({"regex": "[0-9]{4}"}, None),
         ({"choices": ["yes"]}, None),
         ({"json_schema": {"enum": [True]}}, None),
-        ({"json_schema": {"name": "a", "schema": {"type": "integer", "enum": [7]}}}, {"choices": ["7"]}),
+        (
+            {"json_schema": {"name": "a", "schema": {"type": "integer", "enum": [7]}}},
+            {"choices": ["7"]},
+        ),
         ({"grammar": 'root ::= "no"'}, {"choices": ["no"]}),
         ({"grammar": {"type": "regex", "value": "no"}}, {"choices": ["no"]}),
     ],

@@ -35,7 +35,9 @@ def prefill_request(
 ) -> Request:
     checked(_Options, {"pin_seconds": pin_seconds})
     if not processor.prefix_cache:
-        raise RequestError("Prefilling in advance needs the prefix cache. Turn that on, and h2o off.")
+        raise RequestError(
+            "Prefilling in advance needs the prefix cache. Turn that on, and h2o off."
+        )
     conversation, renderer = as_conversation(prompt), processor.renderer
     tokens = renderer.encode(_left_open(conversation) if conversation else prompt, must_fit=True)
     renderer.check_fit(tokens)
