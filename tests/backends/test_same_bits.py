@@ -138,7 +138,7 @@ def test_preempted(case):
     bench.add(random_tokens(60, seed=1), max_tokens=300)  # outlasts it, and evicts its pages
     request, rows = bench.add(PROMPT)
     bench.finish()
-    assert request.preempted_behind is not None
+    assert request.num_older_at_preemption is not None
     case.check(request, rows)
 
 

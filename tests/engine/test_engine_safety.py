@@ -35,6 +35,7 @@ def answering(token):
         ({"suffix_token_ids": [10**6]}, {}, RequestError, "Token 1000000 is not"),
         ({"tenant": None}, {}, AttributeError, "salt|scopes"),
         ({}, {"start": panic}, EngineError, "failed with Panic"),
+        ({"prompt_token_ids": [5]}, {}, RequestError, "logits beyond"),
         ({}, {"consume": panic}, EngineError, "failed with Panic"),
         ({}, {"consume": answering(10**6)}, RequestError, "Token 1000000 is not"),
         ({}, {"propose": panic}, None, ""),
@@ -58,6 +59,17 @@ def test_a_broken_request_fails_alone(llm, fields, methods, error, message):
         assert client.run([broken])[0].token_ids == expected.token_ids
     assert tokens + [each for _, delta in deltas for each in delta.token_ids] == expected.token_ids
     assert client.healthy
+
+
+def test_a_processor_class_that_cannot_start_fails_alone_on_a_cached_prompt(llm):
+    class Broken:
+        def __init__(self):
+            raise LookupError
+
+    for _ in range(2):
+        with pytest.raises(EngineError, match="Broken raised LookupError"):
+            llm.generate("An object", logits_processors=[Broken])
+        assert llm.generate("An object", max_tokens=1).token_ids
 
 
 def test_ctrl_c_still_stops_an_engine_on_the_main_thread():

@@ -1,14 +1,16 @@
 """Who runs when, and who holds pages."""
 
+import itertools
 import random
 import threading
+from concurrent.futures import Future
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toy_engine import add, add_siblings, answer, finish, new_engine, prompts, step
+from toy_engine import add, add_siblings, answer, checksum, finish, new_engine, prompts, step
 
 from headstart.engine import offload
 from headstart.engine.request import Request
@@ -125,7 +127,7 @@ def test_the_youngest_is_preempted_and_waits_for_another_to_end():
         assert step(engine) == [old]
     while len(young.token_ids) < 14:
         step(engine)
-    assert (old.preempted_behind, young.preempted_behind) == (None, 1)
+    assert (old.num_older_at_preemption, young.num_older_at_preemption) == (None, 1)
     assert young.num_cached_tokens == 0  # its own pages, found again, were no saving
 
 
@@ -272,7 +274,7 @@ def test_an_expired_pin_is_gone_without_a_step():
 def test_what_fits_passes_a_preempted_sequence():
     engine = new_engine(16)
     old, young = add(engine, [0] * 27, 36), add(engine, [1] * 31, 30)
-    while young.preempted_behind is None:
+    while young.num_older_at_preemption is None:
         step(engine)
     small = add(engine, [2], 1)
     assert step(engine) == [old, small]
@@ -320,7 +322,7 @@ def test_a_slow_consumer_sits_out_while_the_others_decode(monkeypatch, fate):
 
     slow.consumer.consume, slow.consumer.may_be_slow = consume, True
     assert [step(engine) for _ in range(25)] == [[other]] * 25
-    assert (slow.preempted_behind is not None) == (fate == "is preempted")
+    assert (slow.num_older_at_preemption is not None) == (fate == "is preempted")
     if fate == "is cancelled":
         engine.abort(slow)
     may_go_on.set()
@@ -363,3 +365,46 @@ def test_the_waiting_queue_orders_as_sorting_would():
         ordered = list(queue.in_order())
         assert {each: each.age for each in ordered} == ages
         assert ordered == sorted(ages, key=lambda each: priority(each, each.num_prompt_tokens))
+
+
+def test_a_second_question_is_not_passed_over_for_pages_that_it_would_share():
+    engine, document = new_engine(200, chunks=(600,)), [1] * 400
+    first, serials = add(engine, document, 150), itertools.count()
+
+    def keep_busy(waiting):
+        while len(engine.scheduler.waiting) < waiting:
+            add(engine, [*divmod(200 + next(serials), 90), *[0] * 18], 10)
+        step(engine)
+
+    step(engine)
+    keep_busy(30)
+    second = add(engine, document + [0] * 200, 2)
+    while not second.has_output:
+        keep_busy(6)
+    assert first in engine.scheduler.running
+
+
+@pytest.mark.parametrize("length", range(5, 12))
+@pytest.mark.parametrize("pages", [4, 5, 6])
+def test_a_sequence_may_be_preempted_and_readmitted_while_its_consumer_runs(length, pages):
+    engine, jobs = new_engine(pages, chunks=(64,)), []
+
+    def submit(*job):
+        jobs.append((result := Future(), job))
+        return result
+
+    engine._offloader._worker, engine._offloader._step_seconds = SimpleNamespace(submit=submit), 1
+    other, slow = add(engine, [1] * 4, 4 * pages - 10), add(engine, [0] * length, 6)
+    slow.consumer.may_be_slow, slow.consumer.propose = (
+        True,
+        lambda tokens, _: [checksum(tokens) % 2],
+    )
+    while other in engine.scheduler.running or not other.has_output:
+        step(engine)
+    for _ in range(30):
+        if jobs:
+            result, (function, *arguments) = jobs.pop(0)
+            result.set_result(function(*arguments))
+        step(engine)
+    assert not engine.has_work
+    assert slow.token_ids == answer(new_engine(8), [0] * length, 6).token_ids

@@ -1,5 +1,6 @@
 // What the kernel tests share. They are a program of their own, without Python, so that they can
-// run cross-compiled, emulated and under sanitizers. tests/backends/test_kernels.py builds and runs them.
+// run cross-compiled, emulated and under sanitizers. tests/backends/test_kernels.py
+// builds and runs them.
 #pragma once
 
 #include <bit>

@@ -57,7 +57,7 @@ class Pins:
         for prompt in [prompt for prompt, pin in self._pins.items() if pin.expiry <= now]:
             self._drop(prompt)
 
-    def give_way(self) -> PageKey | None:
+    def drop_soonest(self) -> PageKey | None:
         """Drop the pin that would end soonest, for a request that could not run even alone."""
         if not self._pins:
             return None

@@ -16,7 +16,7 @@ from headstart.processing.input_processor import InputProcessor
 
 
 class Submission(NamedTuple):
-    """Requests of one parent. They are pickled together, so that they still share their task."""
+    """The requests of one call. They are pickled together, so that they still share options."""
 
     pickled: bytes
     ids: dict[int, int]  # the pool's id of each request to run, by its index among those pickled

@@ -50,7 +50,7 @@ class Replica:
     ) -> Started | HeadstartError:
         """`model` is a checkpoint, or else a deployment that has to be unpacked.
 
-        Other models hold `taken` bytes for each replica on this node.
+        Other models hold `reserved_bytes` for each replica on this node.
         """
         logging.basicConfig(format="%(message)s")
         logging.getLogger("headstart").setLevel(logging.INFO)

@@ -33,11 +33,11 @@ _CLOSED = "The engine is closed. Load the model again."
 
 
 @dataclass(eq=False)
-class _Family:
+class _Siblings:
     """Requests of one parent. They go to one replica, where they share their prompt's pages."""
 
     collector: OutputCollector
-    pickled: bytes
+    pickled: bytes  # all the requests of that collector
     page_keys: list[int]
 
 
@@ -47,20 +47,19 @@ class _InFlight:
 
     id: int
     request: Request
-    family: _Family
-    member: int  # its index in the family
-    index: int  # and in the collector
+    siblings: _Siblings
+    index: int  # in the collector
     lease: LoadLease | None = None
     attempts: int = 0
     has_output: bool = False
 
     @property
     def may_start_over(self) -> bool:
-        is_seen = self.has_output and self.family.collector.streams
+        is_seen = self.has_output and self.siblings.collector.streams
         return not is_seen and self.attempts < _MAX_ATTEMPTS
 
     def delivery(self, output: EngineOutput | Restart) -> tuple[OutputCollector, Delivery]:
-        return self.family.collector, (self.index, output)
+        return self.siblings.collector, (self.index, output)
 
 
 class ReplicaPool:
@@ -100,14 +99,14 @@ class ReplicaPool:
         logger.info("%d replicas are running", len(started))
 
     def submit(self, collector: OutputCollector) -> None:
-        entries: list[_InFlight] = []
+        entries, pickled = list[_InFlight](), dump_requests(collector.requests)
         for _, members in itertools.groupby(collector.requests, attrgetter("parent_id")):
             requests = list(members)
             prompt, tenant = requests[0].prompt_token_ids, requests[0].tenant
             keys = page_keys(prompt, tenant) if self._caches_prefixes else []
-            family = _Family(collector, dump_requests(requests), keys)
-            for member, request in enumerate(requests):
-                entries.append(_InFlight(self._new_id(), request, family, member, len(entries)))
+            siblings = _Siblings(collector, pickled, keys)
+            for request in requests:
+                entries.append(_InFlight(self._new_id(), request, siblings, len(entries)))
         with self._lock:
             self.check()
             for entry in entries:
@@ -159,19 +158,22 @@ class ReplicaPool:
         return not self._closed.is_set() and self._actors.is_connected()
 
     def _send(self, entries: list[_InFlight]) -> None:
-        for family, grouped in itertools.groupby(entries, attrgetter("family")):
+        """Route each group of siblings. A replica gets one message for each collector."""
+        submissions: dict[tuple[int, OutputCollector], Submission] = {}
+        for siblings, grouped in itertools.groupby(entries, attrgetter("siblings")):
             first, *_ = members = list(grouped)
-            keys, num_tokens = family.page_keys, len(first.request.prompt_token_ids)
-            replica = self._router.choose(keys, num_tokens)
+            collector, num_tokens = siblings.collector, len(first.request.prompt_token_ids)
+            replica = self._router.choose(siblings.page_keys, num_tokens)
+            empty = Submission(siblings.pickled, {}, collector.wants_progress)
+            submission = submissions.setdefault((replica, collector), empty)
             for entry in members:
-                entry.lease = self._router.assign(replica, keys, num_tokens)
+                entry.lease = self._router.assign(replica, siblings.page_keys, num_tokens)
                 entry.attempts += 1
-                family.collector.replicas[entry.index] = replica
-            ids = {entry.member: entry.id for entry in members}
-            submission = Submission(family.pickled, ids, family.collector.wants_progress)
-            self._handles[replica].submit.remote([submission])
+                collector.replicas[entry.index], submission.ids[entry.index] = replica, entry.id
             if first.request.tenant.api_key is None and first.attempts == 1:
                 self._preload_elsewhere(first.request, replica)
+        for (replica, _), submission in submissions.items():
+            self._handles[replica].submit.remote([submission])
 
     def _preload_elsewhere(self, request: Request, replica: int) -> None:
         """Every other replica runs a preload too, and so does any that starts later."""

@@ -14,7 +14,7 @@ def has_replicas(settings: Settings) -> bool:
 
 
 def start_client(deployment: Deployment, given: Settings, reserved_bytes: int = 0) -> EngineClient:
-    """`taken` is the memory that other models hold."""
+    """`reserved_bytes` is the memory that other models hold."""
     settings = deployment.settings(given)
     if not has_replicas(settings):
         return EngineClient.in_this_process(deployment.source, settings, reserved_bytes)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from headstart.checkpoint.base import Source
 from headstart.settings import Given, Settings
 
-Protocol = Literal["TorchServe", "DJL"]
+Dialect = Literal["TorchServe", "DJL"]
 HandlerName = Literal[
     "text", "text-json", "opt", "neuron-batching", "llama", "vllm", "djl-neuron", "lmi", "lmi-async"
 ]
@@ -32,7 +32,7 @@ class Behaviour:
     adapters: tuple[str, ...] = ()  # the names of its LoRA adapters, which are refused
 
     @property
-    def protocol(self) -> Protocol:
+    def protocol(self) -> Dialect:
         return "DJL" if self.handler in DJL_HANDLERS else "TorchServe"
 
     @property

@@ -57,24 +57,28 @@ class TimedBudget:
 
     def allow(self, decodes: Sequence[Chunk], *, background: bool) -> Allowance:
         decoding = self._costs.seconds(work_of(decodes, steps=1))
-        hurried = max(self._stall - decoding, _MIN_SHARE * decoding)
+        seconds_with_decodes = max(self._stall - decoding, _MIN_SHARE * decoding)
         if decodes:
-            return _TimedAllowance(self._costs, self._max_tokens, hurried, hurried)
+            return _TimedAllowance(
+                self._costs, self._max_tokens, seconds_with_decodes, seconds_with_decodes
+            )
         shortest, longest = _QUIET_SECONDS
-        quiet = min(max(shortest, _QUIET_WEIGHT_READS * decoding), longest)
+        seconds_alone = min(max(shortest, _QUIET_WEIGHT_READS * decoding), longest)
         # Whoever asked for a background prefill is about to send the real request.
-        seconds = quiet / 2 if background else quiet
-        return _TimedAllowance(self._costs, self._max_tokens, seconds, hurried)
+        seconds = seconds_alone / 2 if background else seconds_alone
+        return _TimedAllowance(self._costs, self._max_tokens, seconds, seconds_with_decodes)
 
     def record(self, work: Work, seconds: float) -> None:
         self._costs.record(work, seconds)
 
 
 class _TimedAllowance:
-    """Lasts `seconds`, or only `hurried` once the step will give some request its first token."""
+    """Lasts `seconds`, but no longer than with decodes once it will give a first token."""
 
-    def __init__(self, costs: CostModel, max_tokens: int, seconds: float, hurried: float) -> None:
-        self._costs, self._seconds, self._hurried = costs, seconds, hurried
+    def __init__(
+        self, costs: CostModel, max_tokens: int, seconds: float, seconds_with_decodes: float
+    ) -> None:
+        self._costs, self._seconds, self._short_seconds = costs, seconds, seconds_with_decodes
         self._start, self._has_read = time.perf_counter(), False
         self._num_tokens, self._max_tokens, self._planned = 0, max_tokens, 0.0
 
@@ -93,7 +97,7 @@ class _TimedAllowance:
         self._num_tokens += count
         self._planned += cost(count)
         if count == pending:
-            self._seconds = min(self._seconds, self._hurried)
+            self._seconds = min(self._seconds, self._short_seconds)
         return count
 
     def _seconds_left(self) -> float:

@@ -79,7 +79,8 @@ class KVCacheManager:
     def fits_without(self, sequence: SequenceState, others: Iterable[SequenceState]) -> bool:
         """Roughly, whether there would be room for the sequence if these were not running."""
         room = self.pool.available + sum(len(other.page_table) for other in others)
-        return self.pool.pages_for(len(sequence.token_ids)) <= room
+        needed = self.pool.pages_for(len(sequence.token_ids)) - len(self._shared_pages(sequence))
+        return needed <= room
 
     def allocate_slots(self, sequence: SequenceState, num_tokens: int) -> bool:
         """Add pages until the sequence can hold so many tokens. False if there are too few."""

@@ -21,12 +21,15 @@ def check_tokens(token_ids: Sequence[int], vocab_size: int) -> None:
         raise RequestError(f"Token {stray} is not in the model's vocabulary of {vocab_size}.")
 
 
-def check_fit(num_tokens: int, pool: PagePool) -> None:
+def check_lengths(sequence: SequenceState, pool: PagePool) -> None:
+    num_tokens = sequence.num_prompt_tokens
     if not 0 < pool.pages_for(num_tokens) <= pool.num_pages:
         raise RequestError(
             f"The prompt has {num_tokens} tokens, but the KV cache takes from 1 to "
             f"{pool.num_pages * pool.page_tokens}."
         )
+    if sequence.next_logits_pos >= num_tokens:  # it would wait for them for ever
+        raise RequestError("The task wants logits beyond the end of its prompt.")
 
 
 def propose(sequence: SequenceState, num_decodes: int, vocab_size: int) -> list[int]:
@@ -34,9 +37,11 @@ def propose(sequence: SequenceState, num_decodes: int, vocab_size: int) -> list[
 
     So does one with a slow grammar, which would have to check the draft on the engine's thread.
     """
-    if not sequence.may_draft or is_slow(sequence):
+    if not sequence.may_draft or sequence.awaits_consumer:
         return []
     try:
+        if is_slow(sequence):  # this may start the consumer, which can fail too
+            return []
         draft = sequence.consumer.propose(sequence.token_ids, num_decodes)
     except BaseException as error:
         logger.warning("A request goes on without drafts", exc_info=request_failure(error))

@@ -36,7 +36,7 @@ class Scheduler:
         request, kv_cache = sequence.request, self._kv_cache
         if previous and previous.request.prompt_token_ids is not request.prompt_token_ids:
             previous = None
-        safety.check_fit(sequence.num_prompt_tokens, kv_cache.pool)
+        safety.check_lengths(sequence, kv_cache.pool)
         safety.check_tokens(request.suffix_token_ids, self._vocab_size)
         kv_cache.set_limits(sequence)
         if previous:
@@ -45,7 +45,7 @@ class Scheduler:
             safety.check_tokens(request.prompt_token_ids, self._vocab_size)
             kv_cache.lookup(sequence)
         if sequence.num_hit_tokens == sequence.next_logits_pos:
-            sequence.background = False  # so that a busy server still renews pins
+            sequence.background = False  # all cached: run it now, to renew its pin under load
         if sequence.background and not kv_cache.fits_beside_pins(sequence):
             raise RequestError(
                 "The pinned prompts leave no room to prefill this one. "
@@ -136,12 +136,13 @@ class Scheduler:
             if self._kv_cache.allocate_slots(sequence, len(sequence.token_ids)):
                 index += 1
             elif len(self.running) > 1 or not self._drop_a_pin():
-                self.running[-1].preempted_behind = len(self.running) - 1
+                self.running[-1].num_older_at_preemption = len(self.running) - 1
                 self._suspend_youngest()
                 self._kv_cache.stats.preemptions += 1
 
     def _admit_waiting(self) -> None:
-        if self.running and self.running[0].background:  # so it runs alone
+        """A background prefill runs alone, and yields to any foreground request."""
+        if self.running and self.running[0].background:
             if not self.waiting.has_foreground:
                 return
             self._suspend_youngest()
@@ -167,7 +168,7 @@ class Scheduler:
             if sequence.background and self.running:
                 break
             num_older = bisect_left(self.running, sequence.arrival, key=_by_arrival)
-            if sequence.preempted_behind and num_older >= sequence.preempted_behind:
+            if sequence.num_older_at_preemption and num_older >= sequence.num_older_at_preemption:
                 continue  # until one of those ends, it would only be preempted again
             if self._kv_cache.admit(sequence):
                 return sequence
@@ -187,7 +188,7 @@ class Scheduler:
 
     def _drop_a_pin(self) -> bool:
         """False if there is none. A preload that loses its pin is queued to be prefilled again."""
-        if (key := self._kv_cache.pins.give_way()) is None:
+        if (key := self._kv_cache.pins.drop_soonest()) is None:
             return False
         preload = self._kv_cache.preloads.request_for(key)
         if preload and preload.pin_seconds == math.inf:

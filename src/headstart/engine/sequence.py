@@ -41,7 +41,7 @@ class SequenceState:
         self.background = request.background
         self.arrival = 0  # how many requests came before
         self.age = 0  # how many tokens of later prompts have overtaken it
-        self.preempted_behind: int | None = None  # how many older sequences were running then
+        self.num_older_at_preemption: int | None = None  # that were running
 
     @cached_property
     def token_ids(self) -> list[int]:
@@ -59,6 +59,11 @@ class SequenceState:
         if self.evicts:
             return min(pending, max(1, self.num_prompt_tokens - self.num_computed_tokens))
         return pending
+
+    @property
+    def awaits_consumer(self) -> bool:
+        """Whether its last row of logits is still being consumed on the other thread."""
+        return self.next_logits_pos >= len(self.token_ids)
 
     @property
     def max_reusable(self) -> int:

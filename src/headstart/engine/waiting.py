@@ -41,7 +41,7 @@ class WaitingQueue:
         return bool(self._preempted or self._new)
 
     def add(self, sequence: SequenceState) -> None:
-        if sequence.preempted_behind is not None:
+        if sequence.num_older_at_preemption is not None:
             self._preempted[sequence] = None
         elif sequence.background:
             self._background[sequence] = None

@@ -2,7 +2,7 @@
 
 from starlette.types import ASGIApp
 
-from headstart.deployment.base import Protocol
+from headstart.deployment.base import Dialect
 from headstart.server.config import HttpConfig
 from headstart.server.metrics import Metrics
 from headstart.server.middleware.stack import MiddlewareStack
@@ -22,7 +22,7 @@ def single_model_app(registry: Registry, http_config: HttpConfig, *, on_loopback
 
 
 def inference_apps(
-    registry: Registry, metrics: Metrics, dialect: Protocol | None, envelope: str = "body"
+    registry: Registry, metrics: Metrics, dialect: Dialect | None, envelope: str = "body"
 ) -> ProtocolApps:
     """The protocols of the inference port. A `dialect` adds TorchServe's or DJL's routes."""
     apps = {OPENAI: create_app(registry, metrics)}

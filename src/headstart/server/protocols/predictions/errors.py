@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from headstart.deployment.base import Protocol
+from headstart.deployment.base import Dialect
 from headstart.errors import Fault, HeadstartError, ModelError, RequestError, SettingsError
 from headstart.server.protocols.errors import RETRY_AFTER, during_shutdown, public_message
 from headstart.server.protocols.handlers.base import Json, PayloadError
@@ -63,7 +63,7 @@ def of_server(error: Exception) -> Json:
     return problem(500, "InternalServerException", public_message(error))
 
 
-def of_handler(error: Exception, protocol: Protocol) -> Json:
+def of_handler(error: Exception, protocol: Dialect) -> Json:
     """The body for an error inside a model's handler, which the old servers report differently."""
     is_busy = isinstance(error, RequestError) and error.fault is Fault.BUSY
     if is_busy or during_shutdown(error) is not error:

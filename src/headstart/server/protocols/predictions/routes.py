@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from headstart.deployment.base import Behaviour, Protocol
+from headstart.deployment.base import Behaviour, Dialect
 from headstart.server.ledger import reservation_of
 from headstart.server.middleware.body_limit import max_body_of
 from headstart.server.middleware.request_log import request_log_of
@@ -34,7 +34,7 @@ _ENVELOPES = {"/v1/models/": "kserve", "/v2/models/": "kservev2"}
 class Inference:
     """The inference API of TorchServe or DJL Serving, as an ASGI app in `app`."""
 
-    def __init__(self, registry: Registry, protocol: Protocol, envelope: str = "body") -> None:
+    def __init__(self, registry: Registry, protocol: Dialect, envelope: str = "body") -> None:
         self._registry, self._protocol, self._envelope = registry, protocol, envelope
         v2_models = "/v2/models/{model}", "/v2/models/{model}/versions/{version}"
         predictions = (
