@@ -19,6 +19,7 @@ from servers import headstart_command, running
 
 from headstart import LLM
 from headstart.checkpoint.base import Source
+from headstart.checkpoint.files import Files
 from headstart.checkpoint.locate import locate
 from headstart.model.config import read_config
 
@@ -123,8 +124,8 @@ BAD = [
 
 
 class Soak:
-    def __init__(self, url: str, cases: list[Case]) -> None:
-        self._url, self._cases = url, cases
+    def __init__(self, url: str, cases: list[Case], vocab_size: int) -> None:
+        self._url, self._cases, self._vocab_size = url, cases, vocab_size
         self.counts, self.faults = Counter[str](), list[str]()
 
     async def client(self, until: float) -> None:
@@ -159,7 +160,10 @@ class Soak:
     async def _costly(self, http: httpx.AsyncClient) -> None:
         name, (usual, body, path) = random.choice(list(REQUESTS.items()))
         size = usual * random.choice([1, 1, 1, 10])
-        response = await http.post(path, json=body(size) | {"model": "ts"})
+        fields = body(size) | {"model": "ts"}
+        if "stop_token_ids" in fields:
+            del fields["stop_token_ids"][self._vocab_size :]
+        response = await http.post(path, json=fields)
         if response.status_code == 200:
             self.counts["Costly requests answered"] += 1
         elif not await self._is_overload(response):
@@ -241,6 +245,7 @@ def main() -> None:
     arguments = parser.parse_args()
     cases = cases_for(arguments.model, common.Corpus(arguments.model, arguments.text))
     checkpoint = locate(Source(arguments.model), read_config).resolve()
+    vocab_size = read_config(Files.find(checkpoint))[1].vocab_size
     with tempfile.TemporaryDirectory() as store:
         for name, handler in HANDLERS.items():
             Path(store, name).mkdir()
@@ -259,7 +264,7 @@ def main() -> None:
             headstart_command(f"--models={','.join(HANDLERS)}", arguments.threads, *flags),
             cwd=store,
         ) as server:
-            soak = Soak(server.url, cases)
+            soak = Soak(server.url, cases, vocab_size)
             figures = asyncio.run(soak.run(arguments.clients, 60 * arguments.minutes))
     title = f"{arguments.clients} clients for {arguments.minutes:g} minutes"
     rows = (

@@ -40,13 +40,13 @@ def test_nothing_is_compiled_or_even_traced_while_serving(local, tiny, events):
         )
         for each in prompts
     ]
-    list(local.engine.run(requests))
+    sequences = {sequence.request: sequence for sequence, _ in local.engine.run(requests)}
     local.backend.import_page(1, local.backend.export_page(0))
     local.backend.copy_page(1, 2)
     assert events == []
     with LLM(tiny, dtype="fp32") as llm:
         expected = llm.generate(prompts, max_tokens=8, temperature=0)
-    assert [each.tokens[each.prompt_length :] for each in requests] == [
+    assert [sequences[each].token_ids[len(each.prompt_token_ids) :] for each in requests] == [
         each.token_ids for each in expected
     ]
     jax.jit(lambda x: x + 1)(1)

@@ -28,8 +28,8 @@ def answering(token):
 @pytest.mark.parametrize(
     ("fields", "methods", "error", "message"),
     [
-        ({"prompt_token_ids": [5, 10**6]}, {}, RequestError, "Token 1000000 is not in the model"),
-        ({"prompt_token_ids": [-1]}, {}, RequestError, "Token -1 is not"),
+        ({"prompt_token_ids": [10**6] * 9}, {}, RequestError, "Token 1000000 is not in the model"),
+        ({"prompt_token_ids": [-1] * 9}, {}, RequestError, "Token -1 is not"),
         ({"prompt_token_ids": []}, {}, RequestError, "has 0 tokens"),
         ({"prompt_token_ids": [5] * 10**6}, {}, RequestError, "the KV cache takes"),
         ({"suffix_token_ids": [10**6]}, {}, RequestError, "Token 1000000 is not"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from random_weights import LLAMA_2_13B, random_bases, random_model
-from stepping import logits_sequence, scripted_engine
+from stepping import logits_sequence, run_sequences, scripted_engine
 
 from headstart.backends.base import BackendConfig
 from headstart.checkpoint.base import Source
@@ -44,15 +44,14 @@ def logprobs(config, lengths, decoded, chunks, folder=None, **settings):
         nothing = np.full(backend.page_bytes, 255, np.uint8)  # NaN, in every dtype
         for page in range(backend.num_pages):
             backend.import_page(page, nothing)
-    rows, engine = {}, scripted_engine(backend, chunks, prefix_cache=False)
+    rows, sequences = {}, []
     for seed, length in enumerate(lengths):
         tokens = np.random.default_rng(seed).integers(0, 100, length).tolist()
         sequence = logits_sequence(
-            tokens, length, lambda at, row, seed=seed: rows.update({(seed, at): row})
+            tokens, length - decoded, lambda at, row, seed=seed: rows.update({(seed, at): row})
         )
-        engine.scheduler.add(sequence)
-        sequence.num_prompt_tokens -= decoded  # only now, since `add` refuses an empty prompt
-    list(engine.run())
+        sequences.append(sequence)
+    run_sequences(scripted_engine(backend, chunks, prefix_cache=False), sequences)
     return torch.tensor(np.array([rows[key] for key in sorted(rows)])).log_softmax(-1).numpy()
 
 

@@ -306,12 +306,12 @@ def test_a_failed_engine_fails_its_requests_and_all_later_ones(tiny, monkeypatch
 
 
 def test_closing_or_dropping_a_model_ends_its_thread(tiny):
-    before = threading.active_count()
+    before = set(threading.enumerate())
     closed, dropped = LLM(tiny), LLM(tiny)
     closed.close()
     del dropped
     gc.collect()
-    assert threading.active_count() == before
+    assert set(threading.enumerate()) <= before
     with pytest.raises(EngineError, match="closed"):
         closed.generate("a")
 

@@ -22,7 +22,7 @@ def check_tokens(token_ids: Sequence[int], vocab_size: int) -> None:
 
 
 def check_lengths(sequence: SequenceState, pool: PagePool) -> None:
-    num_tokens = sequence.num_prompt_tokens
+    num_tokens = len(sequence.request.prompt_token_ids) + len(sequence.request.suffix_token_ids)
     if not 0 < pool.pages_for(num_tokens) <= pool.num_pages:
         raise RequestError(
             f"The prompt has {num_tokens} tokens, but the KV cache takes from 1 to "
