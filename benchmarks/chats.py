@@ -1,4 +1,4 @@
-"""A replay of many multi-turn chats, with a K/V pool that is too small for them."""
+"""A replay of many multi-turn chats, with a KV pool that is too small for them."""
 
 import random
 import tempfile

@@ -76,7 +76,7 @@ def main() -> None:
             f"Peak memory for a {PROMPT_TOKENS:,}-token prompt, MB",
             *(f"{p / 1e6:.0f}" for p in peaks),
         ],
-        ["Of that, packed weights and K/V, MB", f"{weights / 1e6:.0f} + {kv / 1e6:.0f}", "", ""],
+        ["Of that, packed weights and KV, MB", f"{weights / 1e6:.0f} + {kv / 1e6:.0f}", "", ""],
         ["Installed from a wheel, MB", f"{from_wheel / 1e6:.0f}", "", ""],
         ["Installed from a git URL, MB", f"{from_git / 1e6:.0f}", "", ""],
     )

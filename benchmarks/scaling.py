@@ -48,7 +48,7 @@ def main() -> None:
         prompts = [corpus.prompt(CLIENT_PROMPT_TOKENS) for _ in range(clients)]
         return workloads.burst(subject, prompts, NEW_TOKENS)
 
-    sizes = ["Peak memory, MB", "Without K/V"]
+    sizes = ["Peak memory, MB", "Without KV"]
     rows = [["Prompt tokens", "First token, s", "GOP/s", "Decode, tokens/s", *sizes]]
     lengths = [
         (engine.input_processor.renderer.context >> halvings) - NEW_TOKENS

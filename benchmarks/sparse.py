@@ -46,7 +46,7 @@ def methods(arguments: Namespace) -> None:
         ]
         for row in report["sweep"]
     ]
-    heading = ["", "Keeps", "Perplexity", "KL", "Pass keys", "Decoding", "Prefill", "K/V memory"]
+    heading = ["", "Keeps", "Perplexity", "KL", "Pass keys", "Decoding", "Prefill", "KV memory"]
     note = f"\n![Quality against speed]({picture})"
     common.publish("sparse methods", arguments, heading, *rows, note=note)
 

@@ -9,12 +9,15 @@ import pytest
 import triton
 from paths import ROOT
 from random_weights import LLAMA_2_13B, random_bases, random_model
-from stepping import logits_sequence, run_sequences, scripted_engine
+from stepping import run_sequences, scripted_engine
 from triton.backends.compiler import GPUTarget
 
 from headstart.backends.base import BackendConfig
 from headstart.backends.torch import backend, kernels
 from headstart.backends.torch.triton_attention import TritonAttention
+from headstart.engine.request import Request
+from headstart.engine.sequence import SequenceState
+from headstart.processing.prefill import PrefillTask
 from headstart.settings import Settings
 
 THIN = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
@@ -57,7 +60,8 @@ def compile_launches(monkeypatch, architecture, dtype, head_size):
         settings = Settings(
             backend="torch", dtype=dtype, attention=attention, kv_tokens=256, threads=1
         )
-        sequence = logits_sequence([1] * 100, 90, lambda *_: None, [99])
+        sequence = SequenceState(Request([1] * 100, PrefillTask([99])))  # no kernel makes logits
+        sequence.num_prompt_tokens = 90
         engine = scripted_engine(
             backend.TorchBackend(model, BackendConfig(settings, 256, bases=bases)), (33, 60, 6, 1)
         )

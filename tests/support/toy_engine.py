@@ -29,7 +29,7 @@ def checksum(tokens):
 
 
 class ChecksumBackend:
-    """Like real K/V, what a slot holds depends on every token before it."""
+    """Like real KV, what a slot holds depends on every token before it."""
 
     page_tokens, policy, pads, vocab_size = PAGE, AttentionPolicy(), False, 100
 
