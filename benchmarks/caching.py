@@ -105,7 +105,7 @@ ROWS = {
     "writing": ("First question, with `--cache-dir`", "{:.2f} s"),
     "restart": ("Second question, after kill -9 and a restart", "{:.3f} s"),
     "reboot": ("The same, with the files out of the page cache", "{:.3f} s"),
-    "pause": ("Longest pause in a stream while 3,000 tokens are read", "{:.3f} s"),
+    "pause": ("Longest pause in a stream while 3,000 tokens are prefilled", "{:.3f} s"),
     "slower": ("Time that the stream adds to that prompt", "{:+.0%}"),
     "short": ("50 tokens that arrive behind four long prompts", "{:.2f} s"),
 }

@@ -46,6 +46,9 @@ class Corpus:
         self.tokens = self._tokenizer.encode(text[:500_000], add_special_tokens=False)
         words = [t for t in set(self.tokens) if re.fullmatch(rb" [a-z]+", self._tokenizer.spell(t))]
         self._openers = itertools.cycle(random.sample(words, len(words)))
+        # What the tokenizer puts before any prompt's text: a BOS token, and perhaps a space.
+        pairs = zip(self._tokenizer.encode(" a"), self._tokenizer.encode(" the"), strict=False)
+        self.num_shared_tokens = next(i for i, (one, other) in enumerate(pairs) if one != other)
 
     def prompt(self, length: int) -> list[int]:
         """A passage behind a word that has opened no other, so that no cache can serve it."""

@@ -79,7 +79,7 @@ class SimulatedReplica:
     def __init__(self, pages: int) -> None:
         self._pool, self.busy_until = PagePool(pages, 64), 0.0
 
-    def read(self, tokens: list[int], prompt_length: int) -> int:
+    def prefill(self, tokens: list[int], prompt_length: int) -> int:
         """How many of the prompt's tokens were cached."""
         pool, hashes = self._pool, PageHashes(tokens, [b""], 64)
         keys = [hashes.key(index, len(tokens)) for index in range(len(tokens) // 64)]
@@ -111,7 +111,7 @@ def simulate(kind: type[Router], load: Load) -> list[Turn]:
         keys, whole = page_keys(prompt, Tenant()), prompt + text(load.reply)
         ticket = router.assign(router.choose(keys, len(prompt)), keys, len(prompt))
         replica = replicas[ticket.replica]
-        cached = replica.read(whole, len(prompt))
+        cached = replica.prefill(whole, len(prompt))
         reading = SECONDS_A_TOKEN + (len(prompt) - cached) / PROMPT_TOKENS_A_SECOND
         first = replica.busy_until = max(now, replica.busy_until) + reading
         turns.append(Turn(first - now, len(prompt), cached))

@@ -90,7 +90,10 @@ class HttpSubject:
         options = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
         bodies = [options | {"prompt": self.corpus.spell(prompt)} for prompt in prompts]
         with ThreadPoolExecutor(len(bodies)) as pool:
-            return list(pool.map(self.time, bodies))
+            timings = list(pool.map(self.time, bodies))
+        # A prompt still counts as cold if only its BOS token was cached.
+        shared = self.corpus.num_shared_tokens
+        return [t._replace(cached_tokens=max(0, t.cached_tokens - shared)) for t in timings]
 
     @contextmanager
     def sent(self, body: dict[str, Any]) -> Iterator[None]:

@@ -22,7 +22,7 @@ def short_name(arguments: Namespace) -> str:
     return arguments.model.rpartition("/")[2]
 
 
-def trial(arguments: Namespace, pass_keys: int, batch: int | None) -> evaluation.EvalConfig:
+def eval_config(arguments: Namespace, pass_keys: int, batch: int | None) -> evaluation.EvalConfig:
     return evaluation.EvalConfig(
         Text(arguments.text), SCORED_TOKENS, WINDOW, 1, pass_keys, batch, None
     )
@@ -31,7 +31,7 @@ def trial(arguments: Namespace, pass_keys: int, batch: int | None) -> evaluation
 def methods(arguments: Namespace) -> None:
     settings = Settings(threads=arguments.threads)
     report = evaluation.evaluate(
-        arguments.model, settings, trial(arguments, arguments.pass_keys, 32)
+        arguments.model, settings, eval_config(arguments, arguments.pass_keys, 32)
     )
     dense, picture = report["sweep"][0], f"plots/sparse-{short_name(arguments)}.svg"
     plots.plot_sweep(report, arguments.page.parent / picture)
@@ -71,9 +71,9 @@ def loki(arguments: Namespace) -> None:
 def calibrations(arguments: Namespace) -> None:
     """Loki's perplexity, by the text that it was calibrated on."""
     model, dense = arguments.model, Settings(threads=arguments.threads)
-    prompts = (engine := LocalEngine(model, dense)).input_processor.renderer
+    renderer = (engine := LocalEngine(model, dense)).input_processor.renderer
     tokens = Text(arguments.text).tokens(
-        prompts, min_tokens=SCORED_TOKENS, max_tokens=SCORED_TOKENS
+        renderer, min_tokens=SCORED_TOKENS, max_tokens=SCORED_TOKENS
     )
     windows = [tokens[start : start + WINDOW] for start in range(0, SCORED_TOKENS, WINDOW)]
     with tempfile.TemporaryFile() as scratch, tempfile.TemporaryDirectory() as folder:
@@ -102,18 +102,18 @@ def prefill(arguments: Namespace) -> None:
         return LocalEngine(arguments.model, Settings(threads=arguments.threads, **settings))
 
     engines, rows = [load(), load(sparse_prefill=True)], []
-    prompts = engines[0].input_processor.renderer
+    renderer = engines[0].input_processor.renderer
     for length in PREFILL_LENGTHS:
-        tokens = Text(arguments.text).tokens(prompts, min_tokens=length, max_tokens=length)
+        tokens = Text(arguments.text).tokens(renderer, min_tokens=length, max_tokens=length)
         attempts = [
             [haystack.attempt(engine) for engine in engines]
-            for haystack in haystacks(prompts, tokens, arguments.pass_keys)
+            for haystack in haystacks(renderer, tokens, arguments.pass_keys)
         ]
         by_engine = list(zip(*attempts, strict=True))
         seconds = [statistics.median(each.first_token for each in own) for own in by_engine]
         found = [f"{sum(each.found for each in own)} of {len(own)}" for own in by_engine]
         with tempfile.TemporaryFile() as scratch:
-            # Dense int8 is the baseline here, so it can be the judge's reference too.
+            # Dense int8 is the baseline here, so it can be the scorer's reference too.
             scorer = QualityScorer(engines[0], [tokens], length // 2, scratch)
             quality = scorer.quality(engines[1])
         rows.append(

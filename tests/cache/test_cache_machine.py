@@ -65,7 +65,7 @@ class Cache(RuleBasedStateMachine):
         self.submit(prompt, 5, tenant=tenant, first_logits_pos=first)
 
     @rule(prompt=prompts, seconds=st.sampled_from([None, 0, 1, 5]), tenant=tenants)
-    def read_ahead(self, prompt, seconds, tenant):
+    def prefill(self, prompt, seconds, tenant):
         self.submit(prompt, 0, background=True, pin_seconds=seconds, tenant=tenant)
 
     @rule(token=st.integers(3, 5))

@@ -116,7 +116,7 @@ def test_a_salt_divides_the_cache_in_the_library(llm):
         [SYSTEM, {"role": "user", "content": "Here is a document:\n"}],
     ],
 )
-def test_a_conversation_is_read_ahead_up_to_where_its_user_types(server, known):
+def test_a_conversation_is_prefilled_up_to_where_its_user_types(server, known):
     salt = {"cache_salt": json.dumps(known)}
     ahead = ask(server, "/v1/prefill", messages=known, pin_seconds=1, **salt)
     whole = [*known, QUESTION]
@@ -144,7 +144,7 @@ def test_a_llama_2_dialog_is_prefilled_before_it_has_a_user_turn(editable):
     assert reply.cached_tokens == ahead.prompt_tokens > 60
 
 
-def test_what_cannot_be_read_ahead_or_pinned(server, preloaded, llm, tiny):
+def test_what_cannot_be_prefilled_or_pinned(server, preloaded, llm, tiny):
     for seconds in (-1, 1e9, "long"):
         assert (
             refusal(server, "/v1/prefill", prompt="a", pin_seconds=seconds)["param"]

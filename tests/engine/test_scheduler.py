@@ -1,6 +1,7 @@
 """Who runs when, and who holds pages."""
 
 import itertools
+import math
 import random
 import threading
 from concurrent.futures import Future
@@ -175,7 +176,8 @@ def test_a_conversation_keeps_one_copy_of_itself():
     engine, tokens = new_engine(20), [0]
     for _ in range(8):
         tokens = answer(engine, [*tokens, 2], 2).token_ids
-    assert len(engine.kv_cache.pool._idle) == engine.kv_cache.pool.pages_for(len(tokens) - 1)
+    pool = engine.kv_cache.pool
+    assert len(pool._idle) == math.ceil((len(tokens) - 1) / pool.page_tokens)
 
 
 def test_shared_beginnings_are_evicted_last():
@@ -185,7 +187,7 @@ def test_shared_beginnings_are_evicted_last():
     assert answer(engine, [0] * 13).num_cached_tokens == 8
 
 
-def test_read_ahead_gives_way_to_everything_and_keeps_what_it_has_read():
+def test_a_prefill_in_advance_gives_way_to_everything_and_keeps_its_progress():
     engine = new_engine(20, max_batch=1)
     ahead = add(engine, [0] * 40, 0, background=True)
     step(engine)

@@ -24,11 +24,7 @@ RUNS = {
         headstart_command = lambda *words: usual_command(*words, "--plugin=user_code:slowly")
     """,
     "chats": "CHATS, TURNS = 2, 2",
-    "compare --quality-tokens=50": """
-        PROMPT_TOKENS, CONTEXTS, CLIENTS = (50, 100), (64,), 2
-        import os
-        os.environ["HEADSTART_PREFIX_CACHE"] = "0"  # this model's prompts share their BOS
-    """,
+    "compare --quality-tokens=50": "PROMPT_TOKENS, CONTEXTS, CLIENTS = (50, 100), (64,), 2",
     "constraint_accuracy": "PEOPLE = PEOPLE[:2]",
     "constraints": "NEW_TOKENS = 4",
     "footprint": "installation_sizes = lambda *_: (0, 0)",  # which compiles the C++ twice

@@ -46,5 +46,5 @@ class Memory(NamedTuple):
             )
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+def pages_for(tokens: int, page_tokens: int = PAGE_TOKENS) -> int:
+    return -(-tokens // page_tokens)

@@ -44,7 +44,7 @@ class PageStore:
     def __init__(
         self, cache_dir: Path, max_bytes: int | None, page_tokens: int, page_bytes: int
     ) -> None:
-        """`most_bytes` becomes the folder's limit. None keeps the one that it has."""
+        """`max_bytes` becomes the folder's limit. None keeps the one that it has."""
         self.path = cache_dir.expanduser().absolute() / "pages"
         self._given_limit, self.page_bytes = max_bytes, page_bytes
         whole_page = PageKey(b"", bytes(page_tokens * TOKEN_BYTES))
@@ -177,7 +177,7 @@ class PageStore:
         if status.st_mode & 0o777 != 0o700:
             names = [path.name for path in self.path.glob("[!.]*")]
             if names and limit.FILE not in names and not any(map(_OURS.fullmatch, names)):
-                raise FileExistsError(errno.EEXIST, "it holds files that are no cache's")
+                raise FileExistsError(errno.EEXIST, "it holds files that are not a cache's")
             self.path.chmod(0o700)
         return is_new
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from headstart.backends.memory import pages_for
 from headstart.cache.hashes import PageKey
 from headstart.cache.pool import PagePool
 from headstart.errors import Fault, RequestError
@@ -31,7 +32,9 @@ class Pins:
         self, pool: PagePool, max_tokens: int | None, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._pool, self._clock = pool, clock
-        self._max_pages = pool.num_pages // 2 if max_tokens is None else pool.pages_for(max_tokens)
+        self._max_pages = (
+            pool.num_pages // 2 if max_tokens is None else pages_for(max_tokens, pool.page_tokens)
+        )
         self._pins: dict[PageKey, Pin] = {}
 
     @property
@@ -83,7 +86,7 @@ class Pins:
             share = (self._max_pages - len(preloaded)) / max(1, len(sizes))
             if share < 0 or sizes.get(new.api_key, 0) > share:
                 raise RequestError(
-                    "The prompt was read and is cached, but not pinned: pinned prompts may hold "
+                    "The prompt is cached, but not pinned: pinned prompts may hold "
                     f"{self._max_pages * self._pool.page_tokens} tokens in all, which API keys "
                     "share equally. Unpin another, or raise pin_tokens.",
                     "pin_seconds",

@@ -33,9 +33,6 @@ class PagePool:
     def idle(self) -> int:
         return len(self._idle)
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
-
     def contents(self, page: int) -> PageKey | None:
         return self._contents.get(page)
 

@@ -20,9 +20,7 @@ class Source:
     revision: str | None = None
     tokenizer: Path | None = None  # a file or a folder, if it is not beside the weights
     arguments: Path | None = None  # likewise, Meta's params.json or model_args.json
-    artifact_path: Path | None = (
-        None  # caches the packed weights, and is rewritten when out of date
-    )
+    artifact_path: Path | None = None  # caches the packed weights. Rewritten when out of date
     also_in: tuple[Path, ...] = ()  # more folders to search for config and tokenizer files
 
 

@@ -83,11 +83,9 @@ class Router:
     def assign(self, replica: int, keys: Sequence[int], tokens: int) -> LoadLease:
         load = self._loads[replica]
         lease = LoadLease(replica, load, to_prefill := _uncached(load, keys, tokens))
-        load.to_prefill, load.running, load.chosen_at = (
-            load.to_prefill + to_prefill,
-            load.running + 1,
-            next(self._turns),
-        )
+        load.to_prefill += to_prefill
+        load.running += 1
+        load.chosen_at = next(self._turns)
         for key in reversed(keys):
             load.held[key] = None
             load.held.move_to_end(key)

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import islice
 
 from headstart.backends.base import Backend, PageBytes
+from headstart.backends.memory import pages_for
 from headstart.cache.disk import DiskTier
 from headstart.cache.hashes import PageHashes, PageKey
 from headstart.cache.pins import Pins
@@ -48,7 +49,7 @@ class KVCacheManager:
         hashes = self._new_hashes(request, request.prompt_token_ids)
         if request.tenant.api_key is None:
             self.preloads.add(hashes.last_key(), request)
-        for index in range(self.pool.pages_for(end)):
+        for index in range(pages_for(end, self._page_tokens)):
             keys = hashes.readable(index, end)
             held = self.pool.longest(keys)
             stored = self.disk.find(keys) if self.disk else None
@@ -62,7 +63,7 @@ class KVCacheManager:
         shared = self._shared_pages(sequence)
         if last := pool.longest(hashes.readable(len(shared), end)):
             pool.touch(last.page)  # or it could be evicted just before it is copied
-        pages = pool.acquire(pool.pages_for(len(sequence.token_ids)) - len(shared), shared)
+        pages = pool.acquire(self._num_pages(sequence) - len(shared), shared)
         if pages is None:
             return False
         for index in range(len(shared), end // self._page_tokens):
@@ -74,17 +75,17 @@ class KVCacheManager:
     def fits_beside_pins(self, sequence: SequenceState) -> bool:
         self.pins.expire()
         others = self.pins.pages.difference(self._shared_pages(sequence))
-        return self.pool.pages_for(len(sequence.token_ids)) + len(others) <= self.pool.num_pages
+        return self._num_pages(sequence) + len(others) <= self.pool.num_pages
 
     def fits_without(self, sequence: SequenceState, others: Iterable[SequenceState]) -> bool:
         """Roughly, whether there would be room for the sequence if these were not running."""
         room = self.pool.available + sum(len(other.page_table) for other in others)
-        needed = self.pool.pages_for(len(sequence.token_ids)) - len(self._shared_pages(sequence))
+        needed = self._num_pages(sequence) - len(self._shared_pages(sequence))
         return needed <= room
 
     def allocate_slots(self, sequence: SequenceState, num_tokens: int) -> bool:
-        """Add pages until the sequence can hold so many tokens. False if there are too few."""
-        needed = self.pool.pages_for(num_tokens - sequence.num_evicted_tokens)
+        """Add pages until the sequence can hold `num_tokens`. False if there are too few."""
+        needed = pages_for(num_tokens - sequence.num_evicted_tokens, self._page_tokens)
         missing = needed - len(sequence.page_table)
         pages = self.pool.acquire(missing) if missing > 0 else []
         sequence.page_table += pages or ()
@@ -147,7 +148,7 @@ class KVCacheManager:
             self._free_evicted(sequence)
         if self.disk:  # a page that is still filling is not worth a write for every token
             ends_prompt = not sequence.num_pending_tokens and not sequence.has_output
-            last = self.pool.pages_for(end) if ends_prompt else end // self._page_tokens
+            last = pages_for(end, self._page_tokens) if ends_prompt else end // self._page_tokens
             self._store(sequence.page_table[first : min(last, self.disk.max_pages)], self.disk)
 
     def pin(self, sequence: SequenceState, seconds: float) -> None:
@@ -185,9 +186,13 @@ class KVCacheManager:
         """The step has moved the tokens that H2O keeps into the first slots."""
         computed = sequence.num_computed_tokens
         sequence.num_evicted_tokens = computed - int(self._policy.kv_budget(computed))
-        needed = self.pool.pages_for(len(sequence.token_ids) + 1 - sequence.num_evicted_tokens)
+        num_kept = len(sequence.token_ids) + 1 - sequence.num_evicted_tokens
+        needed = pages_for(num_kept, self._page_tokens)
         self.pool.release(sequence.page_table[needed:])
         del sequence.page_table[needed:]
+
+    def _num_pages(self, sequence: SequenceState) -> int:
+        return pages_for(len(sequence.token_ids), self._page_tokens)
 
     def _shared_pages(self, sequence: SequenceState) -> list[int]:
         """The sequence's first pages, as far as the pool has them, whole or promised."""
@@ -231,7 +236,7 @@ class KVCacheManager:
     def _advance(self, sequence: SequenceState, end: int) -> None:
         hashes, cacheable = self._hashes(sequence), min(end, sequence.max_cacheable)
         first = sequence.num_computed_tokens // self._page_tokens
-        for index in range(first, self.pool.pages_for(cacheable)):
+        for index in range(first, pages_for(cacheable, self._page_tokens)):
             self.pool.record(sequence.page_table[index], hashes.key(index, cacheable))
         sequence.advance_to(end)
 

@@ -35,7 +35,7 @@ class Consumer(ABC):
         """The next delta of the output, if the logits that follow `position` give one."""
 
     def propose(self, token_ids: list[int], num_decodes: int) -> list[int]:
-        """Draft tokens to follow `token_ids`, for a step in which so many requests decode."""
+        """Draft tokens to follow `token_ids`, for a step in which `num_decodes` requests decode."""
         return []
 
 

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Sequence
 from itertools import takewhile
 
+from headstart.backends.memory import pages_for
 from headstart.cache.pool import PagePool
 from headstart.engine.offload import is_slow
 from headstart.engine.sequence import SequenceState
@@ -23,7 +24,7 @@ def check_tokens(token_ids: Sequence[int], vocab_size: int) -> None:
 
 def check_lengths(sequence: SequenceState, pool: PagePool) -> None:
     num_tokens = len(sequence.request.prompt_token_ids) + len(sequence.request.suffix_token_ids)
-    if not 0 < pool.pages_for(num_tokens) <= pool.num_pages:
+    if not 0 < pages_for(num_tokens, pool.page_tokens) <= pool.num_pages:
         raise RequestError(
             f"The prompt has {num_tokens} tokens, but the KV cache takes from 1 to "
             f"{pool.num_pages * pool.page_tokens}."

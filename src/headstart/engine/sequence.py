@@ -30,7 +30,7 @@ class SequenceState:
         # Set by the KV cache manager.
         self.hashes: PageHashes | None = None
         self.page_table: list[int] = []
-        self.num_computed_tokens = 0  # so many have their KV in those pages
+        self.num_computed_tokens = 0  # the tokens whose KV is in those pages
         self.max_computed_tokens = 0  # the most that it has had, before any preemption
         self.num_hit_tokens = 0  # how many the cache had at the last lookup
         self.num_cached_tokens = 0  # how many it did not have to compute

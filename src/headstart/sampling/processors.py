@@ -93,7 +93,7 @@ def ban_until(ids: NDArray[np.intp], length: int) -> Processor:
 def ban_repeated_ngrams(size: int) -> Processor:
     """Counts the prompt too, as transformers does."""
     followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
-    indexed = 0  # so many n-grams are in there
+    indexed = 0  # the number of n-grams in there
 
     def process(tokens: list[int], logits: Logits) -> Logits:
         nonlocal indexed

@@ -25,7 +25,7 @@ class NgramProposer:
         self._hit_rate = 0.4  # of recent predictions, whether or not they were drafted
 
     def propose(self, tokens: Sequence[int], num_decodes: int) -> list[int]:
-        """The draft tokens that are worth verifying in a step with so many decodes."""
+        """The draft tokens that are worth verifying in a step with this many decodes."""
         self._catch_up(tokens)
         if self._source is None:
             return []

@@ -57,7 +57,7 @@ class Sampler:
                 logits = process(tokens, logits)
             best = _best_left(logits)
         if self._constraint:  # comes last, so that no processor can undo it
-            # Keeping a free draw if it is allowed, and else drawing anew under the mask, gives the
+            # Keeping a free draw if it is allowed, and else drawing again under the mask, gives the
             # masked distribution exactly. A truncation, though, has to see the mask first.
             if not self._truncates and self._constraint.allows(token := self._draw(logits, best)):
                 return token

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 
 class TorchBackend(FloatBackend):
+    """The model on one GPU, or on the CPU if torch sees no GPU."""
+
     library = str(torch.__version__)
 
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:

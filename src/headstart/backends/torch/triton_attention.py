@@ -18,6 +18,8 @@ _MAX_SCORES = 2**27  # at a time: half a gigabyte
 
 
 class TritonAttention(Attention):
+    """Attends for all of a step's sequences at once, reading their pages in place."""
+
     kernels = "Triton"
 
     def __init__(

@@ -35,6 +35,8 @@ Weights = Mapping[str, Array]
 
 
 class XlaBackend(FloatBackend):
+    """The model on a mesh of devices. One process drives every rank."""
+
     library, kernels, pads = jax.__version__, "XLA", True
 
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:

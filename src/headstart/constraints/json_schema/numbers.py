@@ -9,7 +9,7 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from headstart.constraints.json_schema import number_patterns as spell
+from headstart.constraints.json_schema import number_patterns as regexes
 from headstart.constraints.json_schema.number_patterns import either
 
 Number = int | float | Decimal
@@ -60,7 +60,7 @@ class Numbers(NamedTuple):
         if self.step is None:
             return self._within_bounds(exponents=True)
         if multiples := _multiples(self.step):
-            form = spell.WHOLE if self.is_integer else spell.PLAIN
+            form = regexes.WHOLE if self.is_integer else regexes.PLAIN
             return [f"-?{form}", f"-?{multiples}", *self._within_bounds(exponents=False)]
         if self.low is None or self.high is None:
             return None
@@ -91,20 +91,23 @@ class Numbers(NamedTuple):
             return str(int(value))
         written = _as_written(value)
         # Digits without a point are read exactly, so they must be the double's own.
-        plain = spell.plain(Decimal(int(value)) if value == int(value) else written)
-        unsigned = either([plain, spell.scientific(written) if value else ""])
+        plain = regexes.plain(Decimal(int(value)) if value == int(value) else written)
+        unsigned = either([plain, regexes.scientific(written) if value else ""])
         return f"-{unsigned}" if value < 0 else unsigned
 
     def _within_bounds(self, *, exponents: bool) -> list[str]:
         def at_least(bound: Decimal) -> str:
-            forms = [spell.plain_at_least(bound)]
+            forms = [regexes.plain_at_least(bound)]
             if exponents:
-                forms.append(spell.scientific_at_least(bound))
-                forms.append(spell.NONZERO_WITH_EXPONENT if bound <= _MIN_POSITIVE else "")
+                forms.append(regexes.scientific_at_least(bound))
+                forms.append(regexes.NONZERO_WITH_EXPONENT if bound <= _MIN_POSITIVE else "")
             return either(forms)
 
         def at_most(bound: Decimal) -> str:
-            forms = spell.plain_at_most(bound), spell.scientific_at_most(bound) if exponents else ""
+            forms = (
+                regexes.plain_at_most(bound),
+                regexes.scientific_at_most(bound) if exponents else "",
+            )
             return either(forms)
 
         low, high, patterns = self.low, self.high, []
@@ -150,5 +153,5 @@ def _multiples(step: Decimal) -> str | None:
         count = Fraction(10) ** power / Fraction(step)
         if count.denominator == 1:
             remainders = (_EXACT.multiply(index, step) for index in range(int(count)))
-            return either(spell.plain_with_remainder(each, power) for each in remainders)
+            return either(regexes.plain_with_remainder(each, power) for each in remainders)
     return None
