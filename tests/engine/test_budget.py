@@ -102,3 +102,11 @@ def test_drafts_get_what_is_left_of_the_bound_and_of_the_steps_tokens():
     assert 0.1 < (32 + room(SMALL, 32, 0.2)) * (SMALL.tokens + SMALL.outputs) < 0.22
     assert room(SMALL, 32, 60) == 512 - 32
     assert room(LARGE, 1, 0.2) == 11  # one whole draft, though decoding alone is too slow
+
+
+@pytest.mark.parametrize("streams", [0, 1])
+def test_a_step_keeps_to_the_time_that_other_engines_leave_it(streams):
+    budget = TimedBudget(0.2, 135e6, 512)
+    budget.max_step_seconds = 0.06
+    seconds = [seconds for seconds, _ in read(budget, 2000, SMALL, streams)]
+    assert 0.05 < min(seconds[3:-1]) < max(seconds[3:]) < 0.07

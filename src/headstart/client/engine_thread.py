@@ -1,6 +1,7 @@
 """Runs the engine on a thread of its own. Only that thread ever touches the scheduler."""
 
 import logging
+import math
 import os
 import sys
 import threading
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 from headstart.checkpoint.watch import ArtifactChangedError
 from headstart.client.collector import OutputCollector, deliver, is_last
+from headstart.client.turns import Member, turns_for
 from headstart.engine import safety
 from headstart.engine.engine import Engine, Outputs
 from headstart.engine.request import Request
@@ -45,6 +47,7 @@ class EngineThread:
         self.end_reason: str | None = None
         self.failure: str | None = None
         engine.backend.watch(self._fail)
+        self._awaits_turn = False
         self._thread = threading.Thread(target=self._run, name="headstart-engine", daemon=True)
         self._thread.start()
         self._watchdog = threading.Thread(target=self._watch, name="headstart-watch", daemon=True)
@@ -120,7 +123,8 @@ class EngineThread:
             self._thread.join(1)
             if not self._thread.is_alive():
                 return
-            checks = checks + 1 if self._in_flight and steps == self._steps else 0
+            is_stepping = self._in_flight and not self._awaits_turn
+            checks = checks + 1 if is_stepping and steps == self._steps else 0
             steps = self._steps
         if frame := sys._current_frames().get(self._thread.ident or 0):
             logger.error("The engine is at:\n%s", "".join(traceback.format_stack(frame)).rstrip())
@@ -130,9 +134,7 @@ class EngineThread:
 
     def _run(self) -> None:
         try:
-            while self._run_commands():
-                self._deliver(self._engine.step())
-                self._steps += 1
+            self._step_until_stopped()
         except BaseException as error:  # as a panic in a Rust library is
             if isinstance(error, ArtifactChangedError):
                 self._fail(str(error))
@@ -148,9 +150,34 @@ class EngineThread:
         self._engine.close()
         del self._engine  # frees the weights, whoever still holds this object
 
-    def _run_commands(self) -> bool:
-        """Returns True once there is a step to take, or False when told to stop."""
-        while not self._engine.has_work or not self._commands.empty():
+    def _step_until_stopped(self) -> None:
+        engine, backend = self._engine, self._engine.backend
+        # A forked child has none of its parent's engines, and may have copied a lock that was held.
+        turns = turns_for((backend.name, backend.kernels, backend.threads, self._process))
+        member, seconds = Member(self._has_ended), math.inf
+        if isinstance(engine, Engine):  # an encoder has no streams, and runs no code of a user's
+            member.demand, member.consumer_seconds = engine.demand, engine.consumer_seconds
+        engine.max_step_seconds = lambda: seconds
+        while self._run_commands(wait=True):
+            try:
+                while engine.has_work:
+                    self._awaits_turn = True
+                    seconds = turns.take(member)
+                    self._awaits_turn = False
+                    if not self._run_commands(wait=False) or self._has_ended():
+                        return
+                    if engine.has_work:
+                        self._deliver(engine.step())
+                        self._steps += 1
+            finally:
+                turns.release(member)
+
+    def _has_ended(self) -> bool:
+        return not self.healthy
+
+    def _run_commands(self, *, wait: bool) -> bool:
+        """Returns False when told to stop. With `wait`, it goes on until there is work."""
+        while (wait and not self._engine.has_work) or not self._commands.empty():
             command = self._commands.get()
             if command is None:
                 return False

@@ -1,9 +1,10 @@
 """How many draft and prefill tokens a step may compute, judged by the time that they will take."""
 
+import math
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from headstart.backends.base import MAX_DRAFT_ROWS
 from headstart.engine.costs import CostModel, Work, work_of
@@ -16,6 +17,23 @@ _MIN_SHARE = 0.5
 # With no decodes, only arrivals and cancellations wait for a step. It lasts long enough to make
 # reading the weights a small part of it, within these bounds.
 _QUIET_SECONDS, _QUIET_WEIGHT_READS = (0.5, 2.0), 40
+
+
+class Demand(NamedTuple):
+    """What an engine's next step needs, for sharing the cores. The defaults are an encoder's."""
+
+    seconds: float = 0.0  # to read the weights and to decode, before any draft or prefill
+    prefills: bool = True
+    max_stall: float = math.inf  # finite while it has streams
+
+    @property
+    def decodes(self) -> bool:
+        return self.max_stall < math.inf
+
+
+def spare_seconds(max_stall: float, decoding: float) -> float:
+    """The time for prefill between two tokens of a stream, if the decodes take `decoding`."""
+    return max(max_stall * _HEADROOM - decoding, _MIN_SHARE * decoding)
 
 
 class Allowance(Protocol):
@@ -31,6 +49,11 @@ class Allowance(Protocol):
 class Budget(Protocol):
     """The scheduler's view of `TimedBudget`. Tests replace it by one with fixed sizes."""
 
+    max_step_seconds: float  # a further limit on the next step, while other engines wait
+
+    def demand(self, decodes: Sequence[Chunk], *, prefills: bool) -> Demand:
+        """What a step with these decodes needs."""
+
     def max_draft_tokens(self, decodes: Sequence[Chunk]) -> int:
         """How many draft tokens these decodes may add to the step, in all."""
 
@@ -45,19 +68,25 @@ class TimedBudget:
     """Keeps a step with decodes within `max_stall` seconds, so that no stream pauses for longer."""
 
     def __init__(self, max_stall: float, weight_bytes: int, max_tokens: int) -> None:
-        self._max_tokens = max_tokens
-        self._stall, self._costs = max_stall * _HEADROOM, CostModel(weight_bytes)
+        self._max_stall, self._max_tokens, self.max_step_seconds = max_stall, max_tokens, math.inf
+        self._costs = CostModel(weight_bytes)
+
+    def demand(self, decodes: Sequence[Chunk], *, prefills: bool) -> Demand:
+        seconds = self._costs.seconds(work_of(decodes, steps=1))
+        return Demand(seconds, prefills, self._max_stall if decodes else math.inf)
 
     def max_draft_tokens(self, decodes: Sequence[Chunk]) -> int:
         """One whole draft is always allowed, since it costs little beside the weights."""
         work = work_of(decodes, steps=1)
         each = self._costs.seconds(Work(0, 1, work.pairs / work.tokens, 0, 1))
-        affordable = int((self._stall - self._costs.seconds(work)) / each)
+        seconds = min(self._max_stall * _HEADROOM, self.max_step_seconds)
+        affordable = int((seconds - self._costs.seconds(work)) / each)
         return max(MAX_DRAFT_ROWS - 1, min(affordable, self._max_tokens - len(decodes)))
 
     def allow(self, decodes: Sequence[Chunk], *, background: bool) -> Allowance:
         decoding = self._costs.seconds(work_of(decodes, steps=1))
-        seconds_with_decodes = max(self._stall - decoding, _MIN_SHARE * decoding)
+        limit = self.max_step_seconds - decoding
+        seconds_with_decodes = min(spare_seconds(self._max_stall, decoding), limit)
         if decodes:
             return _TimedAllowance(
                 self._costs, self._max_tokens, seconds_with_decodes, seconds_with_decodes
@@ -65,7 +94,7 @@ class TimedBudget:
         shortest, longest = _QUIET_SECONDS
         seconds_alone = min(max(shortest, _QUIET_WEIGHT_READS * decoding), longest)
         # Whoever asked for a background prefill is about to send the real request.
-        seconds = seconds_alone / 2 if background else seconds_alone
+        seconds = min(seconds_alone / 2 if background else seconds_alone, limit)
         return _TimedAllowance(self._costs, self._max_tokens, seconds, seconds_with_decodes)
 
     def record(self, work: Work, seconds: float) -> None:

@@ -1,5 +1,6 @@
 """The step loop: schedule, run the model, and hand each sequence its logits."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import partial
 from headstart.backends.base import Backend
 from headstart.engine import safety
 from headstart.engine.batch import pack
-from headstart.engine.budget import Budget
+from headstart.engine.budget import Budget, Demand
 from headstart.engine.costs import work_of
 from headstart.engine.kv_cache_manager import KVCacheManager
 from headstart.engine.offload import Offloader
@@ -34,13 +35,32 @@ class Engine:
         self.backend, self.kv_cache, self._budget = backend, kv_cache, budget
         self.scheduler = Scheduler(kv_cache, max_batch, backend.vocab_size)
         self._offloader = Offloader()
+        self.max_step_seconds: Callable[[], float] = lambda: math.inf  # while other engines wait
+        self._consuming_since = math.inf
 
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
+    def demand(self) -> Demand:
+        """What the next step will need."""
+        running = self.scheduler.running
+        decodes = [
+            Chunk(each, each.num_computed_tokens, each.num_computed_tokens + 1)
+            for each in running
+            if each.num_pending_tokens == 1
+        ]
+        may_admit = bool(self.scheduler.waiting) and len(running) < self.scheduler.max_batch
+        prefills = may_admit or any(each.num_pending_tokens > 1 for each in running)
+        return self._budget.demand(decodes, prefills=prefills)
+
+    def consumer_seconds(self) -> float:
+        """How long the consumer that is running now has run, or 0. Any thread may call this."""
+        return max(0.0, time.perf_counter() - self._consuming_since)
+
     def step(self) -> Outputs:
         """Advance the scheduled sequences by one forward pass."""
+        self._budget.max_step_seconds = self.max_step_seconds()
         chunks = self.scheduler.schedule(self._budget)
         outputs = self._execute(chunks) if chunks else []
         for sequence, result in self._offloader.take_finished(is_idle=not chunks):
@@ -110,6 +130,7 @@ class Engine:
 
     def _update(self, sequence: SequenceState, consume: Callable[[], Completion | None]) -> Outputs:
         """Apply the delta that `consume` gives. If it raises, this sequence alone fails."""
+        self._consuming_since = time.perf_counter()
         try:
             if (delta := consume()) is None:
                 return []
@@ -119,6 +140,8 @@ class Engine:
         except BaseException as error:
             self.scheduler.remove(sequence)
             return [(sequence, safety.request_failure(error))]
+        finally:
+            self._consuming_since = math.inf
         sequence.has_output = True
         sequence.stopwatch.enter("decode")
         sequence.token_ids += delta.token_ids
