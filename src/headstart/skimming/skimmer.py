@@ -1,0 +1,183 @@
+"""Skims a request: finds its long texts and its question, and keeps what the question needs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from headstart.skimming.bm25 import Index
+from headstart.skimming.edges import Edges, find_edges
+from headstart.skimming.questions import Question, find_questions
+from headstart.skimming.ranking import CrossEncoder, Ranker
+from headstart.skimming.report import ReadWhole, Skim, Span
+from headstart.skimming.selection import GAP, CountTokens, Excerpt, select
+from headstart.skimming.turns import (
+    Message,
+    Turn,
+    turns_of_documents,
+    turns_of_messages,
+    turns_of_prompt,
+    with_texts,
+)
+from headstart.skimming.units import Units
+from headstart.skimming.words import is_foreign
+
+__all__ = ["CrossEncoder", "Message", "Skimmer"]
+
+_SHORT = {"user": 256, "tool": 48, "document": 0}  # tokens, up to which a text is always read
+_COUNTED = 500_000  # characters that are tokenized. The tokens of more are estimated from these
+_LONGEST_UNIT = 480  # characters
+# The cross-encoder reads this many characters for each token of the budget, within these bounds.
+# That keeps its time a small share of the model's.
+_SCORED_PER_TOKEN, _LEAST_SCORED, _MOST_SCORED = 80, 10_000, 100_000
+
+
+@dataclass(frozen=True)
+class _Body:
+    """The part of a turn that may be skipped."""
+
+    turn: Turn
+    start: int
+    end: int
+    turn_tokens: int
+
+    @property
+    def text(self) -> str:
+        return self.turn.text[self.start : self.end]
+
+    def replaced_by(self, text: str) -> str:
+        if not text and self.turn.role == "document":
+            return ""
+        return self.turn.text[: self.start] + text + self.turn.text[self.end :]
+
+
+class Skimmer:
+    """Shortens the long texts of a request to `budget` tokens. It keeps no state between calls.
+
+    Without a `cross_encoder`, BM25 ranks the text alone. Unless the cross-encoder is
+    `multilingual`, a text that is not in English is read whole.
+    """
+
+    def __init__(
+        self,
+        count_tokens: CountTokens,
+        cross_encoder: CrossEncoder | None,
+        *,
+        multilingual: bool = False,
+    ) -> None:
+        self._count_tokens = count_tokens
+        self._cross_encoder = cross_encoder
+        self._english_only = cross_encoder is not None and not multilingual
+
+    def skim_prompt(
+        self, prompt: str, budget: int, documents: Sequence[str] = ()
+    ) -> tuple[str, list[str], Skim]:
+        """The shortened prompt and documents. A document is "" if none of it was kept."""
+        texts, skim = self._skim(turns_of_prompt(prompt), documents, budget, {"prompt": prompt})
+        return texts.get("prompt", prompt), _documents(documents, texts), skim
+
+    def skim_messages(
+        self, messages: Sequence[Message], budget: int, documents: Sequence[str] = ()
+    ) -> tuple[list[Message], list[str], Skim]:
+        """The shortened messages and documents. A document is "" if none of it was kept."""
+        texts, skim = self._skim(turns_of_messages(messages), documents, budget, {})
+        return with_texts(messages, texts), _documents(documents, texts), skim
+
+    def _skim(
+        self, said: Iterable[Turn], documents: Sequence[str], budget: int, whole: Mapping[str, str]
+    ) -> tuple[dict[str, str], Skim]:
+        """The new text of each source that has a body. `whole` has those with several turns."""
+        turns = [*said, *turns_of_documents(documents)]
+        bodies, edges = self._find_bodies(turns)
+        questions: list[Question] = []
+        try:
+            around = self._count_tokens([body.replaced_by("") for body in bodies])
+            tokens = sum(body.turn_tokens for body in bodies) - sum(around)
+            if tokens <= budget:
+                raise ReadWhole(f"The text is within the budget of {budget} tokens.")
+            questions = find_questions(turns, edges)
+            excerpts = self._excerpts(bodies, tokens, questions, budget)
+        except ReadWhole as reason:
+            return {}, Skim(0, (), str(reason), "\n".join(map(str, questions)))
+        pairs = list(zip(bodies, excerpts, strict=True))
+        left = self._count_tokens([body.replaced_by(excerpt.text) for body, excerpt in pairs])
+        skipped = max(0, sum(body.turn_tokens for body in bodies) - sum(left))
+        texts, spans = {}, []
+        for source, group in groupby(pairs, lambda pair: pair[0].turn.source):
+            cuts = list(group)
+            texts[source], read = _apply(whole.get(source, cuts[0][0].turn.text), cuts)
+            spans += [Span(source, start, end) for start, end in read]
+        return texts, Skim(skipped, tuple(spans), None, "\n".join(map(str, questions)))
+
+    def _find_bodies(self, turns: Sequence[Turn]) -> tuple[list[_Body], list[Edges | None]]:
+        """What may be skipped, and for each turn its edges, if it is a long text of the user."""
+        sizes = self._sizes([turn.text if turn.role in _SHORT else "" for turn in turns])
+        longest = max(sizes, default=0)
+        bodies: list[_Body] = []
+        edges: list[Edges | None] = []
+        for turn, size in zip(turns, sizes, strict=True):
+            is_long = size > 0 and (size > _SHORT[turn.role] or size == longest)
+            found = find_edges(turn.text) if is_long and turn.role == "user" else None
+            edges.append(found)
+            end = found.end if found else len(turn.text.rstrip())
+            start = found.start if found else len(turn.text) - len(turn.text.lstrip())
+            if is_long and start < end:
+                bodies.append(_Body(turn, start, end, size))
+        return bodies, edges
+
+    def _sizes(self, texts: Sequence[str]) -> list[int]:
+        """The tokens of each text. Megabytes would take seconds, so they are sampled."""
+        stride = -(-sum(map(len, texts)) // _COUNTED)
+        samples = [_sample(text, 2000, stride) for text in texts]
+        return [
+            round(count * len(text) / max(1, len(sample)))
+            for count, text, sample in zip(self._count_tokens(samples), texts, samples, strict=True)
+        ]
+
+    def _excerpts(
+        self, bodies: Sequence[_Body], tokens: int, questions: Sequence[Question], budget: int
+    ) -> list[Excerpt]:
+        texts = [body.text for body in bodies]
+        characters = sum(map(len, texts))
+        if self._english_only:
+            sample = _sample("\n".join(texts), 200, characters // 4000)
+            if is_foreign(sample) or is_foreign(" ".join(each.text for each in questions)):
+                raise ReadWhole(
+                    "The scorer knows only English, and the text or the question is in another "
+                    "language. BM25 or a multilingual scorer can skim it."
+                )
+        fitting = int(0.7 * budget * characters / tokens)  # leaves room for headings and marks
+        units = Units(texts, max(16, min(fitting, _LONGEST_UNIT)))
+        scored = min(max(_SCORED_PER_TOKEN * budget, _LEAST_SCORED), _MOST_SCORED)
+        order = Ranker(units, Index(units), self._cross_encoder).rank(questions, scored)
+        if_empty = ["" if body.turn.role == "document" else GAP for body in bodies]
+        return select(units, order, budget, self._count_tokens, if_empty)
+
+
+def _sample(text: str, size: int, stride: int) -> str:
+    """One in every `stride` pieces of `size` characters."""
+    if stride <= 1:
+        return text
+    return "".join(text[start : start + size] for start in range(0, len(text), size * stride))
+
+
+def _apply(text: str, cuts: Sequence[tuple[_Body, Excerpt]]) -> tuple[str, list[tuple[int, int]]]:
+    """A source with excerpts in place of its bodies, and the ranges of it that are left."""
+    pieces, ranges, position = [], [], 0
+    for body, excerpt in cuts:
+        if not excerpt.text:
+            return "", []
+        first = body.turn.offset + body.start
+        pieces += [text[position:first], excerpt.text]
+        ranges += [(position, first), *((first + a, first + b) for a, b in excerpt.ranges)]
+        position = body.turn.offset + body.end
+    merged: list[tuple[int, int]] = []
+    for start, end in [*ranges, (position, len(text))]:
+        if merged and merged[-1][1] == start:
+            start = merged.pop()[0]
+        if text[start:end].strip():
+            merged.append((start, end))
+    return "".join(pieces) + text[position:], merged
+
+
+def _documents(documents: Sequence[str], texts: Mapping[str, str]) -> list[str]:
+    return [texts.get(turn.source, turn.text) for turn in turns_of_documents(documents)]
