@@ -19,9 +19,9 @@ include_directories(csrc)
 find_package(Threads REQUIRED)
 add_library(core STATIC
   csrc/ceilings.cpp csrc/dispatch.cpp csrc/linear.cpp csrc/memory.cpp csrc/plan.cpp csrc/pool.cpp
-  csrc/sampler.cpp csrc/attention/blocks.cpp csrc/attention/dense.cpp csrc/attention/eviction.cpp
-  csrc/attention/layout.cpp csrc/attention/paged.cpp csrc/attention/rows.cpp
-  csrc/attention/selective.cpp)
+  csrc/sampler.cpp csrc/attention/bidirectional.cpp csrc/attention/blocks.cpp
+  csrc/attention/dense.cpp csrc/attention/eviction.cpp csrc/attention/layout.cpp
+  csrc/attention/paged.cpp csrc/attention/rows.cpp csrc/attention/selective.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 # These files are small, and most of their time to compile goes to the same standard headers.
 set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

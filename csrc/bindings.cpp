@@ -114,7 +114,8 @@ void bind_plan(nb::module_& m) {
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
-      .value("relu", Activation::kRelu);
+      .value("relu", Activation::kRelu)
+      .value("gelu", Activation::kGelu);
 
   nb::class_<Policy>(m, "Policy")
       .def(nb::init<int, int, int, int, bool, bool, float>(), "keep_first"_a, "keep_last"_a,
@@ -132,6 +133,10 @@ void bind_plan(nb::module_& m) {
           },
           "scale"_a, "window"_a, "basis"_a, "rank"_a.none());
 
+  nb::class_<BidirectionalAttention>(m, "BidirectionalAttention")
+      .def(nb::init<int, int, float, std::vector<float>, bool>(), "heads"_a, "head_size"_a,
+           "scale"_a, "bias"_a, "first_only"_a);
+
   nb::class_<Ceilings>(m, "Ceilings")
       .def_ro("int8_operations", &Ceilings::int8_operations)
       .def_ro("fp32_operations", &Ceilings::fp32_operations)
@@ -148,6 +153,7 @@ void bind_plan(nb::module_& m) {
   nb::class_<Plan>(m, "Plan")
       .def(nb::init<std::shared_ptr<Runtime>, AttentionShape, int>(), "runtime"_a, "shape"_a,
            "pages"_a)
+      .def(nb::init<std::shared_ptr<Runtime>>(), "runtime"_a)
       .def("add_embed", &Plan::add_embed, "table"_a, "by_position"_a, "residual"_a.none(), "out"_a,
            nb::keep_alive<1, 2>())
       .def("add_cos_sin", &Plan::add_cos_sin, "frequencies"_a, "out"_a)
@@ -156,6 +162,8 @@ void bind_plan(nb::module_& m) {
       .def("add_norm", &Plan::add_norm, "x"_a, "norms"_a, "out"_a)
       .def("add_attend", &Plan::add_attend, "layer"_a, "qkv"_a, "cos_sin"_a.none(), "scoring"_a,
            "outputs_only"_a, "out"_a)
+      .def("add_attend_bidirectionally", &Plan::add_attend_bidirectionally, "qkv"_a, "attention"_a,
+           "out"_a)
       .def(
           "add_observer",
           [](Plan& self, std::vector<int> buffers, nb::callable observe) {
@@ -191,6 +199,18 @@ void bind_plan(nb::module_& m) {
                         span_of(lengths), span_of(page_starts), span_of(pages),
                         span_of(output_rows), span_of(keep)});
            })
+      .def("advance",
+           [](Plan& self, IntArray tokens, IntArray positions, IntArray row_starts, int first,
+              double max_seconds) {
+             const nb::gil_scoped_release released;
+             const Batch::Ints starts = span_of(row_starts);
+             require(!starts.empty(), "the batch is empty");
+             Batch batch{};
+             batch.tokens = span_of(tokens), batch.positions = span_of(positions);
+             batch.row_starts = starts, batch.output_rows = starts.first(starts.size() - 1);
+             return self.advance(batch, first, max_seconds);
+           })
+      .def("rows", [](const Plan& self, int buffer) { return to_numpy(self.rows(buffer)); })
       .def(
           "head",
           [](Plan& self, int first_row, Array<float, 2> out) {

@@ -12,7 +12,7 @@ namespace headstart {
 using std::byte;
 
 enum class Dtype { kInt8, kBf16, kFp16, kFp32 };
-enum class Activation { kNone, kSilu, kGeluTanh, kRelu };
+enum class Activation { kNone, kSilu, kGeluTanh, kRelu, kGelu };
 
 // Every depth is padded with zeros to whole blocks, the width of the Hadamard rotation.
 constexpr int kBlock = 64;
@@ -77,6 +77,22 @@ struct Segment {
   const byte* next_pages[kSegmentPages];  // what this thread is likely to read next
   int depth;
   float* partials;
+};
+
+// One head of one text, in an encoder. Its rows are readable for a vector past their end.
+constexpr int kTextQueries = 24;  // attend at a time
+struct TextHead {
+  const float *queries, *keys, *values;
+  size_t stride;
+  int length, size;
+  int first_query, end_query;
+  float scale;        // for a base-2 softmax
+  const float* bias;  // may be null. bias[key - query] is added to a score
+  float* out;
+  size_t out_stride;
+  // Scratch, padded to panels: [size][token], [kTextQueries][token] and [kTextQueries][size].
+  float *transposed_keys, *scores, *sums;
+  size_t token_stride, sum_stride;
 };
 
 // Offsets within a page. Scales belong to tokens, so a stored token never changes as a page fills.
@@ -196,6 +212,7 @@ struct Kernels {
                     float* out);
 
   void (*fold)(float* totals, const float* partials, int rows, int depth);
+  void (*attend_text)(const TextHead&);
 
   // For each block of logits, the sum of 2^((logit - top) * factor). The last may be partial.
   void (*sum_weights)(const float* logits, int count, float top, float factor, float* sums);

@@ -14,7 +14,9 @@ bool all_below(Batch::Ints values, int limit) {
 }  // namespace
 
 Plan::Plan(std::shared_ptr<Runtime> runtime, const AttentionShape& shape, int pages)
-    : runtime_(std::move(runtime)), attention_(*runtime_, shape, pages) {}
+    : runtime_(std::move(runtime)), attention_(std::in_place, *runtime_, shape, pages) {}
+
+Plan::Plan(std::shared_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
 
 void Plan::add(std::string name, std::function<void(const Batch&)> run) {
   ops_.push_back({std::move(name), std::move(run)});
@@ -103,11 +105,20 @@ void Plan::add_norm(int x, const std::vector<NormWeights>& norms, int out) {
 
 void Plan::add_attend(int layer, int qkv, std::optional<int> cos_sin, Scoring scoring,
                       bool outputs_only, int out) {
+  require(attention_.has_value(), "the plan has no KV cache");
   add("attention", [=, this](const Batch& batch) {
     const Batch::Ints queries = outputs_only ? batch.output_rows : all_rows_;
     const int count = static_cast<int>(queries.size());
-    attention_.apply(batch, layer, rows(qkv), cos_sin ? rows(*cos_sin) : Rows{}, scoring, queries,
-                     resize(out, count, attention_.query_width()));
+    attention_->apply(batch, layer, rows(qkv), cos_sin ? rows(*cos_sin) : Rows{}, scoring, queries,
+                      resize(out, count, attention_->query_width()));
+  });
+}
+
+void Plan::add_attend_bidirectionally(int qkv, BidirectionalAttention attention, int out) {
+  require(attention.heads > 0 && attention.head_size > 0, "the heads are out of range");
+  add("attention", [=, this](const Batch& batch) {
+    const int count = attention.first_only ? std::ssize(batch.output_rows) : batch.size();
+    attention.apply(*runtime_, batch, rows(qkv), resize(out, count, attention.width()));
   });
 }
 
@@ -141,17 +152,23 @@ void Plan::set_head(const Matrix& matrix, int x, const std::optional<NormWeights
   head_ = Head{matrix, x, keep(norm, matrix.inputs())};
 }
 
-void Plan::step(const Batch& batch) {
-  require(
-      batch.positions.size() == batch.tokens.size() && batch.slots.size() == batch.tokens.size(),
-      "the batch's arrays disagree in size");
+void Plan::step(const Batch& batch) { advance(batch, 0, INFINITY); }
+
+std::optional<int> Plan::advance(const Batch& batch, int first, double max_seconds) {
+  require(batch.positions.size() == batch.tokens.size(), "the batch's arrays disagree in size");
   require(all_below(batch.output_rows, batch.size()) && std::ranges::is_sorted(batch.output_rows),
           "the output rows are out of range or order");
-  attention_.check(batch);
+  if (attention_) attention_->check(batch);
   const std::lock_guard lock(runtime_->mutex);
   all_rows_.resize(batch.size());
   std::iota(all_rows_.begin(), all_rows_.end(), 0);
-  for (Op& op : ops_) op.seconds += seconds_of([&] { op.run(batch); });
+  for (size_t next = first; next < ops_.size();) {
+    Op& op = ops_[next++];
+    const double seconds = seconds_of([&] { op.run(batch); });
+    op.seconds += seconds, max_seconds -= seconds;
+    if (max_seconds <= 0 && next < ops_.size()) return next;
+  }
+  return std::nullopt;
 }
 
 void Plan::head(int first_row, const Rows& out) {
@@ -175,7 +192,7 @@ std::map<std::string, double> Plan::take_profile() {
 
 std::map<std::string, double> Plan::take_stages() {
   const std::lock_guard lock(runtime_->mutex);
-  return attention_.take_stages();
+  return attention_.value().take_stages();
 }
 
 }  // namespace headstart

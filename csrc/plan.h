@@ -1,4 +1,4 @@
-// A decoder as a recorded list of ops, which one call runs from tokens to hidden states.
+// A model as a recorded list of ops, which one call runs from tokens to hidden states.
 #pragma once
 
 #include <deque>
@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "attention/bidirectional.h"
 #include "attention/paged.h"
 #include "linear.h"
 
@@ -23,6 +24,7 @@ struct NormWeights {
 class Plan {
  public:
   Plan(std::shared_ptr<Runtime> runtime, const AttentionShape& shape, int pages);
+  explicit Plan(std::shared_ptr<Runtime> runtime);  // for an encoder, which has no KV cache
 
   // Tables and packed matrices are read in place, and must outlive the plan.
   void add_embed(Tensor table, bool by_position, std::optional<int> residual, int out);
@@ -33,6 +35,7 @@ class Plan {
   void add_norm(int x, const std::vector<NormWeights>& norms, int out);
   void add_attend(int layer, int qkv, std::optional<int> cos_sin, Scoring scoring,
                   bool outputs_only, int out);
+  void add_attend_bidirectionally(int qkv, BidirectionalAttention attention, int out);
   // Shows these buffers to `observe`, which must not keep them.
   void add_observer(std::vector<int> buffers,
                     std::function<void(const std::vector<Rows>&)> observe);
@@ -41,9 +44,13 @@ class Plan {
   void set_head(const Matrix& matrix, int x, const std::optional<NormWeights>& norm);
 
   void step(const Batch& batch);
+  // Runs the ops from `first` on, until `max_seconds` have passed, and at least one. Returns the
+  // next op, with which to call it again for the same batch, or nothing at the end.
+  std::optional<int> advance(const Batch& batch, int first, double max_seconds);
+  const Rows& rows(int buffer) const { return buffers_.at(buffer).rows; }
   // Logits for some of the last step's output rows. `out.stride` must cover whole blocks.
   void head(int first_row, const Rows& out);
-  std::span<byte> pages() const { return attention_.memory(); }
+  std::span<byte> pages() const { return attention_.value().memory(); }
 
   int vocabulary() const { return head_ ? head_->matrix.outputs() : 0; }
   // Seconds spent in each kind of op since the last call.
@@ -68,13 +75,12 @@ class Plan {
   };
 
   void add(std::string name, std::function<void(const Batch&)> run);
-  const Rows& rows(int buffer) const { return buffers_.at(buffer).rows; }
   const Rows& resize(int buffer, int count, int width);
   Norm keep(const std::optional<NormWeights>& norm, int width);
 
   std::shared_ptr<Runtime> runtime_;
   std::deque<std::vector<float>> norm_vectors_;
-  PagedAttention attention_;
+  std::optional<PagedAttention> attention_;
   std::map<int, Buffer> buffers_;
   std::vector<Op> ops_;
   std::optional<Head> head_;

@@ -35,6 +35,7 @@ void PagedAttention::check(const Batch& batch) const {
   require(batch.row_starts.size() == sequences + 1 && batch.page_starts.size() == sequences + 1 &&
               batch.row_starts[0] == 0 && batch.row_starts.back() == batch.size() &&
               batch.page_starts[0] == 0 && batch.page_starts.back() == std::ssize(batch.pages) &&
+              batch.slots.size() == batch.tokens.size() &&
               (batch.keep.empty() || batch.keep.size() == batch.tokens.size()),
           "the batch's arrays disagree in size");
   for (size_t i = 0; i < sequences; ++i) {

@@ -37,6 +37,29 @@ struct Fp16 {
   }
 };
 
+// Each sum takes its terms in order, so its bits do not depend on the rows beside it.
+template <int Rows, int Vecs, class Load>
+ALWAYS_INLINE void accumulate(const float* x, size_t stride, int count, Load load_weights, bool add,
+                              float* out, size_t out_stride) {
+  Vec sums[Rows][Vecs] = {};
+  for (int k = 0; k < count; ++k) {
+    Vec weights[Vecs];
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+      const Vec factor = splat(x[r * stride + k]);
+      UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
+        if (r == 0) weights[v] = load_weights(k, v);
+        sums[r][v] = fma(factor, weights[v], sums[r][v]);
+      }
+    }
+  }
+  UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+    UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
+      float* to = out + r * out_stride + v * kLanes;
+      store(to, add ? load(to) + sums[r][v] : sums[r][v]);
+    }
+  }
+}
+
 template <class Type>
 struct FloatFormat {
   using Stored = Type;
@@ -106,29 +129,6 @@ struct FloatFormat {
   // Long sums are taken in runs. After one huge term, every further term of the same run would be
   // rounded at that term's magnitude, and GPT-2's logits would be off by 1e-3.
   static constexpr int kRun = 128;
-
-  // Each sum takes its terms in order, so its bits do not depend on the rows beside it.
-  template <int Rows, int Vecs, class Load>
-  static ALWAYS_INLINE void accumulate(const float* x, size_t stride, int count, Load load_weights,
-                                       bool add, float* out, size_t out_stride) {
-    Vec sums[Rows][Vecs] = {};
-    for (int k = 0; k < count; ++k) {
-      Vec weights[Vecs];
-      UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-        const Vec factor = splat(x[r * stride + k]);
-        UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
-          if (r == 0) weights[v] = load_weights(k, v);
-          sums[r][v] = fma(factor, weights[v], sums[r][v]);
-        }
-      }
-    }
-    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-      UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
-        float* to = out + r * out_stride + v * kLanes;
-        store(to, add ? load(to) + sums[r][v] : sums[r][v]);
-      }
-    }
-  }
 };
 
 }  // namespace headstart::HEADSTART_ISA

@@ -5,12 +5,22 @@
 
 namespace headstart::HEADSTART_ISA {
 
+// x P(X < x) for a normal X. The tail's logarithm is a minimax polynomial, which errs by 5e-7.
+ALWAYS_INLINE Vec gelu(Vec x) {
+  const Vec t = abs(x);
+  Vec p = fma(fma(splat(-0.000484591555f), t, splat(0.00717206677f)), t, splat(-0.0520737164f));
+  p = fma(fma(fma(p, t, splat(-0.459683672f)), t, splat(-1.15095560f)), t, splat(-1.00000733f));
+  return fma(-t, exp2(p), max(Vec{}, x));
+}
+
 ALWAYS_INLINE Vec activate(Activation activation, Vec x) {
   switch (activation) {
     case Activation::kSilu:
       return x * sigmoid(x);
     case Activation::kGeluTanh:  // (1 + tanh u) / 2 is sigmoid(2u)
       return x * sigmoid(x * fma(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
+    case Activation::kGelu:
+      return gelu(x);
     case Activation::kRelu:
       return max(x, Vec{});
     default:

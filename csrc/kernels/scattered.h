@@ -28,16 +28,6 @@ void score_picked(const PageScores& s, Errands& errands) {
   score_tiles<Format, kGroupRows>(s, fetcher);
 }
 
-template <int Distance = kLanes / 2>
-ALWAYS_INLINE void transpose(Ints (&rows)[kLanes]) {
-  if constexpr (Distance > 0) {
-    UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
-      if (!(i & Distance)) exchange<Distance>(rows[i], rows[i + Distance]);
-    }
-    transpose<Distance / 2>(rows);
-  }
-}
-
 // Errands prefetch a row only into L2, where a load would queue behind their misses. So each load
 // also prefetches the same slot of the next page into L1.
 ALWAYS_INLINE Ints load_picked(const byte* base, const ptrdiff_t* offset) {

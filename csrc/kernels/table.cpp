@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, into the namespace HEADSTART_ISA.
 #include "kernels/attention.h"
+#include "kernels/bidirectional.h"
 #include "kernels/floats.h"
 #include "kernels/int8.h"
 #include "kernels/linear.h"
@@ -39,6 +40,7 @@ extern constinit const Kernels kKernels = {
     .normalize = normalize,
     .load_head = load_head,
     .fold = fold,
+    .attend_text = attend_text,
     .sum_weights = sum_weights,
     .largest = largest,
     .exponentiate = exponentiate,

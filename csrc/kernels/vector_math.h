@@ -119,6 +119,16 @@ ALWAYS_INLINE void exchange(T& a, T& b) {
   a = first;
 }
 
+template <int Distance = kLanes / 2, class T>
+ALWAYS_INLINE void transpose(T (&rows)[kLanes]) {
+  if constexpr (Distance > 0) {
+    UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
+      if (!(i & Distance)) exchange<Distance>(rows[i], rows[i + Distance]);
+    }
+    transpose<Distance / 2>(rows);
+  }
+}
+
 // Lane i of the result is the largest lane of x[i], in a third of the work of max_lanes on each.
 template <int Count = kLanes>
 ALWAYS_INLINE Vec max_of_each(const Vec* x) {

@@ -1,12 +1,17 @@
 """The small files of a checkpoint: its configuration, tokenizer and templates."""
 
 import json
+import reprlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from headstart.encoding import decode_text
 from headstart.errors import ModelError
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -14,14 +19,16 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_MODEL = "tokenizer.model"
 VOCABULARY = "vocab.json"
 MERGES = "merges.txt"
+WORD_PIECES = "vocab.txt"
 ADDED_TOKENS = "added_tokens.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+MODULES = "modules.json"
 
 # The forms that a vocabulary comes in. The first one present is used.
-VOCABULARIES = ((TOKENIZER,), (TOKENIZER_MODEL,), (VOCABULARY, MERGES))
+VOCABULARIES = ((TOKENIZER,), (TOKENIZER_MODEL,), (VOCABULARY, MERGES), (WORD_PIECES,))
 OPTIONAL = (
     GENERATION_CONFIG,
     ADDED_TOKENS,
@@ -29,6 +36,7 @@ OPTIONAL = (
     SPECIAL_TOKENS,
     CHAT_TEMPLATE,
     TOOL_TEMPLATE,
+    MODULES,
 )
 
 
@@ -78,6 +86,22 @@ class Files:
         """Empty if there is no such file."""
         return _parse_json(self.text(name), self.where(name)) if name in self else {}
 
+    def validated(self, name: str, model: type[_Model], *, required: bool = False) -> _Model:
+        """A JSON file, as `model`. A key that is null takes its default."""
+        where = self.where(name)
+        content = _parse(self.text(name), where) if required or name in self else {}
+        if isinstance(content, dict):
+            content = {key: value for key, value in content.items() if value is not None}
+        try:
+            return model.model_validate(content)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        key, cause = ".".join(map(str, problem["loc"])), problem["msg"]
+        if problem["type"] == "missing":
+            raise ModelError(f"{where} lacks {key}. Add it, or replace the file.")
+        subject = f"{key} is {reprlib.repr(problem['input'])} in {where}, which" if key else where
+        raise ModelError(f"{subject} is invalid or unsupported. {cause}.")
+
 
 def read_bytes(path: Path) -> bytes:
     try:
@@ -116,11 +140,14 @@ def _decode(data: bytes, where: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _parse_json(text: str, where: str) -> dict[str, Any]:
+def _parse(text: str, where: str) -> Any:
     try:
-        content = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{where} is not valid JSON ({error}). Correct or replace it.") from None
-    if not isinstance(content, dict):
+
+
+def _parse_json(text: str, where: str) -> dict[str, Any]:
+    if not isinstance(content := _parse(text, where), dict):
         raise ModelError(f"{where} does not hold a JSON object. Correct or replace it.")
     return content

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from headstart.checkpoint import files, layouts
+from headstart.checkpoint import files, layouts, modules
 from headstart.checkpoint.base import Source
 from headstart.checkpoint.files import Files
 from headstart.errors import ModelError
@@ -122,8 +122,10 @@ def _is_loadable(folder: Path) -> bool:
 
 def _complete(source: Source, snapshot: Path) -> None:
     """Fetch files that a cached snapshot lacks. Another tool may have downloaded only some."""
-    possible = [name for name in _KNOWN if not _no_exist_marker(snapshot, name).exists()]
-    missing = [name for name in _needed_files(snapshot, possible) if not (snapshot / name).exists()]
+    named = modules.module_files(Files.find(snapshot))
+    possible = [name for name in (*_KNOWN, *named) if not _no_exist_marker(snapshot, name).exists()]
+    needed = [*_needed_files(snapshot, possible), *(name for name in named if name in possible)]
+    missing = [name for name in needed if not (snapshot / name).exists()]
     if not missing:
         return
     try:  # a machine without a network would wait for the retries at every start
@@ -191,8 +193,10 @@ def _fetch(model: str, snapshot: Path, listed: Collection[str]) -> None:
     if (weights := layouts.first_weights(snapshot)) and weights.exists():
         for shard in layouts.shards_of(weights):
             fetch(shard.name)
+    for name in (named := modules.module_files(Files.find(snapshot))):
+        fetch(name)
     with suppress(OSError):  # a read-only cache only means asking again at the next start
-        for name in set(_KNOWN).difference(listed):
+        for name in {*_KNOWN, *named}.difference(listed):
             mark = _no_exist_marker(snapshot, name)
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()

@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager, aclosing, closing, contextmanager
 from contextvars import ContextVar
 from typing import Literal, NamedTuple, Self, TypeVar, overload
 
-from headstart.checkpoint.base import Source
+from headstart.backends.base import Backend
+from headstart.backends.cpu.encoder import EncoderBackend
+from headstart.checkpoint.base import Checkpoint, Source
 from headstart.client.collector import Observer, OutputCollector, Update
 from headstart.client.dispatcher import Dispatcher
 from headstart.client.engine_thread import EngineThread
@@ -15,8 +17,11 @@ from headstart.engine.outputs import Completion, Progress, join
 from headstart.engine.request import Request
 from headstart.engine.stats import EngineStats
 from headstart.loader.assembly import make_engine
-from headstart.loader.loading import load
+from headstart.loader.loading import load, open_source
+from headstart.loader.pooling import is_pooler, load_pooler
 from headstart.processing.input_processor import InputProcessor
+from headstart.processing.pooling import Kind, Pooler, wrong_kind
+from headstart.processing.renderer import Renderer
 from headstart.processing.threads import PrepareThreads
 from headstart.settings import Settings
 
@@ -37,6 +42,10 @@ class Sizes(NamedTuple):
     reserved_bytes: int  # with the KV cache
     num_pages: int
 
+    @classmethod
+    def of(cls, backend: Backend | EncoderBackend) -> Self:
+        return cls(backend.weight_bytes, backend.reserved_bytes, backend.num_pages)
+
 
 class EngineClient:
     """Submits requests, and yields their outputs to a thread or an event loop.
@@ -47,24 +56,57 @@ class EngineClient:
 
     def __init__(
         self,
-        input_processor: InputProcessor,
+        processor: InputProcessor | Pooler,
         dispatcher: Dispatcher,
         settings: Settings,
         sizes: Sizes,
     ) -> None:
-        self.input_processor, self.renderer = input_processor, input_processor.renderer
+        self._processor = processor
+        self.kind: Kind = processor.kind if isinstance(processor, Pooler) else "generate"
         self.dispatcher, self.sizes = dispatcher, sizes
         self.max_batch, self.num_replicas = settings.max_batch, settings.replicas
         self._threads = PrepareThreads()
         # Also runs at exit, which must not find an engine's thread inside a native call.
-        self.close = weakref.finalize(self, _close, dispatcher, input_processor)
+        self.close = weakref.finalize(self, _close, dispatcher, processor)
 
     @classmethod
-    def in_this_process(cls, source: Source, settings: Settings, reserved_bytes: int = 0) -> Self:
-        _, input_processor, backend = load(source, settings, reserved_bytes)
-        sizes = Sizes(backend.weight_bytes, backend.reserved_bytes, backend.num_pages)
+    def in_this_process(
+        cls,
+        source: Source,
+        settings: Settings,
+        reserved_bytes: int = 0,
+        opened: Checkpoint | None = None,
+    ) -> Self:
+        """Load a model of any kind."""
+        if is_pooler(checkpoint := opened or open_source(source)):
+            pooler, pooling_engine = load_pooler(source, checkpoint, settings, reserved_bytes)
+            alone = settings.model_copy(update={"replicas": 1})
+            return cls(
+                pooler, EngineThread(pooling_engine), alone, Sizes.of(pooling_engine.backend)
+            )
+        _, input_processor, backend = load(source, settings, reserved_bytes, checkpoint)
         engine = make_engine(backend, settings, input_processor.renderer.tokenizer.spell)
-        return cls(input_processor, EngineThread(engine), settings, sizes)
+        return cls(input_processor, EngineThread(engine), settings, Sizes.of(backend))
+
+    @property
+    def input_processor(self) -> InputProcessor:
+        if isinstance(self._processor, Pooler):
+            raise wrong_kind(self.kind, "generate")
+        return self._processor
+
+    @property
+    def renderer(self) -> Renderer:
+        return self.input_processor.renderer
+
+    @property
+    def pooler(self) -> Pooler:
+        if not isinstance(self._processor, Pooler):
+            raise wrong_kind(self.kind, "embed", "rerank")
+        return self._processor
+
+    @property
+    def context(self) -> int:
+        return (self.renderer if self.kind == "generate" else self.pooler).context
 
     @property
     def healthy(self) -> bool:
@@ -176,6 +218,7 @@ class EngineClient:
             collector.observers.clear()  # a cycle through one would keep the requests' results
 
 
-def _close(dispatcher: Dispatcher, input_processor: InputProcessor) -> None:
-    input_processor.constraints.close()
+def _close(dispatcher: Dispatcher, processor: InputProcessor | Pooler) -> None:
+    if isinstance(processor, InputProcessor):
+        processor.constraints.close()
     dispatcher.close()

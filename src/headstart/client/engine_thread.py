@@ -16,6 +16,7 @@ from headstart.checkpoint.watch import ArtifactChangedError
 from headstart.client.collector import OutputCollector, deliver, is_last
 from headstart.client.turns import Member, turns_for
 from headstart.engine import safety
+from headstart.engine.encoder_engine import EncoderEngine
 from headstart.engine.engine import Engine, Outputs
 from headstart.engine.request import Request
 from headstart.engine.sequence import SequenceState
@@ -37,7 +38,7 @@ class _InFlight(NamedTuple):
 class EngineThread:
     """Steps the engine while it has work, and carries out other threads' commands between steps."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | EncoderEngine) -> None:
         self._engine = engine
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None: stop
         self._in_flight: dict[Request, _InFlight] = {}

@@ -1,12 +1,21 @@
 """Starts a deployment's model: in this process, or as replicas."""
 
+import logging
 import os
 
 from headstart.client.engine_client import EngineClient
 from headstart.deployment.base import Deployment
 from headstart.imports import require
-from headstart.loader.loading import make_input_processor, make_renderer, open_with_settings
+from headstart.loader.loading import (
+    make_input_processor,
+    make_renderer,
+    open_source,
+    open_with_settings,
+)
+from headstart.loader.pooling import is_pooler
 from headstart.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 def has_replicas(settings: Settings) -> bool:
@@ -16,16 +25,22 @@ def has_replicas(settings: Settings) -> bool:
 def start_client(deployment: Deployment, given: Settings, reserved_bytes: int = 0) -> EngineClient:
     """`reserved_bytes` is the memory that other models hold."""
     settings = deployment.settings(given)
+    source = deployment.source
     if not has_replicas(settings):
-        return EngineClient.in_this_process(deployment.source, settings, reserved_bytes)
+        return EngineClient.in_this_process(source, settings, reserved_bytes)
     require("ray", "Running replicas")
+    if is_pooler(checkpoint := open_source(source)):
+        logger.info(
+            "%s runs in this process: only models that generate have replicas.", source.model
+        )
+        return EngineClient.in_this_process(source, settings, reserved_bytes, checkpoint)
     for name in ("RAY_DEDUP_LOGS", "RAY_COLOR_PREFIX"):  # which Ray reads as it is imported
         os.environ.setdefault(name, "0")
     from headstart.cluster.actors import Actors
     from headstart.cluster.replica_pool import ReplicaPool
 
     # Templates, tokens and every check stay here, so that a bad request never reaches a replica.
-    checkpoint, fitted = open_with_settings(deployment.source, settings)
+    checkpoint, fitted = open_with_settings(source, settings, checkpoint)
     input_processor = make_input_processor(checkpoint, make_renderer(checkpoint, fitted), fitted)
     pool = ReplicaPool(Actors(deployment, settings, reserved_bytes), settings)
     input_processor.renderer.context = pool.context

@@ -48,6 +48,7 @@ class Task(ABC):
     first_logits_pos: int  # the first position whose logits it needs
     skipped_positions: Container[int] = ()  # later positions of the prompt that it does not need
     max_logprobs = 0  # how many its output can hold, alternatives included
+    pair_start: int | None = None  # for an encoder: the first token of a pair's second text
 
     @abstractmethod
     def start(self, request: "Request") -> Consumer:

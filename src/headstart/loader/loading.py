@@ -9,12 +9,14 @@ from headstart.backends.cpu.sizing import choose_isa
 from headstart.checkpoint.base import Checkpoint, Source
 from headstart.checkpoint.layouts import open_checkpoint
 from headstart.checkpoint.locate import locate
-from headstart.errors import SettingsError
+from headstart.errors import ModelError, SettingsError
 from headstart.loader.assembly import make_backend
 from headstart.loader.calibrating import calibration_for
 from headstart.loader.compiling import cached_artifact
+from headstart.loader.pooling import is_pooler
 from headstart.model.attention import policy_for
 from headstart.model.config import read_config
+from headstart.model.encoder.families import encoder_family
 from headstart.model.reader import read_model
 from headstart.model.weights import Model
 from headstart.processing.input_processor import InputProcessor
@@ -42,8 +44,8 @@ class Opened(NamedTuple):
     renderer: Renderer
 
 
-def open_model(source: Source, settings: Settings) -> Opened:
-    checkpoint, settings = open_with_settings(source, settings)
+def open_model(source: Source, settings: Settings, opened: Checkpoint | None = None) -> Opened:
+    checkpoint, settings = open_with_settings(source, settings, opened)
     settings = choose(settings, checkpoint)
     packs = settings.backend == "cpu" and settings.tensor_parallel == 1
     if source.artifact_path and packs and not checkpoint.matrices:
@@ -75,9 +77,11 @@ def make_input_processor(
     )
 
 
-def load(source: Source, settings: Settings, reserved_bytes: int = 0) -> Loaded:
+def load(
+    source: Source, settings: Settings, reserved_bytes: int = 0, opened: Checkpoint | None = None
+) -> Loaded:
     """Load a model. `reserved_bytes` is the memory that other models in this process hold."""
-    checkpoint, settings, model, renderer = open_model(source, settings)
+    checkpoint, settings, model, renderer = open_model(source, settings, opened)
     input_processor = make_input_processor(checkpoint, renderer, settings)
     context = renderer.context
     backend_config = BackendConfig(settings, context, reserved_bytes)
@@ -102,10 +106,23 @@ def load(source: Source, settings: Settings, reserved_bytes: int = 0) -> Loaded:
     return Loaded(model, input_processor, backend)
 
 
-def open_with_settings(source: Source, settings: Settings) -> tuple[Checkpoint, Settings]:
-    """Locate and open the checkpoint, and adapt the settings to it."""
+def open_source(source: Source) -> Checkpoint:
+    """Locate and open the checkpoint of a model of any kind."""
     logger.info("Loading %s", source.model)
-    checkpoint = open_checkpoint(locate(source, check_config=read_config), source)
+    path = locate(source, check_config=lambda found: encoder_family(found) or read_config(found))
+    return open_checkpoint(path, source)
+
+
+def open_with_settings(
+    source: Source, settings: Settings, opened: Checkpoint | None = None
+) -> tuple[Checkpoint, Settings]:
+    """Open a model that generates, unless it is already `opened`, and adapt the settings to it."""
+    checkpoint = opened or open_source(source)
+    if is_pooler(checkpoint):
+        raise ModelError(
+            f"{source.model} embeds or reranks, but this needs a model that generates text. "
+            "Use it with `headstart serve`, LLM.embed or LLM.rerank."
+        )
     check_supported(checkpoint.files, compiled=bool(checkpoint.matrices))
     return checkpoint, adapt_settings(settings, checkpoint)
 

@@ -16,6 +16,7 @@ from pydantic import (
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
 from headstart.errors import ModelError
+from headstart.model.encoder.families import ENCODER_FAMILIES, encoder_family
 from headstart.model.families import FAMILIES, Family
 from headstart.model.rope import Rope, gather_rope
 
@@ -99,10 +100,16 @@ class Config(BaseModel, allow_inf_nan=False):
 def read_config(found: Files) -> tuple[Family, Config]:
     path, stored = found.where(files.CONFIG), found.json(files.CONFIG)
     family = FAMILIES.get(str(stored.get("model_type")))
+    if encoder_family(found):
+        raise ModelError(
+            f"{path} describes an encoder, which embeds or reranks, but generates nothing. "
+            "Use it with `headstart serve`, LLM.embed or LLM.rerank."
+        )
     if family is None:
         raise ModelError(
             f"The architecture {stored.get('model_type')!r} (model_type in {path}) is not "
-            f"supported. Use a model of one of these types: {', '.join(FAMILIES)}."
+            f"supported. Use a model of one of these types: "
+            f"{', '.join([*FAMILIES, *ENCODER_FAMILIES])}."
         )
     _refuse_unsupported(stored, path)
 

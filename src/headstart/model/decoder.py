@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headstart.checkpoint.tensors import StoredTensor
-from headstart.model.config import ActivationName, Config
+from headstart.model.config import Config
 from headstart.model.weights import Layer, Linear, Model, Norm
 
-Activation = Literal["none", "silu", "gelu_tanh", "relu"]
-_ACTIVATIONS: dict[ActivationName, Activation] = {
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
+ACTIVATIONS: dict[str, Activation] = {  # by transformers' name
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",  # only encoders have it, so only the cpu backend does
+    "gelu_python": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -26,16 +28,13 @@ _ACTIVATIONS: dict[ActivationName, Activation] = {
 Rows = TypeVar("Rows")  # a backend's handle on activations: a row for each token of a batch
 
 
-class Ops(Protocol[Rows]):
-    """The ops that a backend provides. The backend holds the batch and the KV cache."""
+class DenseOps(Protocol[Rows]):
+    """The ops that treat each token by itself. The backend holds the batch."""
 
     def embed(
         self, table: StoredTensor, *, by_position: bool = False, residual: Rows | None = None
     ) -> Rows:
         """The table's row for each token or for its position, plus `residual`."""
-
-    def cos_sin(self, frequencies: NDArray[np.float32]) -> Rows:
-        """The cosines, then the sines, of each token's position times `frequencies`."""
 
     def linear(
         self,
@@ -51,6 +50,16 @@ class Ops(Protocol[Rows]):
     def norm(self, x: Rows, norms: Sequence[Norm]) -> Rows:
         """Apply each norm to the next columns, as many as it is wide. The rest pass unchanged."""
 
+    def select_outputs(self, x: Rows) -> Rows:
+        """The batch's output rows of `x`. A backend with fixed shapes may keep them all."""
+
+
+class Ops(DenseOps[Rows], Protocol[Rows]):
+    """The ops that a backend provides for a decoder. The backend holds the KV cache."""
+
+    def cos_sin(self, frequencies: NDArray[np.float32]) -> Rows:
+        """The cosines, then the sines, of each token's position times `frequencies`."""
+
     def attend(
         self,
         qkv: Rows,
@@ -65,9 +74,6 @@ class Ops(Protocol[Rows]):
 
         With `outputs_only`, the result is as if it had passed `select_outputs`.
         """
-
-    def select_outputs(self, x: Rows) -> Rows:
-        """The batch's output rows of `x`. A backend with fixed shapes may keep them all."""
 
     def head(self, x: Rows, weights: Linear, norm: Norm | None) -> None:
         """Record the hidden states, and the norm and matrix that `compute_logits` applies."""
@@ -111,6 +117,6 @@ def _layer(
     residual = after(layer.attention_norm, ops.linear(attended, layer.attention_out, residual=x))
 
     x, norm = (residual, layer.mlp_norm) if layer.mlp_norm else (x, layer.attention_norm)
-    activation = _ACTIVATIONS[config.activation]
+    activation = ACTIVATIONS[config.activation]
     inner = ops.linear(x, layer.mlp_in, norm=before(norm), activation=activation)
     return after(norm, ops.linear(inner, layer.mlp_out, residual=residual))

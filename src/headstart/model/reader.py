@@ -10,11 +10,12 @@ import numpy as np
 from headstart.checkpoint import artifact
 from headstart.checkpoint.base import Checkpoint, PackedMatrix
 from headstart.checkpoint.files import Files
-from headstart.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, zeros
+from headstart.checkpoint.tensors import StoredTensor, zeros
 from headstart.errors import ModelError
 from headstart.model.config import read_config
 from headstart.model.families import Role
 from headstart.model.outliers import lossy_kv_dtypes
+from headstart.model.unplaced import UnplacedTensors
 from headstart.model.weights import Layer, Linear, Model, Norm, Vector
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,11 @@ _OTHER_HEADS = r"(v_head|value_head|score|classifier|qa_outputs|multiple_choice_
 
 def read_model(checkpoint: Checkpoint) -> Model:
     return _Reader(checkpoint).model()
+
+
+def read_headless_model(checkpoint: Checkpoint) -> Model:
+    """For embeddings: on any backend, its logits are its last hidden states."""
+    return _HeadlessReader(checkpoint).model()
 
 
 def dummy_model(files: Files, make_tensor: Callable[..., StoredTensor] = zeros) -> Model:
@@ -38,11 +44,7 @@ class _Reader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._location = checkpoint, checkpoint.files.location
         self._family, self._config = read_config(checkpoint.files)
-        self._unused: dict[str, StoredTensor] = {}
-        for stored_name, tensor in checkpoint.tensors.items():
-            name = re.sub(f"^{self._family.base_prefix}", "", stored_name)
-            if self._unused.setdefault(name, tensor) is not tensor:
-                raise self._mismatch(f"has the tensor {name} twice, with and without a prefix")
+        self._unused = UnplacedTensors(checkpoint, self._family.base_prefix)
         self._unpacked: dict[str, StoredTensor] = {}
         self._ignored: list[str] = []
 
@@ -64,7 +66,7 @@ class _Reader:
             project_out=self._linear(None, "project_out", width, [embedding_width])
             if projected
             else None,
-            head=replace(head, sensitive=family.sensitive_head),
+            head=replace(head, sensitive=head.sensitive or family.sensitive_head),
             unpacked=self._unpacked,
         )
         self._check_unused()
@@ -91,12 +93,8 @@ class _Reader:
         )
 
     def _check_unused(self) -> None:
-        """An unknown tensor inside the decoder is a sign of another architecture."""
-        for name in self._unused:
-            if re.fullmatch(_OTHER_HEADS, name):
-                self._ignored.append(name)
-            elif not re.fullmatch(self._family.ignored, name):
-                raise self._mismatch(f"has the tensor {name}, which its config does not describe")
+        self._ignore(*[name for name in self._unused if re.fullmatch(_OTHER_HEADS, name)])
+        self._unused.refuse_all_except(self._family.ignored)
         if self._ignored:
             first, *others = self._ignored
             logger.warning(
@@ -226,23 +224,21 @@ class _Reader:
         return tensor
 
     def _take(self, name: str, *shape: int) -> StoredTensor:
-        tensor = self._unused.pop(name, None)
-        if tensor is None:
-            raise self._mismatch(f"lacks the tensor {name}")
-        if tensor.dtype not in FLOAT_DTYPES:
-            raise ModelError(
-                f"The tensor {name} in {self._location} is of type {tensor.dtype}. "
-                f"Give weights in one of: {', '.join(FLOAT_DTYPES)}."
-            )
-        if tensor.shape != shape:
-            raise self._mismatch(f"has {name} as {tensor.shape}; its config implies {shape}")
-        return tensor
+        return self._unused.take(name, *shape)
 
-    def _mismatch(self, problem: str) -> ModelError:
-        return ModelError(
-            f"The checkpoint in {self._location} {problem}. Check that no file of it is missing, "
-            "and that its configuration and weights come from the same model."
-        )
+
+class _HeadlessReader(_Reader):
+    """Its head is the identity, which fp16 holds exactly."""
+
+    def _embeddings_and_head(self) -> tuple[StoredTensor, Linear]:
+        modules, width = self._family.modules, self._config.embedding_width
+        for parameter in ("weight", "bias"):
+            self._unused.pop(f"{modules['head'][0]}.{parameter}", None)
+        table = self._take(f"{modules['embed_tokens'][0]}.weight", self._config.vocab_size, width)
+        rows = np.eye(width, dtype=np.float16)
+        parts = [StoredTensor("identity", "fp16", rows.shape, rows.__getitem__)]
+        head = Linear(name="head", inputs=width, outputs=width, gated=False, parts=parts, bias=None)
+        return table, replace(head, sensitive=True)
 
 
 class _DummyReader(_Reader):

@@ -7,12 +7,29 @@ from tokenizers import AddedToken
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
 from headstart.errors import ModelError
+from headstart.model.encoder.families import ENCODER_FAMILIES
 from headstart.model.families import FAMILIES
 
 # The classes of transformers that build their own tokenizer around the stored vocabulary, with
 # their default tokens. Every other class uses tokenizer.json as it is stored.
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_BERT_TOKENS = {
+    f"{kind}_token": f"[{kind.upper()}]" for kind in ("unk", "sep", "pad", "cls", "mask")
+}
+_ROBERTA_TOKENS = _LLAMA_TOKENS | {
+    "sep_token": "</s>",
+    "pad_token": "<pad>",
+    "cls_token": "<s>",
+    "mask_token": "<mask>",
+}
+ENCODER_CLASSES = {
+    "BertTokenizer": _BERT_TOKENS,
+    "RobertaTokenizer": _ROBERTA_TOKENS,
+    "XLMRobertaTokenizer": _ROBERTA_TOKENS,
+    "MPNetTokenizer": _ROBERTA_TOKENS | {"unk_token": "[UNK]"},
+}
 _CLASS_TOKENS = {
+    **ENCODER_CLASSES,
     "LlamaTokenizer": _LLAMA_TOKENS,
     "CodeLlamaTokenizer": {
         **_LLAMA_TOKENS,
@@ -149,7 +166,8 @@ def _tokenizer_class(keys: dict[str, Any], model: dict[str, Any]) -> str | None:
     if family and family.fixed_tokenizer_class:
         return family.tokenizer_class
     named = keys.get("tokenizer_class") or model.get("tokenizer_class")
-    name = str(named or (family and family.tokenizer_class)).removesuffix("Fast")
+    usual = family or ENCODER_FAMILIES.get(str(model.get("model_type")))
+    name = str(named or (usual and usual.tokenizer_class)).removesuffix("Fast")
     return name if name in _CLASS_TOKENS else None
 
 

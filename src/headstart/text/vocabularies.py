@@ -19,8 +19,9 @@ from tokenizers import (
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
 from headstart.errors import ModelError
+from headstart.text import encoder_classes
 from headstart.text.sentencepiece import merges_by_rank, read_sentencepiece, word_decoder
-from headstart.text.tokenizer_config import TokenizerConfig
+from headstart.text.tokenizer_config import ENCODER_CLASSES, TokenizerConfig
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -105,7 +106,9 @@ def read_vocabulary(found: Files) -> Vocabulary:
     tokenizer.encode_special_tokens = config.flag("split_special_tokens", False)
 
     texts = {name: token.content for name, token in named.items()}
-    if config.tokenizer_class == "CodeLlamaTokenizer" and form == files.TOKENIZER:
+    if config.tokenizer_class in ENCODER_CLASSES:
+        encoder_classes.apply_class(tokenizer, config, texts)
+    elif config.tokenizer_class == "CodeLlamaTokenizer" and form == files.TOKENIZER:
         _add_start_and_end(tokenizer, texts, start=True, end=False)
     elif form != files.TOKENIZER:
         start = config.flag("add_bos_token", form == files.TOKENIZER_MODEL)
@@ -139,6 +142,8 @@ def _read_stored(found: Files, config: TokenizerConfig) -> _Stored:
     name = found.vocabulary[0]
     if name == files.TOKENIZER:
         return _Stored(Tokenizer.from_str(found.text(name)), {}, [])
+    if name == files.WORD_PIECES:
+        return _Stored(encoder_classes.from_word_pieces(found.text(name), config), {}, [])
     if name == files.VOCABULARY:
         tokenizer = _from_merges(found, is_qwen=config.tokenizer_class == "Qwen2Tokenizer")
         names = ("bos_token", "eos_token") if tokenizer.token_to_id(_GPT_2_END) is not None else ()

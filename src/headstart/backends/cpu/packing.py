@@ -1,7 +1,7 @@
 """Quantizes matrices and packs them into the panels that the kernels read (see csrc/kernels.h)."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,15 @@ from headstart import _native
 from headstart.backends.base import not_finite
 from headstart.checkpoint.base import PackedMatrix
 from headstart.checkpoint.tensors import StoredTensor
-from headstart.model.weights import Linear, Model
+from headstart.model.weights import Linear
 from headstart.progress import progress
+
+
+class Weights(Protocol):
+    """A decoder or an encoder."""
+
+    @property
+    def linears(self) -> list[Linear]: ...
 
 
 def packed_dtype(linear: Linear, dtype: str) -> str:
@@ -25,11 +32,11 @@ def layout_of(linear: Linear, dtype: str) -> _native.MatrixLayout:
     return _native.MatrixLayout(stored, linear.inputs, linear.outputs, linear.gated)
 
 
-def packed_bytes(model: Model, dtype: str) -> int:
+def packed_bytes(model: Weights, dtype: str) -> int:
     return sum(layout_of(linear, dtype).bytes for linear in model.linears)
 
 
-def pack_together(runtime: _native.Runtime, model: Model, dtype: str) -> dict[str, PackedMatrix]:
+def pack_together(runtime: _native.Runtime, model: Weights, dtype: str) -> dict[str, PackedMatrix]:
     """Pack every matrix into one allocation, so that small matrices share huge pages."""
     rest = _native.allocate(packed_bytes(model, dtype))
 
@@ -43,12 +50,12 @@ def pack_together(runtime: _native.Runtime, model: Model, dtype: str) -> dict[st
 
 def pack_each(
     runtime: _native.Runtime,
-    model: Model,
+    model: Weights,
     dtype: str,
     allocate: Callable[[int], NDArray[np.uint8]] = _native.allocate,
 ) -> Iterator[tuple[str, PackedMatrix]]:
     """Pack one matrix at a time. An artifact's are already packed, and are not copied."""
-    with progress("Packing weights", model.matrix_size) as advance:
+    with progress("Packing weights", sum(linear.size for linear in model.linears)) as advance:
         for linear in model.linears:
             if isinstance(linear.parts, PackedMatrix):
                 yield linear.name, linear.parts

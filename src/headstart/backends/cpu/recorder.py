@@ -31,33 +31,22 @@ class Buffer:
         self._in_use.remove(self.number)
 
 
-class Recorder:
-    """Implements the decoder's Ops by appending each one to the plan."""
+class DenseRecorder:
+    """Implements DenseOps by appending each one to the plan."""
 
     def __init__(
-        self,
-        plan: _native.Plan,
-        sizing: Sizing,
-        matrices: Mapping[str, PackedMatrix],
-        backend_config: BackendConfig,
-        keys: KeyStatistics | None,
+        self, plan: _native.Plan, runtime: _native.Runtime, matrices: Mapping[str, PackedMatrix]
     ) -> None:
-        self._plan, self._runtime, self._matrices = plan, sizing.runtime, matrices
-        self._policy, self._backend_config, self._keys = sizing.policy, backend_config, keys
-        self._in_use: set[int] = set()
+        self._plan, self._runtime, self._matrices = plan, runtime, matrices
+        self._new_buffer = partial(Buffer, set())
 
     def embed(
         self, table: StoredTensor, *, by_position: bool = False, residual: Buffer | None = None
     ) -> Buffer:
         is_watched = any(matrix.file for matrix in self._matrices.values())
         memory = table.read() if is_watched else own_copy(table)
-        out, rows = Buffer(self._in_use), as_tensor(memory, table.dtype)
+        out, rows = self._new_buffer(), as_tensor(memory, table.dtype)
         self._plan.add_embed(rows, by_position, _number(residual), out.number)
-        return out
-
-    def cos_sin(self, frequencies: NDArray[np.float32]) -> Buffer:
-        out = Buffer(self._in_use)
-        self._plan.add_cos_sin(frequencies.tolist(), out.number)
         return out
 
     def linear(
@@ -69,23 +58,72 @@ class Recorder:
         activation: Activation = "none",
         residual: Buffer | None = None,
     ) -> Buffer:
-        out = Buffer(self._in_use)
+        out = self._new_buffer()
         self._plan.add_linear(
             self._matrix(weights),
             x.number,
             _norm(norm) if norm else None,
             _native.Activation[activation],
-            None if weights.partial and self._backend_config.rank_info.rank else _number(residual),
+            _number(residual),
             out.number,
         )
+        return out
+
+    def norm(self, x: Buffer, norms: Sequence[Norm]) -> Buffer:
+        out = self._new_buffer()
+        self._plan.add_norm(x.number, [_norm(norm) for norm in norms], out.number)
+        return out
+
+    def select_outputs(self, x: Buffer) -> Buffer:
+        out = self._new_buffer()
+        self._plan.add_keep_outputs(x.number, out.number)
+        return out
+
+    def _matrix(self, weights: Linear) -> _native.Matrix:
+        packed = self._matrices[weights.name]
+        layout = layout_of(weights, packed.dtype)
+        try:
+            return _native.Matrix(self._runtime, layout, packed.memory, _floats(weights.bias))
+        except ValueError:
+            raise ModelError(
+                f"The artifact's matrix {weights.name} is damaged. Copy or compile it again."
+            ) from None
+
+
+class Recorder(DenseRecorder):
+    """Adds the decoder's other Ops."""
+
+    def __init__(
+        self,
+        plan: _native.Plan,
+        sizing: Sizing,
+        matrices: Mapping[str, PackedMatrix],
+        backend_config: BackendConfig,
+        keys: KeyStatistics | None,
+    ) -> None:
+        super().__init__(plan, sizing.runtime, matrices)
+        self._policy, self._backend_config, self._keys = sizing.policy, backend_config, keys
+
+    def linear(
+        self,
+        x: Buffer,
+        weights: Linear,
+        *,
+        norm: Norm | None = None,
+        activation: Activation = "none",
+        residual: Buffer | None = None,
+    ) -> Buffer:
+        if weights.partial and self._backend_config.rank_info.rank:
+            residual = None  # rank 0 adds it
+        out = super().linear(x, weights, norm=norm, activation=activation, residual=residual)
         if weights.partial:
             assert self._backend_config.all_reduce
             self._plan.add_all_reduce(out.number, self._backend_config.all_reduce)
         return out
 
-    def norm(self, x: Buffer, norms: Sequence[Norm]) -> Buffer:
-        out = Buffer(self._in_use)
-        self._plan.add_norm(x.number, [_norm(norm) for norm in norms], out.number)
+    def cos_sin(self, frequencies: NDArray[np.float32]) -> Buffer:
+        out = self._new_buffer()
+        self._plan.add_cos_sin(frequencies.tolist(), out.number)
         return out
 
     def attend(
@@ -101,29 +139,14 @@ class Recorder:
         if self._keys:
             observed = [each.number for each in (qkv, cos_sin) if each]
             self._plan.add_observer(observed, partial(self._keys.observe, layer))
-        out, scoring = Buffer(self._in_use), native_scoring(self._policy, layer, scale, window)
+        out, scoring = self._new_buffer(), native_scoring(self._policy, layer, scale, window)
         # Eviction needs the scores of every query, not only of the output rows.
         skips_rows = outputs_only and not self._policy.evicts
         self._plan.add_attend(layer, qkv.number, _number(cos_sin), scoring, skips_rows, out.number)
         return out if skips_rows == outputs_only else self.select_outputs(out)
 
-    def select_outputs(self, x: Buffer) -> Buffer:
-        out = Buffer(self._in_use)
-        self._plan.add_keep_outputs(x.number, out.number)
-        return out
-
     def head(self, x: Buffer, weights: Linear, norm: Norm | None) -> None:
         self._plan.set_head(self._matrix(weights), x.number, _norm(norm) if norm else None)
-
-    def _matrix(self, weights: Linear) -> _native.Matrix:
-        packed = self._matrices[weights.name]
-        layout = layout_of(weights, packed.dtype)
-        try:
-            return _native.Matrix(self._runtime, layout, packed.memory, _floats(weights.bias))
-        except ValueError:
-            raise ModelError(
-                f"The artifact's matrix {weights.name} is damaged. Copy or compile it again."
-            ) from None
 
 
 def _number(buffer: Buffer | None) -> int | None:

@@ -14,10 +14,14 @@ from headstart.model.outliers import safe_kv_dtype
 from headstart.model.weights import Model
 
 
-# Models with the same kernels and thread count share a pool, rather than compete for the cores.
-# A forked child has none of its parent's threads, so the process id is a part of the key.
+def shared_runtime(isa: str, threads: int) -> _native.Runtime:
+    """Models with the same kernels and thread count share a pool, and do not compete for cores."""
+    return _runtime(isa, threads, os.getpid())
+
+
 @cache
-def _shared_runtime(isa: str, threads: int, process: int) -> _native.Runtime:
+def _runtime(isa: str, threads: int, process: int) -> _native.Runtime:
+    """A forked child has none of its parent's threads, so the process id is a part of the key."""
     return _native.Runtime(isa, threads)
 
 
@@ -27,7 +31,7 @@ class Sizing:
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:
         config, settings = model.config, backend_config.settings
         self.isa, self.threads = choose_isa(settings.isa), backend_config.threads
-        self.runtime = _shared_runtime(self.isa, self.threads, os.getpid())
+        self.runtime = shared_runtime(self.isa, self.threads)
         self.weight_bytes = packed_bytes(model, settings.dtype)
 
         self.kv_dtype = settings.kv_dtype or settings.dtype

@@ -1,0 +1,97 @@
+// An encoder's attention: every query sees every key of its text, and nothing is cached.
+//
+// It computes in fp32 whatever the weights' type. A key is used by one text's queries only, so
+// rotating and quantizing it would cost most of what the integer products save.
+#pragma once
+
+#include "kernels/floats.h"
+#include "kernels/vector_math.h"
+
+namespace headstart::HEADSTART_ISA {
+
+// Writes the scaled keys as [dimension][token], so that a lane of the scores is a key.
+inline void transpose_keys(const TextHead& text) {
+  const TextHead t = text;  // a copy, which stores cannot alias
+  for (int token = 0; token < t.length; token += kLanes) {
+    for (int k = 0; k < t.size; k += kLanes) {
+      Vec square[kLanes];
+      UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
+        square[i] = load(t.keys + least(token + i, t.length - 1) * t.stride + k) * t.scale;
+      }
+      transpose(square);
+      UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
+        store(t.transposed_keys + (k + i) * t.token_stride + token, square[i]);
+      }
+    }
+  }
+}
+
+// out[Rows][Vecs * kLanes] = x[Rows][count] times columns[count][Vecs * kLanes], or plus that.
+template <int Rows, int Vecs>
+NEVER_INLINE void multiply_floats(const float* x, size_t x_stride, const float* columns,
+                                  size_t column_stride, int count, bool add, float* out,
+                                  size_t out_stride) {
+  auto load_columns = [=](int k, int v) { return load(columns + k * column_stride + v * kLanes); };
+  accumulate<Rows, Vecs>(x, x_stride, count, load_columns, add, out, out_stride);
+}
+
+// The same for any number of rows and columns. The columns of a tile stay in the first-level cache
+// while all the rows pass them.
+inline void multiply_floats(const float* x, size_t x_stride, int rows, const float* columns,
+                            size_t column_stride, int width, int count, bool add, float* out,
+                            size_t out_stride) {
+  for_row_tiles<kTileVecs>(0, (width + kLanes - 1) / kLanes, [&]<int Vecs>(int vec) {
+    for_row_tiles(0, rows, [&]<int Rows>(int row) {
+      multiply_floats<Rows, Vecs>(x + row * x_stride, x_stride, columns + vec * kLanes,
+                                  column_stride, count, add, out + row * out_stride + vec * kLanes,
+                                  out_stride);
+    });
+  });
+}
+
+// Turns one query's scores into weights of 2^(score - top). Returns their sum, in every lane.
+ALWAYS_INLINE Vec weigh_row(float* scores, int length, const float* bias) {
+  if (bias) {
+    for (int k = 0; k < length; k += kLanes) store(scores + k, load(scores + k) + load(bias + k));
+  }
+  const int last = (length - 1) & -kLanes;
+  Vec top = keep_first(length - last, load(scores + last), -kInfinity), sum = {};
+  store(scores + last, top);
+  for (int k = 0; k < last; k += kLanes) top = max(top, load(scores + k));
+  top = max_lanes(top);
+  for (int k = 0; k < length; k += kLanes) {
+    const Vec weights = exp2(load(scores + k) - top);
+    store(scores + k, weights);
+    sum += weights;
+  }
+  return sum_lanes(sum);
+}
+
+inline void attend_text(const TextHead& text) {
+  constexpr int kRunKeys = 128;  // their values stay in the first-level cache
+  const TextHead t = text;
+  transpose_keys(t);
+  for (int first = t.first_query; first < t.end_query; first += kTextQueries) {
+    const int rows = least(kTextQueries, t.end_query - first);
+    multiply_floats(t.queries + first * t.stride, t.stride, rows, t.transposed_keys, t.token_stride,
+                    t.length, t.size, false, t.scores, t.token_stride);
+    float inverses[kTextQueries];
+    for (int r = 0; r < rows; ++r) {
+      const float* bias = t.bias ? t.bias - (first + r) : nullptr;
+      inverses[r] = 1 / weigh_row(t.scores + r * t.token_stride, t.length, bias)[0];
+    }
+    for (int key = 0; key < t.length; key += kRunKeys) {
+      multiply_floats(t.scores + key, t.token_stride, rows, t.values + key * t.stride, t.stride,
+                      t.size, least(kRunKeys, t.length - key), key > 0, t.sums, t.sum_stride);
+    }
+    for (int r = 0; r < rows; ++r) {
+      const float* sums = t.sums + r * t.sum_stride;
+      float* out = t.out + (first + r) * t.out_stride;
+      int k = 0;
+      for (; k + kLanes <= t.size; k += kLanes) store(out + k, load(sums + k) * inverses[r]);
+      for (; k < t.size; ++k) out[k] = sums[k] * inverses[r];  // the next head's columns follow
+    }
+  }
+}
+
+}  // namespace headstart::HEADSTART_ISA
