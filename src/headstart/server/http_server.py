@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Self
 
+from headstart.server import heap
 from headstart.server.config import HttpConfig
 from headstart.server.connections import Connections
 from headstart.server.hard_exit import hard_exit
@@ -68,6 +69,7 @@ class HttpServer:
         """Swap in each listener's own app."""
         gc.freeze()  # or a full collection would walk every imported module in mid-stream
         gc.enable()
+        heap.start_trimming()
         self._registry, lifecycle.is_loaded = registry, True
         self._apps = {self._ports[listener]: app for listener, app in apps.items()}
 
