@@ -5,16 +5,18 @@ go inward for as long as the sentences ask, instruct, or frame the text.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from headstart.skimming.sentences import lines, sentences
-from headstart.skimming.tasks import whole_text_task
+from headstart.skimming.tasks import orders_task, whole_text_task
 
 _REACH = 3000  # characters from each end that are looked at
 _ASIDE = 300  # those that may lie between an end and the nearest question or instruction
-_PARAGRAPH = 600  # a longer one is part of the text, though a question may be joined to it
+_LONGEST = 600  # in a question or an instruction
+_REMARK = 160  # in a paragraph at an edge that is kept although its wording is not recognized
 
 _LABEL = re.compile(
     r"[#*\s]{0,6}(?:my |the |user )?(?:question|query|q|frage|pregunta|\u95ee\u9898|\u8cea\u554f)"
@@ -27,6 +29,7 @@ _UNMARKED_QUESTION = re.compile(
     rf"{_OPENING}(?:what|which|who|whose|when|where|why|how|is|are|does|did|can)\b.*[^.!:,;]$",
     re.I | re.S,
 )
+_YES_OR_NO = re.compile(r"(?:true or false|yes or no|is (?:this|it) true)\b", re.I)
 _REQUEST = re.compile(
     rf"{_OPENING}(?:(?:based on|according to|using|from|given) [^,]{{1,60}}, )?"
     r"(?:tell me|find|name|state|give|show|identify|explain|describe|look up|quote|compare"
@@ -39,14 +42,15 @@ _INSTRUCTION = re.compile(
     r"|your (?:task|job)|here is|here's|here are|below is|based on|given the|if you|please)\b"
     r"|.*\b(?:(?:your|the) (?:answer|reply|response)|(?:the|this|my) questions?"
     r"|following (?:text|context|document|passage|article)"
-    r"|(?:text|context|document) (?:above|below))\b",
+    r"|(?:text|context|document|information)(?: is)? (?:above|below))\b",
     re.I | re.S,
 )
-_ABOUT_THE_ANSWER = re.compile(r"\b(?:(?:your|the) (?:answer|reasoning)|json|only the)\b", re.I)
+_ABOUT_THE_ANSWER = re.compile(r"\b(?:answers?|your|json|only the)\b", re.I)
 # A label such as "Context:", a tag, a fence or a rule, or an option of a multiple-choice question.
 _FRAME = re.compile(
     r"[\w #*]{1,30}[:\uff1a]\**$|</?\w[^<>]{0,60}>$|[-=`\"'*#~]{3,}\w*$|\(?[A-Ha-h][.)] "
 )
+_NUMBER = re.compile(r"^\d\d?[.)] ")
 _ANSWER = re.compile(r"(?:A|Answer): *\S")
 _LISTED = re.compile(r"[-*\u2022] |\(?\d\d?[.)] |[{}\[\]\"]")
 
@@ -102,6 +106,7 @@ def read_sentences(text: str, start: int, end: int) -> list[Sentence]:
             said = text[label.end() if label else begin : stop]
             act = _act(said, labelled or bool(label)) if said else Act.FRAME
             labelled = not said
+            said = _NUMBER.sub("", said) if act is Act.QUESTION else said
             said = " ".join(re.sub(r"</\w+>$", "", said).split()) or text[begin:stop]
             found.append(Sentence(said, act, begin, stop, line, paragraph))
     return found
@@ -132,30 +137,37 @@ def _act(said: str, labelled: bool) -> Act:
         return Act.FRAME
     if _ANSWER.match(said):
         return Act.ANSWER
-    if len(said) > _PARAGRAPH:
+    if len(said) > _LONGEST:
         return Act.STATEMENT
     if labelled or _QUESTION_MARK.search(said) or _UNMARKED_QUESTION.match(said):
         return Act.QUESTION
+    if _YES_OR_NO.match(said):
+        return Act.QUESTION
     if _REQUEST.match(said):
         return Act.INSTRUCTION if _ABOUT_THE_ANSWER.search(said) else Act.REQUEST
-    if _INSTRUCTION.match(said) or whole_text_task(said, ordered=True):
+    if _INSTRUCTION.match(said) or orders_task(said):
         return Act.INSTRUCTION
     return Act.STATEMENT
 
 
 def _edge(inward: list[Sentence]) -> list[Sentence]:
     """Those of the sentences, counted from one end of a text, that are not part of the text."""
-    paragraphs: dict[int, int] = {}
-    line_lengths: dict[int, int] = {}
+    # The characters of plain statements. With few, a line or a paragraph is the user's own.
+    in_line, in_paragraph = Counter[int](), Counter[int]()
     for each in inward:
-        paragraphs[each.paragraph] = paragraphs.get(each.paragraph, 0) + each.end - each.start
-        line_lengths[each.line] = line_lengths.get(each.line, 0) + each.end - each.start
+        if each.act is Act.STATEMENT and not _LISTED.match(each.text):
+            in_line[each.line] += each.end - each.start
+            in_paragraph[each.paragraph] += each.end - each.start
     taken, aside, asked = 0, 0, False
     anchor = None  # the innermost sentence so far that asks or instructs
     for position, each in enumerate(inward):
         beside = anchor is not None and (
-            (each.paragraph == anchor.paragraph and paragraphs[each.paragraph] <= _PARAGRAPH)
-            or (each.line == anchor.line and line_lengths[each.line] <= _PARAGRAPH)
+            (each.line == anchor.line and in_line[each.line] <= _ASIDE)
+            or (
+                each.paragraph == anchor.paragraph
+                and in_paragraph[each.paragraph] <= _REMARK
+                and _length(inward, each.paragraph) <= _LONGEST
+            )
         )
         if each.act in (Act.QUESTION, Act.REQUEST, Act.INSTRUCTION):
             taken, aside, anchor = position + 1, 0, each
@@ -166,4 +178,23 @@ def _edge(inward: list[Sentence]) -> list[Sentence]:
             aside += each.end - each.start
             if asked or aside > _ASIDE:
                 break
-    return inward[:taken]
+    return inward[: taken + _remark(inward, taken)]
+
+
+def _remark(inward: list[Sentence], position: int) -> int:
+    """The sentences of a short paragraph that starts here. It may instruct in other words."""
+    if position == len(inward):
+        return 0
+    paragraph = inward[position].paragraph
+    own = [each for each in inward if each.paragraph == paragraph]
+    is_remark = (
+        own[0] is inward[position]
+        and own[-1] is not inward[-1]
+        and _length(inward, paragraph) <= _REMARK
+        and all(each.text.endswith((".", "!", ":", "\u3002")) for each in own)
+    )
+    return len(own) if is_remark else 0
+
+
+def _length(found: list[Sentence], paragraph: int) -> int:
+    return sum(each.end - each.start for each in found if each.paragraph == paragraph)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from headstart.skimming.edges import Act, Edges, Sentence, read_sentences
 from headstart.skimming.report import ReadWhole
-from headstart.skimming.tasks import whole_text_task
+from headstart.skimming.tasks import standing_task, whole_text_task
 from headstart.skimming.turns import Turn
 from headstart.skimming.words import keywords
 
@@ -14,18 +14,23 @@ _MOST_QUESTIONS = 8
 _MOST_CHARACTERS = 400  # of a question
 _MOST_BORROWED = 12  # words that a follow-up takes from what came before it
 _MOST_TURNS = 64  # the latest, in which a question and what it follows are looked for
-_REACH = 4000  # characters of a system message or an answer that are looked at
+_REACH = 4000  # characters of a short message or an answer that are looked at
 
-_FOLLOWS_UP = re.compile(
-    r"^(?:and|what about|how about)\b|\b(?:he|she|it|they|him|his|her|its|their|them)\b"
+_SPEAKERS = "user", "assistant"
+_ELLIPTIC = re.compile(r"(?:and|what about|how about)\b", re.I)
+_PRONOUN = re.compile(
+    r"\b(?:he|she|it|they|him|his|her|its|their|them)\b"
     r"|\b(?:that|this|those|these|there|then|one)\W*$",
     re.I,
 )
+
+_Spoken = tuple[Turn, Edges | None]
 
 
 @dataclass(frozen=True)
 class Question:
     text: str
+    act: Act  # a statement is a short message, which may be a few words as for a search engine
     context: str = ""  # words from earlier sentences, for a follow-up or a pronoun
 
     def __str__(self) -> str:
@@ -34,46 +39,52 @@ class Question:
 
 def find_questions(turns: Sequence[Turn], edges: Sequence[Edges | None]) -> list[Question]:
     """The questions of the user's latest turn. `edges` has those of each long text of the user."""
-    for turn in turns[:_MOST_TURNS]:
-        if turn.role == "system":
-            _refuse_tasks(read_sentences(turn.text, 0, min(len(turn.text), _REACH)), ordered=True)
-    talk = [
-        pair for pair in zip(turns, edges, strict=True) if pair[0].role in ("user", "assistant")
-    ]
+    before, latest = _conversation(turns, edges)
+    tasks = [standing_task(turn.text) for turn in turns if turn.role == "system"]
+    for pair in latest:
+        tasks += [whole_text_task(each.text[:_MOST_CHARACTERS]) for each in _all_sentences(*pair)]
+    if task := next(filter(None, tasks), None):
+        raise ReadWhole(f"The request asks for {task}, which needs the whole text.")
+
+    earlier = [each for pair in before for each in _asking_sentences(*pair)]
+    said = earlier + [each for pair in latest for each in _asking_sentences(*pair)]
+    asked = _open_questions(said, len(earlier))
+    if len(asked) > _MOST_QUESTIONS:
+        raise ReadWhole(f"More than {_MOST_QUESTIONS} questions were asked at once.")
+    questions = [_in_context(said[i].text, said[i].act, said[:i]) for i in asked]
+    if not questions:
+        short = " ".join(turn.text.strip() for turn, edge in latest if edge is None)
+        questions = [_in_context(short, Act.STATEMENT, earlier)] if short else []
+    # "Why?" needs a search of its own only if it stands alone.
+    questions = [each for each in questions if keywords(each.text)] or questions[-1:]
+    if not any(keywords(str(each)) for each in questions):
+        raise ReadWhole("No question was found before or after the text.")
+    return list(dict.fromkeys(questions))
+
+
+def _conversation(
+    turns: Sequence[Turn], edges: Sequence[Edges | None]
+) -> tuple[list[_Spoken], list[_Spoken]]:
+    """What the user and the assistant said before the user's latest turn, and that turn's texts."""
+    talk = [each for each in zip(turns, edges, strict=True) if each[0].role in _SPEAKERS]
     while talk and talk[-1][0].role == "assistant":  # it called a tool, or has begun its reply
         talk.pop()
-    talk = talk[-_MOST_TURNS:]
     latest = max((i + 1 for i, (turn, _) in enumerate(talk) if turn.role != "user"), default=0)
-    _refuse_tasks([each for pair in talk[latest:] for each in _all_sentences(*pair)])
-    earlier = [each for pair in talk[:latest] for each in _asking_sentences(*pair)]
-    current = [each for pair in talk[latest:] for each in _asking_sentences(*pair)]
+    own = talk[latest:]
+    if len(own) > _MOST_TURNS:
+        own = own[: _MOST_TURNS // 2] + own[-_MOST_TURNS // 2 :]
+    return talk[:latest][-_MOST_TURNS:], own
 
-    # In "Q: ... A: ... Q: ...", only the last question is still open.
-    answers = [i + 1 for i, each in enumerate(current[:-1]) if each.act is Act.ANSWER]
-    said, first = earlier + current, len(earlier) + max(answers, default=0)
-    if not any(_asks(each) for each in said[first:]):
-        first = len(earlier)
+
+def _open_questions(said: Sequence[Sentence], first: int) -> list[int]:
+    """Those from `first` on. In "Q: ... A: ... Q: ...", only the last one is still open."""
     asked = [i for i in range(first, len(said)) if _asks(said[i])]
-    questions = [_in_context(said[i].text, said[:i]) for i in asked]
-    if not questions:  # a short message may be a few words, as for a search engine
-        short = " ".join(turn.text.strip() for turn, edge in talk[latest:] if edge is None)
-        questions = [_in_context(short, earlier)]
-    questions = [each for each in dict.fromkeys(questions) if keywords(str(each))]
-    if not questions:
-        raise ReadWhole("No question was found before or after the text.")
-    if len(questions) > _MOST_QUESTIONS:
-        raise ReadWhole(f"More than {_MOST_QUESTIONS} questions were asked at once.")
-    return questions
+    answered = max((i for i in range(max(asked, default=0)) if said[i].act is Act.ANSWER), default=0)
+    return [i for i in asked if i >= answered]
 
 
 def _asks(sentence: Sentence) -> bool:
     return sentence.act in (Act.QUESTION, Act.REQUEST)
-
-
-def _refuse_tasks(said: Sequence[Sentence], *, ordered: bool = False) -> None:
-    for each in said:
-        if task := whole_text_task(each.text[:_MOST_CHARACTERS], ordered=ordered):
-            raise ReadWhole(f"The request asks for {task}, which needs the whole text.")
 
 
 def _all_sentences(turn: Turn, edges: Edges | None) -> list[Sentence]:
@@ -93,20 +104,25 @@ def _asking_sentences(turn: Turn, edges: Edges | None) -> list[Sentence]:
     return _all_sentences(turn, edges)
 
 
-def _in_context(question: str, before: Sequence[Sentence]) -> Question:
+def _in_context(question: str, act: Act, before: Sequence[Sentence]) -> Question:
     """Adds the subject of what came before to a question such as "And when did it close?"."""
     question = question[-_MOST_CHARACTERS:]
     borrowed: list[str] = []
     if _leans_back(question):
-        for each in reversed(before):
+        for each in reversed(before[-_MOST_TURNS:]):
             if each.act not in (Act.FRAME, Act.INSTRUCTION):
-                borrowed += keywords(each.text)[: _MOST_BORROWED // 2]
+                borrowed[:0] = keywords(each.text[:_MOST_CHARACTERS])
                 if _asks(each) and not _leans_back(each.text):
                     break
     own = set(keywords(question))
     new = [word for word in dict.fromkeys(borrowed) if word not in own]
-    return Question(question, " ".join(new[:_MOST_BORROWED]))
+    half = _MOST_BORROWED // 2  # the subject is named first, and the latest answer comes last
+    return Question(question, act, " ".join(new[:half] + new[half:][-half:]))
 
 
 def _leans_back(question: str) -> bool:
-    return len(keywords(question)) < 2 or _FOLLOWS_UP.search(question) is not None
+    own = keywords(question)
+    names_its_subject = len(own) > 2 and any(not word[0].islower() for word in own[1:])
+    return len(own) < 2 or bool(
+        _ELLIPTIC.match(question) or (_PRONOUN.search(question) and not names_its_subject)
+    )

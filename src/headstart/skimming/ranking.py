@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headstart.skimming.bm25 import Index, Matches, query_terms
+from headstart.skimming.edges import Act
 from headstart.skimming.questions import Question
 from headstart.skimming.report import ReadWhole
 from headstart.skimming.tasks import aggregates
@@ -16,13 +18,26 @@ CrossEncoder = Callable[[str, Sequence[str]], Sequence[float]]
 """Gives the raw logit of each passage for a query. It may block, or raise to cancel."""
 
 Scores = NDArray[np.float64]
+Order = NDArray[np.intp]  # all the units, best first
 
-_LEAST_LOGIT = -4.0  # below this, the cross-encoder has found no answer
-_LEAST_COVERAGE = 0.3  # nor has BM25 alone, if no unit has this share of the question's terms
-_CLEAR_COVERAGE = 0.6  # with this share, BM25 has found one, whatever the cross-encoder says
+
+class _Bar(NamedTuple):
+    """What the best unit must reach, for the text to count as having an answer."""
+
+    logit: float
+    coverage: float  # for BM25 alone
+    clear_coverage: float  # whatever the cross-encoder says, as it is poor at codes and figures
+
+
+_FOR_QUESTIONS = _Bar(-4.0, 0.3, 0.6)
+_FOR_STATEMENTS = _Bar(2.0, 0.9, 0.9)  # which may be a task in words that we do not know
+
 _BM25_LOGITS = 4.0  # what the best BM25 score adds to a logit
 _CONTEXT = 0.5  # what the words count for that a follow-up borrows
 _NEIGHBOUR = 0.3  # the share of a unit's BM25 score that the units beside it get
+_HOP = 1
+_SM = 99
+_RARE = 5  # occurrences of a word that can lead to a second fact
 _LONGEST_PASSAGE = 700  # characters, so that a pair fits in a cross-encoder's 512 tokens
 
 
@@ -32,34 +47,60 @@ class Ranker:
     index: Index
     cross_encoder: CrossEncoder | None
 
-    def rank(self, questions: Sequence[Question], characters: int) -> list[int]:
-        """All the units, best first. The cross-encoder reads about `characters` in all."""
-        orders = [self._rank(each, characters // len(questions)) for each in questions]
-        in_turn = np.stack(orders, axis=1).ravel()  # each question's best, then their second best
-        _, first = np.unique(in_turn, return_index=True)
-        return [int(index) for index in in_turn[np.sort(first)]]
+    def rank(self, questions: Sequence[Question], characters: int) -> list[Order]:
+        """The units for each question. The cross-encoder reads about `characters` in all."""
+        orders = []
+        is_asked = any(each.act is Act.QUESTION for each in questions)
+        for question in questions:
+            order = self._rank(question, characters // len(questions))
+            if order is not None:
+                orders.append(order)
+            elif not is_asked or question.act is Act.QUESTION:  # not a mere "Give details."
+                raise ReadWhole("No part of the text stands out as the answer to the question.")
+        return orders
 
-    def _rank(self, question: Question, characters: int) -> NDArray[np.intp]:
-        matches = self.index.search(query_terms(question.text))
-        lexical, coverage = matches.scores, matches.coverage.max()
-        if question.context:
-            lexical = lexical + _CONTEXT * self.index.search(query_terms(question.context)).scores
+    def _rank(self, question: Question, characters: int) -> Order | None:
+        """None if nothing seems to answer it."""
+        matches = self.index.search(query_terms(question.text) or query_terms(question.context))
         self._refuse_aggregates(question, matches)
+        lexical = matches.scores + _CONTEXT * self.index.search(query_terms(question.context)).scores
         lexical = _with_neighbours(lexical / max(lexical.max(), 1e-9))
-        order = _best_first(lexical)
+        order, coverage = _best_first(lexical), matches.coverage.max()
+        bar = _FOR_STATEMENTS if question.act is Act.STATEMENT else _FOR_QUESTIONS
         if self.cross_encoder is None:
-            found = coverage >= _LEAST_COVERAGE
+            found = coverage >= bar.coverage
         else:
             passages = self._passages(order, characters, len(str(question)))
             logits = np.array(self.cross_encoder(str(question), passages), np.float64)
             scored = order[: len(passages)]
-            order[: len(passages)] = scored[_best_first(logits + _BM25_LOGITS * lexical[scored])]
-            found = logits.max() >= _LEAST_LOGIT or coverage >= _CLEAR_COVERAGE
-        if not found:
-            raise ReadWhole("No part of the text stands out as the answer to the question.")
-        return order
+            fused = np.full(len(order), -1e9)
+            fused[scored] = logits + _BM25_LOGITS * lexical[scored]
+            p = np.pad(fused, 1, constant_values=-1e9)
+            fused = np.maximum(fused, np.maximum(p[:-2], p[2:]) - _SM)
+            order = order[_best_first(fused[order])]
+            found = logits.max() >= bar.logit or coverage >= bar.clear_coverage
+        return self._with_second_hop(order, query_terms(str(question))) if found else None
 
-    def _passages(self, order: NDArray[np.intp], characters: int, overhead: int) -> list[str]:
+    def _with_second_hop(self, order: Order, asked: list[str]) -> Order:
+        """Moves up a unit that joins a rare word of the best one to the rest of the question.
+
+        In "How high is the hill where the primrose grows?", that word is the hill's name.
+        """
+        best = int(order[0])
+        own = query_terms(self.units.text(best))
+        rare = [t for t in own if t not in asked and 1 < self.index.occurrences(t) <= _RARE]
+        covered = query_terms(self.units.passage(best))
+        rest = self.index.search(term for term in asked if term not in covered).scores
+        joined = self.index.search(rare).scores * rest
+        joined[best] = 0
+        if not joined.any():
+            return order
+        hop = joined.argmax()
+        if hop in order[:_HOP]:
+            return order
+        return np.insert(order[order != hop], _HOP, hop)
+
+    def _passages(self, order: Order, characters: int, overhead: int) -> list[str]:
         passages: list[str] = []
         for index in order:
             passages.append(self.units.passage(int(index))[-_LONGEST_PASSAGE:])
@@ -78,7 +119,7 @@ class Ranker:
             raise ReadWhole("The question counts or compares records, which needs all of them.")
 
 
-def _best_first(scores: Scores) -> NDArray[np.intp]:
+def _best_first(scores: Scores) -> Order:
     return np.argsort(-scores, kind="stable")
 
 

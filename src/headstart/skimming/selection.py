@@ -1,9 +1,10 @@
 """Fills the budget with the best units, and writes them out in order with the gaps marked."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import SupportsInt
 
-from headstart.skimming.report import ReadWhole
 from headstart.skimming.sentences import Range
 from headstart.skimming.units import Kind, Units
 
@@ -22,48 +23,71 @@ class Excerpt:
 
 
 def select(
-    units: Units, order: Sequence[int], budget: int, count_tokens: CountTokens, if_empty: list[str]
-) -> list[Excerpt]:
-    """An excerpt of each text, of `budget` tokens in all. `if_empty` stands for one with none."""
-    groups = _choose(units, order, budget - sum(count_tokens(if_empty)), count_tokens)
-    while groups:  # pieces can take more tokens together than apart
-        excerpts = _excerpts(units, [index for group in groups for index in group], if_empty)
+    units: Units,
+    orders: Sequence[Iterable[SupportsInt]],
+    budget: int,
+    count_tokens: CountTokens,
+    if_empty: list[str],
+) -> list[Excerpt] | None:
+    """An excerpt of each text, of `budget` tokens in all. `if_empty` stands for one with none.
+
+    `orders` ranks the units for each question. None if the best of each do not all fit.
+    """
+    choice = _Choice(units, count_tokens, budget - sum(count_tokens(if_empty)))
+    wanted = [(int(i) for i in order if not _heads_others(units, int(i))) for order in orders]
+    for number, order in enumerate(wanted):
+        if not choice.add_best(next(order), len(wanted) - number):
+            return None
+    needed, misses = len(choice.groups), 0
+    for index in chain.from_iterable(zip(*wanted, strict=True)):  # the questions take turns
+        misses = 0 if choice.add(index) else misses + 1
+        if misses == _MOST_MISSES:
+            break
+    while True:  # pieces can take more tokens together than apart
+        excerpts = _excerpts(units, list(chain(*choice.groups)), if_empty)
         excess = sum(count_tokens([each.text for each in excerpts])) - budget
         if excess <= 0:
             return excerpts
-        while groups and excess > 0:
-            excess -= max(1, sum(count_tokens([units.text(index) for index in groups.pop()])))
-    raise ReadWhole(f"The best part of the text does not fit in the budget of {budget} tokens.")
+        if len(choice.groups) == needed:
+            return None
+        while len(choice.groups) > needed and excess > 0:
+            excess -= sum(count_tokens([units.text(index) for index in choice.groups.pop()]))
 
 
-def _choose(
-    units: Units, order: Sequence[int], room: int, count_tokens: CountTokens
-) -> list[list[int]]:
-    """The best units that fit, each in a group with those of its ancestors that it brought in."""
-    (gap,) = count_tokens([f" {GAP}\n"])
-    kept: set[int] = set()
-    groups: list[list[int]] = []
-    misses = 0
-    for index in order:
-        if index in kept or (units[index].kind is Kind.HEADING and not _is_childless(units, index)):
-            continue
-        group = [each for each in units.lineage(index) if each not in kept]
-        sizes = count_tokens([units.text(each) for each in group])
-        cost = sum(sizes) + gap * _new_gaps(group, kept)
-        while cost > room and len(group) > 1 and not groups:  # the best unit matters most
-            group.pop()
-            cost = sum(sizes[: len(group)]) + gap * _new_gaps(group, kept)
-        if cost <= room:
-            kept.update(group)
-            groups.append(group)
-            room, misses = room - cost, 0
-        elif not groups or (misses := misses + 1) == _MOST_MISSES:
-            break
-    return groups
+class _Choice:
+    """The units kept so far, each in a group with those of its ancestors that it brought in."""
+
+    def __init__(self, units: Units, count_tokens: CountTokens, room: int) -> None:
+        self.groups: list[list[int]] = []
+        self._units, self._count_tokens = units, count_tokens
+        self._gap = count_tokens([f" {GAP}\n"])[0]
+        self._room = room - self._gap  # there is one more gap than there are pieces
+        self._kept: set[int] = set()
+
+    def add(self, index: int, ancestors: int = 3, shared_by: int = 1) -> bool:
+        """Whether it fits, in one of `shared_by` equal parts of the room that is left."""
+        if index in self._kept:
+            return True
+        lineage = self._units.lineage(index)[: 1 + ancestors]
+        group = [each for each in lineage if each not in self._kept]
+        cost = sum(self._count_tokens([self._units.text(each) for each in group]))
+        cost += self._gap * _new_gaps(group, self._kept)
+        if cost * shared_by > self._room:
+            return False
+        self.groups.append(group)
+        self._kept.update(group)
+        self._room -= cost
+        return True
+
+    def add_best(self, index: int, shared_by: int) -> bool:
+        """A question's best unit matters more than its ancestors, and than a fair share."""
+        return any(self.add(index, n, shared_by) for n in (3, 2, 1)) or self.add(index, 0)
 
 
-def _is_childless(units: Units, index: int) -> bool:
-    return index + 1 == len(units) or units[index + 1].parent != index
+def _heads_others(units: Units, index: int) -> bool:
+    """Such a heading is kept with what is under it, or not at all."""
+    is_heading = units[index].kind is Kind.HEADING
+    return is_heading and index + 1 < len(units) and units[index + 1].parent == index
 
 
 def _new_gaps(group: list[int], kept: Collection[int]) -> int:

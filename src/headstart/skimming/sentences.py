@@ -8,11 +8,12 @@ Range = tuple[int, int]
 _MOST_LINES = 200_000
 _CLOSERS = "\"'\u201d\u2019\u00bb)\\]\u300d\u300f\uff09"
 # Latin stops need a space after them. Those of CJK, Devanagari, Arabic, Armenian, Ethiopic,
-# Myanmar and Khmer do not. Inside a JSON string, a line ends with a backslash and an n.
+# Myanmar and Khmer do not. Inside a JSON string, a line ends with a backslash and an n. In HTML,
+# a block ends with its tag.
 _STOP = re.compile(
     rf"[.!?\u2026][{_CLOSERS}]{{0,3}}(?:\[\d{{1,3}}\]){{0,4}}(?=\s)"
     rf"|[\u3002\uff01\uff1f\u0964\u061f\u06d4\u0589\u1362\u104b\u17d4][{_CLOSERS}]{{0,3}}"
-    r"|\\n(?=[A-Z#*-])"
+    r"|\\n(?=[A-Z#*-])|</(?:p|li|tr|div|h[1-6])>"
 )
 _ABBREVIATION = re.compile(
     r"(?<![\w\u00b0'])(?:[A-Z]|Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|Gen|Rev|Nos?|Fig|Vol|Art|Sec|vs?|cf|ca?|pp?"

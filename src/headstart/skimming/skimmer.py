@@ -26,6 +26,9 @@ __all__ = ["CrossEncoder", "Message", "Skimmer"]
 _SHORT = {"user": 256, "tool": 48, "document": 0}  # tokens, up to which a text is always read
 _COUNTED = 500_000  # characters that are tokenized. The tokens of more are estimated from these
 _LONGEST_UNIT = 480  # characters
+# The share of the budget that one unit may take, which leaves room for its heading and the marks.
+# The second is tried if the best unit has more tokens than its length suggests.
+_UNIT_SHARES = 0.7, 0.25
 # The cross-encoder reads this many characters for each token of the budget, within these bounds.
 # That keeps its time a small share of the model's.
 _SCORED_PER_TOKEN, _LEAST_SCORED, _MOST_SCORED = 80, 10_000, 100_000
@@ -145,12 +148,15 @@ class Skimmer:
                     "The scorer knows only English, and the text or the question is in another "
                     "language. BM25 or a multilingual scorer can skim it."
                 )
-        fitting = int(0.7 * budget * characters / tokens)  # leaves room for headings and marks
-        units = Units(texts, max(16, min(fitting, _LONGEST_UNIT)))
         scored = min(max(_SCORED_PER_TOKEN * budget, _LEAST_SCORED), _MOST_SCORED)
-        order = Ranker(units, Index(units), self._cross_encoder).rank(questions, scored)
         if_empty = ["" if body.turn.role == "document" else GAP for body in bodies]
-        return select(units, order, budget, self._count_tokens, if_empty)
+        for share in _UNIT_SHARES:
+            longest = int(share * budget / len(questions) * characters / tokens)
+            units = Units(texts, max(16, min(longest, _LONGEST_UNIT)))
+            orders = Ranker(units, Index(units), self._cross_encoder).rank(questions, scored)
+            if excerpts := select(units, orders, budget, self._count_tokens, if_empty):
+                return excerpts
+        raise ReadWhole(f"The best part of the text does not fit in the budget of {budget} tokens.")
 
 
 def _sample(text: str, size: int, stride: int) -> str:

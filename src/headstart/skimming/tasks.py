@@ -13,6 +13,9 @@ _ORDER = (
     r"|you (?:to|must|should|will)|(?:task|job) is to|help me"
     r"|(?:text|this|it|below|above) and) |^you )"
 )
+_NOT_THE_ANSWER = (
+    r"(?! (?:your|the|my|any) (?:\w+ )?(?:answer|reply|response|question|reasoning|source))"
+)
 # What the task is called, the verbs that order it, and other wording that asks for it.
 _TASKS = (
     (
@@ -20,9 +23,22 @@ _TASKS = (
         r"summari[sz]e|sum (?:\w+ )?up|condense|outline|recap|shorten|tl;?dr",
         r"\b(?:a|short|brief) (?:summary|synopsis|overview|abstract|outline|recap)\b|\bgist\b"
         r"|\b(?:main|key) (?:points|ideas?|themes?|topics?|takeaways)\b|\b(?:a|good|best) title\b"
-        rf"|\bwhat(?: is|'s| are) (?:this|it|{_THE_TEXT}) about\b|\b(?:tone|sentiment) of\b",
+        rf"|\bwhat(?: is|'s| are) (?:this|it|{_THE_TEXT}) about\b|\b(?:tone|sentiment) of\b"
+        r"|\b(?:what|which) (?:\w+ )?(?:topics|themes|subjects)\b|\bmost (?:interesting|important)\b"
+        r"|zusammenfass|^fasse?\b|^r[e\u00e9]sum[ae]|^riassum|\u603b\u7ed3|\u6458\u8981|\u8981\u7d04|\uc694\uc57d",
     ),
-    ("a translation", r"translate", rf"\btranslation of (?:this|it|{_THE_TEXT})\b"),
+    (
+        "a translation",
+        r"translate",
+        rf"\btranslation of (?:this|it|{_THE_TEXT})\b"
+        r"|^(?:\u00fcbersetze|tradui[st]|traduce|traduci)|\u7ffb\u8bd1|\u7ffb\u8a33|\ubc88\uc5ed",
+    ),
+    (
+        "a new text",
+        r"(?:write|create|draft|compose|generate)(?: me)? (?:an?|some|\d+)"
+        r"(?! (?:\w+ )?(?:answer|reply|response|sentence|number|word))",
+        r"\bquiz\b|\bflash ?cards\b",
+    ),
     (
         "an edit",
         r"rewrite|rephrase|paraphrase|reword|edit|proofread|correct|fix|improve|polish|simplify"
@@ -53,13 +69,18 @@ _TASKS = (
         "a part by its position",
         r"(?!)",
         r"\b(?:first|second|third|last|final|opening|closing) (?:word|sentence|line|paragraph|row"
-        r"|entry|section)s?\b",
+        r"|entry|section)s?\b(?! of (?!th))",
     ),
 )
 _PATTERNS = [
-    (name, re.compile(rf"{_ORDER}(?:{verbs})\b", re.I), re.compile(wording, re.I))
+    (name, re.compile(rf"{_ORDER}(?:{verbs})\b{_NOT_THE_ANSWER}", re.I), re.compile(wording, re.I))
     for name, verbs, wording in _TASKS
 ]
+_STANDING = re.compile(
+    r"(?:^|[.:!] |\b(?:please|you|you (?:must|will)|is to) )"
+    rf"(summari[sz]e|translate|rewrite|paraphrase|proofread|classify)\b{_NOT_THE_ANSWER}",
+    re.I | re.M,
+)
 _AGGREGATE = re.compile(
     r"\b(?:how many|how often|number of|total|sum|average|mean|median|most|least|fewest|maximum"
     r"|minimum|(?:high|low|larg|small|bigg|long|short|old|new|fast|slow|cheap|lat|earli|heavi)est"
@@ -68,12 +89,23 @@ _AGGREGATE = re.compile(
 )
 
 
-def whole_text_task(sentence: str, *, ordered: bool = False) -> str | None:
-    """What a sentence asks for, if that needs the whole text. If `ordered`, only a verb counts."""
+def whole_text_task(sentence: str) -> str | None:
+    """What a sentence of the user asks for, if that needs the whole text."""
     for name, order, wording in _PATTERNS:
-        if order.search(sentence) or (not ordered and wording.search(sentence)):
+        if order.search(sentence) or wording.search(sentence):
             return name
     return None
+
+
+def orders_task(sentence: str) -> bool:
+    """Whether it does so with a verb. The other wording also occurs in plain statements."""
+    return any(order.search(sentence) for _, order, _ in _PATTERNS)
+
+
+def standing_task(system: str) -> str | None:
+    """Likewise for a system message, which uses many of the same verbs about the reply."""
+    found = _STANDING.search(system)
+    return whole_text_task(found[1]) if found else None
 
 
 def aggregates(question: str) -> bool:

@@ -14,6 +14,7 @@ from itertools import islice
 from headstart.skimming.sentences import Range, lines, sentences, windows
 
 _SHORTEST = 20  # characters. Less says too little to be scored
+_LONGEST_RECORD = 240  # a longer line of a list or a log is split into sentences
 _MOST_JSON_PIECES = 500_000
 
 _HEADING = re.compile(r"(#{1,6}) +\S|((?:= ?){1,6})[^=]+=[ =]*$|<[hH]([1-6])\b")
@@ -164,9 +165,9 @@ class _Splitter:
                     taken += 1
                 end = block[position + taken - 1][1]
                 if _ITEM.match(text, start, end) or (not wrapped and len(block) > 2):
-                    self._add_sentences(start, end, Kind.RECORD, lead_in)
+                    self._add_record(start, end, Kind.RECORD, lead_in)
                 else:
-                    self._add_sentences(start, end, Kind.PROSE, self._heading())
+                    self._add_sentences(start, end, self._heading())
                     lead_in = self._lead_in()
             position += taken
 
@@ -177,7 +178,7 @@ class _Splitter:
         (before, stop), (start, end) = block[position - 1], block[position]
         text = self._text
         return (
-            30 <= stop - before <= 200
+            (30 <= stop - before <= 200 or self._indent(start) > self._indent(before))
             and text[before : before + 6] != text[start : start + 6]
             and not any(each.match(text, start, end) for each in (_ITEM, _HEADING, _JSON, _FENCE))
             and not self._table_length(block, position)
@@ -197,6 +198,8 @@ class _Splitter:
         following, stop = block[position + 1]
         if _RULE.match(text, following, stop):
             return 1 if text[following] == "=" else 2
+        if self._table_length(block, position + 1):
+            return 7
         return 7 if stop - following > 2.5 * (end - start) and not text[following].islower() else 0
 
     def _table_length(self, block: list[Range], position: int) -> int:
@@ -235,15 +238,21 @@ class _Splitter:
             self._headings.pop()
         self._headings.append((level, self._add(start, end, Kind.HEADING, self._heading())))
 
-    def _add_sentences(self, start: int, end: int, kind: Kind, parent: int | None) -> int:
-        """Returns the unit of the first sentence."""
-        first, subject = len(self._units), parent
+    def _add_sentences(self, start: int, end: int, parent: int | None) -> None:
+        subject = parent
         for begin, stop in sentences(self._text, start, end, _SHORTEST):
             if begin > start and _REFERS_BACK.match(self._text, begin, stop):
                 self._add(begin, stop, Kind.PROSE, subject)
             else:
-                alone = (begin, stop) == (start, end)
-                subject = self._add(begin, stop, kind if alone else Kind.PROSE, parent)
+                subject = self._add(begin, stop, Kind.PROSE, parent)
+
+    def _add_record(self, start: int, end: int, kind: Kind, parent: int | None) -> int:
+        """Adds a line as one unit or, if it is long, as sentences. Returns the first."""
+        first = len(self._units)
+        if end - start <= min(_LONGEST_RECORD, self._longest):
+            self._add(start, end, kind, parent)
+        else:
+            self._add_sentences(start, end, parent)
         return first
 
     def _add_code(self, code: list[Range]) -> None:
@@ -275,24 +284,38 @@ class _Splitter:
         opened: list[tuple[int, int]] = []  # the depth and unit of each line that was too large
         position = 0
         while position < len(pieces):
-            (start, end), depth = pieces[position], depths[position]
+            start, depth = pieces[position][0], depths[position]
             while opened and opened[-1][0] >= depth:
                 opened.pop()
             above = opened[-1][1] if opened else parent
-            last = position
-            while last + 1 < len(pieces) and pieces[last][1] - start <= self._longest:
-                following = pieces[last + 1]
-                closes = self._text[following[0]] in ")]}"
-                short = following[1] - start < 2 * _SHORTEST and _is_leaf(depths, last + 1)
-                if depths[last + 1] < depth + (0 if closes or short else 1):
-                    break
-                last += 1
+            last = self._end_of_block(pieces, depths, position)
             if pieces[last][1] - start <= self._longest:
                 self._add(start, pieces[last][1], kind, above)
-                position = last + 1
             else:
-                opened.append((depth, self._add_sentences(start, end, kind, above)))
-                position += 1
+                last = position
+                # A brace says nothing, so it takes an object's first members, which name it.
+                while (
+                    self._text[start] == "{"
+                    and last + 1 < len(pieces)
+                    and depths[last + 1] > depth
+                    and pieces[last + 1][1] - start <= min(3 * _SHORTEST, self._longest)
+                    and _is_leaf(depths, last + 1)
+                ):
+                    last += 1
+                opened.append((depth, self._add_record(start, pieces[last][1], kind, above)))
+            position = last + 1
+
+    def _end_of_block(self, pieces: list[Range], depths: list[int], first: int) -> int:
+        """The last line under `first`, or the first at which they no longer fit in a unit."""
+        start, last = pieces[first][0], first
+        while last + 1 < len(pieces) and pieces[last][1] - start <= self._longest:
+            begin, end = pieces[last + 1]
+            closes = self._text[begin] in ")]}"
+            short = end - start < min(2 * _SHORTEST, self._longest) and _is_leaf(depths, last + 1)
+            if depths[last + 1] < depths[first] + (0 if closes or short else 1):
+                break
+            last += 1
+        return last
 
     def _add(self, start: int, end: int, kind: Kind, parent: int | None) -> int:
         """Adds a unit, or several if it is too long. Returns the first."""

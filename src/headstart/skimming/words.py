@@ -30,7 +30,7 @@ _FOREIGN = frozenset(
 # Words of a question that say nothing about its subject.
 _ASKING = frozenset(
     """above according answer article based below context describe document explain find following
-    give help know passage please question say says tell text thank thanks""".split()  # noqa: SIM905
+    give help know passage please question say says tell text thank thanks true false""".split()  # noqa: SIM905
 )
 
 
