@@ -147,9 +147,18 @@ def _json(half: str) -> Iterator[Case]:
 _CODE = {
     "tuning": (
         netrc,
-        ("What does authenticators return for an unknown host?", "None", "def authenticators", "return None"),
+        (
+            "What does authenticators return for an unknown host?",
+            "None",
+            "def authenticators",
+            "return None",
+        ),
         ("Which login skips the security check?", "anonymous", 'login != "anonymous"'),
-        ("Which exception is raised for a bad toplevel token?", "NetrcParseError", 'raise NetrcParseError(\n                    "bad toplevel'),
+        (
+            "Which exception is raised for a bad toplevel token?",
+            "NetrcParseError",
+            'raise NetrcParseError(\n                    "bad toplevel',
+        ),
         ("Which encoding is tried after a UnicodeDecodeError?", "locale", 'encoding="locale"'),
     ),
     "held-out": (
@@ -157,7 +166,11 @@ _CODE = {
         ("Which environment variables does getuser try?", "LOGNAME", "'LOGNAME', 'USER'"),
         ("Which device does unix_getpass open first?", "tty", "os.open('/dev/tty'"),
         ("What is the base class of GetPassWarning?", "UserWarning", "GetPassWarning(UserWarning)"),
-        ("Which exception does _raw_input raise if there is no line?", "EOFError", "raise EOFError"),
+        (
+            "Which exception does _raw_input raise if there is no line?",
+            "EOFError",
+            "raise EOFError",
+        ),
     ),
 }
 

@@ -79,7 +79,9 @@ def _conversation(
 def _open_questions(said: Sequence[Sentence], first: int) -> list[int]:
     """Those from `first` on. In "Q: ... A: ... Q: ...", only the last one is still open."""
     asked = [i for i in range(first, len(said)) if _asks(said[i])]
-    answered = max((i for i in range(max(asked, default=0)) if said[i].act is Act.ANSWER), default=0)
+    answered = max(
+        (i for i in range(max(asked, default=0)) if said[i].act is Act.ANSWER), default=0
+    )
     return [i for i in asked if i >= answered]
 
 

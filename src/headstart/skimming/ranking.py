@@ -63,7 +63,9 @@ class Ranker:
         """None if nothing seems to answer it."""
         matches = self.index.search(query_terms(question.text) or query_terms(question.context))
         self._refuse_aggregates(question, matches)
-        lexical = matches.scores + _CONTEXT * self.index.search(query_terms(question.context)).scores
+        lexical = (
+            matches.scores + _CONTEXT * self.index.search(query_terms(question.context)).scores
+        )
         lexical = _with_neighbours(lexical / max(lexical.max(), 1e-9))
         order, coverage = _best_first(lexical), matches.coverage.max()
         bar = _FOR_STATEMENTS if question.act is Act.STATEMENT else _FOR_QUESTIONS

@@ -1,5 +1,6 @@
 """Skims a request: finds its long texts and its question, and keeps what the question needs."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -26,6 +27,7 @@ __all__ = ["CrossEncoder", "Message", "Skimmer"]
 _SHORT = {"user": 256, "tool": 48, "document": 0}  # tokens, up to which a text is always read
 _COUNTED = 500_000  # characters that are tokenized. The tokens of more are estimated from these
 _LONGEST_UNIT = 480  # characters
+_FRAGMENT = 20  # tokens. However small the budget, a sentence is not cut shorter
 # The share of the budget that one unit may take, which leaves room for its heading and the marks.
 # The second is tried if the best unit has more tokens than its length suggests.
 _UNIT_SHARES = 0.7, 0.25
@@ -151,8 +153,8 @@ class Skimmer:
         scored = min(max(_SCORED_PER_TOKEN * budget, _LEAST_SCORED), _MOST_SCORED)
         if_empty = ["" if body.turn.role == "document" else GAP for body in bodies]
         for share in _UNIT_SHARES:
-            longest = int(share * budget / len(questions) * characters / tokens)
-            units = Units(texts, max(16, min(longest, _LONGEST_UNIT)))
+            most = max(share * budget / len(questions), _FRAGMENT)
+            units = Units(texts, min(math.ceil(most * characters / tokens), _LONGEST_UNIT))
             orders = Ranker(units, Index(units), self._cross_encoder).rank(questions, scored)
             if excerpts := select(units, orders, budget, self._count_tokens, if_empty):
                 return excerpts

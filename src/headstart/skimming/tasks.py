@@ -24,7 +24,8 @@ _TASKS = (
         r"\b(?:a|short|brief) (?:summary|synopsis|overview|abstract|outline|recap)\b|\bgist\b"
         r"|\b(?:main|key) (?:points|ideas?|themes?|topics?|takeaways)\b|\b(?:a|good|best) title\b"
         rf"|\bwhat(?: is|'s| are) (?:this|it|{_THE_TEXT}) about\b|\b(?:tone|sentiment) of\b"
-        r"|\b(?:what|which) (?:\w+ )?(?:topics|themes|subjects)\b|\bmost (?:interesting|important)\b"
+        r"|\b(?:what|which) (?:\w+ )?(?:topics|themes|subjects)\b"
+        r"|\bmost (?:interesting|important)\b"
         r"|zusammenfass|^fasse?\b|^r[e\u00e9]sum[ae]|^riassum|\u603b\u7ed3|\u6458\u8981|\u8981\u7d04|\uc694\uc57d",
     ),
     (
