@@ -42,6 +42,22 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    """The folder of a tiny BERT that embeds, with prompts for queries and passages."""
+    import encoders
+
+    folder = encoders.write_encoder(tmp_path_factory.mktemp("encoders") / "embedder")
+    return encoders.add_modules(folder, prompts={"query": "ask: ", "passage": "tell: "})
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    import encoders
+
+    return encoders.write_encoder(tmp_path_factory.mktemp("reranker"), cross_encoder=True)
+
+
+@pytest.fixture(scope="session")
 def meta_source(tmp_path_factory):
     """A Llama of a shape that Meta's files can describe, still in Hugging Face's layout."""
     import checkpoints

@@ -11,6 +11,7 @@ from headstart.errors import EngineError, HeadstartError, ModelError, RequestErr
 if TYPE_CHECKING:
     from headstart.engine.outputs import Completion, Progress, Timings
     from headstart.llm import LLM, AsyncLLM
+    from headstart.processing.ranking import RankedDocument
     from headstart.sampling.logprobs import TokenLogprob
     from headstart.text.tools import ToolCall
 
@@ -22,6 +23,7 @@ __all__ = [
     "HeadstartError",
     "ModelError",
     "Progress",
+    "RankedDocument",
     "RequestError",
     "SettingsError",
     "Timings",
@@ -36,6 +38,7 @@ _HOMES = {
     "Completion": "engine.outputs",
     "Progress": "engine.outputs",
     "Timings": "engine.outputs",
+    "RankedDocument": "processing.ranking",
     "TokenLogprob": "sampling.logprobs",
     "ToolCall": "text.tools",
 }

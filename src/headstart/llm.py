@@ -18,15 +18,20 @@ from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 from pydantic import BaseModel
 
 from headstart.cache.hashes import Tenant
+from headstart.client import pooling_calls
 from headstart.client.engine_client import OnProgress
+from headstart.client.pooling_calls import EmbedOptions, RerankOptions
+from headstart.client.text_lists import OnTexts
 from headstart.cluster.starting import start_client
 from headstart.deployment.opening import open_deployment
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
 from headstart.errors import RequestError
+from headstart.model.rankers import Floats
 from headstart.processing.logits import PromptLogits
 from headstart.processing.prefill import prefill_request
 from headstart.processing.prompt_lists import Prepared, Result, listed, only_one, prepare_each
+from headstart.processing.ranking import RankedDocument
 from headstart.processing.renderer import Prompt, as_conversation
 from headstart.processing.scoring import Continuation, Scores
 from headstart.sampling.compiled import CompiledParams
@@ -72,7 +77,7 @@ class _Loaded:
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its answer can have together."""
-        return self._client.renderer.context
+        return self._client.context
 
     def tokenize(self, prompt: Prompt, *, add_special_tokens: bool | None = None) -> list[int]:
         """The token ids that the model would read for a text or a list of messages."""
@@ -289,6 +294,29 @@ class LLM(_Loaded):
         request = self._prefill_request(prompt, cache_salt, pin_seconds, options)
         return self._client.run([request], on_progress)[0]
 
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        on_progress: OnTexts = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Floats:
+        """A float32 vector for a text, or a row for each of many. Needs an embedding model."""
+        call = pooling_calls.embedding(self._client, texts, options)
+        return call.result(call.texts.run(self._client, on_progress))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        on_progress: OnTexts = None,
+        **options: Unpack[RerankOptions],
+    ) -> list[RankedDocument]:
+        """The documents that best match the query, best first. Needs a cross-encoder."""
+        call = pooling_calls.reranking(self._client, query, documents, options)
+        return call.result(call.texts.run(self._client, on_progress))
+
     def _run(self, prepare: Callable[[], Prepared[Result]]) -> Result:
         requests, result = prepare()
         return result(self._client.run(requests))
@@ -417,6 +445,29 @@ class AsyncLLM(_Loaded):
         make = partial(self._prefill_request, prompt, cache_salt, pin_seconds, options)
         request = await self._client.prepare(make)
         return (await self._client.run_async([request], on_progress))[0]
+
+    async def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        on_progress: OnTexts = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Floats:
+        """A float32 vector for a text, or a row for each of many. Needs an embedding model."""
+        call = pooling_calls.embedding(self._client, texts, options)
+        return call.result(await call.texts.run_async(self._client, on_progress))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        on_progress: OnTexts = None,
+        **options: Unpack[RerankOptions],
+    ) -> list[RankedDocument]:
+        """The documents that best match the query, best first. Needs a cross-encoder."""
+        call = pooling_calls.reranking(self._client, query, documents, options)
+        return call.result(await call.texts.run_async(self._client, on_progress))
 
     async def __aenter__(self) -> Self:
         return self

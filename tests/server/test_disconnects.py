@@ -16,7 +16,7 @@ from headstart.backends.cpu.backend import CpuBackend
 from headstart.checkpoint.base import Source
 from headstart.client.engine_thread import EngineThread
 from headstart.deployment.base import Behaviour, Deployment
-from headstart.server.app import single_model_app
+from headstart.server.app import models_app
 from headstart.server.config import HttpConfig
 from headstart.server.listener import listen, url_of
 from headstart.server.plugins import Plugins
@@ -33,7 +33,7 @@ def served(tiny):
     registry.add(ServedModel(deployment, Settings(kv_tokens=1024), Plugins()))
     client, app = (
         registry.find("tiny").client,
-        single_model_app(registry, HttpConfig(), on_loopback=True),
+        models_app(registry, HttpConfig(), on_loopback=True),
     )
     with closing(client), listen("127.0.0.1", 0) as listener:
         config = uvicorn.Config(app, log_config=None, http="h11", ws="none", lifespan="off")

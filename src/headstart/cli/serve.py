@@ -1,4 +1,4 @@
-"""`headstart serve`: its flags, and the choice between one model and a model store."""
+"""`headstart serve`: its flags, and the choice between named models and a model store."""
 
 import gc
 import os
@@ -23,7 +23,10 @@ _Handler = Literal[
 def serve(
     model: Annotated[
         list[str] | None,
-        Argument(metavar="MODEL", help=f"{options.MODEL_HELP} Default: HEADSTART_MODEL."),
+        Argument(
+            metavar="MODEL...",
+            help=f"{options.MODEL_HELP} Several share the process. Default: HEADSTART_MODEL.",
+        ),
     ] = None,
     host: Annotated[
         str | None,
@@ -69,11 +72,11 @@ def serve(
     http_config: options.Values,
     torchserve: options.Values,
 ) -> None:
-    """Serve a model over the OpenAI API and, for a deployment, over its old protocol too."""
+    """Serve models over the OpenAI API and, for a deployment, over its old protocol too."""
     start, foreground = torchserve.pop("start"), torchserve.pop("foreground")
     if torchserve.pop("stop"):
         return daemon.stop()
-    chosen = _one_model(model or [], torchserve, start)
+    chosen = _named_models(model or [], torchserve, start)
 
     # The engine needs the GIL between steps, and the default wait for it is a whole decode step.
     sys.setswitchinterval(0.0002)
@@ -84,34 +87,32 @@ def serve(
 
     config = HttpConfig.from_flags(http_config)
     detaches = start and not foreground
-    log = logs.server_log(also_to_stderr=not detaches) if detaches or chosen is None else None
+    log = logs.server_log(also_to_stderr=not detaches) if detaches or not chosen else None
     if config.log_format == "json":
         logs.use_json_format()
     with daemon.started(log if detaches else None) if start else nullcontext(lambda: None) as ready:
-        from headstart.server.launch import Launch, serve_model
+        from headstart.server.launch import Launch, serve_models
 
         launch = Launch(
             host, port, plugin or [], preload or [], handler, defaults, settings, config, ready
         )
-        if chosen is not None:
-            return serve_model(launch, chosen)
+        if chosen:
+            return serve_models(launch, chosen)
         from headstart.server.protocols.torchserve.launch import serve_store
 
         return serve_store(launch, torchserve)
 
 
-def _one_model(words: list[str], torchserve: options.Values, start: bool) -> str | None:
-    """The model to serve, or None to serve a model store as TorchServe does."""
+def _named_models(words: list[str], torchserve: options.Values, start: bool) -> list[str]:
+    """The models to serve, or none to serve a model store as TorchServe does."""
     if torchserve["models"]:  # --models a b c: Typer takes b and c for arguments
         torchserve["models"] += words
-        return None
+        return []
     given = [name for name, value in torchserve.items() if value and name != "ncs"]
     if given and words:
         raise BadParameter(f"--{given[0].replace('_', '-')} goes with --models, not with MODEL.")
-    if len(words) > 1:
-        raise BadParameter("Give one MODEL, or several with --model-store and --models.")
     if words or given or start:
-        return words[0] if words else None
+        return words
     if model := os.environ.get("HEADSTART_MODEL"):
-        return model
+        return [model]
     raise BadParameter("Give a MODEL, or TorchServe's --model-store.")

@@ -11,8 +11,9 @@ from headstart.server.protocols.openai.app import OPENAI, create_app, with_model
 from headstart.server.registry import Registry
 
 
-def single_model_app(registry: Registry, http_config: HttpConfig, *, on_loopback: bool) -> ASGIApp:
-    (served,), stack = registry, MiddlewareStack(http_config, registry)
+def models_app(registry: Registry, http_config: HttpConfig, *, on_loopback: bool) -> ASGIApp:
+    """For models that were named as arguments. One with a handler is always alone."""
+    (served, *_), stack = registry, MiddlewareStack(http_config, registry)
     if behaviour := served.deployment.behaviour:
         from headstart.server.protocols.handlers.table import check_defaults
 

@@ -12,6 +12,8 @@ BYTES_PER_BODY_BYTE = 8  # as it arrives, joined, decoded, and then as Python's 
 BYTES_PER_DECODED_TOKEN = 200
 _BYTES_PER_PROMPT_TOKEN = 40  # an int, and its place in a list
 _BYTES_PER_TOKENIZED_CHARACTER = 340
+_BYTES_PER_POOLED_CHARACTER = 100  # less, since no offsets are kept
+_BYTES_PER_REQUEST = 2000  # with its task and its state in the engine
 _BYTES_PER_DELTA = 500
 _BYTES_PER_LOGPROB = 400  # the entry, and the dict that a reply makes of it
 # Most outputs end long before their limit, which is often the whole context.
@@ -25,6 +27,12 @@ def prompt_bytes(requests: Sequence[Request]) -> int:
 def tokenizing_bytes(body_bytes: int) -> int:
     """For two windows at a time, and for two lists with a pointer for each byte."""
     return _BYTES_PER_TOKENIZED_CHARACTER * min(body_bytes, 2 * WINDOW_CHARACTERS) + 16 * body_bytes
+
+
+def pooling_bytes(texts: Sequence[str], width: int) -> int:
+    """To tokenize texts, eight windows of them at a time, and for `width` numbers of each."""
+    characters = min(sum(map(len, texts)), 8 * WINDOW_CHARACTERS)
+    return _BYTES_PER_POOLED_CHARACTER * characters + (_BYTES_PER_REQUEST + 4 * width) * len(texts)
 
 
 def output_bytes(request: Request) -> int:

@@ -10,7 +10,7 @@ import json
 import logging
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from importlib import import_module
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Launch:
-    """The options of `headstart serve` that hold for one model and for a model store alike."""
+    """The options of `headstart serve` that hold for named models and for a model store alike."""
 
     host: str | None
     port: int | None
@@ -77,15 +77,18 @@ class Launch:
         if lifecycle.state is not State.SERVING:
             return
         names = ", ".join(served.name for served in registry.defaults) or "no model yet"
-        logger.info("Serving %s at %s/v1, and a playground at %s", names, url, url)
+        can_chat = registry.of_kind("generate") or not registry.defaults
+        logger.info(
+            "Serving %s at %s/v1%s", names, url, f", and a playground at {url}" if can_chat else ""
+        )
         self.on_ready()
 
     def url_of(self, listener: socket.socket) -> str:
         return url_of(listener, tls=bool(self.http_config.tls_cert))
 
 
-def serve_model(launch: Launch, model: str) -> None:
-    """Serve one model until a signal or a failure stops the server."""
+def serve_models(launch: Launch, models: Sequence[str]) -> None:
+    """Serve these until a signal or a failure stops the server."""
     host = address_of(launch.host or LOOPBACK)
     launch.http_config.check_address(host)
     with ExitStack() as stack:
@@ -94,18 +97,26 @@ def serve_model(launch: Launch, model: str) -> None:
         with HttpServer([listener], launch.http_config, stack.close) as server:
             from headstart.deployment.opening import open_deployment
             from headstart.server.registry import Registry
+            from headstart.server.several_models import load_several
 
             loader, preloads = launch.loader(), launch.preloads()
             registry = stack.enter_context(closing(Registry()))
-            with open_deployment(model, djl_variables=True) as deployment:
+            with ExitStack() as opened:
+                deployments = [
+                    opened.enter_context(open_deployment(each, djl_variables=len(models) == 1))
+                    for each in models
+                ]
                 # Packing releases the GIL, so FastAPI can be imported meanwhile.
                 importer = threading.Thread(target=import_module, args=["headstart.server.app"])
                 importer.start()
-                registry.add(loader.load(deployment))
+                if len(deployments) == 1:
+                    registry.add(loader.load(deployments[0]))
+                else:
+                    load_several(loader, deployments, registry)
             importer.join()
-            from headstart.server.app import single_model_app
+            from headstart.server.app import models_app
 
-            app = single_model_app(registry, launch.http_config, on_loopback=on_loopback)
+            app = models_app(registry, launch.http_config, on_loopback=on_loopback)
             for preload in preloads:
                 preload.run(registry)
             server.serve({listener: app}, registry)

@@ -67,6 +67,12 @@ class Reservation:
         self._unused_bytes = 0  # reserved for deltas that have not arrived
 
     @property
+    def num_places(self) -> int:
+        """In the queue. Texts to embed or rerank take one in all, as clients send thousands."""
+        generates = self.served and self.served.client.kind == "generate"
+        return self.num_outputs if generates else min(1, self.num_outputs)
+
+    @property
     def is_large(self) -> bool:
         return self.num_bytes > _SMALL_BYTES
 
@@ -133,7 +139,7 @@ class Reservation:
                 fault=Fault.BUSY,
             )
         # No key may have more waiting than there is room left, so there is always some for others.
-        own = sum(each.num_outputs for each in others if each.api_key == self.api_key)
+        own = sum(each.num_places for each in others if each.api_key == self.api_key)
         if self.api_key and min(queued, own) >= limit - queued:
             raise RequestError(
                 f"This API key has its share of the {limit} places in the model's queue. "
@@ -151,7 +157,7 @@ def _num_queued(served: ServedModel, reservations: Sequence[Reservation]) -> int
     num_outputs = num_prepared = 0
     num_pages = 0.0
     for each in reservations:
-        num_outputs += each.num_outputs
+        num_outputs += each.num_places
         if each.pages_per_output:
             num_prepared += each.num_outputs
             num_pages += each.num_outputs * each.pages_per_output

@@ -50,7 +50,7 @@ _COUNTERS = {
 }
 _SOURCES = "local_compute", "local_cache_hit"
 _FINISH_REASONS = "stop", "length", "abort", "error"
-_MAIN_ROUTES = "/v1/completions", "/v1/chat/completions"
+_MAIN_ROUTES = "/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/rerank"
 # A name that ends in _total is a counter's.
 _ENGINE_METRICS: dict[str, tuple[str, Callable[[EngineStats], float]]] = {
     "vllm:num_requests_running": ("Requests in the batch.", attrgetter("running")),
@@ -60,7 +60,7 @@ _ENGINE_METRICS: dict[str, tuple[str, Callable[[EngineStats], float]]] = {
     ),
     "vllm:kv_cache_usage_perc": (
         "The share of pages that are held.",
-        lambda t: t.held_pages / t.num_pages,
+        lambda t: t.held_pages / max(1, t.num_pages),  # an encoder has none
     ),
     "vllm:num_preemptions_total": ("Requests that lost their pages.", attrgetter("preemptions")),
     "headstart:kv_pages": ("Pages in the pool.", attrgetter("num_pages")),

@@ -34,7 +34,7 @@ class Preload(NamedTuple):
 
     def run(self, registry: Registry) -> None:
         try:
-            client = registry.find(self.body.model).client
+            client = registry.find(self.body.model, kind="generate").client
             seconds = self.body.pin_seconds
             request = prefill_request(
                 client.input_processor, self.body.source(), self.body.tenant(None), seconds

@@ -7,7 +7,15 @@ are freed with the last of them.
 from collections.abc import Iterator
 
 from headstart.errors import Fault, RequestError
+from headstart.processing.pooling import Kind
 from headstart.server.served_model import ServedModel
+
+# For each kind of model: what it does, and where its requests go.
+_USES: dict[Kind, tuple[str, str]] = {
+    "generate": ("generate text", "/v1/chat/completions or /v1/completions"),
+    "embed": ("embed", "/v1/embeddings"),
+    "rerank": ("rerank", "/v1/rerank"),
+}
 
 
 class Registry:
@@ -42,28 +50,38 @@ class Registry:
         """The memory that the models hold, which one more cannot have."""
         return sum(served.client.sizes.reserved_bytes for served in self)
 
-    def find(self, name: str | None, version: str | None = None) -> ServedModel:
-        """Without a name, the only model. Without a version, the default one."""
-        models = self.defaults
+    def of_kind(self, kind: Kind | None) -> list[ServedModel]:
+        """The default version of each model of that kind, or of any."""
+        return [served for served in self.defaults if kind in (None, served.client.kind)]
+
+    def find(
+        self, name: str | None, version: str | None = None, kind: Kind | None = None
+    ) -> ServedModel:
+        """Without a name, the only model of that kind. Without a version, the default one."""
+        models = self.defaults if name else self.of_kind(kind)
         named = [m for m in models if name == m.name] or [
             m for m in models if not name or name in m.deployment.aliases
         ]
         if len(named) != 1:
-            choices = (
-                f"Ask for {' or '.join(repr(m.name) for m in models)}."
-                if models
-                else "None is registered."
-            )
-            if not name and models:
-                raise RequestError(f"Several models are served here. {choices}", "model")
-            raise RequestError(f"Model not found: {name}. {choices}", "model", Fault.UNKNOWN_MODEL)
+            choices = self._choices(kind)
+            if name or not self._defaults:
+                message = f"Model not found: {name}. {choices}"
+                raise RequestError(message, "model", Fault.UNKNOWN_MODEL)
+            raise RequestError("Several models are served here. " * bool(named) + choices, "model")
         versions = self._versions[named[0].name]
         if version and version not in versions:
             raise RequestError(
                 f"Model version: {version} does not exist for model: {name}",
                 fault=Fault.UNKNOWN_VERSION,
             )
-        return versions[version] if version else named[0]
+        served = versions[version] if version else named[0]
+        if kind and kind != served.client.kind:
+            raise RequestError(
+                f"{served.name!r} is for {_USES[served.client.kind][1]}, and cannot "
+                f"{_USES[kind][0]}. {self._choices(kind, served)}",
+                "model",
+            )
+        return served
 
     def versions(self, name: str) -> list[ServedModel]:
         return list(self._versions[self.find(name).name].values())
@@ -98,3 +116,16 @@ class Registry:
     def close(self) -> None:
         for served in self:
             served.client.close()
+
+    def _choices(self, kind: Kind | None, wrong: ServedModel | None = None) -> str:
+        if models := self.of_kind(kind):
+            return f"Ask for {' or '.join(repr(m.name) for m in models)}."
+        if not (kind and self._defaults):
+            return "None is registered."
+        uses = (
+            f"{m.name!r} is for {_USES[m.client.kind][1]}. " for m in self.defaults if not wrong
+        )
+        return (
+            f"No model here can {_USES[kind][0]}. {''.join(uses)}"
+            "Add one that can to the models of `headstart serve`."
+        )

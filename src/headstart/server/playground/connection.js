@@ -33,8 +33,9 @@ export class Connection {
     const { signal } = (this.#asking = new AbortController());
     try {
       const { data } = await json("v1/models", { key: key(), signal });
-      this.#list(data);
+      this.#list(data.filter(({ kind }) => kind === "generate"));
       if (!data.length) throw new Problem("The server has no model yet.");
+      if (!this.#models.length) throw new Problem("The server's models embed or rerank. None of them generates text.");
     } catch (error) {
       if (!signal.aborted) this.#fail(error);
       return;

@@ -26,7 +26,7 @@ HANDLERS: dict[HandlerName, Handler] = {
 def check_defaults(served: ServedModel) -> None:
     """Compile a model's default options at the start, since bad ones would fail every request."""
     behaviour = served.deployment.behaviour
-    if not behaviour or not behaviour.defaults:
+    if not behaviour or not behaviour.defaults or served.client.kind != "generate":
         return
     known = CONSTRAINTS | {"logits_processors"}
     try:

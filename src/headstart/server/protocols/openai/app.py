@@ -9,14 +9,14 @@ from headstart.server import paths, playground
 from headstart.server.metrics import Metrics
 from headstart.server.middleware.tenants import bearer_token
 from headstart.server.protocols.base import Protocol
-from headstart.server.protocols.openai import errors, logits, routes, tokens
+from headstart.server.protocols.openai import errors, logits, pooling, routes, tokens
 from headstart.server.registry import Registry
 
 # TorchServe's vLLM handler serves the API at /predictions/MODEL[/VERSION]/v1/... too.
 MODEL_PREFIX = re.compile(r"/predictions/([^/]+)(?:/([^/]+))?(/v1/.+)")
 _PATHS = re.compile(
     r"/v1/(?!models/.*:predict$).*"  # except KServe's
-    r"|/(health|live|metrics|tokenize|detokenize|tokenizer_info|openapi\.json)"
+    r"|/(health|live|metrics|tokenize|detokenize|tokenizer_info|rerank|v2/rerank|openapi\.json)"
 )
 
 
@@ -44,7 +44,7 @@ def create_app(registry: Registry, metrics: Metrics) -> ASGIApp:
     async def expose_metrics() -> Response:
         return Response(metrics.expose(), media_type="text/plain; version=0.0.4")
 
-    for module in (routes, logits, tokens):
+    for module in (routes, logits, pooling, tokens):
         app.include_router(module.router, responses={"4XX": {"model": errors.ErrorBody}})
     app.router.routes += playground.routes()
     errors.install_handlers(app)

@@ -2,6 +2,7 @@
 
 from fastapi import Request
 
+from headstart.processing.pooling import Kind
 from headstart.server.ledger import Reservation, reservation_of
 from headstart.server.middleware.request_log import request_log_of
 from headstart.server.protocols import lora
@@ -10,24 +11,24 @@ from headstart.server.registry import Registry
 from headstart.server.served_model import ServedModel
 
 
-def find_model(request: Request, name: str | None) -> ServedModel:
+def find_model(request: Request, name: str | None, kind: Kind | None = None) -> ServedModel:
     """A path under /predictions names the model itself, and DJL's clients may send any name."""
     registry: Registry = request.app.state.registry
     found, version = request.scope.get("model") or (name, None)
     behaviours = [served.deployment.behaviour for served in registry]
     if len(behaviours) == 1 and behaviours[0] and behaviours[0].protocol == "DJL":
         found = None
-    served = registry.find(found, version)
+    served = registry.find(found, version, kind)
     lora.check_headers(request.headers)
     lora.check_model_name(served, name)
     return served
 
 
 def admit(
-    request: Request, name: str | None, num_outputs: int = 1
+    request: Request, name: str | None, num_outputs: int = 1, kind: Kind = "generate"
 ) -> tuple[ServedModel, Reservation]:
     """Find the model, and reserve places in its queue."""
-    served, reservation = find_model(request, name), reservation_of(request.scope)
+    served, reservation = find_model(request, name, kind), reservation_of(request.scope)
     request_log_of(request.scope).model = served.name
     check_num_outputs(num_outputs)
     reservation.reserve_outputs(served, num_outputs)

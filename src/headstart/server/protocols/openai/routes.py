@@ -57,7 +57,8 @@ def _card(served: ServedModel) -> Json:
         "object": "model",
         "created": int(served.created),
         "owned_by": "headstart",
-        "max_model_len": served.client.renderer.context,
+        "max_model_len": served.client.context,
+        "kind": served.client.kind,
     }
     if served.deployment.behaviour:  # KServe asks for readiness at the same path
         card |= {"name": served.name, "ready": served.client.healthy}

@@ -5,17 +5,20 @@ from functools import cache
 from fastapi import APIRouter, Request, Response
 from pydantic import StrictInt
 from starlette.concurrency import run_in_threadpool
+from tokenizers import Tokenizer
 
+from headstart.client.engine_client import EngineClient
 from headstart.errors import RequestError
-from headstart.processing.renderer import Renderer
 from headstart.server import estimates
 from headstart.server.ledger import reservation_of
 from headstart.server.protocols.json_route import JsonRoute
 from headstart.server.protocols.openai.bodies import Body, PromptBody
 from headstart.server.protocols.openai.choices import Json
 from headstart.server.protocols.openai.models import find_model
+from headstart.server.protocols.openai.pooling_bodies import check_unicode
 from headstart.server.protocols.responses import Deferred
 from headstart.server.protocols.slices import json_response
+from headstart.text import windows
 from headstart.validation import Items
 
 router = APIRouter(route_class=JsonRoute)
@@ -38,43 +41,74 @@ class DetokenizeBody(Body):
 
 @router.post("/tokenize", response_model=Json)
 async def tokenize(request: Request, body: TokenizeBody) -> Response:
-    renderer = find_model(request, body.model).client.renderer
+    client = _find_client(request, body.model)
     reservation = reservation_of(request.scope)
     reservation.reserve_bytes(estimates.tokenizing_bytes(len(await request.body())))
-    reply = await run_in_threadpool(_tokenize, renderer, body)
+    reply = await run_in_threadpool(_tokenize, client, body)
     return Deferred(lambda: json_response(reply, reservation))
 
 
 @router.post("/detokenize", response_model=Json)
 async def detokenize(request: Request, body: DetokenizeBody) -> Response:
-    renderer = find_model(request, body.model).client.renderer
+    client = _find_client(request, body.model)
     reservation = reservation_of(request.scope)
     reservation.reserve_bytes(estimates.BYTES_PER_DECODED_TOKEN * len(body.tokens))
-    reply = await run_in_threadpool(_detokenize, renderer, body)
+    reply = await run_in_threadpool(_detokenize, client, body)
     return Deferred(lambda: json_response(reply, reservation))
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Json:
-    renderer = find_model(request, request.query_params.get("model")).client.renderer
+    renderer = find_model(request, request.query_params.get("model"), "generate").client.renderer
     return {**renderer.tokenizer.named_tokens, "chat_template": renderer.template.source}
 
 
-def _tokenize(renderer: Renderer, body: TokenizeBody) -> Json:
+def _find_client(request: Request, name: str | None) -> EngineClient:
+    """Without a name, the model that generates if there is one, and else the only model."""
+    is_named = name or "model" in request.scope
+    generates = not is_named and request.app.state.registry.of_kind("generate")
+    return find_model(request, name, "generate" if generates else None).client
+
+
+def _tokenize(client: EngineClient, body: TokenizeBody) -> Json:
     if body.content is None:
-        tokens = renderer.encode(body.source(), add_special_tokens=body.add_special_tokens)
+        source, special = body.source(), body.add_special_tokens
     elif body.prompt is None and body.messages is None:
-        tokens = renderer.encode(body.content, add_special_tokens=bool(body.add_special_tokens))
+        source, special = body.content, bool(body.add_special_tokens)
     else:
         raise RequestError("Give one of prompt, messages and content.", "content")
-    reply: Json = {"count": len(tokens), "max_model_len": renderer.context, "tokens": tokens}
+    if client.kind == "generate":
+        tokens = client.renderer.encode(source, add_special_tokens=special)
+    else:
+        tokens = _encode_plain(client.pooler.tokenizer, source, special is not False)
+    reply: Json = {"count": len(tokens), "max_model_len": client.context, "tokens": tokens}
     if body.with_pieces:  # equal tokens share one dict
-        with_piece = cache(lambda token: _with_piece(token, renderer.tokenizer.spell(token)))
+        with_piece = cache(lambda token: _with_piece(token, _spell(client, token)))
         reply["tokens"] = [with_piece(token) for token in tokens]
     return reply
 
 
-def _detokenize(renderer: Renderer, body: DetokenizeBody) -> Json:
+def _encode_plain(tokenizer: Tokenizer, text: object, add_special_tokens: bool) -> list[int]:
+    if not isinstance(text, str):
+        raise RequestError("This model has no chat template. Give a text as prompt.", "prompt")
+    check_unicode([text])
+    return windows.encode(tokenizer, text, add_special_tokens=add_special_tokens)
+
+
+def _spell(client: EngineClient, token: int) -> bytes:
+    if client.kind == "generate":
+        return client.renderer.tokenizer.spell(token)
+    return str(client.pooler.tokenizer.id_to_token(token)).encode()
+
+
+def _detokenize(client: EngineClient, body: DetokenizeBody) -> Json:
+    if client.kind != "generate":
+        tokenizer = client.pooler.tokenizer
+        size = tokenizer.get_vocab_size()
+        if not all(0 <= token < size for token in body.tokens):
+            raise RequestError(f"A token id is out of range. Use 0 to {size - 1}.", "tokens")
+        return {"prompt": tokenizer.decode(body.tokens, bool(body.skip_special_tokens))}
+    renderer = client.renderer
     tokens = renderer.token_ids(body.tokens, "tokens")
     if body.skip_special_tokens:
         tokens = [token for token in tokens if not renderer.tokenizer.is_special(token)]

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from headstart.deployment.base import Behaviour, Dialect
+from headstart.processing.pooling import Kind
 from headstart.server.ledger import reservation_of
 from headstart.server.middleware.body_limit import max_body_of
 from headstart.server.middleware.request_log import request_log_of
@@ -70,7 +71,7 @@ class Inference:
         )
 
     async def _predict(self, request: Request) -> Response:
-        served, path = self._find(request), request.url.path
+        served, path = self._find(request, "generate"), request.url.path
         behaviour = served.deployment.behaviour
         assert behaviour, "these routes are only served for models that have a handler"
         body = await request.body()
@@ -169,9 +170,9 @@ class Inference:
             }
         )
 
-    def _find(self, request: Request) -> ServedModel:
+    def _find(self, request: Request, kind: Kind | None = None) -> ServedModel:
         name = request.path_params.get("model") or request.query_params.get("model_name")
-        return self._registry.find(name, request.path_params.get("version"))
+        return self._registry.find(name, request.path_params.get("version"), kind)
 
 
 def _begin(request: Request, served: ServedModel, behaviour: Behaviour) -> Prediction:

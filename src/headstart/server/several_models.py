@@ -1,0 +1,124 @@
+"""Loads the models of `headstart serve A B C`, so that they share the memory in any order.
+
+Embedding models and cross-encoders load first, since they need little beside their weights. The
+models that generate are then measured, and divide what is left for KV caches among them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from headstart import machine
+from headstart.backends.base import PAGE_TOKENS, BackendConfig
+from headstart.backends.cpu.sizing import Sizing
+from headstart.checkpoint.base import Checkpoint
+from headstart.checkpoint.layouts import open_checkpoint
+from headstart.checkpoint.locate import locate
+from headstart.cluster.starting import has_replicas
+from headstart.deployment.base import Deployment
+from headstart.errors import SettingsError
+from headstart.loader.loading import adapt_settings
+from headstart.loader.pooling import is_pooler
+from headstart.model.config import read_config
+from headstart.model.encoder.families import encoder_family
+from headstart.model.reader import read_model
+from headstart.server.loader import Loader
+from headstart.server.registry import Registry
+from headstart.settings import Given, Settings
+
+# Beside a model that generates, the other settings are for that one only.
+_FOR_EVERY_KIND = "dtype", "threads", "max_batch", "max_stall", "isa", "reference_kernels"
+
+
+def load_several(loader: Loader, deployments: Sequence[Deployment], registry: Registry) -> None:
+    _check(loader, deployments)
+    checkpoints = {each.name: _open(each) for each in deployments}
+    generating = {name: each for name, each in checkpoints.items() if not is_pooler(each)}
+    settings = loader.settings
+    for name in settings.given.keys() - _FOR_EVERY_KIND if generating else ():
+        settings = settings.without(name)
+    for each in deployments:
+        if each.name not in generating:
+            registry.add(replace(loader, settings=settings).load(each, "", registry.reserved_bytes))
+    shares = _kv_shares(generating, loader.settings, registry.reserved_bytes)
+    for each in deployments:
+        if each.name in generating:
+            configured = {"kv_tokens": shares[each.name]} if shares else {}
+            placed = replace(each, configured=configured)
+            registry.add(loader.load(placed, "", registry.reserved_bytes))
+
+
+def divide(total: int, wanted: Mapping[str, int]) -> dict[str, int]:
+    """Equal shares, except that one who wants less leaves the rest to the others."""
+    shares: dict[str, int] = {}
+    for name in sorted(wanted, key=lambda name: (wanted[name], name)):
+        shares[name] = min(wanted[name], total // (len(wanted) - len(shares)))
+        total -= shares[name]
+    return shares
+
+
+def _check(loader: Loader, deployments: Sequence[Deployment]) -> None:
+    if has_replicas(loader.settings):
+        raise SettingsError(
+            "Several models share one process, so they cannot have replicas. "
+            "Serve the model that needs replicas by itself."
+        )
+    remedy = "Serve it by itself, or serve them all with --model-store and --models."
+    if loader.handler:
+        raise SettingsError(f"--handler is for one MODEL. {remedy}")
+    names = [each.name for each in deployments]
+    for each in deployments:
+        if each.behaviour:
+            raise SettingsError(f"{each.name} is a {each.behaviour.protocol} deployment. {remedy}")
+        if names.count(each.name) > 1:
+            raise SettingsError(f"{each.name} is given twice. Give each MODEL once.")
+
+
+def _open(deployment: Deployment) -> Checkpoint:
+    path = locate(deployment.source, lambda found: encoder_family(found) or read_config(found))
+    return open_checkpoint(path, deployment.source)
+
+
+def _kv_shares(
+    checkpoints: Mapping[str, Checkpoint], settings: Settings, reserved_bytes: int
+) -> dict[str, Given]:
+    """Each model's kv_tokens, or nothing if they need no dividing. Raises if they cannot fit."""
+    if len(checkpoints) < 2:
+        return {}
+    on_cpu = settings.backend == "cpu" or not (settings.backend or machine.accelerator())
+    if not on_cpu or settings.tensor_parallel > 1:
+        if settings.kv_tokens:
+            return {}
+        raise SettingsError(
+            "Only the cpu backend in one process divides its memory among several models that "
+            "generate. Give --kv-tokens, which each of them then gets."
+        )
+    sizings = {name: _measure(name, each, settings) for name, each in checkpoints.items()}
+    memory = next(iter(sizings.values())).memory
+    needed = {
+        name: each.held_bytes + each.page_bytes * (each.num_pages if settings.kv_tokens else 1)
+        for name, each in sizings.items()
+    }
+    if reserved_bytes + sum(needed.values()) > memory.usable:
+        parts = [f"{size // 10**6} MB for {name}" for name, size in needed.items()]
+        parts += [f"{reserved_bytes // 10**6} MB for the others"] * bool(reserved_bytes)
+        raise SettingsError(
+            f"These models do not fit together. They need {', '.join(parts)}, but this process "
+            f"may use {memory.usable // 10**6} MB. Choose fewer or smaller models, or a smaller "
+            "dtype or kv_tokens."
+        )
+    spare = memory.usable - reserved_bytes - sum(each.held_bytes for each in sizings.values())
+    wanted = {name: each.num_pages * each.page_bytes for name, each in sizings.items()}
+    return {
+        name: Given(max(1, size // sizings[name].page_bytes) * PAGE_TOKENS, "its share of memory")
+        for name, size in divide(int(spare * memory.kv_fraction), wanted).items()
+    }
+
+
+def _measure(name: str, checkpoint: Checkpoint, settings: Settings) -> Sizing:
+    """What it would take if it were alone."""
+    model = read_model(checkpoint)
+    try:
+        settings = adapt_settings(settings, checkpoint)
+        return Sizing(model, BackendConfig(settings, settings.context or model.config.context))
+    except SettingsError as error:
+        raise SettingsError(f"For {name}, {error}") from None
