@@ -25,6 +25,7 @@ from headstart.model.config import read_config
 
 KEYS, NEW_TOKENS = ("one", "two"), 12
 DOCUMENTS, QUESTIONS = 12, 4
+SKIM = 120  # tokens
 # Small, so that pages are evicted and requests are preempted and turned away all the time.
 FLAGS = "--kv-tokens=1536 --max-batch=16 --max-queue=12 --cache-size=100MB --read-timeout=10 --dt"
 MANNERS = {"polite": 69, "slow": 8, "leaving": 15, "bad": 7, "costly": 1}  # in percent
@@ -35,24 +36,33 @@ class Case(NamedTuple):
     prompt: str
     text: str
     reply: str  # to it as a chat's message
-    score: float
+    score: float | None  # None for a prompt that is skimmed
 
 
-def cases_for(model: str, corpus: common.Corpus) -> list[Case]:
+def cases_for(model: str, corpus: common.Corpus, scorer: str | None) -> list[Case]:
     """What each prompt gets when it is alone."""
     documents = [corpus.spell(corpus.prompt(random.randint(20, 300))) for _ in range(DOCUMENTS)]
     prompts = [(each + corpus.spell(corpus.prompt(8))).strip() for each in documents * QUESTIONS]
     greedy = {"max_tokens": NEW_TOKENS, "temperature": 0}
-    with LLM(model, speculation=False) as llm:
+    skimmed = [with_question(corpus) for _ in range(DOCUMENTS)]
+    with LLM(model, speculation=False, skim_model=scorer) as llm:
         return [
             Case(
                 each,
-                llm.generate(each, **greedy).text,
-                llm.chat(as_chat(each), **greedy).text,
-                llm.score(each, [" the"])[0],
+                llm.generate(each, skim=skim, **greedy).text,
+                llm.chat(as_chat(each), skim=skim, **greedy).text,
+                None if skim else llm.score(each, [" the"])[0],
             )
-            for each in prompts
+            for skim, group in ((0, prompts), (SKIM, skimmed))
+            for each in group
         ]
+
+
+def with_question(corpus: common.Corpus) -> str:
+    """A text that is longer than the server's context, with the answer somewhere inside."""
+    before, after = (corpus.spell(corpus.prompt(random.randint(1000, 3000))) for _ in range(2))
+    fact = f"The lighthouse of Skarvik was built in {random.randint(1700, 1900)}."
+    return f"{before}.\n{fact}\n{after}.\n\nWhen was the lighthouse of Skarvik built?".strip()
 
 
 def as_chat(prompt: str) -> list[dict[str, str]]:
@@ -70,11 +80,13 @@ def streamed(body: str) -> list[dict[str, Any]]:
 def exchanges(case: Case) -> dict[str, tuple[str, object, Any, object]]:
     """For each protocol: the path, the body, what reads the reply, and what that should give."""
     prompt, loads = case.prompt, json.loads
-    usual = {"model": "ts", "max_tokens": NEW_TOKENS, "temperature": 0}
+    skim = {"skim": SKIM} if case.score is None else {}
+    usual = {"model": "ts", "max_tokens": NEW_TOKENS, "temperature": 0} | skim
+    raw = {"prompt": prompt} | skim if skim else prompt
     text, chat = usual | {"prompt": prompt}, usual | {"messages": as_chat(prompt)}
-    lmi = {"inputs": prompt, "parameters": {"max_new_tokens": NEW_TOKENS}}
+    lmi = {"inputs": prompt, "parameters": {"max_new_tokens": NEW_TOKENS} | skim}
     score = {"model": "ts", "prompt": prompt, "continuations": [" the"]}
-    return {
+    found = {
         "completions": (
             "/v1/completions",
             text,
@@ -94,10 +106,10 @@ def exchanges(case: Case) -> dict[str, tuple[str, object, Any, object]]:
             case.reply,
         ),
         "score": ("/v1/score", score, lambda b: loads(b)["data"][0]["logprob"], case.score),
-        "TorchServe": ("/predictions/ts", prompt, str, prompt + case.text),
+        "TorchServe": ("/predictions/ts", raw, str, prompt + case.text),
         "KServe": (
             "/v1/models/ts:predict",
-            {"instances": [prompt]},
+            {"instances": [raw]},
             lambda b: loads(b)["predictions"][0],
             prompt + case.text,
         ),
@@ -109,6 +121,7 @@ def exchanges(case: Case) -> dict[str, tuple[str, object, Any, object]]:
             case.text,
         ),
     }
+    return {name: each for name, each in found.items() if each[-1] is not None}
 
 
 BAD = [
@@ -170,9 +183,8 @@ class Soak:
             self.faults.append(f"{name}, {size}: {response.status_code} {response.text[:300]}")
 
     async def _ask(self, http: httpx.AsyncClient, manner: str) -> None:
-        name, (path, body, read, expected) = random.choice(
-            list(exchanges(random.choice(self._cases)).items())
-        )
+        case = random.choice(self._cases)
+        name, (path, body, read, expected) = random.choice(list(exchanges(case).items()))
         content, parts = {"content" if isinstance(body, str) else "json": body}, []
         async with http.stream("POST", path, **content) as response:
             async for part in response.aiter_bytes():
@@ -185,6 +197,7 @@ class Soak:
             if response.status_code == 200 and read(reply) == expected:
                 self.counts["Right answers"] += 1
                 self.counts["Of those, read slowly"] += manner == "slow"
+                self.counts["Of those, skimmed"] += "X-Skipped-Tokens" in response.headers
                 return
         self.faults.append(f"{name}: {response.status_code} {reply[-300:]!r}, not {expected!r}")
 
@@ -224,12 +237,16 @@ class Soak:
         await asyncio.sleep(2)
         if held := await self.metric("headstart:kv_pages_held"):
             self.faults.append(f"{held} pages are still held")
+        if reserved := await self.metric("headstart:reserved_outputs"):
+            self.faults.append(f"{reserved} places in the queue are still held")
         quarters = (
             sorted(memory[len(memory) * i // 4 : len(memory) * (i + 1) // 4]) for i in range(4)
         )
         return dict(self.counts) | {
             "Preemptions": int(await self.metric("vllm:num_preemptions_total")),
-            "Wrong answers, other 5xx and broken connections": len(self.faults) - bool(held),
+            "Wrong answers, other 5xx and broken connections": len(self.faults)
+            - bool(held)
+            - bool(reserved),
             "Pages still held at the end": int(held),
             "Median memory in each quarter, MB": ", ".join(
                 f"{each[len(each) // 2]:.0f}" for each in quarters
@@ -241,9 +258,11 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--skim-model", help="by default, loaded by the first request that skims")
     parser.set_defaults(rounds=1)
     arguments = parser.parse_args()
-    cases = cases_for(arguments.model, common.Corpus(arguments.model, arguments.text))
+    corpus = common.Corpus(arguments.model, arguments.text)
+    cases = cases_for(arguments.model, corpus, arguments.skim_model)
     checkpoint = locate(Source(arguments.model), read_config).resolve()
     vocab_size = read_config(Files.find(checkpoint))[1].vocab_size
     with tempfile.TemporaryDirectory() as store:
@@ -259,6 +278,7 @@ def main() -> None:
             f"--api-key={','.join(KEYS)}",
             "--cache-dir=pages",
             "--model-store=.",
+            *([f"--skim-model={arguments.skim_model}"] if arguments.skim_model else []),
         )
         with running(
             headstart_command(f"--models={','.join(HANDLERS)}", arguments.threads, *flags),

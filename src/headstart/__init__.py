@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from headstart.llm import LLM, AsyncLLM
     from headstart.processing.ranking import RankedDocument
     from headstart.sampling.logprobs import TokenLogprob
+    from headstart.skimming.report import Skim, Span
     from headstart.text.tools import ToolCall
 
 __all__ = [
@@ -26,6 +27,8 @@ __all__ = [
     "RankedDocument",
     "RequestError",
     "SettingsError",
+    "Skim",
+    "Span",
     "Timings",
     "TokenLogprob",
     "ToolCall",
@@ -37,6 +40,8 @@ _HOMES = {
     "AsyncLLM": "llm",
     "Completion": "engine.outputs",
     "Progress": "engine.outputs",
+    "Skim": "skimming.report",
+    "Span": "skimming.report",
     "Timings": "engine.outputs",
     "RankedDocument": "processing.ranking",
     "TokenLogprob": "sampling.logprobs",

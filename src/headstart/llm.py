@@ -38,6 +38,7 @@ from headstart.sampling.compiled import CompiledParams
 from headstart.sampling.params import Logits, SamplingOptions, SamplingParams
 from headstart.settings import Settings, SettingsOptions
 from headstart.text.conversation import Conversation, Message
+from headstart.text.documents import Document, read_documents
 from headstart.validation import checked
 
 __all__ = ["LLM", "AsyncLLM"]
@@ -46,6 +47,7 @@ Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 class TemplateOptions(TypedDict, total=False):
+    documents: Sequence[str | Document] | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: Literal["none", "auto", "required"] | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
@@ -103,16 +105,23 @@ class _Loaded:
         """The options are compiled once, however many prompts follow."""
         processor = self._client.input_processor
 
+        documents = read_documents(options.get("documents"))
+
         @cache
         def compiled(is_chat: bool) -> CompiledParams:
-            of_chat = Conversation.model_fields if is_chat else ()
+            of_chat = Conversation.model_fields if is_chat else ("documents",)
             return processor.compile({k: v for k, v in options.items() if k not in of_chat})
 
         def make(prompt: Prompt) -> Request:
             prompt = only_one(prompt)
             is_chat = chat or as_conversation(prompt) is not None
-            source = Conversation.take_from(dict(options), prompt) if is_chat else prompt
-            return processor.requests(source, compiled(is_chat))[0]
+            if is_chat:
+                reading = processor.read(
+                    Conversation.take_from(dict(options), prompt), compiled(True)
+                )
+            else:
+                reading = processor.read(prompt, compiled(False), documents)
+            return processor.requests(reading, compiled(is_chat))[0]
 
         return make
 

@@ -1,7 +1,9 @@
 """How a model is loaded and run. Arguments and flags beat `HEADSTART_*` variables, then files."""
 
 import os
+import re
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self, TypedDict, TypeVar, get_args
 
@@ -13,6 +15,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PlainValidator,
     PositiveInt,
     PrivateAttr,
     ValidationError,
@@ -47,6 +50,8 @@ class SettingsOptions(TypedDict, total=False):
     cache_size: int | str | None
     pin_tokens: int | None
     max_stall: float | None
+    skim: int | str | None
+    skim_model: str | os.PathLike[str] | None
     attention: str | None
     keep: float | None
     keep_least: int | None
@@ -89,6 +94,21 @@ def _whole_above_one(value: float) -> float:
     return value
 
 
+def _tokens_or_time(value: object) -> int | timedelta:
+    if isinstance(value, timedelta):
+        return value
+    text = "0" if value is False else str(value).strip()
+    if re.fullmatch(r"[0-9]{1,9}", text):
+        return int(text)
+    if (time := re.fullmatch(r"([0-9]{0,6}\.?[0-9]{1,6}) ?(m?)s", text)) and float(time[1]):
+        return timedelta(seconds=float(time[1]) / (1000 if time[2] else 1))
+    raise ValueError("give the tokens to read, such as 200, or a time, such as 1s or 500ms")
+
+
+def _as_name(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 _Path = Annotated[Path, BeforeValidator(_as_path)]
 _Tokens = Annotated[int, Field(ge=0, lt=2**29)]
 _ShareOrCount = Annotated[float, Field(gt=0, lt=2**30), AfterValidator(_whole_above_one)]
@@ -114,6 +134,9 @@ class Settings(BaseModel):
     cache_size: Annotated[ByteSize, Field(gt=0)] | None = None
     pin_tokens: NonNegativeInt | None = None
     max_stall: Annotated[float, Field(gt=0, le=3600)] = 0.2
+    # Tokens to read of a long text, or the time to the first token, from which they follow.
+    skim: Annotated[int | timedelta, PlainValidator(_tokens_or_time)] = 0
+    skim_model: Annotated[str, BeforeValidator(_as_name), Field(min_length=1)] | None = None
     attention: Annotated[str, AfterValidator(_known_method)] = "dense"
     keep: _ShareOrCount = 0.25
     keep_least: _Tokens = 256

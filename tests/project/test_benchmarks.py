@@ -39,7 +39,7 @@ RUNS = {
         SECONDS, PASSAGES, PROMPT_TOKENS = 0.1, 4, 100
     """,
     "sizes --scale=0.001": "",
-    "soak --minutes=0.05 --clients=4": "DOCUMENTS = 2",
+    "soak --minutes=0.05 --clients=4 --skim-model=bm25": "DOCUMENTS = 2",
     "sparse --part=methods --pass-keys=1": "WINDOW, SCORED_TOKENS = 256, 256",
     "sparse --part=loki": "",
     "sparse --part=calibrations --calibration-text=prose.txt": "WINDOW, SCORED_TOKENS = 256, 256",

@@ -13,6 +13,7 @@ import pytest
 import requests
 from browsers import BROWSER, browser_tab, visiting
 from checkpoints import PROSE
+from long_texts import FACT, QUESTION, TEXT
 from paths import SUPPORT
 from playwright.sync_api import expect
 from serving import HEADSTART, launched, running_server, wait_until
@@ -39,7 +40,7 @@ plugin = print
 
 @pytest.fixture(scope="module")
 def served(tiny):
-    with running_server(tiny, "--api-key", KEY, SLOWLY, cwd=SUPPORT) as server:
+    with running_server(tiny, "--api-key", KEY, "--skim-model=bm25", SLOWLY, cwd=SUPPORT) as server:
         server.client.api_key = KEY
         yield server
 
@@ -171,6 +172,43 @@ def test_output_stays_text_and_copies_as_code_that_runs(page, mode):
     assert turn.locator(".answer").text_content() == MARKUP
     assert turn.locator("img, b").count() == 0
     assert run_copied(page, turn, "curl") == run_copied(page, turn, "Python") == MARKUP
+
+
+def open_file(page, content):
+    with page.expect_file_chooser() as opening:
+        button(page, "Open a file").click()
+    opening.value.set_files({"name": "notes.txt", "mimeType": "text/plain", "buffer": content})
+
+
+@pytest.mark.parametrize(("mode", "encoding"), [("Chat", "utf-16"), ("Completion", "utf-8-sig")])
+def test_a_file_is_skimmed_and_what_was_read_is_highlighted(page, served, mode, encoding):
+    text = f"{MARKUP}\n\n{TEXT}"
+    page.get_by_label(mode, exact=True).check()
+    open_file(page, "café".encode("latin-1"))
+    expect(page.get_by_role("alert")).to_contain_text("notes.txt is not Unicode text")
+    open_file(page, text.replace("\n", "\r\n").encode(encoding))
+    expect(page.get_by_label("Document")).to_have_value(text)
+    retype(page, "Skim", "150")
+    turn, passages = ask(page, QUESTION), page.get_by_label("What was read")
+    options = {"prompt": QUESTION, "extra_body": {"documents": [text], "skim": 150}}
+    skim = served.client.completions.create(model=served.model, **options).skim
+    expected = [text[each["start"] : each["end"]] for each in skim["spans"]]
+    assert passages.locator("mark").all_text_contents() == expected
+    assert passages.text_content() == text
+    expect(turn.locator(".skim")).to_contain_text(f"{skim['skipped_tokens']:,} tokens were skipped")
+    expect(turn.locator(".phases li").first).to_contain_text("skim")
+    assert run_copied(page, turn, "Python") == turn.locator(".answer").text_content()
+
+    button(page, "Edit").click()
+    button(page, "Show what was read").click()
+    for _ in range(next(i for i, each in enumerate(expected) if FACT in each)):
+        page.locator("#next-passage").click()
+    expect(passages.locator("mark", has_text=FACT)).to_be_in_viewport()
+    submit(page, "Summarize the text.")
+    expect(page.get_by_role("alert")).to_contain_text("It was not skimmed")
+    page.get_by_label("Document").fill("Short.")
+    expect(button(page, "Show what was read")).to_be_hidden()
+    expect(ask(page, QUESTION).locator(".skim")).to_contain_text("Read whole. The text is within")
 
 
 def test_probabilities_by_mouse_and_by_keyboard(page, served):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from headstart.cli import options
+from headstart.cli import documents, options
 from headstart.cli.prefill_bar import stream_with_bar
 from headstart.errors import RequestError
 
@@ -34,6 +34,7 @@ _CONTROL_CHARACTERS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\
 def chat(
     model: options.Model,
     system: Annotated[str | None, Option(help="A system message to open with.")] = None,
+    document: documents.Files = None,
     max_tokens: Annotated[int, Option(min=1, help="The most tokens in a reply.")] = 1024,
     *,
     sampling: options.Values,
@@ -46,8 +47,9 @@ def chat(
         # Gives `input` line editing and a history, and keeps pasted lines in one message.
         if sys.stdin.isatty():
             import_module("readline").parse_and_bind("set enable-bracketed-paste on")
+    texts = documents.read_documents(document)
     with LLM(model, **settings) as llm:
-        _Chat(llm, system, sampling | {"max_tokens": max_tokens}).run()
+        _Chat(llm, system, sampling | {"max_tokens": max_tokens, "documents": texts}).run()
 
 
 class _Chat:
@@ -61,7 +63,10 @@ class _Chat:
         self._history: list[dict[str, str]] = []  # the user and the assistant in turns
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         # Finds a bad flag or a missing template before the user has typed anything.
-        llm.stream([*self._opening, {"role": "user", "content": ""}], **sampling).close()
+        empty = [*self._opening, {"role": "user", "content": ""}]
+        llm.stream(empty, **sampling | {"documents": None}).close()
+        # How the last prompt differed from its messages, by documents and skimming.
+        self._added_tokens, self._skims = 0, False
 
     def run(self) -> None:
         self._note("Type a message, or /help.")
@@ -117,6 +122,10 @@ class _Chat:
             return
         self._history = [*kept, {"role": "assistant", "content": "".join(map(str, deltas))}]
         last, count = deltas[-1], len(deltas)
+        self._added_tokens = last.prompt_tokens - len(self._llm.tokenize(self._opening + kept))
+        self._skims = last.skim is not None
+        if note := documents.skim_note(last):
+            self._note(note)
         rate = f" at {(count - 1) / (arrivals[-1] - arrivals[0]):.0f}/s" if count > 1 else ""
         self._note(
             f"First token in {arrivals[0]:.2f} s ({last.prompt_tokens} prompt tokens, "
@@ -127,7 +136,9 @@ class _Chat:
     def _fitting(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
         context = self._llm.context
         max_prompt = context - min(self._sampling["max_tokens"], context * _MIN_REPLY_FRACTION)
-        while len(turns) > 1 and len(self._llm.tokenize(self._opening + turns)) > max_prompt:
+        max_prompt -= self._added_tokens
+        end = -1 if self._skims else None  # how much of the new message is read is not known yet
+        while len(turns) > 1 and len(self._llm.tokenize(self._opening + turns[:end])) > max_prompt:
             turns = turns[2:]
         return turns
 

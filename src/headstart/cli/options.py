@@ -35,6 +35,8 @@ _SETTINGS = {
     "tensor_parallel": (int, "Split the model over this many devices or processes.", "1"),
     "replicas": (int, "Run this many copies on Ray, routed by prefix.", "1"),
     "ray_address": (str, "An existing Ray cluster for the replicas.", "a local one"),
+    "skim": (str, "Read only so many tokens of a long text, or what fits a time, as 1s.", "off"),
+    "skim_model": (str, "The cross-encoder that chooses them, or bm25.", "a small English one"),
     "attention": (str, "dense, loki, topk, h2o, sparq, or your own MODULE:FUNCTION.", "dense"),
     "keep": (float, "Tokens that sparse attention keeps: a share up to 1, or a count.", "0.25"),
     "keep_least": (int, "The minimum that it keeps, whatever the share.", "256"),
@@ -47,7 +49,8 @@ _SETTINGS = {
 }
 SPARSE = tuple(_SETTINGS)[tuple(_SETTINGS).index("attention") :]
 HARDWARE = "backend", "tensor_parallel"
-ONE_ENGINE = tuple(name for name in _SETTINGS if name not in ("replicas", "ray_address"))
+SKIMMING = "skim", "skim_model"
+ONE_ENGINE = tuple(name for name in _SETTINGS if name not in ("replicas", "ray_address", *SKIMMING))
 _SAMPLING = {
     "temperature": (float, "0 takes the likeliest token.", "the model's"),
     "top_k": (int, "Draw from the K likeliest tokens.", "the model's"),

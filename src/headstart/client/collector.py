@@ -45,6 +45,9 @@ class OutputCollector:
 
     def put(self, delivery: Delivery) -> None:
         """With a loop, this has to be called on it. `deliver` sees to that."""
+        index, output = delivery
+        if isinstance(output, Completion) and (skimmed := self.requests[index].skimmed):
+            delivery = index, skimmed.added_to(output)
         self._queue.put_nowait(delivery)
         for observe in self.observers:
             observe(delivery)

@@ -220,5 +220,5 @@ class EngineClient:
 
 def _close(dispatcher: Dispatcher, processor: InputProcessor | Pooler) -> None:
     if isinstance(processor, InputProcessor):
-        processor.constraints.close()
+        processor.close()
     dispatcher.close()

@@ -58,7 +58,8 @@ def dump_requests(requests: Sequence[Request]) -> bytes:
             return "input processor" if isinstance(value, InputProcessor) else None
 
     try:
-        Pickler(file := io.BytesIO()).dump([replace(each, on_row=None) for each in requests])
+        bare = [replace(each, on_row=None, skimmed=None) for each in requests]
+        Pickler(file := io.BytesIO()).dump(bare)
     except Exception as error:  # whatever a processor's state raises
         raise RequestError(
             f"This request cannot be sent to a replica ({error}). Give logits processors that "

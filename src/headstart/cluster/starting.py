@@ -4,6 +4,8 @@ import logging
 import os
 
 from headstart.client.engine_client import EngineClient
+from headstart.client.scorer import scorers_bytes
+from headstart.client.skim_setup import set_up_skimming
 from headstart.deployment.base import Deployment
 from headstart.imports import require
 from headstart.loader.loading import (
@@ -25,6 +27,17 @@ def has_replicas(settings: Settings) -> bool:
 def start_client(deployment: Deployment, given: Settings, reserved_bytes: int = 0) -> EngineClient:
     """`reserved_bytes` is the memory that other models hold."""
     settings = deployment.settings(given)
+    client = _start(deployment, settings, reserved_bytes + scorers_bytes())
+    if client.kind == "generate":
+        try:
+            set_up_skimming(client, settings)
+        except BaseException:
+            client.close()
+            raise
+    return client
+
+
+def _start(deployment: Deployment, settings: Settings, reserved_bytes: int) -> EngineClient:
     source = deployment.source
     if not has_replicas(settings):
         return EngineClient.in_this_process(source, settings, reserved_bytes)

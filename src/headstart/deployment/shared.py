@@ -22,7 +22,7 @@ _DTYPES = {
     "s8": "int8",
 }
 # An archive may come from anyone, so it has no say in which files, code or machines are used.
-_OPERATOR_ONLY = {"cache_dir", "cache_size", "calibration", "replicas", "ray_address"}
+_OPERATOR_ONLY = {"cache_dir", "cache_size", "calibration", "replicas", "ray_address", "skim_model"}
 CRITICAL_KEYS = DEFAULTS_KEY, "headstart.handler"
 # The arguments of vLLM's engine that change its answers, and that have no equivalent here.
 VLLM_UNSUPPORTED = """

@@ -1,10 +1,11 @@
 """What the engine gives back for a request."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import asdict, dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from headstart.sampling.logprobs import TokenLogprob
+from headstart.skimming.report import Skim
 from headstart.text.tools import ToolCall, join_calls
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -12,12 +13,17 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Timings:
-    """Where a request's time went, in seconds. The first three add up to its first token."""
+    """Where a request's time went, in seconds. All but `decode` add up to its first token."""
 
+    skim: float = 0.0  # choosing what to read of the prompt
     queue: float  # while the engine worked for others
     cache: float  # finding and copying pages, and reading them from disk
     prefill: float  # in the steps that computed its prompt
     decode: float  # from its first token to its last
+
+    def phases(self) -> dict[str, float]:
+        """By name, and without `skim` where that was off."""
+        return {name: each for name, each in asdict(self).items() if each or name != "skim"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,9 +54,21 @@ class Completion:
     prompt_logprobs: list[TokenLogprob | None] | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
     timings: Timings | None = field(default=None, compare=False)  # in a stream, on the last delta
+    skim: Skim | None = None  # what was read of the prompt, if skimming was on
 
     def __str__(self) -> str:
         return self.text
+
+
+class Skimmed(NamedTuple):
+    """What skimming did to a request's prompt, before the engine saw that."""
+
+    report: Skim
+    seconds: float
+
+    def added_to(self, delta: Completion) -> Completion:
+        timings = delta.timings and replace(delta.timings, skim=self.seconds)
+        return replace(delta, skim=self.report, timings=timings)
 
 
 EngineOutput = Completion | Progress | Exception

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from headstart.cache.hashes import Tenant
-from headstart.engine.outputs import Completion
+from headstart.engine.outputs import Completion, Skimmed
 from headstart.sampling.params import Logits
 
 if TYPE_CHECKING:
@@ -68,5 +68,8 @@ class Request:
     suffix_token_ids: Sequence[int] = ()  # run after the prompt, but not cached
     background: bool = False  # runs only while nothing else does
     pin_seconds: float | None = None
+    skimmed: Skimmed | None = (
+        None  # the engine ignores it, and the collector adds it to the outputs
+    )
     # Gets a position and what the task keeps of its logits. They are too large to send as outputs.
     on_row: Callable[[int, Any], None] | None = None

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from headstart.constraints.json_schema.sources import Loose, serialize
 from headstart.constraints.spec import CallSpec, ConstraintSpec, FunctionSpec
 from headstart.errors import RequestError
 from headstart.processing.renderer import Renderer
-from headstart.processing.threads import wait_for_grammar
+from headstart.processing.threads import wait_for
 from headstart.sampling.params import SamplingParams
 from headstart.text.conversation import Conversation, Function
 from headstart.text.tools import CallFormat
@@ -39,7 +40,7 @@ class Constraints:
         return self._get_compiler().compile(
             spec._replace(may_pad=self._may_pad(prompt, conversation, is_json=spec.is_json)),
             ends_with_line=spec.param not in ("grammar", "tools") and not params.min_tokens,
-            wait=wait_for_grammar,
+            wait=partial(wait_for, what="their constraints to compile"),
         )
 
     def close(self) -> None:

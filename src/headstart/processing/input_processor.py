@@ -1,16 +1,20 @@
 """Turns a prompt and its options into requests. Whatever is wrong with them is found here."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from headstart.cache.hashes import Tenant
 from headstart.engine.request import Request, new_parent_id
 from headstart.processing.constraining import Constraints, with_serialized_schema
 from headstart.processing.generation import GenerateTask
 from headstart.processing.renderer import Prompt, Renderer, as_conversation
+from headstart.processing.skimming import Reading, Skimming, explaining_length
 from headstart.sampling.compiled import CompiledParams
 from headstart.sampling.defaults import Defaults
 from headstart.sampling.logprobs import Scorer
 from headstart.text.conversation import Conversation
+from headstart.text.documents import Document
+
+_NEED_WHOLE_PROMPT = "prompt_logprobs", "truncate_prompt_tokens"
 
 
 class InputProcessor:
@@ -28,6 +32,7 @@ class InputProcessor:
         self.renderer, self.defaults = renderer, defaults
         self.isa, self.speculation, self.prefix_cache = isa, speculation, prefix_cache
         self.scorer, self.constraints = Scorer(isa, renderer.tokenizer.spell), Constraints(renderer)
+        self.skimming = Skimming(renderer)
 
     def compile(self, options: Mapping[str, object]) -> CompiledParams:
         """Check the sampling options once, for any number of prompts."""
@@ -37,18 +42,36 @@ class InputProcessor:
         end_tokens = (t for t in renderer.tokenizer.end_tokens if 0 <= t < renderer.vocab_size)
         return CompiledParams.of(with_serialized_schema(params), end_tokens)
 
-    def requests(
+    def close(self) -> None:
+        self.constraints.close()
+        self.skimming.scorer = None  # which is closed once no model holds it
+
+    def read(
         self,
         prompt: Prompt | Conversation,
+        compiled: CompiledParams,
+        documents: Sequence[Document] = (),
+        needs_whole: str | None = None,
+    ) -> Reading:
+        """Skim the prompt, if that is asked for, and put a plain prompt's documents before it."""
+        params = compiled.params
+        own = (name for name in _NEED_WHOLE_PROMPT if getattr(params, name) is not None)
+        return self.skimming.read(prompt, params.skim, documents, needs_whole or next(own, None))
+
+    def requests(
+        self,
+        prompt: Prompt | Conversation | Reading,
         compiled: CompiledParams,
         indices: Iterable[int] = (0,),
         api_key: str = "",
     ) -> list[Request]:
         """One output for each index, which is added to the seed. They share the prefill."""
-        token_ids = self.renderer.fit(prompt, compiled.params)
-        task = GenerateTask(self, compiled, token_ids, as_conversation(prompt))
+        source, skimmed = prompt if isinstance(prompt, Reading) else self.read(prompt, compiled)
+        with explaining_length(skimmed):
+            token_ids = self.renderer.fit(source, compiled.params)
+        task = GenerateTask(self, compiled, token_ids, as_conversation(source))
         tenant, parent_id = Tenant(api_key, compiled.params.cache_salt), new_parent_id()
-        return [Request(token_ids, task, tenant, parent_id, index) for index in indices]
+        return [Request(token_ids, task, tenant, parent_id, i, skimmed=skimmed) for i in indices]
 
     def request(self, prompt: Prompt | Conversation, options: Mapping[str, object]) -> Request:
         """For one prompt and one output."""

@@ -2,14 +2,18 @@
 
 import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from headstart.checkpoint.files import Files
 from headstart.errors import Fault, RequestError
 from headstart.sampling.params import SamplingParams
 from headstart.text import dialogs
+from headstart.text.control_tokens import ControlTokens
 from headstart.text.conversation import Conversation, Message
 from headstart.text.detokenizer import IncrementalDetokenizer
+from headstart.text.documents import Document, as_text
+from headstart.text.escaping import ChatText, Escaper, unescape
 from headstart.text.template import ChatTemplate
 from headstart.text.tokenizer import Tokenizer
 
@@ -62,8 +66,16 @@ class Renderer:
             return self.token_ids(
                 prompt, "prompt", "a string or a list of token ids or of messages"
             )
-        prompt = prompt[self._start(prompt, must_fit, last) :]
-        return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens is not False)
+        start, add = self._start(prompt, must_fit, last), add_special_tokens is not False
+        if isinstance(prompt, ChatText):
+            text, (control, _) = prompt.part(start, len(prompt)), self._for_documents
+            return self.tokenizer.encode_chat(text, control, add_special_tokens=add)
+        return self.tokenizer.encode(prompt[start:], add_special_tokens=add)
+
+    def with_documents(self, prompt: str, documents: Sequence[Document]) -> ChatText:
+        """A plain prompt may spell control tokens, but the documents before it stay text."""
+        _, escaper = self._for_documents
+        return unescape(escaper.escape(as_text(documents)) + prompt)
 
     def check_length(self, text: str, param: str = "prompt") -> None:
         """Tokenizing megabytes takes seconds of a core, which would slow the running requests."""
@@ -135,6 +147,11 @@ class Renderer:
             parts.append(stream.push(spelling, last=count == len(tokens)))
             offsets.append(stream.offset)
         return Echo("".join(parts), spellings, offsets)
+
+    @cached_property
+    def _for_documents(self) -> tuple[ControlTokens, Escaper]:
+        control = self.tokenizer.control_tokens(self.template.source or "")
+        return control, Escaper(control.texts.values(), (), ())
 
     def _start(self, text: str, must_fit: bool, last: int | None) -> int:
         """Where the part of the text that has to be tokenized begins."""

@@ -1,7 +1,7 @@
 """The threads on which requests from an event loop are tokenized and checked.
 
-A request waits there while its grammar compiles. It gives up its turn meanwhile, so that no other
-request waits behind it, and it stops waiting when its caller has gone.
+A request waits there while its grammar compiles or its text is scored. It gives up its turn
+meanwhile, so that no other request waits behind it, and it stops waiting when its caller has gone.
 """
 
 import asyncio
@@ -20,17 +20,25 @@ Result = TypeVar("Result")
 
 MAX_WAITING = 256
 
-_wait = ContextVar[Callable[[Future[Any]], Any]]("wait", default=Future.result)
+_wait = ContextVar[Callable[[Future[Any], str], None] | None]("wait", default=None)
+_caller_gone = ContextVar[Future[None] | None]("caller_gone", default=None)
 
 
-def wait_for_grammar(grammar: Future[Result]) -> Result:
-    """On any other thread than these, this simply blocks."""
-    result: Result = _wait.get()(grammar)
-    return result
+def wait_for(work: Future[Result], what: str) -> Result:
+    """On any other thread than these, this simply blocks. `what` is for a refusal to name."""
+    if (wait := _wait.get()) and not work.done():
+        wait(work, what)
+    return work.result()
+
+
+def stop_if_cancelled() -> None:
+    """For long work on these threads to call now and then."""
+    if (caller_gone := _caller_gone.get()) and caller_gone.done():
+        raise futures.CancelledError
 
 
 class PrepareThreads:
-    """A few run at a time. The others are there for the requests that wait for a grammar."""
+    """A few run at a time. The others are there for the requests that wait."""
 
     def __init__(self) -> None:
         num_running = min(32, machine.usable_cores() + 4)  # as in asyncio's own pool
@@ -44,9 +52,9 @@ class PrepareThreads:
 
         def in_turn() -> Result:
             _wait.set(partial(self._wait, caller_gone, may_refuse))
+            _caller_gone.set(caller_gone)
             with self._turns:
-                if caller_gone.done():
-                    raise futures.CancelledError
+                stop_if_cancelled()
                 return make()
 
         try:
@@ -54,19 +62,19 @@ class PrepareThreads:
         finally:
             caller_gone.set_result(None)
 
-    def _wait(self, caller_gone: Future[Any], may_refuse: bool, grammar: Future[Result]) -> Result:
+    def _wait(
+        self, caller_gone: Future[Any], may_refuse: bool, work: Future[Any], what: str
+    ) -> None:
         has_place = self._waiting_places.acquire(blocking=False)
         if not has_place and may_refuse:
             raise RequestError(
-                f"{MAX_WAITING} requests are already waiting for their constraints to compile, "
-                "which is the limit. Try again later.",
+                f"{MAX_WAITING} requests are already waiting for {what}, which is the limit. "
+                "Try again later.",
                 fault=Fault.BUSY,
             )
         self._turns.release()
-        futures.wait((grammar, caller_gone), return_when=futures.FIRST_COMPLETED)
+        futures.wait((work, caller_gone), return_when=futures.FIRST_COMPLETED)
         if has_place:
             self._waiting_places.release()
         self._turns.acquire()
-        if caller_gone.done():
-            raise futures.CancelledError
-        return grammar.result()
+        stop_if_cancelled()

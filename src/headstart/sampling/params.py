@@ -5,7 +5,15 @@ from typing import Annotated, Any, Self, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    field_validator,
+    model_validator,
+)
 
 from headstart.errors import RequestError
 from headstart.validation import checked
@@ -14,6 +22,18 @@ Logits = NDArray[np.float32]
 LogitsProcessor = Callable[[list[int], Logits], ArrayLike]
 JsonSchema = Mapping[str, Any] | str | type[BaseModel]
 
+
+def _as_budget(given: object) -> object:
+    if given is True or (isinstance(given, str) and not given.isdecimal()):
+        raise RequestError(
+            "skim is the number of tokens to read, such as 200, or 0 to read everything. A time "
+            "can only be given when the model is loaded, as --skim 1s.",
+            "skim",
+        )
+    return given
+
+
+Budget = Annotated[int, Field(ge=0, lt=2**30), BeforeValidator(_as_budget)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Text = Annotated[str, Field(min_length=1)]
@@ -26,6 +46,7 @@ class SamplingOptions(TypedDict, total=False):
 
     add_special_tokens: bool | None
     truncate_prompt_tokens: int | None
+    skim: int | None
     cache_salt: str | None
     temperature: float | None
     top_k: int | None
@@ -60,6 +81,7 @@ class SamplingParams(BaseModel):
 
     add_special_tokens: bool | None = None  # None: for text, but not for a conversation
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None  # -1: to fit the context
+    skim: Budget | None = None  # None: the model's default
     cache_salt: str = ""
 
     temperature: Annotated[float, Field(ge=0)] = 1.0

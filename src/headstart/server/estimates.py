@@ -35,6 +35,14 @@ def pooling_bytes(texts: Sequence[str], width: int) -> int:
     return _BYTES_PER_POOLED_CHARACTER * characters + (_BYTES_PER_REQUEST + 4 * width) * len(texts)
 
 
+def skimming_bytes(num_characters: int) -> int:
+    """To count a window's tokens, and for the index of a text whose words all differ."""
+    return (
+        _BYTES_PER_TOKENIZED_CHARACTER * min(num_characters, WINDOW_CHARACTERS)
+        + 64 * num_characters
+    )
+
+
 def output_bytes(request: Request) -> int:
     """For the deltas of one request. A task that generates nothing has only its last one."""
     if not isinstance(task := request.task, GenerateTask):

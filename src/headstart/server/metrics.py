@@ -167,6 +167,16 @@ class _RequestFamilies:
 
         self.histograms = {name: histogram(name, text) for name, text in _HISTOGRAMS.items()}
         self.counters = {name: counter(name, text) for name, text in _COUNTERS.items()}
+        self.skipped = Counter(
+            "headstart:skipped_tokens", "Tokens that skimming left out.", labels, registry=registry
+        )
+        self.skim_seconds = Histogram(
+            "headstart:request_skim_time_seconds",
+            "Choosing what to read of a prompt.",
+            labels,
+            registry=registry,
+            buckets=_SECONDS,
+        )
         self.sources = counter("prompt_tokens_by_source", "Computed or cached.", "source")
         self.ends = counter("request_success", "Outputs, by how they ended.", "finished_reason")
 
@@ -179,6 +189,8 @@ class RequestMetrics:
         self._histograms = {name: each.labels(*own) for name, each in families.histograms.items()}
         self._counters = {name: each.labels(*own) for name, each in families.counters.items()}
         self._computed, self._cached = (families.sources.labels(*own, each) for each in _SOURCES)
+        self._skipped = families.skipped.labels(*own)
+        self._skim_seconds = families.skim_seconds.labels(*own)
         self._ends = {reason: families.ends.labels(*own, reason) for reason in _FINISH_REASONS}
 
     def first_token(self, delta: Completion, seconds: float) -> None:
@@ -188,6 +200,7 @@ class RequestMetrics:
         self._counters["prefix_cache_hits"].inc(delta.cached_tokens)
         self._computed.inc(delta.prompt_tokens - delta.cached_tokens)
         self._cached.inc(delta.cached_tokens)
+        self._skipped.inc(delta.skim.skipped_tokens if delta.skim else 0)
 
     def later_token(self, seconds: float) -> None:
         self._histograms["inter_token_latency_seconds"].observe(seconds)
@@ -215,6 +228,8 @@ class RequestMetrics:
             "request_generation_tokens": tokens,
         }.items():
             self._histograms[name].observe(value)
+        if delta.skim:
+            self._skim_seconds.observe(timings.skim)
         self.ended("length" if delta.finish_reason == "length" else "stop")
 
     def ended(self, reason: str) -> None:

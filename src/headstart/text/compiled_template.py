@@ -93,6 +93,11 @@ class CompiledTemplate:
         dialog = [self._message(role) for role in ("system", "user", "assistant", "user")]
         return self._try_render(dialog) or self._try_render(dialog[1:])
 
+    @cached_property
+    def reads_documents(self) -> bool:
+        documents = [{"title": "Title", "text": _FIRST}]
+        return _FIRST in self._try_render([self._message("user")], documents=documents)
+
     @property
     def ignores_calls(self) -> bool:
         return bool(self._call) and _ARGUMENT not in self._call
@@ -136,10 +141,14 @@ class CompiledTemplate:
     def _message(self, role: str, text: str = "Hello") -> Message:
         return {"role": role, "content": self.content(role, text)}
 
-    def _try_render(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+    def _try_render(
+        self, messages: list[Message], tools: list[Any] | None = None, **variables: Any
+    ) -> str:
         """The rendered messages. Empty if the template rejects them."""
         try:
-            return self.render({}, messages=messages, tools=tools, add_generation_prompt=False)
+            return self.render(
+                variables, messages=messages, tools=tools, add_generation_prompt=False
+            )
         except LimitError:
             raise
         except Exception:  # a template can raise whatever its expressions do

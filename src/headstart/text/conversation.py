@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from headstart.errors import RequestError
+from headstart.text.documents import Documents
 from headstart.validation import Items, checked
 
 Message = Mapping[str, Any]
@@ -85,11 +86,12 @@ ToolChoice = Annotated[
 
 
 class Conversation(BaseModel):
-    """The messages, the tools and the template options of one chat request."""
+    """The messages, documents, tools and template options of one chat request."""
 
     model_config = ConfigDict(frozen=True)
 
     messages: Any = None  # checked by the template, which knows what it accepts
+    documents: Documents = ()
     tools: tuple[Tool, ...] = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True

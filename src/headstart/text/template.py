@@ -15,6 +15,7 @@ from headstart.text import dialogs
 from headstart.text.compiled_template import CompiledTemplate, Message
 from headstart.text.control_tokens import ControlTokens
 from headstart.text.conversation import Conversation
+from headstart.text.documents import as_text
 from headstart.text.escaping import ChatText, Escaper, unescape
 from headstart.text.messages import read_messages, text_of
 from headstart.text.tokenizer import Tokenizer
@@ -75,6 +76,8 @@ class ChatTemplate:
         if conversation.continue_final_message:
             messages[-1] = _surrounded(messages[-1], "", _CUT_HERE + " ")
         with _as_request_error():
+            if conversation.documents and not self._takes_documents(conversation):
+                _put_before_question(as_text(conversation.documents), messages)
             text = self._render(conversation, messages)
             omitted = self._first_omitted(conversation, messages, text)
         if conversation.continue_final_message:
@@ -107,6 +110,9 @@ class ChatTemplate:
             )
         return self._prepare(source)
 
+    def _takes_documents(self, conversation: Conversation) -> bool:
+        return self._prepared_for(conversation).template.reads_documents
+
     def _prepare_uncached(self, source: str) -> _Prepared:
         template = CompiledTemplate(source, self._tokenizer.named_tokens)
         control = self._tokenizer.control_tokens(template.plain_dialog)
@@ -123,11 +129,13 @@ class ChatTemplate:
         for message in messages:
             message["content"] = template.content(message["role"], message["content"])
         variables = conversation.chat_template_kwargs
-        own = {
+        own: dict[str, object] = {
             "messages": messages,
             "tools": tools or None,
             "add_generation_prompt": conversation.opens_reply,
         }
+        if conversation.documents and template.reads_documents:
+            own["documents"] = escaper.escape(conversation.documents)
         for name in own.keys() & variables.keys():
             if variables[name] != own[name]:
                 raise RequestError(
@@ -207,6 +215,14 @@ def _surrounded(message: Message, before: str, after: str) -> Message:
     texts[0] = before + texts[0]
     texts[-1] += after
     return message | {"content": texts}
+
+
+def _put_before_question(text: str, messages: list[Message]) -> None:
+    for index in reversed(range(len(messages))):
+        if messages[index]["role"] == "user":
+            messages[index] = _surrounded(messages[index], text, "")
+            return
+    raise RequestError("documents need a message from the user to go with. Add one.", "documents")
 
 
 def _has_endings(text: str, messages: Iterable[Message]) -> bool:

@@ -1,7 +1,7 @@
 """A checkpoint's tokenizer, with its special and end tokens."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from headstart.checkpoint import files
@@ -50,8 +50,14 @@ class Tokenizer:
         self.end_tokens = _configured_end_tokens(found) | {end for end in ends if end is not None}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        _check_unicode(text)
+        check_unicode(text)
         return windows.encode(self._inner, text, add_special_tokens=add_special_tokens)
+
+    def count(self, texts: Sequence[str]) -> list[int]:
+        """How many tokens each text has, without a start token."""
+        if sum(map(len, texts)) > windows.WINDOW_CHARACTERS:
+            return [len(self.encode(text, add_special_tokens=False)) for text in texts]
+        return [*map(len, self._inner.encode_batch_fast(list(texts), add_special_tokens=False))]
 
     def control_tokens(self, plain_dialog: str) -> ControlTokens:
         """The tokens that give a chat its structure. `plain_dialog` is one without tools.
@@ -76,7 +82,7 @@ class Tokenizer:
             tokens = self.encode(text, add_special_tokens=add_special_tokens)
             if not control.may_be_disguised(text, tokens):
                 return tokens
-        _check_unicode(text)
+        check_unicode(text)
         return control.encode(text, add_special_tokens=add_special_tokens)
 
     def encode_turns(self, text: ChatText, control: ControlTokens) -> list[int]:
@@ -152,7 +158,7 @@ class Tokenizer:
         return {self.spell(token): token for token in filter(self._is_text, range(self._size))}
 
 
-def _check_unicode(text: str) -> None:
+def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -6,7 +6,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -116,7 +115,7 @@ class RequestLog:
             fields |= {"model": self.model, "outcome": self._outcome, **self._tokens}
         phases = {
             "first_token": self._first_token,
-            **(asdict(self.timings) if self.timings else {}),
+            **(self.timings.phases() if self.timings else {}),
         }
         fields |= {
             f"{name}_ms": round(1e3 * each, 1) for name, each in phases.items() if each is not None
@@ -129,6 +128,9 @@ class RequestLog:
             self._parents.add(request.parent_id)
             self._tokens["prompt_tokens"] += delta.prompt_tokens
             self._tokens["cached_tokens"] += delta.cached_tokens
+            if delta.skim:
+                before = self._tokens.get("skipped_tokens", 0)
+                self._tokens["skipped_tokens"] = before + delta.skim.skipped_tokens
 
 
 Recorder = Callable[[Scope, RequestLog], None]  # called when a request has ended

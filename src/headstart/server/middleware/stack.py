@@ -1,4 +1,4 @@
-"""The middleware stack, from the outside in: log, CORS, auth, shutdown, body limit, routes.
+"""The middleware, from the outside in: log, CORS, auth, shutdown, body limit, skimming, routes.
 
 Auth comes before the body limit, so that no body is read from a client that may not call.
 """
@@ -16,6 +16,7 @@ from headstart.server.middleware.auth import AccessPolicy, auth
 from headstart.server.middleware.body_limit import DEFAULT_MAX_BODY, body_limit
 from headstart.server.middleware.request_log import Recorder, log_requests
 from headstart.server.middleware.shutdown_503 import shutdown_503
+from headstart.server.middleware.skimming import REPORT_HEADER, SKIPPED_HEADER, skimming
 from headstart.server.protocols.base import Protocol, ProtocolApps, protocol_of
 from headstart.server.registry import Registry
 from headstart.server.sites import pattern_for
@@ -48,7 +49,7 @@ class MiddlewareStack:
                 "allow_origins": config.allowed_origin,
                 "allow_methods": ["*"],
                 "allow_headers": ["*"],
-                "expose_headers": ["x-request-id", "retry-after"],
+                "expose_headers": ["x-request-id", "retry-after", SKIPPED_HEADER, REPORT_HEADER],
             }
         keys = [] if key_auth else config.api_key
         policy = AccessPolicy(keys, config.allowed_host, cors["allow_origins"], on_loopback)
@@ -56,7 +57,8 @@ class MiddlewareStack:
         async def routes(scope: Scope, receive: Receive, send: Send) -> None:
             await apps[protocol_of(scope)](scope, receive, send)
 
-        app = shutdown_503(body_limit(routes, config.max_body or max_body, config.read_timeout))
+        app = body_limit(skimming(routes), config.max_body or max_body, config.read_timeout)
+        app = shutdown_503(app)
         app = auth(key_auth(app) if key_auth else app, policy, self.ledger)
         if cors["allow_origins"]:  # outside auth, since a browser's preflight has no key
             app = CORSMiddleware(app, allow_origin_regex=pattern_for(cors["allow_origins"]), **cors)

@@ -27,6 +27,11 @@ export class Connection {
     return this.#models.find(({ id }) => id === this.model)?.max_model_len;
   }
 
+  // The tokens that the server reads of a long text by default, or 0 for all.
+  get skim() {
+    return this.#models.find(({ id }) => id === this.model)?.skim ?? 0;
+  }
+
   async check() {
     clearTimeout(this.#timer);
     this.#asking?.abort();

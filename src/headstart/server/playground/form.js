@@ -21,6 +21,16 @@ const CONSTRAINTS = {
 
 export const isChat = () => $("chat").checked;
 
+let defaultSkim = 0;
+
+export function setDefaultSkim(tokens) {
+  defaultSkim = tokens;
+  $("skim").placeholder = tokens ? `${count(tokens)}, or 0 for all` : "All";
+  render();
+}
+
+export const skimTokens = () => ($("skim").value === "" ? defaultSkim : $("skim").valueAsNumber);
+
 export function key() {
   const text = $("key").value.trim();
   const [stray] = text.match(/[^!-~]/u) ?? [];
@@ -30,20 +40,24 @@ export function key() {
 }
 
 // The document comes first, so that it stays cached whatever is asked about it.
+// To be skimmed it goes apart, so that the server need not guess where the question begins.
 export function promptFor(text, history) {
-  const opening = $("document").value ? `${$("document").value}\n\n` : "";
+  const whole = $("document").value;
+  const documents = whole && skimTokens() > 0 ? [whole] : undefined;
+  const opening = whole && !documents ? `${whole}\n\n` : "";
   const model = $("model").value || undefined;
-  if (!isChat()) return { model, prompt: opening + text };
+  if (!isChat()) return { model, documents, prompt: opening + text };
   const [first, ...rest] = [...history, { role: "user", content: text }];
-  return { model, messages: [{ ...first, content: opening + first.content }, ...rest] };
+  return { model, documents, messages: [{ ...first, content: opening + first.content }, ...rest] };
 }
 
 export function requestFor(text, history) {
   const max_tokens = number("max-tokens", "Most tokens must be a whole number from 0 to 999,999,999.", { whole: true });
   const temperature = number("temperature", "Temperature must be a number, 0 or more.");
+  const skim = number("skim", "Skim must be a whole number of tokens, or 0 to read everything.", { whole: true });
   // With a seed, the copied request gives the same answer. The server's default may sample too.
   const seed = temperature === 0 ? undefined : Math.floor(Math.random() * 2 ** 31);
-  const fields = { ...promptFor(text, history), max_tokens, temperature, seed, structured_outputs: constraint() };
+  const fields = { ...promptFor(text, history), skim, max_tokens, temperature, seed, structured_outputs: constraint() };
   const body = Object.fromEntries(Object.entries(fields).filter(([, value]) => value !== undefined));
   return { path: isChat() ? "v1/chat/completions" : "v1/completions", body, hasKey: Boolean(key()) };
 }
@@ -86,5 +100,6 @@ export function render() {
   const [length, tokens, temperature] = [$("document").value.length, $("max-tokens").value, $("temperature").value];
   const options = [chosen?.name, tokens && `${tokens} tokens`, temperature && `temperature ${temperature}`];
   $("options-summary").textContent = options.filter(Boolean).join(" · ");
-  $("document-summary").textContent = length ? `${count(length)} characters` : "";
+  const reading = [length && `${count(length)} characters`, skimTokens() > 0 && `skim ${count(skimTokens())}`];
+  $("document-summary").textContent = reading.filter(Boolean).join(" · ");
 }

@@ -3,6 +3,7 @@
 import { events, pieceOf, Unreachable } from "./api.js";
 import { Connection } from "./connection.js";
 import * as conversation from "./conversation.js";
+import * as passages from "./document.js";
 import { $ } from "./dom.js";
 import * as form from "./form.js";
 import * as problems from "./problems.js";
@@ -16,7 +17,7 @@ const REFUSED = [400, 401, 403, 404, 413]; // the same request would fail again
 const narrow = matchMedia("(width < 48rem)");
 const touch = matchMedia("(pointer: coarse)");
 const saved = restore();
-const connection = new Connection({ model: saved.model, onChange: prefillSoon });
+const connection = new Connection({ model: saved.model, onChange: modelChanged });
 let answering; // what aborts the answer
 
 function explain(error) {
@@ -27,8 +28,14 @@ function explain(error) {
 // Whether the server may have gone, or come back with other models or keys.
 const concernsConnection = (error) => error instanceof Unreachable || error.loading || [401, 404].includes(error.status);
 
+function modelChanged() {
+  form.setDefaultSkim(connection.skim);
+  prefillSoon();
+}
+
+// What is read of a skimmed document depends on the question, so nothing can be prefilled.
 function prefillSoon() {
-  if (!$("document").value || !connection.isReady) return prefill.reset();
+  if (!$("document").value || !connection.isReady || form.skimTokens() > 0) return prefill.reset();
   if (answering) return;
   prefill.soon(
     () => ({ key: form.key(), body: form.promptFor($("prompt").value, conversation.history()) }),
@@ -69,6 +76,7 @@ async function send(retried) {
   conversation.add(turn);
   problems.show("request", undefined);
   prefill.stop();
+  passages.edit();
   restFocus();
   setAnswering(new AbortController());
   try {
@@ -88,6 +96,7 @@ async function stream({ path, body }, turn) {
   const options = { key: form.key(), body: { ...body, ...logprobs, ...STREAMED }, signal: answering.signal };
   let ending, usage;
   for await (const event of events(path, options)) {
+    if (event.skim) showSkim(turn, event.skim, body.documents?.[0]);
     if (event.prompt_progress) turn.showProgress(event.prompt_progress);
     if (event.choices.length) turn.add(pieceOf(event.choices[0]));
     if (event.timings) turn.showTimings(event.timings, (usage = event.usage));
@@ -95,6 +104,35 @@ async function stream({ path, body }, turn) {
   }
   if (ending !== "length") return "";
   return usage.total_tokens >= connection.context ? "the context is full" : "reached the limit";
+}
+
+function showSkim(turn, skim, sent) {
+  const spans = skim.spans.filter(({ source }) => source === "documents[0]");
+  if (!spans.length || sent !== $("document").value) return turn.showSkim(skim);
+  passages.highlight(spans);
+  turn.showSkim(skim, () => {
+    $("passages").closest("details").open = true;
+    passages.highlight(spans);
+    $("passages").focus();
+  });
+}
+
+async function openFile() {
+  const [file] = $("file").files;
+  if (!file) return;
+  try {
+    $("document").value = await passages.readFile(file);
+    $("document").dispatchEvent(new Event("input", { bubbles: true }));
+  } catch (error) {
+    problems.show("request", explain(error));
+  }
+  $("file").value = ""; // or the same file could not be opened again
+}
+
+function documentChanged() {
+  prefill.reset();
+  passages.edit();
+  for (const turn of conversation.turns) turn.forgetPassages();
 }
 
 // A refused question goes back into the box, to be changed. Any other keeps its turn, to be retried.
@@ -120,6 +158,7 @@ function clear() {
   stop();
   for (const turn of [...conversation.turns]) conversation.remove(turn);
   problems.show("request", undefined);
+  passages.edit();
   prefill.reset();
   prefillSoon();
 }
@@ -136,6 +175,8 @@ $("prompt").onkeydown = (event) => {
 $("buttons").onmousedown = (event) => event.preventDefault(); // so the message box keeps the focus
 $("stop").onclick = stop;
 $("clear").onclick = clear;
+$("open-file").onclick = () => $("file").click();
+$("file").onchange = openFile;
 $("key").onchange = () => connection.check();
 
 document.onkeydown = (event) => {
@@ -146,14 +187,15 @@ document.onkeydown = (event) => {
 document.oninput = ({ target }) => {
   form.render();
   problems.edited(target.id);
-  if (target.id === "document") prefill.reset();
-  if (target.matches("#document, #prompt, #model, #mode input")) prefillSoon();
+  if (target.id === "document") documentChanged();
+  if (target.id === "model") form.setDefaultSkim(connection.skim);
+  if (target.matches("#document, #skim, #prompt, #model, #mode input")) prefillSoon();
 };
 // A double click counts once. Its second click may even land on another button, as the page changes.
 document.addEventListener(
   "click",
   (event) => {
-    if (event.detail < 2 || !event.target.closest("button")) return;
+    if (event.detail < 2 || !event.target.closest("button:not(#next-passage)")) return;
     event.preventDefault();
     event.stopPropagation();
   },

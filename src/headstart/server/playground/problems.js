@@ -65,12 +65,14 @@ export function explain(error, { context, clear } = {}) {
 function tooLong({ message }, context, clear) {
   const [, over = "", tokens] = message.match(/has (over )?(\d+) tokens/) ?? [];
   const sizes = tokens && context ? `: it has ${over}${count(Number(tokens))} tokens, and the model takes ${count(context)} with the answer` : "";
+  const [skimming = ""] = message.match(/ (It was not skimmed|That is after skimming).*/s) ?? [];
   if (clear) {
     const action = { label: "Clear the conversation", run: clear };
-    return new Problem(`The conversation is full${sizes}.`, { action });
+    return new Problem(`The conversation is full${sizes}.${skimming}`, { action });
   }
   const [subject, remedy] = $("document").value ? ["The document, with your message,", "one of them"] : ["Your message", "it"];
-  return new Problem(`${subject} is too long${sizes}. Shorten ${remedy}.`);
+  const offer = !skimming && $("document").value ? " Or set Skim, to read only what your question needs." : "";
+  return new Problem(`${subject} is too long${sizes}. Shorten ${remedy}.${skimming}${offer}`);
 }
 
 // The regex parser quotes the pattern as the server rewrote it, so only its reason is kept.

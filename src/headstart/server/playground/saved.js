@@ -4,7 +4,7 @@
 import { $ } from "./dom.js";
 
 // The largest come last, so that only they are lost if the storage is full.
-const FIELDS = ["max-tokens", "temperature", "constraint-kind", "constraint", "prompt", "document"];
+const FIELDS = ["max-tokens", "temperature", "skim", "constraint-kind", "constraint", "prompt", "document"];
 
 const entry = (name) => `headstart${location.pathname}${name}`;
 

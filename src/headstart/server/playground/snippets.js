@@ -1,6 +1,7 @@
 // A request as code to paste. The key itself stays out of the clipboard.
 
 const VARIABLE = "HEADSTART_API_KEY";
+const NOT_OPENAIS = ["structured_outputs", "skim", "documents"];
 const LONGEST_ARGUMENT = 30_000; // characters. Linux refuses an argument of 128 KiB.
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
@@ -28,8 +29,9 @@ export function curl({ path, body, hasKey }) {
 }
 
 export function python({ body, hasKey }) {
-  const { structured_outputs, ...usual } = body;
-  const options = { ...usual, ...(structured_outputs && { extra_body: { structured_outputs } }) };
+  const [usual, extra_body] = [{}, {}];
+  for (const [name, each] of Object.entries(body)) (NOT_OPENAIS.includes(name) ? extra_body : usual)[name] = each;
+  const options = { ...usual, ...(Object.keys(extra_body).length && { extra_body }) };
   const lines = Object.entries(options).map(([name, each]) => `    ${name}=${literal(each, "    ")},\n`);
   const key = hasKey ? `os.environ["${VARIABLE}"]` : '"unused"';
   return `${hasKey ? "import os\n\n" : ""}from openai import OpenAI

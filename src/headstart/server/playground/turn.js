@@ -3,7 +3,7 @@
 import { $, count, element } from "./dom.js";
 import * as snippets from "./snippets.js";
 
-const PHASES = { queue: "queue", cache: "cached", prefill: "prefill", decode: "decode" };
+const PHASES = { skim: "skim", queue: "queue", cache: "cached", prefill: "prefill", decode: "decode" };
 const ARROWS = { ArrowRight: "nextElementSibling", ArrowLeft: "previousElementSibling" };
 
 const tooltip = $("alternatives");
@@ -71,6 +71,19 @@ export class Turn {
     this.#part("figures").textContent = `Prefill: ${count(processed)} of ${count(total)} tokens`;
   }
 
+  // `onShow` is given if some of the document was skipped.
+  showSkim({ skipped_tokens, read_whole }, onShow) {
+    const note = read_whole ? `Read whole. ${read_whole}` : `Skimmed: ${count(skipped_tokens)} tokens were skipped.`;
+    this.#part("skim span").textContent = note;
+    this.#part("skim").hidden = false;
+    Object.assign(this.#part("show-read"), { hidden: !onShow, onclick: onShow });
+  }
+
+  // Once the document has changed, the spans no longer fit it.
+  forgetPassages() {
+    this.#part("show-read").hidden = true;
+  }
+
   add({ text, token }) {
     if (!text && !token) return; // only the role, or the reason for finishing
     this.#latest = performance.now();
@@ -89,6 +102,7 @@ export class Turn {
     const tokens = { cache: cached, prefill: usage.prompt_tokens - cached, decode: usage.completion_tokens };
     for (const [phase, label] of Object.entries(PHASES)) {
       const ms = timings[`${phase}_ms`];
+      if (ms === undefined) continue;
       const amount = phase in tokens ? `${count(tokens[phase])} tokens, ` : "";
       const [segment, item] = [element("span"), element("li", `${label} ${amount}${duration(ms)}`)];
       for (const each of [segment, item]) each.style.setProperty("--colour", `var(--${phase})`);
@@ -111,12 +125,15 @@ export class Turn {
   // What a reload keeps.
   toJSON() {
     const { question, isChat, text, note, failure } = this;
-    return { question, isChat, text, note: this.root.ariaBusy === "true" ? "stopped" : note, failure };
+    const skim = this.#part("skim span").textContent;
+    return { question, isChat, text, skim, note: this.root.ariaBusy === "true" ? "stopped" : note, failure };
   }
 
-  static restore({ question, isChat, text, note, failure }, onRetry) {
+  static restore({ question, isChat, text, skim, note, failure }, onRetry) {
     const turn = new Turn({ question, isChat, onRetry });
     turn.#part("answer").textContent = text;
+    turn.#part("skim span").textContent = skim ?? "";
+    turn.#part("skim").hidden = !skim;
     turn.end({ note, failure });
     return turn;
   }

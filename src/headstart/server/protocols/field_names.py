@@ -43,6 +43,8 @@ PROMPT_FIELDS = {
     **_each("system system_prompt instructions", "", remedy="Send it as a system message."),
     **_each("chat_template chat_template_kwargs tool_prompt", "", {}),
     **_each("add_special_tokens add_generation_prompt truncate_prompt_tokens"),
+    **_each("skim", 0, remedy="This route always takes the whole prompt. Leave it out."),
+    **_each("skim_model", remedy="Only the server's --skim-model can choose it."),
     **_each("add_bos_token", remedy="Use add_special_tokens."),
     **_each("continue_final_message", False),
     **_each("parse_special", True),

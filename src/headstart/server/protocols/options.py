@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, field_validator
 
 from headstart.errors import RequestError
+from headstart.sampling.params import Budget
 from headstart.sampling.repeat_penalty import RepeatPenalty
 from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.formats import Constrained
 from headstart.server.served_model import ServedModel
+from headstart.text.documents import Documents
 from headstart.validation import Items
 
 NO_LIMIT = -1  # llama.cpp's value of max_tokens
@@ -20,6 +22,7 @@ class _EngineOptions(BaseModel):
 
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
+    skim: Budget | None = None
     cache_salt: str | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -49,6 +52,7 @@ class Options(_EngineOptions, Constrained, Fields):
 
     max_tokens: Annotated[int, Field(ge=NO_LIMIT)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=NO_LIMIT)] | None = None
+    documents: Documents | None = None
     do_sample: bool | None = None
     repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     repeat_last_n: Annotated[int, Field(ge=-1)] = 64

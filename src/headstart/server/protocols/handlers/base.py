@@ -1,7 +1,7 @@
 """A handler's input, `Call`, and its result, `HandlerReply`, with the code that handlers share."""
 
 import json
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -10,9 +10,10 @@ from pydantic import AfterValidator, BaseModel, ValidationError
 
 from headstart.client.collector import Observer
 from headstart.deployment.base import Behaviour
-from headstart.engine.outputs import Completion
+from headstart.engine.outputs import Completion, Skimmed
 from headstart.engine.request import Request
 from headstart.errors import Fault, RequestError
+from headstart.processing.skimming import Reading, explaining_length
 from headstart.sampling.compiled import CompiledParams
 from headstart.sampling.logprobs import TokenLogprob, finite_logprob
 from headstart.sampling.params import Alternatives
@@ -24,6 +25,7 @@ from headstart.server.protocols.responses import escape_line_breaks
 from headstart.server.protocols.slices import encode_indented
 from headstart.server.protocols.validation import first_problem, refusal_in
 from headstart.server.served_model import ServedModel
+from headstart.text.conversation import Conversation
 
 Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
@@ -107,6 +109,26 @@ class Extras(Options):
         return bool(self.do_sample or self.min_p or self.model_fields_set & {"top_k", "top_p"})
 
 
+class Input(NamedTuple):
+    """One prompt of a call: as it was given, and the tokens that the model is to read."""
+
+    given: str | Conversation
+    tokens: list[int]
+    skimmed: Skimmed | None = None
+    is_as_given: bool = True  # neither cut by skimming, nor with documents before it
+
+    def max_new_tokens_within(self, max_length: int, minimum: int = 1) -> int:
+        """How many new tokens a limit on the whole sequence leaves."""
+        with explaining_length(self.skimmed):
+            if len(self.tokens) + minimum > max_length:
+                raise RequestError(
+                    f"The prompt has {len(self.tokens)} tokens, but max_length is {max_length}, "
+                    "the answer included. Shorten the prompt, or raise max_length.",
+                    fault=Fault.TOO_LONG,
+                )
+        return max_length - len(self.tokens)
+
+
 @dataclass
 class Call:
     """One input to a handler, and the requests that the handler has made of it."""
@@ -137,20 +159,46 @@ class Call:
         """The model's own constraint and processors."""
         return parsed(Options, self.behaviour.defaults)
 
-    def tokens(self, prompt: Any, extras: Extras) -> list[int]:
-        last = extras.truncate_prompt_tokens
-        tokens = self.served.client.renderer.encode(
-            prompt, add_special_tokens=extras.add_special_tokens, must_fit=True, last=last
+    def read(
+        self,
+        given: str | Conversation,
+        extras: Extras,
+        *,
+        strip: bool = False,
+        needs_whole: str | None = None,
+    ) -> Input:
+        """Skims a prompt, if that is asked for, and tokenizes it."""
+        client, offset = self.served.client, 0
+        documents, last = extras.documents or (), extras.truncate_prompt_tokens
+        if isinstance(given, Conversation):
+            given, documents = given.model_copy(update={"documents": documents}), ()
+        elif strip:
+            given, offset = given.strip(), len(given) - len(given.lstrip())
+        if last is not None:
+            needs_whole = "truncate_prompt_tokens"
+        prompt, skimmed = client.input_processor.skimming.read(
+            given, extras.skim, documents, needs_whole, offset
         )
+        with explaining_length(skimmed):
+            tokens = client.renderer.encode(
+                prompt, add_special_tokens=extras.add_special_tokens, must_fit=True, last=last
+            )
         # Cut here, and not only by the engine, since max_length and the echo go by what is left.
-        return tokens[-last:] if last and last > 0 else tokens
+        return Input(
+            given, tokens[-last:] if last and last > 0 else tokens, skimmed, prompt == given
+        )
 
-    def plain_text(self, tokens: list[int]) -> str:
-        tokenizer = self.served.client.renderer.tokenizer
-        return tokenizer.decode(token for token in tokens if not tokenizer.is_special(token))
+    def echo(self, prompt: Input, extras: Extras, *, special_tokens: bool = False) -> str:
+        """All of the prompt even if it was skimmed, since clients cut an echo off by its length."""
+        renderer, tokens = self.served.client.renderer, prompt.tokens
+        if not prompt.is_as_given:
+            tokens = renderer.encode(prompt.given, add_special_tokens=extras.add_special_tokens)
+        if not special_tokens:
+            tokens = [token for token in tokens if not renderer.tokenizer.is_special(token)]
+        return renderer.tokenizer.decode(tokens)
 
     def add(
-        self, tokens: list[int], extras: Extras, max_tokens: int | None, **defaults: object
+        self, prompt: Input, extras: Extras, max_tokens: int | None, **defaults: object
     ) -> None:
         """Checks a prompt, and adds its request to those that `deltas` or `outputs` will run.
 
@@ -162,7 +210,8 @@ class Call:
         self._compiled = self._compiled or processor.compile(self._options(extras, defaults))
         index = len(self.requests) if extras.seed is None and self.seed is not None else 0
         compiled = self._compiled.with_max_tokens(max_tokens)
-        self.requests += processor.requests(tokens, compiled, [index], self.api_key)
+        reading = Reading(prompt.tokens, prompt.skimmed)
+        self.requests += processor.requests(reading, compiled, [index], self.api_key)
 
     def _options(self, extras: Extras, defaults: dict[str, object]) -> dict[str, object]:
         options = _PLAIN | {"seed": self.seed} | defaults | dict(self.behaviour.sampling)
@@ -200,17 +249,6 @@ def parsed(model: type[Body], content: object) -> Body:
     except ValidationError as error:
         problems = error.errors()
     raise refusal_in(problems) or PayloadError(str(first_problem(problems)))
-
-
-def max_new_tokens_within(max_length: int, prompt: Sequence[int], minimum: int = 1) -> int:
-    """How many new tokens a limit on the whole sequence leaves."""
-    if len(prompt) + minimum > max_length:
-        raise RequestError(
-            f"The prompt has {len(prompt)} tokens, but max_length is {max_length}, the answer "
-            "included. Shorten the prompt, or raise max_length.",
-            fault=Fault.TOO_LONG,
-        )
-    return max_length - len(prompt)
 
 
 def logprobs_of(delta: Completion) -> Json:

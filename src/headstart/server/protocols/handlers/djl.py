@@ -1,7 +1,7 @@
 """What DJL Serving's handlers share: the body, and a stream with a line for each step."""
 
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Generic, TypeVar
 
@@ -15,9 +15,9 @@ from headstart.server.protocols.handlers.base import (
     Call,
     Extras,
     HandlerReply,
+    Input,
     Json,
     logprobs_of,
-    max_new_tokens_within,
 )
 from headstart.validation import Items
 
@@ -30,13 +30,11 @@ class Parameters(Extras):
     max_length: PositiveInt | None = None  # the prompt included
     return_full_text: bool | None = None
 
-    def new_tokens_after(
-        self, prompt: Sequence[int], default: int | None, minimum: int = 1
-    ) -> int | None:
+    def new_tokens_after(self, prompt: Input, default: int | None, minimum: int = 1) -> int | None:
         """The most that max_length and max_tokens allow, or `default` if neither is set."""
         if self.max_length is None:
             return self.new_tokens(default)
-        room = max_new_tokens_within(self.max_length, prompt, minimum)
+        room = prompt.max_new_tokens_within(self.max_length, minimum)
         return min(room, self.new_tokens(None) or room)
 
 

@@ -8,6 +8,7 @@ from headstart.server.protocols.handlers.base import (
     JSON,
     Call,
     HandlerReply,
+    Input,
     Json,
     logprobs_of,
     parsed,
@@ -22,18 +23,18 @@ def djl_neuron(call: Call) -> HandlerReply:
     if not parameters.model_fields_set & {"max_length", "max_tokens", "max_completion_tokens"}:
         parameters.max_length = 50
     check_num_outputs(len(body.prompts))
-    prompts = [call.tokens(each, parameters) for each in body.prompts]
+    prompts = [call.read(each, parameters) for each in body.prompts]
     # The old handler padded every prompt to the longest, and the padding counted.
-    longest = max(prompts, key=len, default=[])
-    room = max(0, call.served.client.renderer.context - len(longest))
+    longest = max(prompts, key=lambda each: len(each.tokens), default=Input("", []))
+    room = max(0, call.served.client.renderer.context - len(longest.tokens))
     count = parameters.new_tokens_after(longest, None, minimum=0)
     count = room if count is None else min(count, room)
     # It also masked the end token. We do too, unless the request says where to stop.
     stops = parameters.stop or parameters.stop_token_ids or parameters.ignore_eos is False
     may_end = stops or parameters.constraint()
-    for tokens in prompts:
+    for prompt in prompts:
         call.add(
-            tokens,
+            prompt,
             parameters,
             count,
             min_tokens=0 if may_end else count,
@@ -49,15 +50,13 @@ def djl_neuron(call: Call) -> HandlerReply:
 
     def replies(outputs: list[Completion]) -> list[Json]:
         return [
-            {"generated_text": echo(tokens) + output.text} | logprobs_of(output)
-            for tokens, output in zip(prompts, outputs, strict=True)
+            {"generated_text": echo(prompt) + output.text} | logprobs_of(output)
+            for prompt, output in zip(prompts, outputs, strict=True)
         ]
 
-    def echo(tokens: list[int]) -> str:
+    def echo(prompt: Input) -> str:
         if parameters.return_full_text is False:
             return ""
-        if parameters.skip_special_tokens:
-            return call.plain_text(tokens)
-        return call.served.client.renderer.decode(tokens)
+        return call.echo(prompt, parameters, special_tokens=not parameters.skip_special_tokens)
 
     return HandlerReply(whole(), JSON)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import asdict
 from functools import partial
 from itertools import starmap
 
@@ -60,11 +61,12 @@ def lmi(call: Call) -> HandlerReply:
     )
 
 
-def _add(call: Call, prompt: str, parameters: _Parameters, **defaults: object) -> None:
-    tokens = call.tokens(prompt, parameters)
+def _add(call: Call, text: str, parameters: _Parameters, **defaults: object) -> None:
+    needs_whole = "decoder_input_details" if parameters.decoder_input_details else None
+    prompt = call.read(text, parameters, needs_whole=needs_whole)
     temperature = 1 if call.behaviour.handler == "lmi-async" else 0
-    limit = parameters.new_tokens_after(tokens, default=30)
-    call.add(tokens, parameters, limit, temperature=temperature, **defaults)
+    limit = parameters.new_tokens_after(prompt, default=30)
+    call.add(prompt, parameters, limit, temperature=temperature, **defaults)
 
 
 class _Formatter:
@@ -126,6 +128,8 @@ class _Formatter:
         }
         if self._like_tgi:
             details |= {"seed": self._parameters.seed, "input_length": output.prompt_tokens}
+        if output.skim:
+            details["skim"] = asdict(output.skim)
         if output.prompt_logprobs:
             first = self._call.requests[index].prompt_token_ids[0]  # which nothing predicts
             details["prefill"] = [

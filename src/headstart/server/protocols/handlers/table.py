@@ -3,7 +3,7 @@
 from headstart.deployment.base import HandlerName
 from headstart.errors import RequestError, SettingsError
 from headstart.server.protocols.handlers import torchserve
-from headstart.server.protocols.handlers.base import Call, Extras, Handler
+from headstart.server.protocols.handlers.base import Call, Extras, Handler, Input
 from headstart.server.protocols.handlers.djl_neuron import djl_neuron
 from headstart.server.protocols.handlers.lmi import lmi
 from headstart.server.protocols.handlers.openai import openai
@@ -32,6 +32,6 @@ def check_defaults(served: ServedModel) -> None:
     try:
         if unknown := sorted(behaviour.defaults.keys() - known):
             raise RequestError(f"{unknown[0]} is no field here. Use: {', '.join(sorted(known))}.")
-        Call(served, behaviour, "", None).add([0], Extras(), None)
+        Call(served, behaviour, "", None).add(Input("", [0]), Extras(), None)
     except RequestError as error:
         raise SettingsError(f"The defaults of {served.name} are invalid. {error}") from None

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Literal
 
-from headstart.errors import RequestError
+from headstart.errors import Fault, RequestError
 from headstart.server.protocols.handlers.base import (
     CHUNKS,
     JSON_LINES,
@@ -16,7 +16,6 @@ from headstart.server.protocols.handlers.base import (
     PayloadError,
     joined,
     logprobs_of,
-    max_new_tokens_within,
     parsed,
 )
 from headstart.text.conversation import Conversation
@@ -35,57 +34,59 @@ class _Dialog(Extras):
 def text(call: Call) -> HandlerReply:
     """Raw text in; the prompt and then each token's text out. max_length counts new tokens."""
     body = _raw_or_prompt(call)
-    tokens = call.tokens(body.prompt.strip(), body)
+    prompt = call.read(body.prompt, body, strip=True)
     limit = call.behaviour.max_new_tokens or call.behaviour.max_length or 50
-    call.add(tokens, body, _up_to(limit, body))
-    echo, as_json = call.plain_text(tokens), body.alternatives is not None
+    call.add(prompt, body, _up_to(limit, body))
+    echo, as_json = call.echo(prompt, body), body.alternatives is not None
     return _framed(_echo_then_texts(call, echo, as_json=as_json), body)
 
 
 def text_json(call: Call) -> HandlerReply:
     body = parsed(_Prompt, call.json())
-    tokens = call.tokens(body.prompt, body)
+    prompt = call.read(body.prompt, body)
     limit = call.behaviour.max_new_tokens or 50
     if call.behaviour.max_length:
-        limit = min(limit, max_new_tokens_within(call.behaviour.max_length, tokens))
-    call.add(tokens, body, _up_to(limit, body))
-    return _framed(_echo_then_texts(call, call.plain_text(tokens), as_json=True), body)
+        limit = min(limit, prompt.max_new_tokens_within(call.behaviour.max_length))
+    call.add(prompt, body, _up_to(limit, body))
+    return _framed(_echo_then_texts(call, call.echo(prompt, body), as_json=True), body)
 
 
 def opt(call: Call) -> HandlerReply:
     """Raw text in, and the whole sequence out."""
     body = _raw_or_prompt(call)
-    tokens = call.tokens(body.prompt, body)
+    prompt = call.read(body.prompt, body)
     if call.behaviour.max_new_tokens:  # as in the examples that run on transformers
-        call.add(tokens, body, _up_to(call.behaviour.max_new_tokens, body))
+        call.add(prompt, body, _up_to(call.behaviour.max_new_tokens, body))
     else:  # as Neuron's own loop samples
-        room = max_new_tokens_within(call.behaviour.max_length or 50, tokens)
-        call.add(tokens, body, _up_to(room, body), temperature=1, top_k=50)
-    echo, as_json = call.plain_text(tokens), body.alternatives is not None
+        room = prompt.max_new_tokens_within(call.behaviour.max_length or 50)
+        call.add(prompt, body, _up_to(room, body), temperature=1, top_k=50)
+    echo, as_json = call.echo(prompt, body), body.alternatives is not None
     return _framed(_echo_then_texts(call, echo, as_json=as_json), body, streams=False)
 
 
 def neuron_batching(call: Call) -> HandlerReply:
     body = parsed(_Prompt, call.json())
-    tokens = call.tokens(body.prompt.strip(), body)
-    room = max_new_tokens_within(call.behaviour.max_length or 100, tokens)
-    call.add(tokens, body, min(room, body.new_tokens(call.behaviour.max_new_tokens or 25) or room))
-    return _framed(_steps(call, "tokens", call.plain_text(tokens)), body)
+    prompt = call.read(body.prompt, body, strip=True)
+    room = prompt.max_new_tokens_within(call.behaviour.max_length or 100)
+    call.add(prompt, body, min(room, body.new_tokens(call.behaviour.max_new_tokens or 25) or room))
+    return _framed(_steps(call, "tokens", call.echo(prompt, body)), body)
 
 
 def llama(call: Call) -> HandlerReply:
     body = parsed(_Dialog, call.json())
-    field, prompt = ("dialog", body.dialog) if body.mode == "chat" else ("prompt", body.prompt)
-    if prompt is None:
+    field, given = ("dialog", body.dialog) if body.mode == "chat" else ("prompt", body.prompt)
+    if given is None:
         raise PayloadError(f"The mode {body.mode} needs the field {field}.")
     if body.prompt and body.dialog:
         raise RequestError(f"The mode {body.mode} reads only {field}. Give prompt or dialog.")
     try:
         # As ids, so that a reply keeps the space before its first word.
-        tokens = call.tokens(Conversation(messages=prompt) if body.mode == "chat" else prompt, body)
+        prompt = call.read(given if isinstance(given, str) else Conversation(messages=given), body)
     except RequestError as error:
+        if error.fault in (Fault.BUSY, Fault.UNAVAILABLE):
+            raise
         raise PayloadError(str(error)) from None
-    call.add(tokens, body, _up_to(call.behaviour.max_new_tokens or 50, body))
+    call.add(prompt, body, _up_to(call.behaviour.max_new_tokens or 50, body))
     return _framed(_steps(call, "ids"), body)
 
 

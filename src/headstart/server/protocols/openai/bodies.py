@@ -13,6 +13,7 @@ from headstart.server.protocols.fields import Fields
 from headstart.server.protocols.options import Options
 from headstart.server.served_model import ServedModel
 from headstart.text.conversation import Conversation, Tool, ToolChoice
+from headstart.text.documents import Documents
 from headstart.validation import Items
 
 # Other APIs allow these in a message, but no chat template would show them to the model.
@@ -93,6 +94,7 @@ class ChatMessage(BaseModel):
 class _TemplateFields(BaseModel):
     """The fields that go to the chat template, along with the messages."""
 
+    documents: Documents | None = None
     tools: Items[Tool] | None = None
     tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
@@ -133,7 +135,7 @@ class PromptBody(Body, _TemplateFields):
 
     def source(self) -> Prompt | Conversation:
         if self.messages is None and self.prompt is not None:
-            for name in ("tools", "chat_template_kwargs", "continue_final_message"):
+            for name in ("documents", "tools", "chat_template_kwargs", "continue_final_message"):
                 if getattr(self, name):
                     raise RequestError(f"{name} needs messages, not a prompt.", name)
             return self.prompt

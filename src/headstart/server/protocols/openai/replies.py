@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -34,6 +35,7 @@ class Reply:
         """Tokenizes and compiles, so it is made off the event loop."""
         self._client, self._body, self._n = served.client, body, body.n or 1
         self.requests = _requests_for(served, body, api_key)  # n for each prompt, in order
+        self._skims = [each.skimmed.report for each in self.requests[:: self._n] if each.skimmed]
         self._formatter = self._formatter_for(body)
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._header: Json = {
@@ -53,12 +55,14 @@ class Reply:
         }
         if outputs[0].prompt_logprobs:
             body |= await asyncio.to_thread(formatter.top_level_fields, outputs[0])
-        return body | usage.timings(outputs, self._body.return_timings)
+        return body | usage.skim(self._skims) | usage.timings(outputs, self._body.return_timings)
 
     async def chunks(self, observer: Observer | None) -> AsyncGenerator[Json]:
         formatter, header = self._formatter, self._header | {"object": self._formatter.chunk_object}
         if self._include_usage:
             header["usage"] = None
+        # With the first chunk, and not in one of its own, since clients expect a choice in each.
+        beside = usage.skim(self._skims)
         latest, num_tokens = dict[int, Completion](), 0
         start, with_progress = time.perf_counter(), bool(self._body.return_progress)
         updates = self._client.stream_async(
@@ -68,14 +72,15 @@ class Reply:
             async for index, delta in updates:
                 if isinstance(delta, Progress):
                     progress = usage.prompt_progress(index, delta, time.perf_counter() - start)
-                    yield header | {"choices": [], "prompt_progress": progress}
+                    yield header | {"choices": [], "prompt_progress": progress} | beside
+                    beside = {}
                     continue
                 first, latest[index] = index not in latest, delta
                 num_tokens += len(delta.token_ids)
                 has_content = (
                     delta.text or delta.tool_calls or delta.logprobs or delta.finish_reason
                 )
-                beside = formatter.top_level_fields(delta)
+                beside |= formatter.top_level_fields(delta)
                 for chunk in formatter.chunks(index, delta, first) if first or has_content else ():
                     yield header | {"choices": [{"index": index} | chunk]} | beside
                     beside = {}
@@ -110,6 +115,7 @@ class Reply:
             sum(siblings[0].prompt_tokens for siblings in by_prompt),
             sum(map(usage.cached_for_all, by_prompt)),
             num_generated,
+            self._skims,
         )
 
 
@@ -121,9 +127,15 @@ def _requests_for(
     try:
         processor, indices = served.client.input_processor, range(body.n or 1)
         compiled = processor.compile(options)
-        samples = map_prompts(
-            lambda prompt: processor.requests(prompt, compiled, indices, api_key), prompts
-        )
+        # A conversation holds its own.
+        documents = body.documents or () if isinstance(body, CompletionBody) else ()
+        needs_whole = "echo" if isinstance(body, CompletionBody) and body.echo else None
+
+        def requests_for(prompt: Any) -> list[Request]:
+            reading = processor.read(prompt, compiled, documents, needs_whole)
+            return processor.requests(reading, compiled, indices, api_key)
+
+        samples = map_prompts(requests_for, prompts)
     except RequestError as error:
         error.param = body.field_for(error.param)
         raise

@@ -60,6 +60,10 @@ def _card(served: ServedModel) -> Json:
         "max_model_len": served.client.context,
         "kind": served.client.kind,
     }
+    if served.client.kind == "generate" and (
+        skim := served.client.input_processor.skimming.default_budget
+    ):
+        card["skim"] = skim
     if served.deployment.behaviour:  # KServe asks for readiness at the same path
         card |= {"name": served.name, "ready": served.client.healthy}
     return card

@@ -5,15 +5,23 @@ from dataclasses import asdict
 
 from headstart.engine.outputs import Completion, Progress
 from headstart.server.protocols.openai.choices import Json
+from headstart.skimming.report import Skim
 
 
-def usage(prompt: int, cached: int, completion: int = 0) -> Json:
+def usage(prompt: int, cached: int, completion: int = 0, skims: Sequence[Skim] = ()) -> Json:
+    skipped = {"skipped_tokens": sum(each.skipped_tokens for each in skims)} if skims else {}
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
+        "prompt_tokens_details": {"cached_tokens": cached} | skipped,
     }
+
+
+def skim(skims: Sequence[Skim]) -> Json:
+    """The field to add to a reply: a report, or one for each of several prompts."""
+    reports = [asdict(each) for each in skims]
+    return {"skim": reports[0] if len(reports) == 1 else reports} if reports else {}
 
 
 def cached_for_all(siblings: Sequence[Completion]) -> int:
@@ -25,7 +33,7 @@ def timings(outputs: Sequence[Completion], wanted: bool | None) -> Json:
     """The field to add to a reply. It describes the output that took longest."""
     if not wanted:
         return {}
-    phases = [asdict(output.timings) for output in outputs if output.timings]
+    phases = [output.timings.phases() for output in outputs if output.timings]
     slowest = max(phases, key=lambda each: sum(each.values()))
     return {"timings": {f"{name}_ms": round(1e3 * seconds, 3) for name, seconds in slowest.items()}}
 
