@@ -13,6 +13,7 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["LANGSMITH_TRACING"] = "false"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # The idle threads of torch and NumPy would spin on the other test process's core.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -91,4 +92,17 @@ def server(tiny):
     from serving import running_server
 
     with running_server(tiny) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def three_real_models():
+    """A server that generates, embeds and reranks, as in docs/embeddings.md."""
+    from serving import running_server
+
+    with running_server(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+    ) as running:
         yield running

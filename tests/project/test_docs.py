@@ -40,22 +40,28 @@ def real():
         yield server.url, llm
 
 
+@pytest.fixture
+def url(page, real, request):
+    if page.name == "embeddings.md":
+        return request.getfixturevalue("three_real_models").url
+    return real[0]
+
+
 @pytest.mark.real_model
 @pages_with(lambda page: blocks(page, "python"))
-def test_the_python_runs(page, real):
+def test_the_python_runs(page, real, url):
     """A page's samples build on each other, and on the `llm` of usage.md."""
-    url, llm = real
-    names = {"llm": llm, "__name__": "sample"}
+    names = {"llm": real[1], "__name__": "sample"}
     for block in blocks(page, "python"):
         exec(compile(block.replace(USUAL_URL, url), page, "exec", dont_inherit=True), names)
 
 
 @pytest.mark.real_model
 @pages_with(lambda page: commands(page, "curl"))
-def test_the_requests_are_answered(page, real, tmp_path):
+def test_the_requests_are_answered(page, url, tmp_path):
     (tmp_path / "prompt.txt").write_text('{"inputs": "Hello"}')
     for command in commands(page, "curl"):
-        command = command.replace(USUAL_URL, real[0]).replace("/llama ", f"/{Path(MODEL).name} ")
+        command = command.replace(USUAL_URL, url).replace("/llama ", f"/{Path(MODEL).name} ")
         done = subprocess.run(
             f"{command} --fail-with-body", shell=True, cwd=tmp_path, capture_output=True
         )
