@@ -20,6 +20,7 @@ from headstart import LLM, AsyncLLM, ModelError, RequestError, SettingsError
 from headstart.client import scorer
 from headstart.client.engine_thread import EngineThread
 from headstart.processing.pooling import PoolingTask
+from headstart.skimming.skimmer import Skimmer
 
 GREEDY = {"max_tokens": 4, "temperature": 0}
 DOCUMENTS = ["One </s> two.", {"title": "Harbour", "text": "Three.\n", "year": 1921}]
@@ -262,6 +263,33 @@ def test_the_default_scorer_is_loaded_at_first_use_and_holds_up_nobody(tiny, tmp
             write_encoder(tmp_path, cross_encoder=True)
             scorer_of(llm)._retry_at = 0
             assert (await llm.generate(PROMPT, skim=BUDGET, **GREEDY)).skim.skipped_tokens
+
+    asyncio.run(main())
+
+
+def test_long_texts_take_turns_and_leave_room_for_others(tiny, monkeypatch):
+    begun, may_end, skim_prompt = [], threading.Event(), Skimmer.skim_prompt
+
+    def held_skim(skimmer, *given):
+        begun.append(skimmer)
+        may_end.wait(30)
+        return skim_prompt(skimmer, *given)
+
+    monkeypatch.setattr(Skimmer, "skim_prompt", held_skim)
+    monkeypatch.setattr("headstart.processing.skimming._LONG_CHARACTERS", 1000)
+
+    async def main():
+        async with AsyncLLM(tiny, skim=BUDGET, skim_model="bm25") as llm:
+            tasks = [asyncio.create_task(llm.generate(PROMPT, **GREEDY)) for _ in range(40)]
+            await asyncio.to_thread(wait_until, lambda: begun)
+            await llm.generate("Short.", skim=0, **GREEDY)
+            assert len(begun) == 1
+            for task in tasks[:-2]:
+                task.cancel()
+            await asyncio.wait(tasks[:-2])
+            may_end.set()
+            assert all(each.skim.skipped_tokens for each in await asyncio.gather(*tasks[-2:]))
+            assert len(begun) <= 3
 
     asyncio.run(main())
 

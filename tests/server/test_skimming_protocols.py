@@ -116,6 +116,21 @@ def test_an_old_client_gets_its_whole_prompt_back_and_a_report_in_headers(store,
     ]
 
 
+def test_an_echo_has_the_special_tokens_that_it_has_without_skimming(store):
+    prompt = f"<s>{TEXT[5800:6500]}\n\n{QUESTION}</s>"
+    for handler, echo in {"text": prompt[3:-4], "djl-neuron": f"<s>{prompt}"}.items():
+        for skim in (0, 60):
+            options = {"skim": skim, "stream": False} | GREEDY
+            body = {"inputs": prompt, "parameters": options}
+            body = {"prompt": prompt} | options if handler == "text" else body
+            response = requests.post(f"{store.url}/predictions/{handler}", json=body)
+            assert ("X-Skim" in response.headers) == bool(skim)
+            reply = response.content.decode()
+            assert (
+                reply if handler == "text" else json.loads(reply)[0]["generated_text"]
+            ).startswith(echo)
+
+
 @pytest.mark.parametrize("handler", HANDLERS)
 def test_every_handler_skims_as_a_request_asks(store, library, handler):
     expected = library.generate(QUESTION, documents=[TEXT], skim=100, **GREEDY)

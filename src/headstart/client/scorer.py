@@ -15,6 +15,7 @@ from headstart.client.engine_client import EngineClient
 from headstart.engine.outputs import Completion
 from headstart.engine.request import Request
 from headstart.errors import Fault, ModelError, RequestError, SettingsError
+from headstart.processing.skimming import WAITING_FOR
 from headstart.processing.threads import wait_for
 from headstart.settings import Settings
 
@@ -145,7 +146,7 @@ def _run(client: EngineClient, requests: Sequence[Request]) -> list[Completion]:
     client.dispatcher.submit(collector)
     try:
         if requests:
-            wait_for(done, "their texts to be skimmed")
+            wait_for(done, WAITING_FOR)
     except BaseException:
         client.dispatcher.cancel(requests)
         raise

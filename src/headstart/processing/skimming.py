@@ -5,7 +5,7 @@ The method itself is in the package `skimming`. This stage runs where the prompt
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from headstart.engine.outputs import Skimmed
 from headstart.errors import Fault, RequestError
 from headstart.processing.renderer import Prompt, Renderer, as_conversation
-from headstart.processing.threads import stop_if_cancelled
+from headstart.processing.threads import OneAtATime, stop_if_cancelled
 from headstart.skimming.report import Skim
 from headstart.skimming.skimmer import Skimmer
 from headstart.text.conversation import Conversation
@@ -22,6 +22,9 @@ from headstart.text.documents import Document
 from headstart.text.messages import read_messages, text_of
 from headstart.text.tokenizer import Tokenizer, check_unicode
 
+WAITING_FOR = "their texts to be skimmed"
+
+_LONG_CHARACTERS = 2**18  # which take a tenth of a second, and megabytes take several
 _TEXTS_AT_A_TIME = 256  # between two checks that the caller still waits
 
 
@@ -59,6 +62,7 @@ class Skimming:
         self._renderer = renderer
         self.default_budget = 0  # in tokens. 0 is off
         self.scorer: SentenceScorer | None = None
+        self._long_texts = OneAtATime()
 
     def read(
         self,
@@ -85,12 +89,11 @@ class Skimming:
             report = Skim(skipped_tokens=0, spans=(), read_whole=obstacle, question="")
         else:
             assert isinstance(prompt, str | Conversation)
-            texts = _texts(prompt, documents)
+            size = _checked_size(prompt, documents)
             if watcher:
-                watcher.admit(sum(map(len, texts)))
-            for text in texts:
-                check_unicode(text)
-            prompt, documents, report = self._skim(prompt, documents, chosen)
+                watcher.admit(size)
+            with self._long_texts.held(WAITING_FOR) if size > _LONG_CHARACTERS else nullcontext():
+                prompt, documents, report = self._skim(prompt, documents, chosen)
             report = _shifted(report, offset)
         if watcher:
             watcher.note(report)
@@ -144,12 +147,17 @@ def _obstacle(prompt: Prompt | Conversation, needs_whole: str | None) -> str | N
     return None
 
 
-def _texts(prompt: str | Conversation, documents: Sequence[Document]) -> list[str]:
-    """All the text that skimming looks at. Malformed messages are refused here."""
+def _checked_size(prompt: str | Conversation, documents: Sequence[Document]) -> int:
+    """The characters of all the texts. Malformed messages and invalid Unicode are refused here."""
     if isinstance(prompt, str):
-        return [prompt, *(document["text"] for document in documents)]
-    messages = read_messages(prompt.messages, has_developer_role=True)
-    return [*map(text_of, messages), *(document["text"] for document in prompt.documents)]
+        texts = [prompt]
+    else:
+        messages = read_messages(prompt.messages, has_developer_role=True)
+        texts, documents = [*map(text_of, messages)], prompt.documents
+    texts += [document["text"] for document in documents]
+    for text in texts:
+        check_unicode(text)
+    return sum(map(len, texts))
 
 
 def _shortened(documents: Sequence[Document], kept: Sequence[str]) -> tuple[Document, ...]:

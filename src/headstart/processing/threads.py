@@ -6,9 +6,10 @@ meanwhile, so that no other request waits behind it, and it stops waiting when i
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -35,6 +36,32 @@ def stop_if_cancelled() -> None:
     """For long work on these threads to call now and then."""
     if (caller_gone := _caller_gone.get()) and caller_gone.done():
         raise futures.CancelledError
+
+
+class OneAtATime:
+    """A lock for slow work, which could otherwise take every turn. It waits with `wait_for`."""
+
+    def __init__(self) -> None:
+        self._queue: list[Future[None]] = []  # the first holds the lock
+        self._changing = threading.Lock()
+
+    @contextmanager
+    def held(self, what: str) -> Iterator[None]:
+        granted = Future[None]()
+        with self._changing:
+            self._queue.append(granted)
+            self._grant()
+        try:
+            wait_for(granted, what)
+            yield
+        finally:
+            with self._changing:
+                self._queue.remove(granted)
+                self._grant()
+
+    def _grant(self) -> None:
+        if self._queue and not self._queue[0].done():
+            self._queue[0].set_result(None)
 
 
 class PrepareThreads:

@@ -112,6 +112,10 @@ class Tokenizer:
     def is_special(self, token: int) -> bool:
         return token in self._special
 
+    def without_special_tokens(self, text: str) -> str:
+        spellings = (re.escape(self._added[token].content) for token in self._special)
+        return re.sub("|".join(spellings), "", text)
+
     def spell(self, token: int) -> bytes:
         """The bytes that a token adds to a text. They need not be whole characters."""
         piece: str | None = self._inner.id_to_token(token)

@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headstart.processing.skimming import skim_watcher
+from headstart.processing.skimming import WAITING_FOR, skim_watcher
 from headstart.processing.threads import wait_for
 from headstart.server import estimates
 from headstart.server.ledger import reservation_of
@@ -34,7 +34,7 @@ class _Watcher:
         """A request's prompts are skimmed one at a time, so only the longest counts."""
         if num_characters > self._admitted:
             reserving = asyncio.run_coroutine_threadsafe(self._reserve(num_characters), self._loop)
-            wait_for(reserving, "their texts to be skimmed")
+            wait_for(reserving, WAITING_FOR)
 
     def note(self, report: Skim) -> None:
         self.reports.append(report)

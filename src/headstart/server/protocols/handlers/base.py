@@ -190,12 +190,14 @@ class Call:
 
     def echo(self, prompt: Input, extras: Extras, *, special_tokens: bool = False) -> str:
         """All of the prompt even if it was skimmed, since clients cut an echo off by its length."""
-        renderer, tokens = self.served.client.renderer, prompt.tokens
-        if not prompt.is_as_given:
-            tokens = renderer.encode(prompt.given, add_special_tokens=extras.add_special_tokens)
-        if not special_tokens:
-            tokens = [token for token in tokens if not renderer.tokenizer.is_special(token)]
-        return renderer.tokenizer.decode(tokens)
+        tokenizer, tokens, rest = self.served.client.renderer.tokenizer, prompt.tokens, ""
+        if not prompt.is_as_given and isinstance(text := prompt.given, str):
+            # Tokenizing it all would take longer than skimming. Its start brings the start token.
+            text = text if special_tokens else tokenizer.without_special_tokens(text)
+            add = extras.add_special_tokens is not False
+            tokens, rest = tokenizer.encode(text[:1], add_special_tokens=add), text[1:]
+        shown = (token for token in tokens if special_tokens or not tokenizer.is_special(token))
+        return tokenizer.decode(shown) + rest
 
     def add(
         self, prompt: Input, extras: Extras, max_tokens: int | None, **defaults: object
