@@ -38,6 +38,11 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def add_encoders(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
 class Corpus:
     def __init__(self, model: str, path: Path | None) -> None:
         self.name = path.name if path else "Python's language reference"

@@ -64,8 +64,7 @@ def waits(query: Load, loads: Sequence[Load]) -> list[float]:
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2")
+    common.add_encoders(parser)
     arguments = parser.parse_args()
     corpus = common.Corpus(arguments.model, arguments.text)
     passages = [corpus.spell(corpus.prompt(PASSAGE_TOKENS)) for _ in range(PASSAGES)]

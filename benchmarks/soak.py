@@ -1,9 +1,11 @@
 """Many clients on every protocol for a long time, some of them rude. Exits with 1 on any fault."""
 
 import asyncio
+import base64
 import json
 import random
 import re
+import shutil
 import sys
 import tempfile
 import time
@@ -22,6 +24,7 @@ from headstart.checkpoint.base import Source
 from headstart.checkpoint.files import Files
 from headstart.checkpoint.locate import locate
 from headstart.model.config import read_config
+from headstart.model.encoder.families import encoder_family
 
 KEYS, NEW_TOKENS = ("one", "two"), 12
 DOCUMENTS, QUESTIONS = 12, 4
@@ -30,6 +33,8 @@ SKIM = 120  # tokens
 FLAGS = "--kv-tokens=1536 --max-batch=16 --max-queue=12 --cache-size=100MB --read-timeout=10 --dt"
 MANNERS = {"polite": 69, "slow": 8, "leaving": 15, "bad": 7, "costly": 1}  # in percent
 HANDLERS = {"ts": "text", "djl": "lmi"}
+
+Exchanges = dict[str, tuple[str, object, Any, object]]
 
 
 class Case(NamedTuple):
@@ -58,6 +63,39 @@ def cases_for(model: str, corpus: common.Corpus, scorer: str | None) -> list[Cas
         ]
 
 
+def pooling_exchanges(embedder: str, reranker: str, corpus: common.Corpus) -> list[Exchanges]:
+    """As `exchanges`, for lists of texts of which some are too long."""
+    found = []
+    with LLM(embedder) as embedding, LLM(reranker) as reranking:
+        for _ in range(DOCUMENTS):
+            lengths = random.choices(range(5, 600), k=random.randint(2, 12))
+            query, *texts = (corpus.spell(corpus.prompt(length)) for length in lengths)
+            vectors = [row.tobytes() for row in embedding.embed(texts, truncate=True)]
+            ranked = [(r.index, r.score) for r in reranking.rerank(query, texts, truncate=True)]
+            embed = {"input": texts, "truncate": True, "encoding_format": "base64"}
+            cohere = {"query": query, "documents": texts}
+            tei = {"query": query, "texts": texts, "truncate": True}
+            found.append(
+                {
+                    "embeddings": ("/v1/embeddings", embed, vectors_in, vectors),
+                    "rerank, Jina": ("/v1/rerank", cohere, ranking_in, ranked),
+                    "rerank, Cohere": ("/v2/rerank", cohere, ranking_in, ranked),
+                    "rerank, TEI": ("/rerank", tei, ranking_in, ranked),
+                }
+            )
+    return found
+
+
+def vectors_in(body: str) -> list[bytes]:
+    return [base64.b64decode(each["embedding"]) for each in json.loads(body)["data"]]
+
+
+def ranking_in(body: str) -> list[tuple[int, float]]:
+    if isinstance(reply := json.loads(body), list):
+        return [(each["index"], each["score"]) for each in reply]
+    return [(each["index"], each["relevance_score"]) for each in reply["results"]]
+
+
 def with_question(corpus: common.Corpus) -> str:
     """A text that is longer than the server's context, with the answer somewhere inside."""
     before, after = (corpus.spell(corpus.prompt(random.randint(1000, 3000))) for _ in range(2))
@@ -77,7 +115,7 @@ def streamed(body: str) -> list[dict[str, Any]]:
     ]
 
 
-def exchanges(case: Case) -> dict[str, tuple[str, object, Any, object]]:
+def exchanges(case: Case) -> Exchanges:
     """For each protocol: the path, the body, what reads the reply, and what that should give."""
     prompt, loads = case.prompt, json.loads
     skim = {"skim": SKIM} if case.score is None else {}
@@ -130,6 +168,9 @@ BAD = [
     ("/v1/completions", json.dumps({"model": "ts", "prompt": "word " * 10**6}).encode()),
     ("/v1/chat/completions", b'{"model": "ts", "messages": [], "guided_regex": "("}'),
     ("/v1/completions", b'{"model": "absent", "prompt": "a"}'),
+    ("/v1/embeddings", b'{"input": [[1, 2]]}'),
+    ("/v1/embeddings", json.dumps({"input": "word " * 10**6}).encode()),
+    ("/v1/rerank", b'{"model": "ts", "query": "a", "documents": ["b"]}'),
     ("/predictions/djl", b'{"inputs": 7}'),
     ("/predictions/ts", b"word " * 10**5),
     ("/predictions/ts", b" " * 7 * 10**6),
@@ -137,7 +178,7 @@ BAD = [
 
 
 class Soak:
-    def __init__(self, url: str, cases: list[Case], vocab_size: int) -> None:
+    def __init__(self, url: str, cases: list[Exchanges], vocab_size: int) -> None:
         self._url, self._cases, self._vocab_size = url, cases, vocab_size
         self.counts, self.faults = Counter[str](), list[str]()
 
@@ -184,7 +225,7 @@ class Soak:
 
     async def _ask(self, http: httpx.AsyncClient, manner: str) -> None:
         case = random.choice(self._cases)
-        name, (path, body, read, expected) = random.choice(list(exchanges(case).items()))
+        name, (path, body, read, expected) = random.choice(list(case.items()))
         content, parts = {"content" if isinstance(body, str) else "json": body}, []
         async with http.stream("POST", path, **content) as response:
             async for part in response.aiter_bytes():
@@ -259,10 +300,13 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--skim-model", help="by default, loaded by the first request that skims")
+    common.add_encoders(parser)
     parser.set_defaults(rounds=1)
     arguments = parser.parse_args()
     corpus = common.Corpus(arguments.model, arguments.text)
-    cases = cases_for(arguments.model, corpus, arguments.skim_model)
+    cases = [*map(exchanges, cases_for(arguments.model, corpus, arguments.skim_model))]
+    cases += pooling_exchanges(arguments.embedder, arguments.reranker, corpus)
+    encoders = {"embedder": arguments.embedder, "reranker": arguments.reranker}
     checkpoint = locate(Source(arguments.model), read_config).resolve()
     vocab_size = read_config(Files.find(checkpoint))[1].vocab_size
     with tempfile.TemporaryDirectory() as store:
@@ -273,6 +317,9 @@ def main() -> None:
                 "headstart": {"handler": handler},
             }
             Path(store, name, "model-config.yaml").write_text(json.dumps(config))
+        for name, model in encoders.items():
+            folder = locate(Source(model), encoder_family)
+            shutil.copytree(folder, Path(store, name))
         flags = (
             *FLAGS.split(),
             f"--api-key={','.join(KEYS)}",
@@ -281,7 +328,9 @@ def main() -> None:
             *([f"--skim-model={arguments.skim_model}"] if arguments.skim_model else []),
         )
         with running(
-            headstart_command(f"--models={','.join(HANDLERS)}", arguments.threads, *flags),
+            headstart_command(
+                f"--models={','.join(HANDLERS | encoders)}", arguments.threads, *flags
+            ),
             cwd=store,
         ) as server:
             soak = Soak(server.url, cases, vocab_size)

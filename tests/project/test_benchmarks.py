@@ -35,11 +35,11 @@ RUNS = {
     "replicas": "REAL = REAL._replace(chats=2, turns=2); SIMULATED = REAL",
     "scaling": "CLIENTS = (2,)",
     "shapes": "EDGES, LENGTHS = EDGES[:3], [64, 65, 500]",
-    "sharing --embedder={embedder} --reranker={reranker}": """
+    "sharing {encoders}": """
         SECONDS, PASSAGES, PROMPT_TOKENS = 0.1, 4, 100
     """,
     "sizes --scale=0.001": "",
-    "soak --minutes=0.05 --clients=4 --skim-model=bm25": "DOCUMENTS = 2",
+    "soak --minutes=0.05 --clients=4 --skim-model=bm25 {encoders}": "DOCUMENTS = 2",
     "sparse --part=methods --pass-keys=1": "WINDOW, SCORED_TOKENS = 256, 256",
     "sparse --part=loki": "",
     "sparse --part=calibrations --calibration-text=prose.txt": "WINDOW, SCORED_TOKENS = 256, 256",
@@ -69,7 +69,7 @@ def peers(model, tmp_path_factory):
 @slow
 @pytest.mark.parametrize("run", RUNS)
 def test_a_benchmark_prints_its_table(run, model, peers, embedder, reranker, tmp_path):
-    script, *flags = run.format(embedder=embedder, reranker=reranker).split()
+    script, *flags = run.format(encoders=f"--embedder={embedder} --reranker={reranker}").split()
     (tmp_path / "prose.txt").write_text(checkpoints.PROSE)
     (tmp_path / "page.md").touch()
     (tmp_path / "plots").mkdir()
