@@ -14,6 +14,7 @@ import openai
 import pytest
 from checkpoints import random_tokens
 from deployments import chunks, file_server, pack, torchserve, write_archive
+from long_texts import BUDGET, FACT, PROMPT
 from paths import SUPPORT
 from replicas import SIMULATED, RoundRobin, simulate
 from serving import (
@@ -91,7 +92,7 @@ def replicas(tiny, tmp_path_factory):
         "REFUSED_HOSTS": folder / "refused",
     }
     flags = "--replicas=2", "--preload", folder / "preload.json", "--plugin=user_code:slowly"
-    flags += ("--plugin=user_code:failing",)
+    flags += "--plugin=user_code:failing", "--skim-model=bm25"
     with running_server(tiny, *flags, variables=variables, expect_traceback=None) as server:
         server.variables = variables
         yield server
@@ -150,6 +151,13 @@ def test_the_same_answers_as_one_engine(replicas, server, path, body):
         }
 
     assert answer(replicas) == answer(server)
+
+
+@pytest.mark.slow(group="ray")
+def test_a_prompt_is_skimmed_before_it_reaches_a_replica(replicas):
+    reply = post(replicas, "/v1/completions", prompt=PROMPT, skim=BUDGET, return_timings=True)
+    assert any(FACT in PROMPT[each["start"] : each["end"]] for each in reply["skim"]["spans"])
+    assert reply["timings"]["skim_ms"] > 0
 
 
 @pytest.mark.slow(group="ray")
