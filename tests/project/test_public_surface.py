@@ -13,6 +13,7 @@ from serving import fetch, post, running_server
 
 import headstart
 from headstart.cli.app import create_app
+from headstart.client.pooling_calls import EmbedOptions, RerankOptions
 from headstart.deployment.base import HandlerName
 from headstart.llm import LogitsOptions, TemplateOptions
 from headstart.sampling.params import SamplingOptions
@@ -35,7 +36,8 @@ def library():
             for each in inspect.signature(member).parameters.values() if callable(member) else ():
                 if each.name != "self" and each.kind != each.VAR_KEYWORD:
                     yield f"{kind.__name__}.{name}({each.name})"
-    for options in (SamplingOptions, TemplateOptions, LogitsOptions, SettingsOptions):
+    of_calls = SamplingOptions, TemplateOptions, LogitsOptions, EmbedOptions, RerankOptions
+    for options in (*of_calls, SettingsOptions):
         yield from (f"{name}=" for name in options.__annotations__)
     yield from (f"HEADSTART_{name.upper()}" for name in Settings.model_fields)
 

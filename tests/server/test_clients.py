@@ -90,18 +90,22 @@ VALID = {
     "/v1/logits": {"prompt": "a"},
     "/v1/score": {"prompt": "a", "continuations": ["b"]},
     "/v1/prefill": {"prompt": "a"},
+    "/v1/embeddings": {"input": "a"},
+    "/v1/rerank": {"query": "a", "documents": ["b"]},
+    "/rerank": {"query": "a", "texts": ["b"]},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [VOCAB - 1]},
 }
 
 
 @pytest.fixture(scope="module")
-def small(tiny):
-    with running_server(tiny, "--context", "256") as running:
+def small(tiny, embedder, reranker):
+    with running_server(tiny, embedder, reranker, "--context", "256") as running:
         running.api = schemathesis.openapi.from_url(f"http://127.0.0.1:{running.port}/openapi.json")
         yield running
 
 
+ALIASES = ["/v2/rerank"]
 READ_ONLY = ["/health", "/live", "/metrics", "/tokenizer_info", "/v1/models", "/v1/models/{name}"]
 
 
@@ -125,4 +129,4 @@ def test_nothing_generated_from_the_openapi_document_gets_a_500(small, path, mod
 
 
 def test_every_route_is_fuzzed(small):
-    assert len(list(small.api.get_all_operations())) == len(VALID) + len(READ_ONLY)
+    assert len(list(small.api.get_all_operations())) == len(VALID) + len(READ_ONLY) + len(ALIASES)

@@ -508,3 +508,17 @@ def test_a_model_that_went_unnoticed_is_replaced_and_the_text_kept(page, served)
     expect(page.get_by_role("alert")).to_contain_text(f"next message goes to {served.model}")
     expect(page.get_by_label("Your message")).to_have_value("Hello")
     expect(ask(page, "Hello").locator(".figures")).to_contain_text("First token")
+
+
+@pytest.mark.parametrize("kinds", [("embed", "generate", "rerank"), ("embed",)])
+def test_only_a_model_that_generates_is_offered(tab, served, kinds):
+    cards = [{"id": kind, "kind": kind, "max_model_len": 256} for kind in kinds]
+    tab.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
+    try:
+        with visiting(tab, served.url) as page:
+            if "generate" in kinds:
+                expect(page.locator("#model option")).to_have_text(["generate"])
+            else:
+                expect(page.get_by_role("alert")).to_contain_text("None of them generates text")
+    finally:
+        tab.unroute("**/v1/models")
