@@ -134,8 +134,8 @@ void bind_plan(nb::module_& m) {
           "scale"_a, "window"_a, "basis"_a, "rank"_a.none());
 
   nb::class_<BidirectionalAttention>(m, "BidirectionalAttention")
-      .def(nb::init<int, int, float, std::vector<float>, bool>(), "heads"_a, "head_size"_a,
-           "scale"_a, "bias"_a, "first_only"_a);
+      .def(nb::init<int, int, float, std::vector<float>, bool, bool>(), "heads"_a, "head_size"_a,
+           "scale"_a, "bias"_a, "rough"_a, "first_only"_a);
 
   nb::class_<Ceilings>(m, "Ceilings")
       .def_ro("int8_operations", &Ceilings::int8_operations)

@@ -88,6 +88,7 @@ struct TextHead {
   int first_query, end_query;
   float scale;        // for a base-2 softmax
   const float* bias;  // may be null. bias[key - query] is added to a score
+  bool rough;  // the weights may err by 1e-4
   float* out;
   size_t out_stride;
   // Scratch, padded to panels: [size][token], [kTextQueries][token] and [kTextQueries][size].

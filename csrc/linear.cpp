@@ -83,8 +83,10 @@ void Matrix::apply(const Rows& x, const Norm& norm, Activation activation, const
   });
 
   const int max_rows = std::max(kMinBlockRows, static_cast<int>(kRowBlockBytes / stride));
-  const int block_rows =
-      round_up(divide_up(x.count, divide_up(x.count, max_rows)), kernels.tile_rows);
+  // With a block for each thread, a row stays in one core's cache from op to op.
+  const int blocks = std::max(divide_up(x.count, max_rows),
+                              std::min(runtime_->pool.size(), x.count / kMinBlockRows));
+  const int block_rows = round_up(divide_up(x.count, blocks), kernels.tile_rows);
   const int strips = layout_.columns / kStrip;
   runtime_->pool.run(divide_up(x.count, block_rows) * strips, [&](int task, int) {
     const int row = task / strips * block_rows, column = task % strips * kStrip;

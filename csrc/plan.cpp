@@ -92,6 +92,9 @@ void Plan::add_norm(int x, const std::vector<NormWeights>& norms, int out) {
     require(covered <= from.width, "the norms do not fit the rows");
     const Rows& to = resize(out, from.count, from.width);
     runtime_->for_each_row(to.count, to.width, [&](int row, float* spare) {
+      if (parts.size() == 1 && covered == to.width) {
+        return runtime_->kernels.normalize(from[row], covered, parts[0].first, to[row]);
+      }
       int column = 0;
       for (const auto& [norm, width] : parts) {
         runtime_->kernels.normalize(from[row] + column, width, norm, spare);

@@ -52,6 +52,7 @@ void BidirectionalAttention::apply(Runtime& runtime, const Batch& batch, const R
         .end_query = end_query,
         .scale = scale * std::numbers::log2e_v<float>,
         .bias = bias.empty() ? nullptr : bias.data() + head * (2 * reach() + 1) + reach(),
+        .rough = rough,
         .out = out[first_only ? text : starts[text]] + column,
         .out_stride = out.stride,
         .transposed_keys = keys,

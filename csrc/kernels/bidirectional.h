@@ -49,22 +49,39 @@ inline void multiply_floats(const float* x, size_t x_stride, int rows, const flo
   });
 }
 
-// Turns one query's scores into weights of 2^(score - top). Returns their sum, in every lane.
-ALWAYS_INLINE Vec weigh_row(float* scores, int length, const float* bias) {
+// Adds the bias to one query's scores, and masks those past the text. Returns the largest, by lane.
+ALWAYS_INLINE Vec finish_scores(float* scores, int length, const float* bias) {
   if (bias) {
     for (int k = 0; k < length; k += kLanes) store(scores + k, load(scores + k) + load(bias + k));
   }
   const int last = (length - 1) & -kLanes;
-  Vec top = keep_first(length - last, load(scores + last), -kInfinity), sum = {};
+  Vec top = keep_first(length - last, load(scores + last), -kInfinity);
   store(scores + last, top);
   for (int k = 0; k < last; k += kLanes) top = max(top, load(scores + k));
-  top = max_lanes(top);
-  for (int k = 0; k < length; k += kLanes) {
-    const Vec weights = exp2(load(scores + k) - top);
-    store(scores + k, weights);
-    sum += weights;
+  return top;
+}
+
+// Turns scores into weights of 2^(score - top), and gives the inverse of each row's sum. Each
+// stage takes all the rows, so that the long chains of their reductions overlap.
+template <bool Rough>
+ALWAYS_INLINE void weigh_rows(const TextHead& t, int first, int rows, Vec (&each)[kTextQueries]) {
+  for (int r = 0; r < rows; ++r) {
+    const float* bias = t.bias ? t.bias - (first + r) : nullptr;
+    each[r] = finish_scores(t.scores + r * t.token_stride, t.length, bias);
   }
-  return sum_lanes(sum);
+  for (int r = 0; r < rows; ++r) each[r] = max_lanes(each[r]);
+  for (int r = 0; r < rows; ++r) {
+    float* scores = t.scores + r * t.token_stride;
+    const Vec top = each[r];
+    Vec sum = {};
+    for (int k = 0; k < t.length; k += kLanes) {
+      const Vec weights = exp2<Rough>(load(scores + k) - top);
+      store(scores + k, weights);
+      sum += weights;
+    }
+    each[r] = sum;
+  }
+  for (int r = 0; r < rows; ++r) each[r] = splat(1 / sum_lanes(each[r])[0]);
 }
 
 inline void attend_text(const TextHead& text) {
@@ -75,11 +92,8 @@ inline void attend_text(const TextHead& text) {
     const int rows = least(kTextQueries, t.end_query - first);
     multiply_floats(t.queries + first * t.stride, t.stride, rows, t.transposed_keys, t.token_stride,
                     t.length, t.size, false, t.scores, t.token_stride);
-    float inverses[kTextQueries];
-    for (int r = 0; r < rows; ++r) {
-      const float* bias = t.bias ? t.bias - (first + r) : nullptr;
-      inverses[r] = 1 / weigh_row(t.scores + r * t.token_stride, t.length, bias)[0];
-    }
+    Vec inverses[kTextQueries];
+    t.rough ? weigh_rows<true>(t, first, rows, inverses) : weigh_rows<false>(t, first, rows, inverses);
     for (int key = 0; key < t.length; key += kRunKeys) {
       multiply_floats(t.scores + key, t.token_stride, rows, t.values + key * t.stride, t.stride,
                       t.size, least(kRunKeys, t.length - key), key > 0, t.sums, t.sum_stride);
@@ -89,7 +103,7 @@ inline void attend_text(const TextHead& text) {
       float* out = t.out + (first + r) * t.out_stride;
       int k = 0;
       for (; k + kLanes <= t.size; k += kLanes) store(out + k, load(sums + k) * inverses[r]);
-      for (; k < t.size; ++k) out[k] = sums[k] * inverses[r];  // the next head's columns follow
+      for (; k < t.size; ++k) out[k] = sums[k] * inverses[r][0];  // the next head's columns follow
     }
   }
 }

@@ -6,26 +6,18 @@
 namespace headstart::HEADSTART_ISA {
 
 // x P(X < x) for a normal X. The tail's logarithm is a minimax polynomial, which errs by 5e-7.
+// The rough one errs by 1e-4, far below an int8 step.
+template <bool Rough>
 ALWAYS_INLINE Vec gelu(Vec x) {
   const Vec t = abs(x);
-  Vec p = fma(fma(splat(-0.000484591555f), t, splat(0.00717206677f)), t, splat(-0.0520737164f));
-  p = fma(fma(fma(p, t, splat(-0.459683672f)), t, splat(-1.15095560f)), t, splat(-1.00000733f));
-  return fma(-t, exp2(p), max(Vec{}, x));
-}
-
-ALWAYS_INLINE Vec activate(Activation activation, Vec x) {
-  switch (activation) {
-    case Activation::kSilu:
-      return x * sigmoid(x);
-    case Activation::kGeluTanh:  // (1 + tanh u) / 2 is sigmoid(2u)
-      return x * sigmoid(x * fma(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
-    case Activation::kGelu:
-      return gelu(x);
-    case Activation::kRelu:
-      return max(x, Vec{});
-    default:
-      return x;
+  Vec p;
+  if constexpr (Rough) {
+    p = fma(fma(fma(splat(-0.026004078f), t, splat(-0.49440381f)), t, splat(-1.13430232f)), t, splat(-1.00191703f));
+  } else {
+    p = fma(fma(splat(-0.000484591555f), t, splat(0.00717206677f)), t, splat(-0.0520737164f));
+    p = fma(fma(fma(p, t, splat(-0.459683672f)), t, splat(-1.15095560f)), t, splat(-1.00000733f));
   }
+  return fma(-t, exp2<Rough>(p), max(Vec{}, x));
 }
 
 // Where a strip's outputs go, for one row.
@@ -47,29 +39,41 @@ ALWAYS_INLINE void prefetch_output(const Product& p, int row) {
   }
 }
 
-// Takes one row of a strip from the first-level cache to its place in the output.
-inline void finish_row(const Product& p, int row, float* strip) {
-  const Destination to(p, row);
-  const float* bias = p.bias;
-  if (bias) {
-    UNROLLED_FOR (int c = 0; c < kStrip; c += kLanes) {
-      store(strip + c, load(strip + c) + load(bias + p.column + c));
+// Takes a tile's rows from the first-level cache to their place in the output, in one pass.
+template <bool Gated>
+ALWAYS_INLINE void finish_rows(const Product& product, int first, int rows, const float* strip,
+                               auto activate) {
+  const Product p = product;  // a copy, which stores cannot alias
+  auto biased = [&](int c) { return p.bias ? load(strip + c) + load(p.bias + p.column + c) : load(strip + c); };
+  for (int row = first; row < first + rows; ++row, strip += kStrip) {
+    const size_t offset = Destination(p, row).offset;
+    UNROLLED_FOR (int c = 0; c < kStrip >> Gated; c += kLanes) {
+      const int gate = c + (c & -kPanel);
+      const Vec x = Gated ? activate(biased(gate)) * biased(gate + kPanel) : activate(biased(c));
+      store(p.out + offset + c, p.residual ? x + load(p.residual + offset + c) : x);
     }
   }
-  const Activation activation = p.activation;
-  if (p.gated) {
-    UNROLLED_FOR (int c = 0; c < kStrip / 2; c += kLanes) {
-      const float* gate = strip + c + (c & -kPanel);
-      store(strip + c, activate(activation, load(gate)) * load(gate + kPanel));
-    }
-  } else if (activation != Activation::kNone) {
-    for (int c = 0; c < kStrip; c += kLanes)
-      store(strip + c, activate(activation, load(strip + c)));
-  }
-  float* out = p.out + to.offset;
-  const float* residual = p.residual ? p.residual + to.offset : nullptr;
-  for (int c = 0; c < to.width; c += kLanes) {
-    store(out + c, residual ? load(strip + c) + load(residual + c) : load(strip + c));
+}
+
+template <bool Quantized>
+NEVER_INLINE void finish_rows(const Product& p, int first, int rows, const float* strip) {
+  auto with = [&](auto activate) {
+    if (p.gated) return finish_rows<true>(p, first, rows, strip, activate);
+    finish_rows<false>(p, first, rows, strip, activate);
+  };
+  switch (p.activation) {
+    case Activation::kNone:
+      return with([](Vec x) { return x; });
+    case Activation::kSilu:
+      return with([](Vec x) { return x * sigmoid(x); });
+    case Activation::kGeluTanh:  // (1 + tanh u) / 2 is sigmoid(2u)
+      return with([](Vec x) {
+        return x * sigmoid(x * fma(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
+      });
+    case Activation::kRelu:
+      return with([](Vec x) { return max(x, Vec{}); });
+    case Activation::kGelu:
+      return with([](Vec x) { return gelu<Quantized>(x); });
   }
 }
 
@@ -92,7 +96,7 @@ void multiply(const Product& p) {
                                               p.scales, p.column + c, p.depth, strip + c, kStrip,
                                               row == 0 && Rows > 1 ? &ahead : nullptr});
     }
-    for (int r = 0; r < Rows; ++r) finish_row(p, row + r, strip + r * kStrip);
+    finish_rows<Format::kQuantized>(p, row, Rows, strip);
   });
 }
 

@@ -75,7 +75,7 @@ class Scoring:
 
 class BidirectionalAttention:
     def __init__(
-        self, heads: int, head_size: int, scale: float, bias: list[float], first_only: bool
+        self, heads: int, head_size: int, scale: float, bias: list[float], rough: bool, first_only: bool
     ) -> None: ...
 
 class Ceilings:

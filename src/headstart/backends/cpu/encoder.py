@@ -15,12 +15,15 @@ from headstart.backends.memory import Memory
 from headstart.model.encoder.forward import Encoder, forward
 from headstart.model.rankers import Floats
 
+# With more, a batch's activations spill out of the cores' second-level caches.
+_TOKENS_PER_THREAD, _MAX_STEP_TOKENS = 128, 2048
+
 
 class EncoderBackend:
     """A loaded encoder. It runs one batch at a time, and can pause between two ops."""
 
     name, num_pages = "cpu", 0
-    step_tokens = 512  # with more, activations spill out of the CPU's cache
+
 
     def __init__(self, encoder: Encoder, config: BackendConfig, *, first_only: bool) -> None:
         """With `first_only`, only each text's first token gets a last hidden state."""
@@ -34,6 +37,7 @@ class EncoderBackend:
         Memory.of_host(config).check_fit(self.weight_bytes, 0)
 
         self.runtime = shared_runtime(self.kernels, self.threads)
+        self.step_tokens = min(_TOKENS_PER_THREAD * max(2, self.threads), _MAX_STEP_TOKENS)
         self._encoder, self._first_only = encoder, first_only
         self._plan = _native.Plan(self.runtime)
         matrices = pack_together(self.runtime, encoder, self.dtype)
@@ -73,8 +77,9 @@ class _Recorder(DenseRecorder):
         head_size, out = encoder.width // encoder.heads, self._new_buffer()
         bias = encoder.bias_by_distance(encoder.context + _native.BLOCK)
         base_2_bias = [] if bias is None else (bias * math.log2(math.e)).ravel().tolist()
+        rough = all(matrix.dtype == "int8" for matrix in self._matrices.values())
         attention = _native.BidirectionalAttention(
-            encoder.heads, head_size, head_size**-0.5, base_2_bias, outputs_only
+            encoder.heads, head_size, head_size**-0.5, base_2_bias, rough, outputs_only
         )
         self._plan.add_attend_bidirectionally(qkv.number, attention, out.number)
         return out
