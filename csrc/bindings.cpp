@@ -188,26 +188,26 @@ void bind_plan(nb::module_& m) {
             });
           },
           "x"_a, "sum"_a)
-      .def("add_keep_outputs", &Plan::add_keep_outputs, "x"_a, "out"_a)
+      .def("add_select_outputs", &Plan::add_select_outputs, "x"_a, "out"_a)
       .def("set_head", &Plan::set_head, "matrix"_a, "x"_a, "norm"_a.none(), nb::keep_alive<1, 2>())
       .def("step",
-           [](Plan& self, IntArray tokens, IntArray positions, IntArray slots, IntArray row_starts,
-              IntArray lengths, IntArray page_starts, IntArray pages, IntArray output_rows,
-              IntArray keep) {
+           [](Plan& self, IntArray tokens, IntArray positions, IntArray slot_mapping,
+              IntArray query_start_loc, IntArray seq_lens, IntArray page_starts, IntArray pages,
+              IntArray output_rows, IntArray kv_budget) {
              const nb::gil_scoped_release released;
-             self.step({span_of(tokens), span_of(positions), span_of(slots), span_of(row_starts),
-                        span_of(lengths), span_of(page_starts), span_of(pages),
-                        span_of(output_rows), span_of(keep)});
+             self.step({span_of(tokens), span_of(positions), span_of(slot_mapping),
+                        span_of(query_start_loc), span_of(seq_lens), span_of(page_starts),
+                        span_of(pages), span_of(output_rows), span_of(kv_budget)});
            })
       .def("advance",
-           [](Plan& self, IntArray tokens, IntArray positions, IntArray row_starts, int first,
+           [](Plan& self, IntArray tokens, IntArray positions, IntArray query_start_loc, int first,
               double max_seconds) {
              const nb::gil_scoped_release released;
-             const Batch::Ints starts = span_of(row_starts);
+             const Batch::Ints starts = span_of(query_start_loc);
              require(!starts.empty(), "the batch is empty");
              Batch batch{};
              batch.tokens = span_of(tokens), batch.positions = span_of(positions);
-             batch.row_starts = starts, batch.output_rows = starts.first(starts.size() - 1);
+             batch.query_start_loc = starts, batch.output_rows = starts.first(starts.size() - 1);
              return self.advance(batch, first, max_seconds);
            })
       .def("rows", [](const Plan& self, int buffer) { return to_numpy(self.rows(buffer)); })

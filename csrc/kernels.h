@@ -88,7 +88,7 @@ struct TextHead {
   int first_query, end_query;
   float scale;        // for a base-2 softmax
   const float* bias;  // may be null. bias[key - query] is added to a score
-  bool rough;  // the weights may err by 1e-4
+  bool rough;         // the weights may err by 1e-4
   float* out;
   size_t out_stride;
   // Scratch, padded to panels: [size][token], [kTextQueries][token] and [kTextQueries][size].
@@ -102,7 +102,7 @@ struct PageLayout {
 };
 
 // A prefetch queue of scattered runs of memory. Kernels prefetch one run at a time as they work.
-struct Errands {
+struct PrefetchQueue {
   const byte* base = nullptr;
   const ptrdiff_t *next = nullptr, *end = nullptr;
   int run_bytes = 0;  // whole pairs of lines
@@ -190,15 +190,17 @@ struct Format {
   void (*finish_attention)(float* partial, int depth);  // leaves the output in place
 
   void (*score_page)(const PageScores&);
-  void (*score_picked)(const PageScores&, Errands&);  // the same, for a group of query heads
-  void (*mix_page)(const PageMix&, Errands&);
+  void (*score_picked)(const PageScores&, PrefetchQueue&);  // the same, for a group of query heads
+  void (*mix_page)(const PageMix&, PrefetchQueue&);
   // These make a page's keys or values from tokens that are stored as rows, at base + offsets[i].
   // The offsets go on for another page, which is prefetched.
-  void (*gather_keys)(const byte* base, const ptrdiff_t* offsets, int depth, byte* to, Errands&);
-  void (*gather_values)(const byte* base, const ptrdiff_t* offsets, int depth, byte* to, Errands&);
+  void (*gather_keys)(const byte* base, const ptrdiff_t* offsets, int depth, byte* to,
+                      PrefetchQueue&);
+  void (*gather_values)(const byte* base, const ptrdiff_t* offsets, int depth, byte* to,
+                        PrefetchQueue&);
   // Writes x[i] * factor to plane[i][slot], unrotated.
   void (*store_sketch)(const float* x, int dimensions, float factor, byte* plane, int slot);
-  void (*combine)(const Combination&, Errands&);
+  void (*combine)(const Combination&, PrefetchQueue&);
 };
 
 struct Kernels {
@@ -219,20 +221,21 @@ struct Kernels {
   void (*sum_weights)(const float* logits, int count, float top, float factor, float* sums);
 
   // These take whole blocks.
-  float (*largest)(const float* x, int count, Errands&);
+  float (*largest)(const float* x, int count, PrefetchQueue&);
   // x = 2^(x - top). Returns the sum. A rough result errs by 6%, and is only good for ranking.
-  float (*exponentiate)(float* x, int count, float top, bool rough, Errands&);
+  float (*exponentiate)(float* x, int count, float top, bool rough, PrefetchQueue&);
   // The first row becomes the sum of them all, each times its factor.
-  void (*add_rows)(float* x, size_t stride, const float* factors, int rows, int count, Errands&);
+  void (*add_rows)(float* x, size_t stride, const float* factors, int rows, int count,
+                   PrefetchQueue&);
   // Leaves exactly `wanted` keys above the result, by lowering the last of any that tie.
   // Keys of INT32_MIN are never chosen.
-  int32_t (*threshold)(int32_t* keys, int count, int wanted, Errands&);
+  int32_t (*threshold)(int32_t* keys, int count, int wanted, PrefetchQueue&);
 
-  void (*look_up)(const Lookup&, Errands&);
+  void (*look_up)(const Lookup&, PrefetchQueue&);
 
   // For int8 sketches that are always scored whole: a third of the work of Format::combine.
   void (*store_in_quads)(const float* x, int dimensions, float factor, byte* plane, int slot);
-  void (*scan_quads)(const SketchScan&, Errands&);
+  void (*scan_quads)(const SketchScan&, PrefetchQueue&);
 
   double (*peak_int8)();
   double (*peak_fp32)();

@@ -27,7 +27,7 @@ const Rows& Plan::resize(int buffer, int count, int width) {
   return chosen.rows = Rows::in(chosen.memory, count, width);
 }
 
-Norm Plan::keep(const std::optional<NormWeights>& norm, int width) {
+Norm Plan::own_copy(const std::optional<NormWeights>& norm, int width) {
   if (!norm) return {};
   auto padded = [&](const std::vector<float>& values) {
     require(std::ssize(values) == width, "the norm does not fit the matrix");
@@ -73,7 +73,7 @@ void Plan::add_linear(const Matrix& matrix, int x, const std::optional<NormWeigh
                       Activation activation, std::optional<int> residual, int out) {
   const std::string name =
       "linear " + std::to_string(matrix.inputs()) + "x" + std::to_string(matrix.outputs());
-  add(name, [=, this, kept = keep(norm, matrix.inputs())](const Batch&) {
+  add(name, [=, this, kept = own_copy(norm, matrix.inputs())](const Batch&) {
     matrix.apply(rows(x), kept, activation, residual ? &rows(*residual) : nullptr,
                  resize(out, rows(x).count, matrix.outputs()));
   });
@@ -84,7 +84,7 @@ void Plan::add_norm(int x, const std::vector<NormWeights>& norms, int out) {
   int covered = 0;
   for (const NormWeights& norm : norms) {
     const int width = static_cast<int>(norm.gain.size());
-    parts.emplace_back(keep(norm, width), width);
+    parts.emplace_back(own_copy(norm, width), width);
     covered += width;
   }
   add("norm", [=, this](const Batch&) {
@@ -140,7 +140,7 @@ void Plan::add_all_reduce(int x, std::function<void(const Rows&)> sum) {
   });
 }
 
-void Plan::add_keep_outputs(int x, int out) {
+void Plan::add_select_outputs(int x, int out) {
   add("embed", [=, this](const Batch& batch) {
     const Rows& all = rows(x);
     require(all.count == batch.size(), "the output rows were already chosen");
@@ -152,7 +152,7 @@ void Plan::add_keep_outputs(int x, int out) {
 }
 
 void Plan::set_head(const Matrix& matrix, int x, const std::optional<NormWeights>& norm) {
-  head_ = Head{matrix, x, keep(norm, matrix.inputs())};
+  head_ = Head{matrix, x, own_copy(norm, matrix.inputs())};
 }
 
 void Plan::step(const Batch& batch) { advance(batch, 0, INFINITY); }

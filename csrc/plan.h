@@ -40,7 +40,7 @@ class Plan {
   void add_observer(std::vector<int> buffers,
                     std::function<void(const std::vector<Rows>&)> observe);
   void add_all_reduce(int x, std::function<void(const Rows&)> sum);
-  void add_keep_outputs(int x, int out);
+  void add_select_outputs(int x, int out);
   void set_head(const Matrix& matrix, int x, const std::optional<NormWeights>& norm);
 
   void step(const Batch& batch);
@@ -76,7 +76,7 @@ class Plan {
 
   void add(std::string name, std::function<void(const Batch&)> run);
   const Rows& resize(int buffer, int count, int width);
-  Norm keep(const std::optional<NormWeights>& norm, int width);
+  Norm own_copy(const std::optional<NormWeights>& norm, int width);
 
   std::shared_ptr<Runtime> runtime_;
   std::deque<std::vector<float>> norm_vectors_;

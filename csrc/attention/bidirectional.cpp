@@ -16,7 +16,7 @@ struct TextRun {
 
 void BidirectionalAttention::apply(Runtime& runtime, const Batch& batch, const Rows& qkv,
                                    const Rows& out) const {
-  const Batch::Ints starts = batch.row_starts;
+  const Batch::Ints starts = batch.query_start_loc;
   const int texts = static_cast<int>(starts.size()) - 1;
   require(texts > 0 && starts[0] == 0 && starts.back() == qkv.count && qkv.width == 3 * width() &&
               out.width == width() && out.count == (first_only ? texts : qkv.count),

@@ -14,12 +14,12 @@ struct BidirectionalAttention {
   // Empty, or for each head, a term of the base-2 score for each distance from a query to a key,
   // from -reach to reach. Kernels read whole vectors, so `reach` exceeds every text by kPanel.
   std::vector<float> bias;
-  bool rough;  // the weights may err by 1e-4, which is far below an int8 step
+  bool rough;       // the weights may err by 1e-4, which is far below an int8 step
   bool first_only;  // only a text's first token attends, and the output has a row for each text
 
   int reach() const { return static_cast<int>(bias.size() / heads / 2); }
   int width() const { return heads * head_size; }
-  // Of the batch, only `row_starts` is read.
+  // Of the batch, only `query_start_loc` is read.
   void apply(Runtime& runtime, const Batch& batch, const Rows& qkv, const Rows& out) const;
 };
 

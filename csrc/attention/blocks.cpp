@@ -14,17 +14,17 @@ constexpr size_t kMinQueries = 3 * kSampledQueries;
 
 class BlockPass {
  public:
-  BlockPass(const LayerStep& step, const LayerPages& pages, int most_pages, Arena& arena)
+  BlockPass(const LayerStep& step, const LayerPages& pages, int max_pages, Arena& arena)
       : step_(step),
         pages_(pages),
-        score_stride_(padded_stride(most_pages * kPageTokens * sizeof(float)) / sizeof(float)),
+        score_stride_(padded_stride(max_pages * kPageTokens * sizeof(float)) / sizeof(float)),
         encoded_(arena.take<byte>(kPageTokens * step.query_stride())),
         scores_(arena.take<float>(kSampledQueries * score_stride_)),
-        sums_(arena.take<float>(most_pages)),
-        shares_(arena.take<float>(most_pages)),
+        sums_(arena.take<float>(max_pages)),
+        shares_(arena.take<float>(max_pages)),
         totals_(arena.take<float>(kPageTokens * step.partial_stride())),
         latest_(arena.take<float>(kPageTokens * step.partial_stride())),
-        chosen_(arena.take<int>(most_pages)) {}
+        chosen_(arena.take<int>(max_pages)) {}
 
   // All of `block` lies in one page.
   void run(Queries block, int head) const {
@@ -58,7 +58,7 @@ class BlockPass {
                   scores_ + index * kPageTokens, score_stride_);
     }
     std::fill_n(shares_, seen, 0.0f);
-    Errands none;
+    PrefetchQueue none;
     for (int i = 0; i < kSampledQueries; ++i) {
       float* row = scores_ + i * score_stride_;
       const int keys = seen * kPageTokens;
@@ -123,9 +123,9 @@ class BlockPass {
 }  // namespace
 
 void attend_by_blocks(const LayerStep& step, const LayerPages& pages, Queries queries) {
-  const int most_pages = divide_up(most_visible(queries), kPageTokens);
+  const int max_pages = divide_up(max_visible(queries), kPageTokens);
   const auto workers = Arena::for_workers(
-      step.runtime, [&](Arena& arena) { return BlockPass(step, pages, most_pages, arena); });
+      step.runtime, [&](Arena& arena) { return BlockPass(step, pages, max_pages, arena); });
   std::vector<Queries> blocks;
   while (!queries.empty()) {
     blocks.push_back(take_run(queries, [](const Query& a, const Query& b) {

@@ -37,8 +37,8 @@ class DensePass {
   void attend(Queries queries) {
     const size_t partial_rows = plan_blocks(queries);
     const int threads = runtime_.pool.size();
-    queries_ = runtime_.encoded_rows.reserve<byte>(threads * most_rows_ * query_stride_);
-    visible_ = runtime_.visible.reserve<int>(threads * round_up(most_rows_, 32));
+    queries_ = runtime_.encoded_rows.reserve<byte>(threads * max_rows_ * query_stride_);
+    visible_ = runtime_.visible.reserve<int>(threads * round_up(max_rows_, 32));
     if (std::ssize(blocks_) >= kBlocksPerThread * threads) {
       attend_by_block();
     } else {
@@ -69,7 +69,7 @@ class DensePass {
   }
 
   void attend_by_block() const {
-    const size_t room = most_rows_ * partial_stride_;
+    const size_t room = max_rows_ * partial_stride_;
     float* partials = runtime_.partials.reserve<float>(runtime_.pool.size() * 2 * room);
     const int blocks = static_cast<int>(blocks_.size());
     runtime_.pool.run(blocks, [&](int task, int worker) {
@@ -197,8 +197,8 @@ class DensePass {
   int head_of(const QueryBlock& block, int row) const {
     return block.kv_head * group_ + row % group_;
   }
-  byte* queries_of(int worker) const { return queries_ + worker * most_rows_ * query_stride_; }
-  int* visible_of(int worker) const { return visible_ + worker * round_up(most_rows_, 32); }
+  byte* queries_of(int worker) const { return queries_ + worker * max_rows_ * query_stride_; }
+  int* visible_of(int worker) const { return visible_ + worker * round_up(max_rows_, 32); }
 
   const LayerStep& step_;
   const LayerPages& pages_;
@@ -208,7 +208,7 @@ class DensePass {
   const int depth_ = step_.layout.depth;
   const int group_ = step_.shape.group();
   const int block_queries_ = std::max(1, kBlockRows / group_);
-  const int most_rows_ = block_queries_ * group_;
+  const int max_rows_ = block_queries_ * group_;
   const size_t query_stride_ = step_.query_stride(), partial_stride_ = step_.partial_stride();
   std::vector<QueryBlock> blocks_;
   byte* queries_ = nullptr;

@@ -16,8 +16,8 @@ struct HeadRun {
 };
 
 // Flash attention leaves no probabilities behind, so the scores are computed a second time.
-void tally(const LayerStep& step, const LayerPages& pages, const HeadRun& run, int segment,
-           const byte* encoded, const float* log_totals) {
+void sum_attention(const LayerStep& step, const LayerPages& pages, const HeadRun& run, int segment,
+                   const byte* encoded, const float* log_totals) {
   const Kernels& kernels = step.runtime.kernels;
   const int group = step.shape.group(), rows = run.queries.size() * group;
   const int first_key = segment * kSegmentTokens;
@@ -31,7 +31,7 @@ void tally(const LayerStep& step, const LayerPages& pages, const HeadRun& run, i
   float* received = terms[0];
   auto* scores = terms + 1;
   std::fill_n(received, width, 0.0f), std::ranges::fill(ones, 1.0f);
-  Errands none;
+  PrefetchQueue none;
   for (int first = 0; first < rows; first += kTalliedRows) {
     const int count = std::min(kTalliedRows, rows - first);
     if (run.queries[(first + count - 1) / group].visible <= first_key) continue;
@@ -61,7 +61,7 @@ void evict(const LayerStep& step, const LayerPages& pages, const Query& last, in
            int32_t* worth, int32_t* survivors) {
   const HeadLayout& layout = step.layout;
   const Policy& policy = step.shape.policy;
-  const int stored = last.visible, kept = step.batch.keep_of(last.row);
+  const int stored = last.visible, kept = step.batch.kv_budget_of(last.row);
   const int newest = step.batch.positions[last.row];
   auto page = [&](int slot) { return pages.of(last.sequence, slot / kPageTokens, kv_head); };
   auto position = [&](int slot) -> int32_t& {
@@ -95,10 +95,10 @@ void evict(const LayerStep& step, const LayerPages& pages, const Query& last, in
 
 }  // namespace
 
-void tally_and_evict(const LayerStep& step, const LayerPages& pages, Queries queries,
-                     const float* log_totals) {
+void sum_and_evict(const LayerStep& step, const LayerPages& pages, Queries queries,
+                   const float* log_totals) {
   Runtime& runtime = step.runtime;
-  const int group = step.shape.group(), most_stored = most_visible(queries);
+  const int group = step.shape.group(), max_stored = max_visible(queries);
   std::vector<HeadRun> runs;
   std::vector<std::pair<int, int>> segments;
   size_t rows = 0;
@@ -116,8 +116,8 @@ void tally_and_evict(const LayerStep& step, const LayerPages& pages, Queries que
     int32_t *worth, *survivors;
   };
   const auto rooms = Arena::for_workers(runtime, [&](Arena& arena) {
-    return Room{arena.take<float>(step.layout.depth), arena.take<int32_t>(most_stored + kBlock),
-                arena.take<int32_t>(most_stored)};
+    return Room{arena.take<float>(step.layout.depth), arena.take<int32_t>(max_stored + kBlock),
+                arena.take<int32_t>(max_stored)};
   });
   byte* encoded = runtime.encoded_rows.reserve<byte>(rows * step.query_stride());
   runtime.pool.run(runs.size(), [&](int task, int worker) {
@@ -128,11 +128,12 @@ void tally_and_evict(const LayerStep& step, const LayerPages& pages, Queries que
     }
   });
   runtime.pool.run(segments.size(), [&](int task, int) {
-    tally(step, pages, runs[segments[task].first], segments[task].second, encoded, log_totals);
+    sum_attention(step, pages, runs[segments[task].first], segments[task].second, encoded,
+                  log_totals);
   });
   runtime.pool.run(runs.size(), [&](int task, int worker) {
     const Query& last = runs[task].queries.back();
-    const int kept = step.batch.keep_of(last.row);
+    const int kept = step.batch.kv_budget_of(last.row);
     if (kept > 0 && kept < last.visible) {
       evict(step, pages, last, runs[task].kv_head, rooms[worker].worth, rooms[worker].survivors);
     }

@@ -31,22 +31,23 @@ PagedAttention::PagedAttention(Runtime& runtime, const AttentionShape& shape, in
 }
 
 void PagedAttention::check(const Batch& batch) const {
-  const size_t sequences = batch.lengths.size();
-  require(batch.row_starts.size() == sequences + 1 && batch.page_starts.size() == sequences + 1 &&
-              batch.row_starts[0] == 0 && batch.row_starts.back() == batch.size() &&
-              batch.page_starts[0] == 0 && batch.page_starts.back() == std::ssize(batch.pages) &&
-              batch.slots.size() == batch.tokens.size() &&
-              (batch.keep.empty() || batch.keep.size() == batch.tokens.size()),
+  const size_t sequences = batch.seq_lens.size();
+  require(batch.query_start_loc.size() == sequences + 1 &&
+              batch.page_starts.size() == sequences + 1 && batch.query_start_loc[0] == 0 &&
+              batch.query_start_loc.back() == batch.size() && batch.page_starts[0] == 0 &&
+              batch.page_starts.back() == std::ssize(batch.pages) &&
+              batch.slot_mapping.size() == batch.tokens.size() &&
+              (batch.kv_budget.empty() || batch.kv_budget.size() == batch.tokens.size()),
           "the batch's arrays disagree in size");
   for (size_t i = 0; i < sequences; ++i) {
-    const int rows = batch.row_starts[i + 1] - batch.row_starts[i];
-    require(rows > 0 && rows <= batch.lengths[i] &&
-                divide_up(batch.lengths[i], kPageTokens) <=
+    const int rows = batch.query_start_loc[i + 1] - batch.query_start_loc[i];
+    require(rows > 0 && rows <= batch.seq_lens[i] &&
+                divide_up(batch.seq_lens[i], kPageTokens) <=
                     batch.page_starts[i + 1] - batch.page_starts[i],
             "a sequence does not fit its pages");
   }
   for (int page : batch.pages) require(page >= 0 && page < pages_, "a page is out of range");
-  for (int slot : batch.slots) {
+  for (int slot : batch.slot_mapping) {
     require(slot >= 0 && slot / kPageTokens < pages_, "a slot is out of range");
   }
 }
@@ -89,14 +90,14 @@ void PagedAttention::apply(const Batch& batch, int layer, const Rows& qkv, const
   float* log_totals = evicts ? log_totals_.reserve<float>(out.count * shape_.heads) : nullptr;
   if (!by_blocks_.empty()) attend_by_blocks(step, panels, by_blocks_);
   if (!dense_.empty()) attend_densely(step, panels, dense_, log_totals);
-  if (evicts) tally_and_evict(step, pages, dense_, log_totals);
+  if (evicts) sum_and_evict(step, pages, dense_, log_totals);
 }
 
 void PagedAttention::store_panels(const LayerStep& step, const LayerPages& pages) const {
   const HeadLayout& layout = step.layout;
   runtime_.for_each_row(step.batch.size(), 2 * layout.depth, [&](int row, float* spare) {
-    const int number = step.batch.slots[row] / kPageTokens,
-              slot = step.batch.slots[row] % kPageTokens;
+    const int number = step.batch.slot_mapping[row] / kPageTokens,
+              slot = step.batch.slot_mapping[row] % kPageTokens;
     float *key = spare, *value = spare + layout.depth;
     step.prefetch_keys_after(row);
     for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
@@ -116,17 +117,17 @@ void PagedAttention::sort_queries(const LayerStep& step, Batch::Ints query_rows)
   const Batch& batch = step.batch;
   int sequence = 0, out_row = 0;
   for (int row : query_rows) {
-    while (row >= batch.row_starts[sequence + 1]) ++sequence;
-    const int visible = batch.lengths[sequence] - (batch.row_starts[sequence + 1] - 1 - row);
+    while (row >= batch.query_start_loc[sequence + 1]) ++sequence;
+    const int visible = batch.seq_lens[sequence] - (batch.query_start_loc[sequence + 1] - 1 - row);
     const Query query{sequence, row, out_row++, visible};
-    const int keep = batch.keep_of(row);
-    if (keep > 0 && shape_.policy.sketched) {
+    const int kv_budget = batch.kv_budget_of(row);
+    if (kv_budget > 0 && shape_.policy.sketched) {
       selective_.push_back(query);
       continue;
     }
     // A window already skips what it can, and eviction needs every score.
     const bool may_skip = visible <= step.scoring.window && !shape_.policy.evicts;
-    (keep == Batch::kByBlocks && may_skip ? by_blocks_ : dense_).push_back(query);
+    (kv_budget == Batch::kByBlocks && may_skip ? by_blocks_ : dense_).push_back(query);
     unranked_.push_back(query);
   }
 }

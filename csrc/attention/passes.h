@@ -137,7 +137,7 @@ LayerPages as_panels(const LayerStep&, const LayerPages&, Queries, Scratch& memo
                      std::vector<int32_t>& numbers);
 
 // H2O: adds up the attention that each key receives, and evicts the keys with the lowest totals.
-void tally_and_evict(const LayerStep&, const LayerPages&, Queries, const float* log_totals);
+void sum_and_evict(const LayerStep&, const LayerPages&, Queries, const float* log_totals);
 
 // Writes the indices of the `wanted` largest keys, ascending. Of equal keys the first win.
 // The keys are overwritten, up to the end of their last block.
@@ -145,12 +145,12 @@ inline void choose_largest(const Kernels& kernels, int32_t* keys, int count, int
                            int32_t* out) {
   const int padded = round_up(count, kBlock);
   std::fill(keys + count, keys + padded, INT32_MIN);
-  Errands none;
+  PrefetchQueue none;
   const int32_t threshold = kernels.threshold(keys, padded, wanted, none);
   for (int i = 0, found = 0; found < wanted; ++i) out[found] = i, found += keys[i] > threshold;
 }
 
-inline int most_visible(Queries queries) {
+inline int max_visible(Queries queries) {
   return std::ranges::max(queries, {}, &Query::visible).visible;
 }
 

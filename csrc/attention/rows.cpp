@@ -26,11 +26,11 @@ void store_rows(const LayerStep& step, const LayerPages& pages) {
       layout.in_quads ? step.runtime.kernels.store_in_quads : layout.format.store_sketch;
   const int depth = layout.depth, floats = 3 * depth + layout.panels.end / sizeof(float);
   step.runtime.for_each_row(step.batch.size(), floats, [&](int row, float* spare) {
-    const int number = step.batch.slots[row] / kPageTokens,
-              slot = step.batch.slots[row] % kPageTokens;
+    const int number = step.batch.slot_mapping[row] / kPageTokens,
+              slot = step.batch.slot_mapping[row] % kPageTokens;
     float *key = spare, *value = key + depth, *sketch = value + depth;
     byte* panels = reinterpret_cast<byte*>(sketch + depth);
-    Errands none;
+    PrefetchQueue none;
     step.prefetch_keys_after(row);
     for (int kv_head = 0; kv_head < step.shape.kv_heads; ++kv_head) {
       byte* page = pages.at(number, kv_head);
@@ -75,7 +75,7 @@ LayerPages as_panels(const LayerStep& step, const LayerPages& pages, Queries que
   step.runtime.pool.run(originals.size() * heads, [&](int task, int) {
     byte *from = pages.at(originals[task / heads], task % heads),
          *to = copies.at(task / heads, task % heads);
-    Errands none;
+    PrefetchQueue none;
     layout.format.gather_keys(from + layout.rows, offsets, layout.depth, to + layout.panels.keys,
                               none);
     layout.format.gather_values(from + layout.rows + layout.vector_bytes, offsets, layout.depth,

@@ -33,28 +33,28 @@ struct Unit {
 class SelectivePass {
  public:
   SelectivePass(const LayerStep& step, const LayerPages& pages, const Projector& projector,
-                int most_tokens, Arena& arena)
+                int max_tokens, Arena& arena)
       : step_(step),
         pages_(pages),
         projector_(projector),
-        stride_(padded_stride((most_tokens + kBlock) * sizeof(float)) / sizeof(float)),
+        stride_(padded_stride((max_tokens + kBlock) * sizeof(float)) / sizeof(float)),
         scores_(arena.take<float>(group_ * stride_)),
         factors_(arena.take<float>(group_)),
         partials_(arena.take<float>(group_ * step.partial_stride())),
         dimensions_(arena.take<int32_t>(depth_)),
         encoded_(arena.take<byte>(group_ * step.query_stride())),
         panels_(arena.take<byte>(kPageTokens * layout_.vector_bytes)),
-        runs_(arena.take<ptrdiff_t>(most_runs_)),
-        errand_list_(arena.take<ptrdiff_t>(most_runs_ * (most_tokens / kPageTokens + kStreams))),
+        runs_(arena.take<ptrdiff_t>(max_runs_)),
+        prefetch_list_(arena.take<ptrdiff_t>(max_runs_ * (max_tokens / kPageTokens + kStreams))),
         plain_keys_(step.scoring.ranker ? arena.take<float>(depth_ * stride_) : nullptr) {
     for (Unit& unit : units_) {
-      unit.pages = arena.take<ptrdiff_t>(most_tokens / kPageTokens);
+      unit.pages = arena.take<ptrdiff_t>(max_tokens / kPageTokens);
       unit.dimensions = arena.take<ptrdiff_t>(depth_);
-      unit.tokens = arena.take<ptrdiff_t>(most_tokens + kBlock);
+      unit.tokens = arena.take<ptrdiff_t>(max_tokens + kBlock);
       unit.heads = arena.take<float>(group_ * depth_);
       unit.weights = arena.take<float>(group_ * depth_);
-      unit.key_scales = arena.take<float>(most_tokens + kBlock);
-      unit.value_scales = arena.take<float>(most_tokens + kBlock);
+      unit.key_scales = arena.take<float>(max_tokens + kBlock);
+      unit.value_scales = arena.take<float>(max_tokens + kBlock);
     }
   }
 
@@ -67,17 +67,17 @@ class SelectivePass {
     if (seconds_) lap_start_ = std::chrono::steady_clock::now();
     auto unit = [&](int i) -> Unit& { return units_[i % std::size(units_)]; };
     prepare(unit(0), queries, first);
-    errands_ = sketches_of(unit(0));
+    prefetches_ = sketches_of(unit(0));
     for (int i = 0;; ++i) {
       const int next = unclaimed.fetch_add(1, std::memory_order_relaxed);
       const bool is_last = next >= std::ssize(queries) * step_.shape.kv_heads;
-      finish_errands();
-      if (!is_last) prepare(unit(i + 1), queries, next), errands_ = sketches_of(unit(i + 1));
+      finish_prefetches();
+      if (!is_last) prepare(unit(i + 1), queries, next), prefetches_ = sketches_of(unit(i + 1));
       choose(unit(i));
-      finish_errands();
-      errands_ = tokens_of(unit(i));
+      finish_prefetches();
+      prefetches_ = tokens_of(unit(i));
       if (i > 0) attend(unit(i - 1));
-      if (is_last) return finish_errands(), attend(unit(i));
+      if (is_last) return finish_prefetches(), attend(unit(i));
     }
   }
 
@@ -89,7 +89,7 @@ class SelectivePass {
     unit.first_page = first / kPageTokens, unit.first = first % kPageTokens;
     unit.end = query.visible - unit.first_page * kPageTokens;
     unit.page_count = divide_up(unit.end, kPageTokens);
-    unit.kept = std::min(step_.batch.keep_of(query.row), unit.end - unit.first);
+    unit.kept = std::min(step_.batch.kv_budget_of(query.row), unit.end - unit.first);
     for (int i = 0; i < unit.page_count; ++i) {
       unit.pages[i] = pages_.of(query.sequence, unit.first_page + i, unit.kv_head) - pages_.base;
     }
@@ -102,7 +102,7 @@ class SelectivePass {
     for (int row = 0; row < group_; ++row) {
       step_.load_query(*unit.query, unit.kv_head * group_ + row, unit.heads + row * depth_);
     }
-    projector_.project(unit.heads, group_, unit.kv_head, unit.weights, errands_);
+    projector_.project(unit.heads, group_, unit.kv_head, unit.weights, prefetches_);
     for (float* row = unit.weights; row < unit.weights + group_ * depth_; row += depth_) {
       for (int i = 0; i < policy_.sketched; ++i) row[i] *= layout_.sketch_unit;
     }
@@ -149,7 +149,7 @@ class SelectivePass {
     std::fill_n(keys, unit.first, INT32_MIN);
     std::fill(keys + (open > 0 ? unit.end : from), keys + width, INT32_MIN);
     set_ends(INT32_MIN);
-    const int32_t threshold = open > 0 ? kernels_.threshold(keys, width, open, errands_) : 0;
+    const int32_t threshold = open > 0 ? kernels_.threshold(keys, width, open, prefetches_) : 0;
     set_ends(INT32_MAX);
     locate(unit, keys, threshold);
     lap(kSelection);
@@ -161,7 +161,7 @@ class SelectivePass {
       kernels_.scan_quads(
           {pages_.base + layout_.sketch, joint_scales_, unit.pages, unit.page_count,
            policy_.sketched, unit.weights, size_t(depth_), group_, scores_, stride_},
-          errands_);
+          prefetches_);
     } else {
       for (int i = 0; i < unit.page_count; ++i) {
         scan(unit, i, unit.dimensions, policy_.scored, unit.weights, group_, scores_);
@@ -175,12 +175,12 @@ class SelectivePass {
       std::fill(row + unit.end, row + width, kMasked);
       factors_[r] = 1 / exponentiate(row, width, layout_.quantized());
     }
-    kernels_.add_rows(scores_, stride_, factors_, group_, width, errands_);
+    kernels_.add_rows(scores_, stride_, factors_, group_, width, prefetches_);
   }
 
   float exponentiate(float* row, int width, bool rough) {
-    return kernels_.exponentiate(row, width, kernels_.largest(row, width, errands_), rough,
-                                 errands_);
+    return kernels_.exponentiate(row, width, kernels_.largest(row, width, prefetches_), rough,
+                                 prefetches_);
   }
 
   void rank_outside(const Unit& unit) {
@@ -201,7 +201,7 @@ class SelectivePass {
     layout_.format.combine(
         {page + layout_.sketch, dimensions, count, weights, size_t(depth_), rows, kPageTokens,
          layout_.joint_scales(page), out + index * kPageTokens, stride_},
-        errands_);
+        prefetches_);
   }
 
   // Maps floats in place to integers that sort alike. Positive floats need no change.
@@ -218,7 +218,7 @@ class SelectivePass {
     kernels_.look_up(
         {keys, threshold, joint_scales_, unit.pages, unit.page_count, int(layout_.rows),
          2 * layout_.vector_bytes, unit.tokens, unit.key_scales, unit.value_scales},
-        errands_);
+        prefetches_);
     const int padding = round_up(unit.kept, kPageTokens) - unit.kept;
     std::fill_n(unit.tokens + unit.kept, padding + kPageTokens, unit.tokens[unit.kept - 1]);
     for (float* scales : {unit.key_scales, unit.value_scales})
@@ -233,10 +233,10 @@ class SelectivePass {
       format.encode(unit.heads + row * depth_, depth_, encoded_ + row * query_stride);
     }
     for (int i = 0; i < width; i += kPageTokens) {
-      format.gather_keys(pages_.base, unit.tokens + i, depth_, panels_, errands_);
+      format.gather_keys(pages_.base, unit.tokens + i, depth_, panels_, prefetches_);
       format.score_picked({encoded_, query_stride, group_, panels_, unit.key_scales + i, depth_,
                            scores_ + i, stride_},
-                          errands_);
+                          prefetches_);
     }
     lap(kExactScores);
 
@@ -250,10 +250,10 @@ class SelectivePass {
 
     for (int i = 0; i < width; i += kPageTokens) {
       format.gather_values(pages_.base + layout_.vector_bytes, unit.tokens + i, depth_, panels_,
-                           errands_);
+                           prefetches_);
       format.mix_page({scores_ + i, stride_, group_, panels_, unit.value_scales + i,
                        std::min(unit.kept - i, kPageTokens), depth_, partials_, partial_stride},
-                      errands_);
+                      prefetches_);
     }
     for (int r = 0; r < group_; ++r) {
       step_.finish(*unit.query, unit.kv_head * group_ + r, partials_ + r * partial_stride);
@@ -261,12 +261,12 @@ class SelectivePass {
     lap(kValues);
   }
 
-  Errands tokens_of(const Unit& unit) const {
+  PrefetchQueue tokens_of(const Unit& unit) const {
     return {pages_.base, unit.tokens, unit.tokens + unit.kept, 2 * layout_.vector_bytes};
   }
 
   // The joint scales, then the dimensions that will be scored. Four streams beat one by a quarter.
-  Errands sketches_of(const Unit& unit) const {
+  PrefetchQueue sketches_of(const Unit& unit) const {
     ptrdiff_t* runs_end = runs_;
     auto add_runs = [&](ptrdiff_t from, ptrdiff_t bytes) {
       for (ptrdiff_t at = from; at < from + bytes; at += kLinePair) *runs_end++ = at;
@@ -277,7 +277,7 @@ class SelectivePass {
     for (int i = 0; picks_dimensions_ && !unit.keeps_all() && i < policy_.scored; ++i) {
       add_runs(layout_.sketch + unit.dimensions[i], kPageTokens * layout_.element_bytes);
     }
-    ptrdiff_t* out = errand_list_;
+    ptrdiff_t* out = prefetch_list_;
     for (int first = 0; first < unit.page_count; first += kStreams) {
       ptrdiff_t pages[kStreams];
       for (int i = 0; i < kStreams; ++i)
@@ -287,13 +287,13 @@ class SelectivePass {
         for (ptrdiff_t page : pages) *out++ = page + at;
       }
     }
-    return {pages_.base, errand_list_, out, kLinePair};
+    return {pages_.base, prefetch_list_, out, kLinePair};
   }
 
-  void finish_errands() {
-    for (; errands_.next != errands_.end; ++errands_.next) {
-      for (int at = 0; at < errands_.run_bytes; at += kLinePair / 2) {
-        __builtin_prefetch(errands_.base + *errands_.next + at, 0, 2);
+  void finish_prefetches() {
+    for (; prefetches_.next != prefetches_.end; ++prefetches_.next) {
+      for (int at = 0; at < prefetches_.run_bytes; at += kLinePair / 2) {
+        __builtin_prefetch(prefetches_.base + *prefetches_.next + at, 0, 2);
       }
     }
   }
@@ -314,16 +314,16 @@ class SelectivePass {
   const int group_ = step_.shape.group(), depth_ = layout_.depth;
   const byte* joint_scales_ = reinterpret_cast<byte*>(layout_.joint_scales(pages_.base));
   const bool picks_dimensions_ = policy_.scored < policy_.sketched;
-  const size_t most_runs_ = layout_.rows / kLinePair + policy_.scored;
+  const size_t max_runs_ = layout_.rows / kLinePair + policy_.scored;
 
   size_t stride_;
   float *scores_, *factors_, *partials_;
   int32_t* dimensions_;
   byte *encoded_, *panels_;
-  ptrdiff_t *runs_, *errand_list_;
+  ptrdiff_t *runs_, *prefetch_list_;
   float* plain_keys_;
   Unit units_[3] = {};
-  alignas(128) Errands errands_;  // apart from the other workers'
+  alignas(128) PrefetchQueue prefetches_;  // apart from the other workers'
   StageSeconds* seconds_ = nullptr;
   std::chrono::steady_clock::time_point lap_start_;
 };
@@ -333,9 +333,9 @@ class SelectivePass {
 void attend_selectively(const LayerStep& step, const LayerPages& pages, Queries queries,
                         std::span<StageSeconds> by_worker) {
   const Projector projector(step);
-  const int most_tokens = round_up(most_visible(queries), kPageTokens);
+  const int max_tokens = round_up(max_visible(queries), kPageTokens);
   auto workers = Arena::for_workers(step.runtime, [&](Arena& arena) {
-    return SelectivePass(step, pages, projector, most_tokens, arena);
+    return SelectivePass(step, pages, projector, max_tokens, arena);
   });
   const int units = queries.size() * step.shape.kv_heads;
   // A ranker may throw, and may need the calling thread.

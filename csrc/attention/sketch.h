@@ -12,7 +12,7 @@ class Projector {
   }
 
   // Rows of both `x` and `out` are a whole depth apart.
-  void project(const float* x, int rows, int kv_head, float* out, Errands& errands) const {
+  void project(const float* x, int rows, int kv_head, float* out, PrefetchQueue& prefetches) const {
     const size_t depth = step_.layout.depth;
     const std::vector<float>& basis = step_.scoring.basis;
     if (basis.empty()) {
@@ -24,7 +24,7 @@ class Projector {
     const byte* first = reinterpret_cast<const byte*>(&basis[kv_head * size * sketched()]);
     step_.runtime.format(Dtype::kFp32)
         .combine({first, rows_.data(), size, x, depth, rows, sketched(), nullptr, out, depth},
-                 errands);
+                 prefetches);
   }
 
  private:

@@ -93,7 +93,8 @@ inline void attend_text(const TextHead& text) {
     multiply_floats(t.queries + first * t.stride, t.stride, rows, t.transposed_keys, t.token_stride,
                     t.length, t.size, false, t.scores, t.token_stride);
     Vec inverses[kTextQueries];
-    t.rough ? weigh_rows<true>(t, first, rows, inverses) : weigh_rows<false>(t, first, rows, inverses);
+    t.rough ? weigh_rows<true>(t, first, rows, inverses)
+            : weigh_rows<false>(t, first, rows, inverses);
     for (int key = 0; key < t.length; key += kRunKeys) {
       multiply_floats(t.scores + key, t.token_stride, rows, t.values + key * t.stride, t.stride,
                       t.size, least(kRunKeys, t.length - key), key > 0, t.sums, t.sum_stride);

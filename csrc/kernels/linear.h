@@ -12,7 +12,8 @@ ALWAYS_INLINE Vec gelu(Vec x) {
   const Vec t = abs(x);
   Vec p;
   if constexpr (Rough) {
-    p = fma(fma(fma(splat(-0.026004078f), t, splat(-0.49440381f)), t, splat(-1.13430232f)), t, splat(-1.00191703f));
+    p = fma(fma(fma(splat(-0.026004078f), t, splat(-0.49440381f)), t, splat(-1.13430232f)), t,
+            splat(-1.00191703f));
   } else {
     p = fma(fma(splat(-0.000484591555f), t, splat(0.00717206677f)), t, splat(-0.0520737164f));
     p = fma(fma(fma(p, t, splat(-0.459683672f)), t, splat(-1.15095560f)), t, splat(-1.00000733f));
@@ -44,7 +45,9 @@ template <bool Gated>
 ALWAYS_INLINE void finish_rows(const Product& product, int first, int rows, const float* strip,
                                auto activate) {
   const Product p = product;  // a copy, which stores cannot alias
-  auto biased = [&](int c) { return p.bias ? load(strip + c) + load(p.bias + p.column + c) : load(strip + c); };
+  auto biased = [&](int c) {
+    return p.bias ? load(strip + c) + load(p.bias + p.column + c) : load(strip + c);
+  };
   for (int row = first; row < first + rows; ++row, strip += kStrip) {
     const size_t offset = Destination(p, row).offset;
     UNROLLED_FOR (int c = 0; c < kStrip >> Gated; c += kLanes) {

@@ -36,7 +36,8 @@ static_assert(kStrip / kPanel == Lookahead::kStreams && kSegmentPages == Lookahe
 // kernel makes about one for every 30 cycles of its own.
 class Fetcher {
  public:
-  ALWAYS_INLINE explicit Fetcher(Errands& errands) : owner_(errands), left_(errands) {}
+  ALWAYS_INLINE explicit Fetcher(PrefetchQueue& prefetches)
+      : owner_(prefetches), left_(prefetches) {}
   ALWAYS_INLINE ~Fetcher() { owner_.next = left_.next; }
 
   ALWAYS_INLINE void fetch() {
@@ -50,7 +51,7 @@ class Fetcher {
   }
 
  private:
-  Errands &owner_, left_;
+  PrefetchQueue &owner_, left_;
 };
 
 // Stands in for a Fetcher in a loop that prefetches nothing.

@@ -5,8 +5,8 @@
 
 namespace headstart::HEADSTART_ISA {
 
-inline float largest(const float* x, int count, Errands& errands) {
-  Fetcher fetcher(errands);
+inline float largest(const float* x, int count, PrefetchQueue& prefetches) {
+  Fetcher fetcher(prefetches);
   Vec top = splat(-__FLT_MAX__);
   for (int k = 0; k < count; k += kBlock) {
     Vec block = load(x + k);  // a chain of its own, so that blocks overlap
@@ -24,8 +24,8 @@ ALWAYS_INLINE Vec crude_exp2(Vec x, float top) {
 }
 
 template <bool Rough>
-ALWAYS_INLINE float exponentiate(float* x, int count, float top, Errands& errands) {
-  Fetcher fetcher(errands);
+ALWAYS_INLINE float exponentiate(float* x, int count, float top, PrefetchQueue& prefetches) {
+  Fetcher fetcher(prefetches);
   Vec total = {};
   for (int first = 0; first < count; first += kBlock, x += kBlock) {
     Vec sum = {};
@@ -40,14 +40,14 @@ ALWAYS_INLINE float exponentiate(float* x, int count, float top, Errands& errand
   return sum_lanes(total)[0];
 }
 
-inline float exponentiate(float* x, int count, float top, bool rough, Errands& errands) {
-  return rough ? exponentiate<true>(x, count, top, errands)
-               : exponentiate<false>(x, count, top, errands);
+inline float exponentiate(float* x, int count, float top, bool rough, PrefetchQueue& prefetches) {
+  return rough ? exponentiate<true>(x, count, top, prefetches)
+               : exponentiate<false>(x, count, top, prefetches);
 }
 
 inline void add_rows(float* x, size_t stride, const float* factors, int rows, int count,
-                     Errands& errands) {
-  Fetcher fetcher(errands);
+                     PrefetchQueue& prefetches) {
+  Fetcher fetcher(prefetches);
   for (const float* end = x + count; x < end; x += kBlock) {
     Vec sums[kBlockVecs] = {};
     for (int r = 0; r < rows; ++r) {
@@ -72,8 +72,8 @@ inline int count_above(const int32_t* keys, int count, int32_t bound, Fetcher& f
 }
 
 // Counting is so much cheaper than moving that a search for the threshold beats a quickselect.
-inline int32_t threshold(int32_t* keys, int count, int wanted, Errands& errands) {
-  Fetcher fetcher(errands);
+inline int32_t threshold(int32_t* keys, int count, int wanted, PrefetchQueue& prefetches) {
+  Fetcher fetcher(prefetches);
   Ints lowest = Ints{} + INT32_MAX, highest = Ints{} + INT32_MIN;
   for (int k = 0; k < count; k += kBlock) {
     auto below = [](Ints x) { return (Ints)((Bits)x - 1); };  // INT32_MIN wraps

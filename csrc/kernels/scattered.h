@@ -23,13 +23,13 @@ void score_page(const PageScores& s) {
 }
 
 template <class Format>
-void score_picked(const PageScores& s, Errands& errands) {
-  Fetcher fetcher(errands);
+void score_picked(const PageScores& s, PrefetchQueue& prefetches) {
+  Fetcher fetcher(prefetches);
   score_tiles<Format, kGroupRows>(s, fetcher);
 }
 
-// Errands prefetch a row only into L2, where a load would queue behind their misses. So each load
-// also prefetches the same slot of the next page into L1.
+// PrefetchQueue prefetch a row only into L2, where a load would queue behind their misses. So each
+// load also prefetches the same slot of the next page into L1.
 ALWAYS_INLINE Ints load_picked(const byte* base, const ptrdiff_t* offset) {
   __builtin_prefetch(base + offset[kPageTokens]);
   return load<Ints>(base + *offset);
@@ -38,8 +38,8 @@ ALWAYS_INLINE Ints load_picked(const byte* base, const ptrdiff_t* offset) {
 // A word is one step of a panel in int8 and in fp32, and two steps in 16 bits.
 template <int ElementBytes>
 void gather_keys(const byte* base, const ptrdiff_t* offsets, int depth, byte* panels,
-                 Errands& errands) {
-  Fetcher fetcher(errands);
+                 PrefetchQueue& prefetches) {
+  Fetcher fetcher(prefetches);
   const int words = depth * ElementBytes / 4;
   for (int token = 0; token < kPageTokens; token += kLanes) {
     byte* panel = panels + size_t(token & -kPanel) * words * 4;
@@ -76,8 +76,8 @@ ALWAYS_INLINE Bytes interleave(Bytes a, Bytes b) {
 
 template <int ElementBytes>
 void gather_values(const byte* base, const ptrdiff_t* offsets, int depth, byte* to,
-                   Errands& errands) {
-  Fetcher fetcher(errands);
+                   PrefetchQueue& prefetches) {
+  Fetcher fetcher(prefetches);
   // Interleaving stays within 16-byte lanes, so each lane first gets a word of every quarter.
   auto spread = [](int i) { return i % 4 * (kLanes / 4) + i / 4; };
   const int row_bytes = depth * ElementBytes;
@@ -102,8 +102,8 @@ void gather_values(const byte* base, const ptrdiff_t* offsets, int depth, byte* 
 }
 
 template <class Format>
-void mix_page(const PageMix& m, Errands& errands) {
-  Fetcher fetcher(errands);
+void mix_page(const PageMix& m, PrefetchQueue& prefetches) {
+  Fetcher fetcher(prefetches);
   for_row_tiles<kGroupRows>(0, m.rows, [&]<int Rows>(int row) {
     alignas(64) typename Format::PageWeights weights[Rows];
     Vec bounds[kLanes];
@@ -124,11 +124,11 @@ void mix_page(const PageMix& m, Errands& errands) {
   });
 }
 
-inline void look_up(const Lookup& lookup, Errands& errands) {
+inline void look_up(const Lookup& lookup, PrefetchQueue& prefetches) {
   using Offsets = ptrdiff_t __attribute__((vector_size(kLanes * sizeof(ptrdiff_t))));
   const Lookup l = lookup;  // a copy, which stores cannot alias
   const Ints row_offsets = kLaneNumbers * l.row_bytes;
-  Fetcher fetcher(errands);
+  Fetcher fetcher(prefetches);
   size_t found = 0;
   for (int i = 0; i < l.page_count; ++i) {
     const ptrdiff_t page = l.pages[i];

@@ -13,11 +13,11 @@ void store_sketch(const float* x, int dimensions, float factor, byte* plane, int
 
 template <class Type, int Rows>
 NEVER_INLINE void combine_tile(const Combination& combination, int row, int column,
-                               Errands& errands) {
+                               PrefetchQueue& prefetches) {
   using Element = typename Type::Element;
   const Combination c = combination;  // a copy, which stores cannot alias
   const float* weights = c.weights + row * c.weight_stride;
-  Fetcher fetcher(errands);
+  Fetcher fetcher(prefetches);
   Vec sums[Rows][kTileVecs] = {};
   for (int i = 0; i < c.count; ++i) {
     const Element* from = reinterpret_cast<const Element*>(c.base + c.offsets[i]) + column;
@@ -40,10 +40,10 @@ NEVER_INLINE void combine_tile(const Combination& combination, int row, int colu
 }
 
 template <class Type>
-void combine(const Combination& c, Errands& errands) {
+void combine(const Combination& c, PrefetchQueue& prefetches) {
   for_row_tiles<kGroupRows>(0, c.rows, [&]<int Rows>(int row) {
     for (int column = 0; column < c.columns; column += kTileColumns) {
-      combine_tile<Type, Rows>(c, row, column, errands);
+      combine_tile<Type, Rows>(c, row, column, prefetches);
     }
   });
 }
@@ -89,7 +89,8 @@ ALWAYS_INLINE Ints whole_sums(Ints sums) { return sums; }
 
 // One group of dimensions, for one page after another. The queries stay in registers.
 template <int Rows>
-NEVER_INLINE void scan_group(const SketchScan& scan, int row, int first, Errands& errands) {
+NEVER_INLINE void scan_group(const SketchScan& scan, int row, int first,
+                             PrefetchQueue& prefetches) {
   constexpr int kSteps = kSketchGroup / 4;
   constexpr uint32_t kMinus128 = kFirstOperandSigned ? 0x80808080 : 0;
   const SketchScan s = scan;  // a copy, which stores cannot alias
@@ -109,7 +110,7 @@ NEVER_INLINE void scan_group(const SketchScan& scan, int row, int first, Errands
     starts[r] = -starts[r];
   }
 
-  Fetcher fetcher(errands);
+  Fetcher fetcher(prefetches);
   float* out = s.out + row * s.out_stride;
   for (int page = 0; page < s.page_count; ++page) {
     const byte* keys = s.sketches + s.pages[page] + first * kPageTokens;
@@ -131,10 +132,10 @@ NEVER_INLINE void scan_group(const SketchScan& scan, int row, int first, Errands
   }
 }
 
-inline void scan_quads(const SketchScan& scan, Errands& errands) {
+inline void scan_quads(const SketchScan& scan, PrefetchQueue& prefetches) {
   for_row_tiles<kGroupRows>(0, scan.rows, [&]<int Rows>(int row) {
     for (int first = 0; first < scan.dimensions; first += kSketchGroup) {
-      scan_group<Rows>(scan, row, first, errands);
+      scan_group<Rows>(scan, row, first, prefetches);
     }
   });
 }

@@ -75,7 +75,13 @@ class Scoring:
 
 class BidirectionalAttention:
     def __init__(
-        self, heads: int, head_size: int, scale: float, bias: list[float], rough: bool, first_only: bool
+        self,
+        heads: int,
+        head_size: int,
+        scale: float,
+        bias: list[float],
+        rough: bool,
+        first_only: bool,
     ) -> None: ...
 
 class Ceilings:
@@ -121,14 +127,14 @@ class Plan:
     ) -> None: ...
     def add_observer(self, buffers: list[int], observe: Callable[..., None]) -> None: ...
     def add_all_reduce(self, x: int, sum: Callable[..., None]) -> None: ...
-    def add_keep_outputs(self, x: int, out: int) -> None: ...
+    def add_select_outputs(self, x: int, out: int) -> None: ...
     def set_head(self, matrix: Matrix, x: int, norm: Norm | None) -> None: ...
     def step(self, *batch: NDArray[np.int32]) -> None: ...
     def advance(
         self,
         tokens: NDArray[np.int32],
         positions: NDArray[np.int32],
-        row_starts: NDArray[np.int32],
+        query_start_loc: NDArray[np.int32],
         first: int,
         max_seconds: float,
         /,

@@ -11,7 +11,7 @@ struct Problem {
   AttentionShape shape;
   Table qkv;
   Scoring scoring{1 / std::sqrt(float(shape.head_size))};
-  int keep = Batch::kDense;
+  int kv_budget = Batch::kDense;
 
   Problem(int heads, int kv_heads, int head_size, int tokens)
       : shape{heads, kv_heads, head_size, {}},
@@ -36,16 +36,17 @@ Table attend(const Subject& subject, const Problem& problem, int chunk, int thre
   const OwnedRows qkv(problem.qkv), out(tokens, attention.query_width());
   for (int start = 0; start < tokens; start += chunk) {
     const int count = std::min(chunk, tokens - start);
-    const int stored = shape.policy.evicts ? std::min(start, problem.keep) : start;
-    std::vector<int32_t> rows(count), positions(count), keep(count, problem.keep), slots;
+    const int stored = shape.policy.evicts ? std::min(start, problem.kv_budget) : start;
+    std::vector<int32_t> rows(count), positions(count), kv_budget(count, problem.kv_budget), slots;
     std::iota(rows.begin(), rows.end(), 0);
     std::iota(positions.begin(), positions.end(), start);
     for (int i = stored; i < stored + count; ++i) {
       slots.push_back(pages[i / kPageTokens] * kPageTokens + i % kPageTokens);
     }
-    const int32_t row_starts[] = {0, count}, lengths[] = {stored + count};
+    const int32_t query_start_loc[] = {0, count}, lengths[] = {stored + count};
     const int32_t page_starts[] = {0, page_count};
-    const Batch batch{rows, positions, slots, row_starts, lengths, page_starts, pages, rows, keep};
+    const Batch batch{rows,        positions, slots, query_start_loc, lengths,
+                      page_starts, pages,     rows,  kv_budget};
     attention.check(batch);
     attention.apply(batch, 1, qkv.slice(start, count), {}, problem.scoring, rows,
                     out.slice(start, count));
@@ -126,8 +127,8 @@ void test_one_winner(const Subject& subject, int winner) {
   expect_attention(subject, problem, attend(subject, problem, 270, 1));
 }
 
-void test_sparse(const Subject& subject, Problem problem, Policy policy, int keep, int chunk) {
-  problem.shape.policy = policy, problem.keep = keep;
+void test_sparse(const Subject& subject, Problem problem, Policy policy, int kv_budget, int chunk) {
+  problem.shape.policy = policy, problem.kv_budget = kv_budget;
   const int size = problem.shape.head_size;
   if (policy.sketched && policy.sketched < size) {  // the first dimensions, as they are
     problem.scoring.basis.resize(problem.shape.kv_heads * size * policy.sketched + kBlock);
@@ -138,8 +139,8 @@ void test_sparse(const Subject& subject, Problem problem, Policy policy, int kee
 
 // Whatever keeps every token, or else the only one that matters, is dense attention.
 void test_sparse(const Subject& subject) {
-  for (int keep : {Batch::kDense, 999}) {
-    test_sparse(subject, Problem(10, 2, 80, 14), {.sketched = 80, .scored = 80}, keep, 9);
+  for (int kv_budget : {Batch::kDense, 999}) {
+    test_sparse(subject, Problem(10, 2, 80, 14), {.sketched = 80, .scored = 80}, kv_budget, 9);
   }
   const Problem late = with_winner(Problem(2, 1, 20, 135), 5);
   test_sparse(subject, late, {.keep_first = 1, .keep_last = 2, .sketched = 3, .scored = 3}, 6, 37);

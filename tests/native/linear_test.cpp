@@ -77,6 +77,7 @@ double activate(Activation activation, double x) {
   if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
   if (activation == Activation::kRelu) return std::max(x, 0.0);
   if (activation == Activation::kNone) return x;
+  if (activation == Activation::kGelu) return x / 2 * std::erfc(-x / std::sqrt(2.0));
   return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
 }
 
@@ -92,7 +93,10 @@ void test_epilogue(const Subject& subject, Activation activation, bool gated, in
     for (int i = 0; i < outputs; ++i) {
       const double up = gated ? double(plain[row][outputs + i]) + bias[outputs + i] : 1;
       const double exact = activate(activation, double(plain[row][i]) + bias[i]) * up;
-      expect_near(got[row][i], exact + residual[row][i], 2e-6 * (1 + std::abs(exact)), "epilogue");
+      const double gelu_error = subject.dtype == Dtype::kInt8 ? 1e-4 : 1e-6;
+      const double tolerance = 2e-6 * (1 + std::abs(exact)) +
+                               (activation == Activation::kGelu) * gelu_error * std::abs(up);
+      expect_near(got[row][i], exact + residual[row][i], tolerance, "epilogue");
     }
   }
 }
@@ -120,8 +124,8 @@ void test_linear(const Subject& subject) {
   const Table deep = extremes(28672, 1);  // Llama 70B's widest input
   expect_product(subject, Table(&deep[1], &deep[3]), Table(&deep[1], &deep[6]));
 
-  for (Activation activation :
-       {Activation::kNone, Activation::kSilu, Activation::kGeluTanh, Activation::kRelu}) {
+  for (Activation activation : {Activation::kNone, Activation::kSilu, Activation::kGeluTanh,
+                                Activation::kRelu, Activation::kGelu}) {
     test_epilogue(subject, activation, false, 65);
     test_epilogue(subject, activation, true, 41);
   }

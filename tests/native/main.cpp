@@ -36,6 +36,9 @@ int main(int count, char** arguments) {
       run(isa + " " + name + " rows", [&] { test_rows(subject); });
       run(isa + " " + name + " linear", [&] { test_linear(subject); });
       run(isa + " " + name + " attention", [&] { test_attention(subject); });
+      if (dtype == Dtype::kInt8 || dtype == Dtype::kFp32) {
+        run(isa + " " + name + " bidirectional", [&] { test_bidirectional(subject); });
+      }
     }
   }
   return failures != 0;

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 class CpuBackend(Backend):
+    """A decoder with packed weights, and its KV cache, in this process's memory."""
+
     page_tokens = _native.PAGE_TOKENS
 
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:

@@ -24,7 +24,6 @@ class EncoderBackend:
 
     name, num_pages = "cpu", 0
 
-
     def __init__(self, encoder: Encoder, config: BackendConfig, *, first_only: bool) -> None:
         """With `first_only`, only each text's first token gets a last hidden state."""
         self.dtype, self.threads = config.settings.dtype, config.threads

@@ -76,7 +76,7 @@ class DenseRecorder:
 
     def select_outputs(self, x: Buffer) -> Buffer:
         out = self._new_buffer()
-        self._plan.add_keep_outputs(x.number, out.number)
+        self._plan.add_select_outputs(x.number, out.number)
         return out
 
     def _matrix(self, weights: Linear) -> _native.Matrix:
