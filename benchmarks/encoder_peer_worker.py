@@ -3,7 +3,7 @@
 It runs in the peers' environment. Its first line of input has sample passages, with which it
 calibrates OpenVINO's int8 and finds each peer's best batches. It answers with the peers' names.
 Each later line is [peer, calls, path], where a call is a list of texts. It answers with the median
-seconds of a call, and saves the last call's embeddings.
+seconds of a call, and saves the embeddings.
 """
 
 import json
@@ -21,54 +21,6 @@ import numpy as np
 BATCH_SIZES = 1, 2, 4, 8, 32
 Feed = dict[str, np.ndarray]
 Run = Callable[[Feed], np.ndarray]
-
-
-def convert(model: str, folder: Path, samples: list[Feed]) -> None:
-    import nncf
-    import openvino
-    import torch
-    import transformers
-    from onnxruntime.quantization import quantize_dynamic
-    from onnxruntime.transformers.optimizer import optimize_model
-
-    class Mean(torch.nn.Module):
-        def __init__(self, attention: str | None) -> None:
-            super().__init__()
-            self.encoder = transformers.AutoModel.from_pretrained(
-                model, attn_implementation=attention
-            )
-
-        def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-            hidden = self.encoder(ids, mask, return_dict=False)[0]
-            return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-
-    example = torch.full((2, 9), 5), (torch.arange(9) < torch.tensor([[9], [4]])).long()
-    axes = {name: {0: "texts", 1: "tokens"} for name in ("ids", "mask")}
-    plain, eager = str(folder / "plain.onnx"), Mean("eager").eval()
-    torch.onnx.export(
-        eager,
-        example,
-        plain,
-        input_names=[*axes],
-        dynamic_axes=axes,
-        opset_version=17,
-        dynamo=False,
-    )
-    fused = optimize_model(plain, "bert", opt_level=0)
-    print("ONNX Runtime fused:", fused.get_fused_operator_statistics(), file=sys.stderr)
-    fused.save_model_to_file(str(folder / "fp32.onnx"))
-    quantize_dynamic(
-        folder / "fp32.onnx",
-        folder / "int8.onnx",
-        per_channel=True,
-        extra_options={"DefaultTensorType": 1},
-    )
-
-    graph = openvino.convert_model(Mean(None).eval(), example_input=example)
-    openvino.save_model(graph, folder / "fp32.xml", compress_to_fp16=False)
-    data, kind = nncf.Dataset(samples), nncf.ModelType.TRANSFORMER
-    openvino.save_model(nncf.quantize(graph, data, model_type=kind), folder / "static-int8.xml")
-    openvino.save_model(nncf.compress_weights(graph), folder / "dynamic-int8.xml")
 
 
 def onnx_runtime(path: Path, threads: int, streams: int) -> Run:
@@ -154,6 +106,8 @@ def serve(model: str, folder: Path, threads: int, max_tokens: int) -> None:
     tokenizer.no_padding()
     tokenizer.enable_truncation(max_tokens)
     if not (folder / "dynamic-int8.xml").exists():
+        from encoder_peer_models import convert
+
         folder.mkdir(parents=True, exist_ok=True)
         convert(model, folder, [padded([tokenizer.encode(text).ids], pad) for text in samples])
     peers = {}
@@ -163,12 +117,12 @@ def serve(model: str, folder: Path, threads: int, max_tokens: int) -> None:
         print(f"{name}: (streams, batch) = {peers[name].best}")
     print(json.dumps([*peers]), file=replies, flush=True)
     for name, calls, path in map(json.loads, sys.stdin):
-        times = []
+        times, embeddings = [], []
         for texts in calls:
             start = time.perf_counter()
-            embeddings = peers[name].embed(texts)
+            embeddings.append(peers[name].embed(texts))
             times.append(time.perf_counter() - start)
-        np.save(path, embeddings)
+        np.save(path, np.concatenate(embeddings))
         print(statistics.median(times), file=replies, flush=True)
 
 

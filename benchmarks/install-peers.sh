@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# install-peers.sh FOLDER MODEL: installs OpenVINO GenAI and llama.cpp under FOLDER, and converts
-# MODEL to int8 for each. Whatever is already there is kept.
+# install-peers.sh FOLDER [MODEL]: installs OpenVINO GenAI and llama.cpp under FOLDER, and converts
+# MODEL to int8 for each. Without a MODEL, it installs the peers for encoders: OpenVINO and ONNX
+# Runtime. Whatever is already there is kept.
 set -euo pipefail
 mkdir -p "$1"
 cd "$1"
-model=$2
+model=${2:-}
 converted=models/${model##*/}
 export PATH=$PWD/venv/bin:$PATH
 export CI=true HF_HUB_DISABLE_TELEMETRY=1 # OpenVINO reports nothing when it sees CI
@@ -49,5 +50,9 @@ print(snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "model*.
 }
 
 once packages install_packages
+if [ -z "$model" ]; then
+  once onnxruntime pip install onnxruntime onnx sympy
+  exit
+fi
 once llama.cpp build_llama_cpp
 once "${model##*/}" convert

@@ -1,12 +1,13 @@
-"""OpenVINO GenAI and llama.cpp: installing them, and running each with its best settings."""
+"""OpenVINO, llama.cpp and ONNX Runtime: installing them, and running each at its best."""
 
 import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,3 +75,26 @@ class Peers:
     def _worker(self, job: str, weights: str) -> list[str]:
         python, script = self._folder / "venv" / "bin" / "python", _HERE / "peer_worker.py"
         return [*map(str, (python, script, job, self._converted / weights, self._threads))]
+
+
+@contextmanager
+def encoder_worker(
+    folder: Path, model: str, threads: int, max_tokens: int
+) -> Iterator[Callable[[object], Any]]:
+    """Gives a function that sends a line to encoder_peer_worker.py, and returns its answer."""
+    subprocess.run([_HERE / "install-peers.sh", folder], check=True)
+    converted = folder / "models" / model.rpartition("/")[2]
+    script = folder / "venv" / "bin" / "python", _HERE / "encoder_peer_worker.py"
+    with subprocess.Popen(
+        [*map(str, (*script, model, converted, threads, max_tokens))],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"CI": "true"},  # turns OpenVINO's telemetry off
+    ) as worker:
+
+        def ask(message: object) -> Any:
+            print(json.dumps(message), file=worker.stdin, flush=True)
+            return json.loads(worker.stdout.readline())
+
+        yield ask

@@ -158,7 +158,7 @@ def test_a_limit_of_version_1_still_opens():
 def test_a_folder_of_the_users_own_pages_is_left_alone(cached, tmp_path):
     (own := tmp_path / "pages").mkdir(0o755)
     (own / "index.html").touch()
-    with pytest.raises(SettingsError, match="holds files that are no cache's"):
+    with pytest.raises(SettingsError, match="holds files that are not a cache's"):
         cached()
     assert (stat.S_IMODE(own.stat().st_mode), len(list(own.iterdir()))) == (0o755, 1)
 

@@ -27,6 +27,10 @@ RUNS = {
     "compare --quality-tokens=50": "PROMPT_TOKENS, CONTEXTS, CLIENTS = (50, 100), (64,), 2",
     "constraint_accuracy": "PEOPLE = PEOPLE[:2]",
     "constraints": "NEW_TOKENS = 4",
+    "embeddings": """
+        import encoders, sys
+        PASSAGES, QUERIES, sys.argv[1] = 5, 3, str(encoders.write_encoder(Path("encoder")))
+    """,
     "footprint": "installation_sizes = lambda *_: (0, 0)",  # which compiles the C++ twice
     "large_model --layers=1": "WIDTH, MLP_WIDTH, HEADS, VOCABULARY = 64, 96, 2, 400",
     "migration": "PROMPT_TOKENS = (50,)",

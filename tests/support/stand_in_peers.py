@@ -1,4 +1,4 @@
-"""Headstart in the place of llama-server and of peer_worker.py, which take long to install."""
+"""Headstart in the place of llama-server and of the peers' workers, which take long to install."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import numpy as np
 def install(folder, model):
     """Lays out `folder` as install-peers.sh does, with each of its steps marked as done."""
     (folder / "done").mkdir()
-    for step in ("packages", "llama.cpp", model.name):
+    for step in ("packages", "llama.cpp", "onnxruntime", model.name):
         (folder / "done" / step).touch()
     for name, role in {"llama.cpp/bin/llama-server": "server", "venv/bin/python": "worker"}.items():
         (path := folder / name).parent.mkdir(parents=True)
@@ -24,9 +24,22 @@ def server(model, *flags):
     os.execv(sys.executable, [*command, *flags[flags.index("--host") :]])
 
 
-def worker(model, script, job, weights, threads):
+def encoder_worker(model):
     from headstart import LLM
 
+    input()
+    print(json.dumps(["ONNX Runtime, fp32"]), flush=True)
+    with LLM(model, dtype="fp32") as llm:
+        for _, calls, path in map(json.loads, sys.stdin):
+            np.save(path, np.concatenate([llm.embed(texts, truncate=True) for texts in calls]))
+            print(0.1, flush=True)
+
+
+def worker(model, script, job, *_):
+    from headstart import LLM
+
+    if script.endswith("encoder_peer_worker.py"):
+        return encoder_worker(job)
     if job.startswith("score"):
         tokens, path = json.load(sys.stdin)
         with LLM(model) as llm:
@@ -35,6 +48,7 @@ def worker(model, script, job, weights, threads):
         for line in sys.stdin:
             _, new_tokens = json.loads(line)
             print(json.dumps([[0.1, 0.2], new_tokens, 0]), flush=True)
+    return None
 
 
 if __name__ == "__main__":
