@@ -43,6 +43,15 @@ RUNS = {
         SECONDS, PASSAGES, PROMPT_TOKENS = 0.1, 4, 100
     """,
     "sizes --scale=0.001": "",
+    "skimming --squad=squad.json --skim-model=bm25 --questions=1": """
+        import json
+        cases = hard_cases("held-out")
+        answer = {"text": "1889", "answer_start": cases[0].document.index("1889")}
+        asked = {"question": "When did the first train run?", "answers": [answer]}
+        article = {"paragraphs": [{"context": cases[0].document, "qas": [asked]}]}
+        Path("squad.json").write_text(json.dumps({"data": [article, article]}))
+        hard_cases, LONG, NEW_TOKENS = lambda _: cases[::9], 5000, 2
+    """,
     "soak --minutes=0.05 --clients=4 --skim-model=bm25 {encoders}": "DOCUMENTS = 2",
     "sparse --part=methods --pass-keys=1": "WINDOW, SCORED_TOKENS = 256, 256",
     "sparse --part=loki": "",

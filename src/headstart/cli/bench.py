@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from typer import BadParameter, Option
 
 from headstart.cli import options
+from headstart.cli.numbers import number_list
 from headstart.cli.reports import report_on
 
 _THROUGHPUT = "Dense beside sparse attention"
@@ -66,7 +67,7 @@ def bench(
     from headstart.measure.texts import Text
     from headstart.settings import Given, Settings
 
-    given, lengths = Settings.resolve(**settings), _numbers(prompt_tokens, "--prompt-tokens")
+    given, lengths = Settings.resolve(**settings), number_list(prompt_tokens, "--prompt-tokens")
     given = given.with_given(
         "reference_kernels", Given(kernels == "reference", "reference_kernels", explicit=True)
     )
@@ -86,8 +87,8 @@ def bench(
 
     config = BenchConfig(
         lengths,
-        _numbers(decode_contexts, "--decode-contexts"),
-        _numbers(clients, "--clients"),
+        number_list(decode_contexts, "--decode-contexts"),
+        number_list(clients, "--clients"),
         client_prompt_tokens,
         new_tokens or 64,
         repeats,
@@ -96,12 +97,3 @@ def bench(
     return report_on(
         partial(run_bench, model, given, config), show, as_json, plots.plot_report, plot
     )
-
-
-def _numbers(text: str | None, flag: str) -> list[int] | None:
-    if text is None:
-        return None
-    words = [word.strip() for word in text.split(",")]
-    if not all(word.isdecimal() and word[0] != "0" for word in words):
-        raise BadParameter(f"{text!r} is not a list such as 500,2000.", param_hint=flag)
-    return [int(word) for word in words]

@@ -68,6 +68,18 @@ def plot_sweep(report: Report, path: Path) -> None:
     plot(title.format_map(report), panels, path)
 
 
+def plot_answers(report: Report, path: Path) -> None:
+    lines = {
+        f"skim={row['budget']}" if row["budget"] else "whole": [
+            (row["mean_seconds"], 100 * row["right"] / report["questions"])
+        ]
+        for row in report["budgets"]
+        if row["mean_seconds"] is not None
+    }
+    panel = Panel("mean cold first token, s", "right answers, %", lines)
+    plot("{model}, {questions} questions".format_map(report), [panel], path)
+
+
 def plot(title: str, panels: Sequence[Panel], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure

@@ -35,7 +35,7 @@ def read_questions(path: Path) -> list[Question]:
     """Reads JSON Lines. A document's path is relative to the file."""
     read_document = cache(lambda name: read_text(path.parent / name, "a question's path"))
     questions = []
-    for number, line in enumerate(read_text(path, "--questions").split("\n"), 1):
+    for number, line in enumerate(re.split("\r\n?|\n", read_text(path, "--questions")), 1):
         try:
             if line.strip():
                 questions.append(_question(line, read_document))
@@ -49,7 +49,12 @@ def read_questions(path: Path) -> list[Question]:
 def _question(line: str, read_document: Callable[[str], str]) -> Question:
     try:
         fields = json.loads(line, parse_int=str, parse_float=str)  # an answer may be a number
-    except (ValueError, RecursionError):
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"It is not JSON ({error.msg}, column {error.colno}). Write one object on each line, "
+            f"as {_EXAMPLE}."
+        ) from None
+    except RecursionError:
         fields = None
     if not isinstance(fields, dict):
         raise ValueError(f"It is not a JSON object. Write one on each line, as {_EXAMPLE}.")

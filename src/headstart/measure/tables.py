@@ -110,6 +110,27 @@ def print_evaluation(report: Report) -> None:
     console.print(_table(title, ["attention", *(column.heading for column in columns)], cells))
 
 
+def print_answers(report: Report) -> None:
+    def seconds(value: float | None) -> str:
+        return "-" if value is None else f"{value:.2f}"
+
+    console = Console(markup=False, highlight=False)
+    console.print("{model}: {questions} questions".format_map(report))
+    cells = [
+        [
+            str(row["budget"] or "whole"),
+            f"{row['right']} ({row['right'] / report['questions']:.0%})",
+            seconds(row["median_seconds"]),
+            seconds(row["mean_seconds"]),
+            str(row["read_whole"]) if row["budget"] else "",
+            str(row["refused"]),
+        ]
+        for row in report["budgets"]
+    ]
+    headings = "budget", "right", "median", "mean", "read whole", "too long"
+    console.print(_table("Right answers, and seconds to the cold first token", headings, cells))
+
+
 def print_ranks(report: Report) -> None:
     console = Console(markup=False, highlight=False, soft_wrap=True)
     cells = [

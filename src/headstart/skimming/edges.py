@@ -105,6 +105,8 @@ def read_sentences(text: str, start: int, end: int) -> list[Sentence]:
                 label = None
             said = text[label.end() if label else begin : stop]
             act = _act(said, labelled or bool(label)) if said else Act.FRAME
+            if act is not Act.QUESTION and _is_code(text, begin, stop):
+                act = Act.STATEMENT
             labelled = not said
             said = _NUMBER.sub("", said) if act is Act.QUESTION else said
             said = " ".join(re.sub(r"</\w+>$", "", said).split()) or text[begin:stop]
@@ -130,6 +132,12 @@ def _unwrapped_lines(text: str, start: int, end: int) -> Iterator[tuple[int, int
         held = first, last
     if held:
         yield held
+
+
+def _is_code(text: str, start: int, end: int) -> bool:
+    """A line such as "return x" or "else:" only looks like an instruction or a label."""
+    indented = text[max(0, start - 2) : start] in ("  ", "\n\t", "\t\t")
+    return text[start].islower() and (indented or any(mark in text[start:end] for mark in "=;("))
 
 
 def _act(said: str, labelled: bool) -> Act:
@@ -169,12 +177,14 @@ def _edge(inward: list[Sentence]) -> list[Sentence]:
                 and _length(inward, each.paragraph) <= _LONGEST
             )
         )
-        if each.act in (Act.QUESTION, Act.REQUEST, Act.INSTRUCTION):
+        # A manual gives orders too, so past a statement of the text only a question counts.
+        orders = each.act in (Act.REQUEST, Act.INSTRUCTION) and not (anchor and aside)
+        if each.act is Act.QUESTION or orders:
             taken, aside, anchor = position + 1, 0, each
             asked |= each.act is Act.QUESTION
         elif beside or (each.act is Act.FRAME and position == taken):
             taken = position + 1
-        elif each.act is Act.STATEMENT and not _LISTED.match(each.text):
+        elif each.act not in (Act.FRAME, Act.ANSWER) and (asked or not _LISTED.match(each.text)):
             aside += each.end - each.start
             if asked or aside > _ASIDE:
                 break

@@ -29,14 +29,13 @@ class _Bar(NamedTuple):
     clear_coverage: float  # whatever the cross-encoder says, as it is poor at codes and figures
 
 
-_FOR_QUESTIONS = _Bar(-4.0, 0.3, 0.6)
+_FOR_QUESTIONS = _Bar(-4.0, 0.35, 0.6)
 _FOR_STATEMENTS = _Bar(2.0, 0.9, 0.9)  # which may be a task in words that we do not know
 
-_BM25_LOGITS = 4.0  # what the best BM25 score adds to a logit
+_BM25_LOGITS = 6.0  # what the best BM25 score adds to a logit
 _CONTEXT = 0.5  # what the words count for that a follow-up borrows
 _NEIGHBOUR = 0.3  # the share of a unit's BM25 score that the units beside it get
-_HOP = 1
-_SM = 99
+_HOP = 3  # the place in the order that a second fact is given
 _RARE = 5  # occurrences of a word that can lead to a second fact
 _LONGEST_PASSAGE = 700  # characters, so that a pair fits in a cross-encoder's 512 tokens
 
@@ -50,12 +49,11 @@ class Ranker:
     def rank(self, questions: Sequence[Question], characters: int) -> list[Order]:
         """The units for each question. The cross-encoder reads about `characters` in all."""
         orders = []
-        is_asked = any(each.act is Act.QUESTION for each in questions)
-        for question in questions:
+        for question in sorted(questions, key=lambda each: each.act is not Act.QUESTION):
             order = self._rank(question, characters // len(questions))
             if order is not None:
                 orders.append(order)
-            elif not is_asked or question.act is Act.QUESTION:  # not a mere "Give details."
+            elif not orders or question.act is Act.QUESTION:  # not a mere "Give details."
                 raise ReadWhole("No part of the text stands out as the answer to the question.")
         return orders
 
@@ -75,25 +73,22 @@ class Ranker:
             passages = self._passages(order, characters, len(str(question)))
             logits = np.array(self.cross_encoder(str(question), passages), np.float64)
             scored = order[: len(passages)]
-            fused = np.full(len(order), -1e9)
-            fused[scored] = logits + _BM25_LOGITS * lexical[scored]
-            p = np.pad(fused, 1, constant_values=-1e9)
-            fused = np.maximum(fused, np.maximum(p[:-2], p[2:]) - _SM)
-            order = order[_best_first(fused[order])]
+            order[: len(passages)] = scored[_best_first(logits + _BM25_LOGITS * lexical[scored])]
             found = logits.max() >= bar.logit or coverage >= bar.clear_coverage
         return self._with_second_hop(order, query_terms(str(question))) if found else None
 
     def _with_second_hop(self, order: Order, asked: list[str]) -> Order:
-        """Moves up a unit that joins a rare word of the best one to the rest of the question.
+        """Moves up a unit that shares a rare word with the best one, as it may hold a second fact.
 
-        In "How high is the hill where the primrose grows?", that word is the hill's name.
+        In "How high is the hill where the primrose grows?", that word is the hill's name. A
+        unit is preferred if it also has words of the question that the best one lacks.
         """
         best = int(order[0])
         own = query_terms(self.units.text(best))
         rare = [t for t in own if t not in asked and 1 < self.index.occurrences(t) <= _RARE]
         covered = query_terms(self.units.passage(best))
         rest = self.index.search(term for term in asked if term not in covered).scores
-        joined = self.index.search(rare).scores * rest
+        joined = self.index.search(rare).scores * np.where(rest > 0, 3, 1)
         joined[best] = 0
         if not joined.any():
             return order

@@ -27,13 +27,14 @@ __all__ = ["CrossEncoder", "Message", "Skimmer"]
 _SHORT = {"user": 256, "tool": 48, "document": 0}  # tokens, up to which a text is always read
 _COUNTED = 500_000  # characters that are tokenized. The tokens of more are estimated from these
 _LONGEST_UNIT = 480  # characters
+_TOKENS_PER_MARK = 16  # with less of the budget for each message, one that is dropped is left empty
 _FRAGMENT = 20  # tokens. However small the budget, a sentence is not cut shorter
 # The share of the budget that one unit may take, which leaves room for its heading and the marks.
 # The second is tried if the best unit has more tokens than its length suggests.
 _UNIT_SHARES = 0.7, 0.25
 # The cross-encoder reads this many characters for each token of the budget, within these bounds.
 # That keeps its time a small share of the model's.
-_SCORED_PER_TOKEN, _LEAST_SCORED, _MOST_SCORED = 80, 10_000, 100_000
+_SCORED_PER_TOKEN, _LEAST_SCORED, _MOST_SCORED = 48, 6_000, 100_000
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Skimmer:
             around = self._count_tokens([body.replaced_by("") for body in bodies])
             tokens = sum(body.turn_tokens for body in bodies) - sum(around)
             if tokens <= budget:
-                raise ReadWhole(f"The text is within the budget of {budget} tokens.")
+                raise ReadWhole(f"What may be skipped is within the budget of {budget} tokens.")
             questions = find_questions(turns, edges)
             excerpts = self._excerpts(bodies, tokens, questions, budget)
         except ReadWhole as reason:
@@ -119,8 +120,14 @@ class Skimmer:
         longest = max(sizes, default=0)
         bodies: list[_Body] = []
         edges: list[Edges | None] = []
-        for turn, size in zip(turns, sizes, strict=True):
-            is_long = size > 0 and (size > _SHORT[turn.role] or size == longest)
+        for index, (turn, size) in enumerate(zip(turns, sizes, strict=True)):
+            # Between two other texts of the user, it is likely to be one of many pasted passages.
+            inner = (
+                index > 0 and [each.role for each in turns[index - 1 : index + 2]] == ["user"] * 3
+            )
+            is_long = size > 0 and (
+                size > _SHORT["tool" if inner else turn.role] or size == longest
+            )
             found = find_edges(turn.text) if is_long and turn.role == "user" else None
             edges.append(found)
             end = found.end if found else len(turn.text.rstrip())
@@ -151,7 +158,9 @@ class Skimmer:
                     "language. BM25 or a multilingual scorer can skim it."
                 )
         scored = min(max(_SCORED_PER_TOKEN * budget, _LEAST_SCORED), _MOST_SCORED)
-        if_empty = ["" if body.turn.role == "document" else GAP for body in bodies]
+        marked = [body.turn.role != "document" for body in bodies]
+        mark = GAP if sum(marked) * _TOKENS_PER_MARK <= max(budget, 32) else ""
+        if_empty = [mark if each else "" for each in marked]
         for share in _UNIT_SHARES:
             most = max(share * budget / len(questions), _FRAGMENT)
             units = Units(texts, min(math.ceil(most * characters / tokens), _LONGEST_UNIT))
@@ -172,7 +181,7 @@ def _apply(text: str, cuts: Sequence[tuple[_Body, Excerpt]]) -> tuple[str, list[
     """A source with excerpts in place of its bodies, and the ranges of it that are left."""
     pieces, ranges, position = [], [], 0
     for body, excerpt in cuts:
-        if not excerpt.text:
+        if not excerpt.text and body.turn.role == "document":
             return "", []
         first = body.turn.offset + body.start
         pieces += [text[position:first], excerpt.text]

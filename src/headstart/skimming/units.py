@@ -15,10 +15,10 @@ from headstart.skimming.sentences import Range, lines, sentences, windows
 
 _SHORTEST = 20  # characters. Less says too little to be scored
 _LONGEST_RECORD = 240  # a longer line of a list or a log is split into sentences
-_MOST_JSON_PIECES = 500_000
+_MOST_JSON_PIECES, _DEEPEST = 500_000, 12  # past these, JSON is cut without regard to its shape
 
 _HEADING = re.compile(r"(#{1,6}) +\S|((?:= ?){1,6})[^=]+=[ =]*$|<[hH]([1-6])\b")
-_TITLE = re.compile(r"[^\W_].{0,78}(?<![.,;!\u3002\uff01\"\u201d)])$")
+_TITLE = re.compile(r"(?!.*[a-z\d]{2}\.\S* )[^\W_].{0,78}(?<![.,;!\u3002\uff01\u0964\"\u201d)])$")
 _RULE = re.compile(r"[-=~+|: ]{3,}$")
 _FENCE = re.compile(r"```|~~~")
 _ITEM = re.compile(
@@ -165,7 +165,8 @@ class _Splitter:
                     taken += 1
                 end = block[position + taken - 1][1]
                 if _ITEM.match(text, start, end) or (not wrapped and len(block) > 2):
-                    self._add_record(start, end, Kind.RECORD, lead_in)
+                    first = self._add_record(start, end, Kind.RECORD, lead_in)
+                    lead_in = first if text[end - 1] == ":" else lead_in
                 else:
                     self._add_sentences(start, end, self._heading())
                     lead_in = self._lead_in()
@@ -272,7 +273,7 @@ class _Splitter:
         pieces, depths, depth = [], [], 0
         for each in found:
             pieces.append(each.span())
-            depths.append(depth)
+            depths.append(min(depth, _DEEPEST))
             depth += bool(each[1]) - bool(each[2])
         pieces[-1] = pieces[-1][0], end
         self._add_outline(pieces, depths, Kind.RECORD, parent)
