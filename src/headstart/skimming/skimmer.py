@@ -139,7 +139,7 @@ class Skimmer:
     def _sizes(self, texts: Sequence[str]) -> list[int]:
         """The tokens of each text. Megabytes would take seconds, so they are sampled."""
         stride = -(-sum(map(len, texts)) // _COUNTED)
-        samples = [_sample(text, 2000, stride) for text in texts]
+        samples = [_sample(text, 2000 if len(text) > 4000 else 200, stride) for text in texts]
         return [
             round(count * len(text) / max(1, len(sample)))
             for count, text, sample in zip(self._count_tokens(samples), texts, samples, strict=True)
