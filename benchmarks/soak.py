@@ -29,6 +29,7 @@ from headstart.model.encoder.families import encoder_family
 KEYS, NEW_TOKENS = ("one", "two"), 12
 DOCUMENTS, QUESTIONS = 12, 4
 SKIM = 120  # tokens
+FILLER = " ".join(["These notes are about many things."] * 30)
 # Small, so that pages are evicted and requests are preempted and turned away all the time.
 FLAGS = "--kv-tokens=1536 --max-batch=16 --max-queue=12 --cache-size=100MB --read-timeout=10 --dt"
 MANNERS = {"polite": 69, "slow": 8, "leaving": 15, "bad": 7, "costly": 1}  # in percent
@@ -100,7 +101,9 @@ def with_question(corpus: common.Corpus) -> str:
     """A text that is longer than the server's context, with the answer somewhere inside."""
     before, after = (corpus.spell(corpus.prompt(random.randint(1000, 3000))) for _ in range(2))
     fact = f"The lighthouse of Skarvik was built in {random.randint(1700, 1900)}."
-    return f"{before}.\n{fact}\n{after}.\n\nWhen was the lighthouse of Skarvik built?".strip()
+    # A passage may begin with a word such as "replace", which at either end would read as a task.
+    text = "\n\n".join([FILLER, before, fact, after, FILLER])
+    return f"{text}\n\nWhen was the lighthouse of Skarvik built?"
 
 
 def as_chat(prompt: str) -> list[dict[str, str]]:

@@ -8,7 +8,17 @@ from dataclasses import asdict
 import pytest
 import requests
 from long_texts import BUDGET, FACT, PROMPT, QUESTION, TEXT, asking
-from serving import chat, complete, fetch, post, refusal, run, running_server, wait_until
+from serving import (
+    assert_fails,
+    chat,
+    complete,
+    fetch,
+    post,
+    refusal,
+    run,
+    running_server,
+    wait_until,
+)
 
 from headstart import LLM
 
@@ -184,6 +194,7 @@ def test_the_commands_take_documents(tiny, library, tmp_path):
     note = f"{expected.skim.skipped_tokens:,} tokens were skipped"
     done = run("generate", tiny, QUESTION, "--chat", *flags, cwd=tmp_path)
     assert (done.stdout.decode(), note in done.stderr.decode()) == (expected.text + "\n", True)
+    assert_fails(run("generate", tiny, QUESTION, *flags[:2], cwd=tmp_path), "add --skim 200")
     done = run("chat", tiny, *flags, cwd=tmp_path, input=f"{QUESTION}\n".encode() * 2)
     assert note in done.stderr.decode()
     assert done.stderr.count(b"Skimmed") == 2

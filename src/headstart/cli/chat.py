@@ -72,8 +72,9 @@ class _Chat:
         self._note("Type a message, or /help.")
         while True:
             try:
-                if not self._handle(_read_message()):
-                    return
+                with documents.suggesting_skim(self._sampling["documents"]):
+                    if not self._handle(_read_message()):
+                        return
             except EOFError:
                 return
             except KeyboardInterrupt:

@@ -1,11 +1,13 @@
 """`--document FILE` for `generate` and `chat`, and their note on what skimming left out."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from headstart.errors import SettingsError
+from headstart.errors import Fault, RequestError, SettingsError
 
 if TYPE_CHECKING:
     from headstart.engine.outputs import Completion
@@ -29,6 +31,17 @@ def read_documents(paths: list[Path] | None) -> list[str]:
             raise SettingsError(f"{path} is empty. Check --document.")
         texts.append(text.replace("\r\n", "\n").replace("\r", "\n"))
     return texts
+
+
+@contextmanager
+def suggesting_skim(documents: list[str]) -> Iterator[None]:
+    """Adds to the refusal of a long prompt, unless that already tells what skimming did."""
+    try:
+        yield
+    except RequestError as error:
+        if documents and error.fault is Fault.TOO_LONG and "skim" not in str(error):
+            error.args = (f"{error} Or add --skim 200, to read only what the question needs.",)
+        raise
 
 
 def skim_note(output: "Completion") -> str | None:

@@ -34,7 +34,7 @@ def generate(
             raise RequestError(f"The prompt is not UTF-8 ({error}). Save it as UTF-8.") from None
     source = [{"role": "user", "content": prompt}] if chat else prompt
     texts = documents.read_documents(document)
-    with LLM(model, **settings) as llm:
+    with LLM(model, **settings) as llm, documents.suggesting_skim(texts):
         for delta in stream_with_bar(
             llm, source, documents=texts, max_tokens=max_tokens, ignore_eos=ignore_eos, **sampling
         ):
