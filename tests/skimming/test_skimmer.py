@@ -152,6 +152,19 @@ def test_a_text_that_opens_with_a_question_of_its_own():
     assert BM25.skim_prompt(f"{faq}\n\n{ASKED}", 50)[2].question == ASKED
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "## Which path to take\n\n" + "The coastal one is drier. " * 7,
+        "| Lost | Sorry. Describe it at the desk |",
+        "def fare(age):\n    return 18",
+    ],
+)
+def test_the_end_of_a_text_is_not_taken_for_the_users_words(ending):
+    text, _, skim = BM25.skim_prompt(f"{ASKED}\n\n{HANDBOOK}\n\n{ending.strip()}", 25)
+    assert skim.question == ASKED and text.endswith(GAP)
+
+
 def test_chinese():
     text = "渡轮在夏天每天从大陆往返四次，冬天只有两次。" * 20 + "北方灯塔的高度是四十一米。"  # noqa: RUF001
     _, (kept,), _ = BM25.skim_prompt("灯塔的高度是多少？", 60, [text * 2])  # noqa: RUF001

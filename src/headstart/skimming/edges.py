@@ -15,6 +15,7 @@ from headstart.skimming.tasks import orders_task, whole_text_task
 
 _REACH = 3000  # characters from each end that are looked at
 _ASIDE = 300  # those that may lie between an end and the nearest question or instruction
+_GREETING = 40  # those that may lie before an order, in a paragraph of their own
 _LONGEST = 600  # in a question or an instruction
 _REMARK = 160  # in a paragraph at an edge that is kept although its wording is not recognized
 
@@ -26,7 +27,7 @@ _LABEL = re.compile(
 _QUESTION_MARK = re.compile(r"[?\uff1f\u061f][\"'\u201d)*]{0,3}(?:</\w+>)?$|\u304b\u3002$")
 _OPENING = r"(?:\W{0,4}|\d\d?[.)] )(?:(?:and|also|now|then|so|please|task:|instructions?:),? )*"
 _UNMARKED_QUESTION = re.compile(
-    rf"{_OPENING}(?:what|which|who|whose|when|where|why|how|is|are|does|did|can)\b.*[^.!:,;]$",
+    rf"(?!#){_OPENING}(?:what|which|who|whose|when|where|why|how|is|are|does|did|can)\b.*[^.!:,;]$",
     re.I | re.S,
 )
 _YES_OR_NO = re.compile(r"(?:true or false|yes or no|is (?:this|it) true)\b", re.I)
@@ -105,7 +106,7 @@ def read_sentences(text: str, start: int, end: int) -> list[Sentence]:
                 label = None
             said = text[label.end() if label else begin : stop]
             act = _act(said, labelled or bool(label)) if said else Act.FRAME
-            if act is not Act.QUESTION and _is_code(text, begin, stop):
+            if text[first] == "|" or (act is not Act.QUESTION and _is_code(text, begin, stop)):
                 act = Act.STATEMENT
             labelled = not said
             said = _NUMBER.sub("", said) if act is Act.QUESTION else said
@@ -178,7 +179,8 @@ def _edge(inward: list[Sentence]) -> list[Sentence]:
             )
         )
         # A manual gives orders too, so past a statement of the text only a question counts.
-        orders = each.act in (Act.REQUEST, Act.INSTRUCTION) and not (anchor and aside)
+        near = not anchor and (aside <= _GREETING or each.paragraph == inward[0].paragraph)
+        orders = each.act in (Act.REQUEST, Act.INSTRUCTION) and (near or not aside)
         if each.act is Act.QUESTION or orders:
             taken, aside, anchor = position + 1, 0, each
             asked |= each.act is Act.QUESTION

@@ -133,7 +133,10 @@ class _Splitter:
         if after_code and self._indent(block[0][0]):
             return True
         like_code = sum(
-            end - start < 200 and bool(text[end - 1] in "{};[" or _CODE.match(text, start, end))
+            end - start < 200
+            and bool(
+                text[end - 1] in "{};[" or text[start - 1] == "\t" or _CODE.match(text, start, end)
+            )
             for start, end in sample
         )
         return like_code > 0.4 * len(sample)
