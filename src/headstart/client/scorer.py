@@ -27,6 +27,9 @@ BM25 = "bm25"
 _RETRY_SECONDS = 60  # after a load has failed
 _MULTILINGUAL_VOCABULARY = 100_000  # English models have up to 51,000 tokens, and mBERT 105,000
 
+# None if it failed. An exception would keep the frames of every request that it was raised in.
+_Loading = Future[EngineClient | None]
+
 _shared = WeakValueDictionary[tuple[object, ...], "Scorer"]()
 _sharing = threading.Lock()
 
@@ -36,7 +39,7 @@ class Scorer:
 
     def __init__(self, model: str, settings: Settings) -> None:
         self._model, self._settings = model, settings
-        self._loading: Future[EngineClient] | None = None
+        self._loading: _Loading | None = None
         self._retry_at = 0.0
         self.multilingual = False  # the default model is not, and any other is loaded at the start
         self._starting = threading.Lock()
@@ -44,22 +47,20 @@ class Scorer:
     def load_now(self) -> None:
         """On this thread, and with the cause of a failure as it is."""
         if not self._loaded:
-            loaded = Future[EngineClient]()
+            loaded = _Loading()
             loaded.set_result(self._load())
             self._loading = loaded
 
     def __call__(self, query: str, passages: Sequence[str]) -> Sequence[float]:
         """Each passage's logit. The scoring stops if the caller leaves or is interrupted."""
-        try:
-            client = wait_for(self._started(), "the skimming model to load")
-        except _LoadError:
+        if not (client := wait_for(self._started(), "the skimming model to load")):
             raise RequestError(
                 f"The model that skimming needs, {self._model}, could not be loaded, and the log "
                 f"says why. It is tried again after {_RETRY_SECONDS} s. Set skim_model "
                 f"(--skim-model) to a copy on disk, or to {BM25}, which needs no download.",
                 "skim",
                 Fault.UNAVAILABLE,
-            ) from None
+            )
         requests, result = client.pooler.rerank(query, passages, truncate=True, raw=True)
         scores: list[float] = result(_run(client, requests)).tolist()
         return scores
@@ -71,26 +72,25 @@ class Scorer:
     @property
     def _loaded(self) -> EngineClient | None:
         loading = self._loading
-        if loading and loading.done() and not loading.exception() and loading.result().healthy:
-            return loading.result()
-        return None
+        client = loading.result() if loading and loading.done() else None
+        return client if client and client.healthy else None
 
-    def _started(self) -> Future[EngineClient]:
+    def _started(self) -> _Loading:
         """One load serves all the requests that wait for it, and goes on if they leave."""
         with self._starting:
             is_due = time.monotonic() >= self._retry_at
             if not self._loading or (self._loading.done() and not self._loaded and is_due):
-                self._loading = loading = Future[EngineClient]()
+                self._loading = loading = _Loading()
                 threading.Thread(target=self._load_into, args=[loading], daemon=True).start()
             return self._loading
 
-    def _load_into(self, loading: Future[EngineClient]) -> None:
+    def _load_into(self, loading: _Loading) -> None:
         try:
             loading.set_result(self._load())
         except Exception as error:
             logger.error("%s", error, exc_info=not isinstance(error, ModelError | SettingsError))
             self._retry_at = time.monotonic() + _RETRY_SECONDS
-            loading.set_exception(_LoadError())
+            loading.set_result(None)
 
     def _load(self) -> EngineClient:
         remedy = f"Set skim_model to a cross-encoder, or to {BM25}, which needs no download."
@@ -103,10 +103,6 @@ class Scorer:
             raise SettingsError(f"{self._model} cannot score sentences for skimming. {remedy}")
         self.multilingual = client.pooler.tokenizer.get_vocab_size() >= _MULTILINGUAL_VOCABULARY
         return client
-
-
-class _LoadError(Exception):
-    pass
 
 
 def shared_scorer(settings: Settings) -> Scorer | None:
