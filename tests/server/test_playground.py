@@ -208,7 +208,7 @@ def test_a_file_is_skimmed_and_what_was_read_is_highlighted(page, served, mode, 
     expect(page.get_by_role("alert")).to_contain_text("It was not skimmed")
     page.get_by_label("Document").fill("Short.")
     expect(button(page, "Show what was read")).to_be_hidden()
-    expect(ask(page, QUESTION).locator(".skim")).to_contain_text("Read whole. The text is within")
+    expect(ask(page, QUESTION).locator(".skim")).to_contain_text(re.compile("Read whole.*budget"))
 
 
 def test_probabilities_by_mouse_and_by_keyboard(page, served):
