@@ -7,6 +7,7 @@ import openvino
 import torch
 import transformers
 from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
 
 
@@ -80,7 +81,9 @@ def convert(model: str, folder: Path, samples: list[dict]) -> None:
         opset_version=17,
         dynamo=False,
     )
-    optimize_model(fp32, "bert", opt_level=0).save_model_to_file(fp32)  # fuses norms and GELU
+    fusions = FusionOptions("bert")  # of the norms and GELU
+    fusions.enable_embed_layer_norm = False  # that one would take the lengths for a mask
+    optimize_model(fp32, "bert", optimization_options=fusions, opt_level=0).save_model_to_file(fp32)
     quantize_dynamic(
         fp32, folder / "int8.onnx", per_channel=True, extra_options={"DefaultTensorType": 1}
     )
