@@ -266,7 +266,7 @@ class Stepped:
 
 def test_a_batch_can_pause_after_any_op(bert):
     stepped = Stepped(bert)
-    stepped.engine.max_step_seconds = lambda: 0
+    stepped.engine.max_step_seconds = 0
     _, result = stepped.add(TEXTS[:3])
     assert [len(done) for done in stepped.finish()] == [0] * 16 + [3]
     assert np.array_equal(result, embed(bert, TEXTS[:3], settings={"dtype": "int8"}))
@@ -278,7 +278,7 @@ def test_a_query_does_not_wait_for_a_long_list_and_cancelled_texts_are_dropped(b
     stepped.engine.step()
     (query,), _ = stepped.add(["an object"])
     assert query in [sequence for sequence, _ in stepped.engine.step()]
-    stepped.engine.max_step_seconds = lambda: 0
+    stepped.engine.max_step_seconds = 0
     assert stepped.engine.step() == []
     for sequence in passages[:-1]:
         stepped.engine.abort(sequence)

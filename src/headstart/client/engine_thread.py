@@ -1,7 +1,6 @@
 """Runs the engine on a thread of its own. Only that thread ever touches the scheduler."""
 
 import logging
-import math
 import os
 import sys
 import threading
@@ -155,15 +154,14 @@ class EngineThread:
         engine, backend = self._engine, self._engine.backend
         # A forked child has none of its parent's engines, and may have copied a lock that was held.
         turns = turns_for((backend.name, backend.kernels, backend.threads, self._process))
-        member, seconds = Member(self._has_ended), math.inf
+        member = Member(self._has_ended)
         if isinstance(engine, Engine):  # an encoder has no streams, and runs no code of a user's
             member.demand, member.consumer_seconds = engine.demand, engine.consumer_seconds
-        engine.max_step_seconds = lambda: seconds
         while self._run_commands(wait=True):
             try:
                 while engine.has_work:
                     self._awaits_turn = True
-                    seconds = turns.take(member)
+                    engine.max_step_seconds = turns.take(member)
                     self._awaits_turn = False
                     if not self._run_commands(wait=False) or self._has_ended():
                         return

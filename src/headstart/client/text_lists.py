@@ -4,7 +4,6 @@ Only one part's tokens and requests exist at once, so the memory needed is littl
 the texts and the result.
 """
 
-import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,7 +23,6 @@ OnTexts = Callable[[int, int], object] | None  # gets the number of texts done, 
 
 _PART_TEXTS = 1024
 _SECONDS_BEFORE_BAR = 1.0
-_PLACE = re.compile(r"(?:(?<=^Text )|(?<=document ))\d+")  # in the message of a `Pooler`'s error
 
 _bar = threading.Lock()  # two at once would overwrite each other
 
@@ -50,15 +48,12 @@ class TextList:
         self,
         verb: str,
         texts: Sequence[str],
-        prepare: Callable[[Sequence[str]], Prepared[Floats]],
+        prepare: Callable[..., Prepared[Floats]],
         *,
         may_be_too_long: bool,
     ) -> None:
-        self._description, self._texts, self._prepare = (
-            f"{verb} {len(texts):,} texts",
-            texts,
-            prepare,
-        )
+        self._description = f"{verb} {len(texts):,} texts"
+        self._texts, self._prepare = texts, prepare
         self._starts = range(0, max(1, len(texts)), _PART_TEXTS)
         # Tokenizing twice costs little beside the model, and a long job does not fail near its end.
         self._checked_first = self._starts[1:] if may_be_too_long else range(0)
@@ -90,11 +85,7 @@ class TextList:
         return self._result
 
     def _part(self, start: int) -> Prepared[Floats]:
-        try:
-            return self._prepare(self._texts[start : start + _PART_TEXTS])
-        except RequestError as error:  # which counts the texts from the start of the part
-            error.args = (_PLACE.sub(lambda place: str(start + int(place[0])), str(error), 1),)
-            raise
+        return self._prepare(self._texts[start : start + _PART_TEXTS], first_index=start)
 
     def _store(self, start: int, rows: Floats) -> None:
         if not start:

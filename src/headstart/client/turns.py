@@ -2,7 +2,7 @@
 
 The engine that has used the least time goes next. While any engine decodes, they all keep to its
 bound together, as one engine would: between two of a stream's tokens, there is time for each
-engine's decodes, and what is left is divided among the engines that have prompts to read.
+engine's decodes, and what is left is divided among the engines that have prompts to prefill.
 """
 
 import math

@@ -2,7 +2,6 @@
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable
 from dataclasses import replace
 
 from headstart.backends.cpu.encoder import EncoderBackend
@@ -57,7 +56,7 @@ class EncoderEngine:
 
     def __init__(self, backend: EncoderBackend, context: int, max_batch: int) -> None:
         self.backend, self.scheduler = backend, EncoderScheduler(backend, context, max_batch)
-        self.max_step_seconds: Callable[[], float] = lambda: math.inf
+        self.max_step_seconds = math.inf  # lower while other engines wait
         self._batch: list[SequenceState] = []
         self._running = set[SequenceState]()  # those of the batch that are still wanted
 
@@ -69,7 +68,7 @@ class EncoderEngine:
         """Work on one batch, until it is done or `max_step_seconds` have passed."""
         if not self._running:
             self._start(self.scheduler.schedule())
-        if (hidden := self.backend.advance(self.max_step_seconds())) is None:
+        if (hidden := self.backend.advance(self.max_step_seconds)) is None:
             return []
         running, self._running, outputs = self._running, set(), Outputs()
         for sequence, rows in zip(self._batch, hidden, strict=True):

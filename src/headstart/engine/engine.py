@@ -35,7 +35,7 @@ class Engine:
         self.backend, self.kv_cache, self._budget = backend, kv_cache, budget
         self.scheduler = Scheduler(kv_cache, max_batch, backend.vocab_size)
         self._offloader = Offloader()
-        self.max_step_seconds: Callable[[], float] = lambda: math.inf  # while other engines wait
+        self.max_step_seconds = math.inf  # lower while other engines wait
         self._consuming_since = math.inf
 
     @property
@@ -60,7 +60,7 @@ class Engine:
 
     def step(self) -> Outputs:
         """Advance the scheduled sequences by one forward pass."""
-        self._budget.max_step_seconds = self.max_step_seconds()
+        self._budget.max_step_seconds = self.max_step_seconds
         chunks = self.scheduler.schedule(self._budget)
         outputs = self._execute(chunks) if chunks else []
         for sequence, result in self._offloader.take_finished(is_idle=not chunks):

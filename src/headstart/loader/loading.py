@@ -107,8 +107,12 @@ def load(
 
 
 def open_source(source: Source) -> Checkpoint:
-    """Locate and open the checkpoint of a model of any kind."""
+    """The first step of loading a model of any kind."""
     logger.info("Loading %s", source.model)
+    return find_checkpoint(source)
+
+
+def find_checkpoint(source: Source) -> Checkpoint:
     path = locate(source, check_config=lambda found: encoder_family(found) or read_config(found))
     return open_checkpoint(path, source)
 

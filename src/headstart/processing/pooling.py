@@ -1,8 +1,8 @@
-"""Turns texts into the requests that embed them, and a query with documents into those that
-score them."""
+"""Makes the requests that embed texts, or that score documents against a query."""
 
+import copy
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
@@ -63,6 +63,19 @@ class Pooler:
         self.dimensions = pipeline.pooling.width(width)
         self.prompts = {name: text or "" for name, text in pipeline.prompts.prompts.items()}
 
+    def with_context(self, context: int) -> Self:
+        """The same model, with texts limited to fewer tokens."""
+        texts = self._texts
+        if context <= (
+            texts.num_pair_tokens if self.kind == "rerank" else texts.num_special_tokens
+        ):
+            raise RequestError(
+                f"A limit of {context} leaves no room for text. Raise it.", "truncate_prompt_tokens"
+            )
+        shorter = copy.copy(self)
+        shorter.context = min(context, self.context)
+        return shorter
+
     def embed(
         self,
         texts: Sequence[str],
@@ -73,8 +86,9 @@ class Pooler:
         dimensions: int | None = None,
         normalize: bool | None = None,
         truncate: bool = False,
+        first_index: int = 0,
     ) -> Prepared[Floats]:
-        """The result has a row for each text."""
+        """The result has a row for each text. An error numbers them from `first_index`."""
         self._check_kind("embed")
         pipeline, prompt = self._pipeline, self._prompt(prompt, prompt_name)
         if dimensions is None:
@@ -88,10 +102,11 @@ class Pooler:
         result = np.empty((len(texts), dimensions), np.float32)
 
         def request(index: int, ids: list[int]) -> Request:
+            subject = f"Text {first_index + index}"
             if not truncate:
-                self._check_fit(len(ids) + self._texts.num_special_tokens, f"Text {index}", "input")
+                self._check_fit(len(ids) + self._texts.num_special_tokens, subject, "input")
             if not (ids := self._texts.single(ids, self.context)):
-                raise RequestError(f"Text {index} is empty. Give at least one token.", "input")
+                raise RequestError(f"{subject} is empty. Give at least one token.", "input")
 
             def store(_: int, vector: Floats) -> None:
                 vector = vector[:dimensions]
@@ -105,7 +120,13 @@ class Pooler:
         return Prepared([request(*each) for each in enumerate(encoded)], lambda _: result)
 
     def rerank(
-        self, query: str, documents: Sequence[str], *, truncate: bool = False, raw: bool = False
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        truncate: bool = False,
+        raw: bool = False,
+        first_index: int = 0,
     ) -> Prepared[Floats]:
         """The result has a score for each document: from 0 to 1, or the logit if `raw`."""
         self._check_kind("rerank")
@@ -115,7 +136,9 @@ class Pooler:
         def request(index: int, ids: list[int]) -> Request:
             if not truncate:
                 num_tokens = len(query_ids) + len(ids) + self._texts.num_pair_tokens
-                self._check_fit(num_tokens, f"With the query, document {index}", "documents")
+                self._check_fit(
+                    num_tokens, f"With the query, document {first_index + index}", "documents"
+                )
             ids, pair_start = self._texts.pair(query_ids, ids, self.context)
 
             def store(_: int, logit: Floats) -> None:

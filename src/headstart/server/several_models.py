@@ -11,15 +11,11 @@ from headstart import machine
 from headstart.backends.base import PAGE_TOKENS, BackendConfig
 from headstart.backends.cpu.sizing import Sizing
 from headstart.checkpoint.base import Checkpoint
-from headstart.checkpoint.layouts import open_checkpoint
-from headstart.checkpoint.locate import locate
 from headstart.cluster.starting import has_replicas
 from headstart.deployment.base import Deployment
 from headstart.errors import SettingsError
-from headstart.loader.loading import adapt_settings
+from headstart.loader.loading import adapt_settings, find_checkpoint
 from headstart.loader.pooling import is_pooler
-from headstart.model.config import read_config
-from headstart.model.encoder.families import encoder_family
 from headstart.model.reader import read_model
 from headstart.server.loader import Loader
 from headstart.server.registry import Registry
@@ -31,7 +27,7 @@ _FOR_EVERY_KIND = "dtype", "threads", "max_batch", "max_stall", "isa", "referenc
 
 def load_several(loader: Loader, deployments: Sequence[Deployment], registry: Registry) -> None:
     _check(loader, deployments)
-    checkpoints = {each.name: _open(each) for each in deployments}
+    checkpoints = {each.name: find_checkpoint(each.source) for each in deployments}
     generating = {name: each for name, each in checkpoints.items() if not is_pooler(each)}
     settings = loader.settings
     for name in settings.given.keys() - _FOR_EVERY_KIND if generating else ():
@@ -71,11 +67,6 @@ def _check(loader: Loader, deployments: Sequence[Deployment]) -> None:
             raise SettingsError(f"{each.name} is a {each.behaviour.protocol} deployment. {remedy}")
         if names.count(each.name) > 1:
             raise SettingsError(f"{each.name} is given twice. Give each MODEL once.")
-
-
-def _open(deployment: Deployment) -> Checkpoint:
-    path = locate(deployment.source, lambda found: encoder_family(found) or read_config(found))
-    return open_checkpoint(path, deployment.source)
 
 
 def _kv_shares(

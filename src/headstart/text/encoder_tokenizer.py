@@ -7,8 +7,9 @@ from tokenizers import Tokenizer, normalizers
 
 from headstart.checkpoint import files
 from headstart.checkpoint.files import Files
-from headstart.errors import ModelError, RequestError
+from headstart.errors import ModelError
 from headstart.text import windows
+from headstart.text.tokenizer import check_unicode
 from headstart.text.vocabularies import read_vocabulary
 
 _CHARACTERS_PER_TOKEN = 8  # generous
@@ -58,12 +59,13 @@ class EncoderTokenizer:
         for first in range(0, len(texts), count):
             some = texts[first : first + count]
             parts = [self._part(text, size) for text in some]
-            _check_unicode(parts)
+            for part in parts:
+                check_unicode(part)
             encodings = self.inner.encode_batch_fast(parts, add_special_tokens=False)
             for text, encoding in zip(some, encodings, strict=True):
                 ids, tried = encoding.ids, size
                 while tried < len(text) and len(ids) <= limit + _CUT_TOKENS:  # mostly whitespace
-                    _check_unicode([part := self._part(text, tried := 4 * tried)])
+                    check_unicode(part := self._part(text, tried := 4 * tried))
                     ids = windows.encode(self.inner, part, add_special_tokens=False)
                 yield ids
 
@@ -102,10 +104,3 @@ def _pair_template(tokenizer: Tokenizer) -> tuple[list[int], list[int], list[int
         else:
             place = sequence + 1
     return parts[0], parts[1], parts[2], sample.type_ids[-1] == 1
-
-
-def _check_unicode(texts: Sequence[str]) -> None:
-    try:
-        "".join(texts).encode()
-    except UnicodeEncodeError:
-        raise RequestError("A text has a lone surrogate. Send valid Unicode.") from None

@@ -1,6 +1,5 @@
 """/v1/embeddings, and the routes that rerank in Cohere's, Jina's and TEI's shapes."""
 
-import copy
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -52,7 +51,7 @@ async def rerank_v2(request: Request, body: RerankBody) -> Response:
 async def _embed(request: Request, body: EmbeddingBody) -> Response:
     served, reservation = admit(request, body.model, kind="embed")
     cut_to = body.truncate(served.client.context)
-    pooler, texts = _cutting_to(served.client.pooler, cut_to), body.input
+    pooler, texts = served.client.pooler.with_context(cut_to or served.client.context), body.input
     reservation.reserve_bytes(estimates.pooling_bytes(texts, pooler.dimensions))
     prepare = partial(
         pooler.embed,
@@ -78,7 +77,7 @@ async def _rerank(request: Request, body: RerankBody, *, returns_documents: bool
     is_tei, texts = body.texts is not None, body.document_texts()
     # Cohere and Jina take documents of any length, so their clients have no way to ask for this.
     cut_to = body.truncate(served.client.context, by_default=not is_tei)
-    pooler = _cutting_to(served.client.pooler, cut_to)
+    pooler = served.client.pooler.with_context(cut_to or served.client.context)
     reservation.reserve_bytes(estimates.pooling_bytes(texts, 1))
 
     def prepare() -> Prepared[Floats]:
@@ -119,19 +118,6 @@ async def _run(
     reservation.confirm(requests)
     outputs = await served.client.run_async(requests, observer=reservation.observe)
     return result(outputs), outputs
-
-
-def _cutting_to(pooler: Pooler, num_tokens: int | None) -> Pooler:
-    """The same model with a shorter context, if one is asked for."""
-    if num_tokens and num_tokens <= pooler.tokenizer.num_special_tokens_to_add(
-        pooler.kind == "rerank"
-    ):
-        raise RequestError(
-            f"A limit of {num_tokens} leaves no room for text. Raise it.", "truncate_prompt_tokens"
-        )
-    shorter = copy.copy(pooler)
-    shorter.context = num_tokens or pooler.context
-    return shorter
 
 
 def _first_tokens(pooler: Pooler, text: str, num_tokens: int) -> str:

@@ -1,6 +1,5 @@
 """The request bodies of the routes that embed and rerank."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -16,6 +15,7 @@ from pydantic import (
 from headstart.errors import RequestError
 from headstart.server.protocols.field_names import Effect
 from headstart.server.protocols.openai.bodies import Body
+from headstart.text.tokenizer import check_unicode
 from headstart.validation import Items
 
 MAX_TEXTS = 10_000  # Cohere takes as many, and OpenAI 2,048
@@ -47,14 +47,6 @@ _UNSUPPORTED = {
 }
 
 _Count = Annotated[StrictInt, Field(ge=1)]
-
-
-def check_unicode(texts: Iterable[str]) -> None:
-    try:
-        for text in texts:
-            text.encode()
-    except UnicodeEncodeError:
-        raise RequestError("A text has a lone surrogate. Send valid Unicode.") from None
 
 
 def _at_most_max(texts: object) -> object:
@@ -137,7 +129,8 @@ class RerankBody(_PoolingBody):
     def _has_one_list(self) -> Self:
         if (self.documents is None) == (self.texts is None):
             raise RequestError("Give either documents or texts.", "documents")
-        check_unicode(self.document_texts())  # even a part that is cut may be sent back
+        for text in self.document_texts():
+            check_unicode(text)  # even a part that is cut may be sent back
         return self
 
     def document_texts(self) -> list[str]:

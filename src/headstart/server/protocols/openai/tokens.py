@@ -15,10 +15,10 @@ from headstart.server.protocols.json_route import JsonRoute
 from headstart.server.protocols.openai.bodies import Body, PromptBody
 from headstart.server.protocols.openai.choices import Json
 from headstart.server.protocols.openai.models import find_model
-from headstart.server.protocols.openai.pooling_bodies import check_unicode
 from headstart.server.protocols.responses import Deferred
 from headstart.server.protocols.slices import json_response
 from headstart.text import windows
+from headstart.text.tokenizer import check_unicode
 from headstart.validation import Items
 
 router = APIRouter(route_class=JsonRoute)
@@ -91,7 +91,7 @@ def _tokenize(client: EngineClient, body: TokenizeBody) -> Json:
 def _encode_plain(tokenizer: Tokenizer, text: object, add_special_tokens: bool) -> list[int]:
     if not isinstance(text, str):
         raise RequestError("This model has no chat template. Give a text as prompt.", "prompt")
-    check_unicode([text])
+    check_unicode(text)
     return windows.encode(tokenizer, text, add_special_tokens=add_special_tokens)
 
 
