@@ -24,8 +24,8 @@ from headstart.settings import Settings
 from headstart.skimming.skimmer import Skimmer
 
 SHORT, USUAL, LONG = 500, 3000, 30_000  # tokens of a prompt
-AROUND = 55  # of those, about this many are the question and the chat template
-TIMED_QUESTIONS, EVIDENCE_QUESTIONS, NEW_TOKENS = 7, 100, 20
+AROUND = 60  # of those, about this many are the question and the chat template
+TIMED_QUESTIONS, EVIDENCE_QUESTIONS, NEW_TOKENS = 7, 100, 24
 PARTS = "speed", "answers", "evidence"
 
 

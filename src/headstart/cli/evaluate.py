@@ -43,8 +43,8 @@ def evaluate(
     instruction: Annotated[
         str | None,
         Option(
-            help="What stands between the document and the question.",
-            show_default="asks for a few words from the text",
+            help="What follows each question.",
+            show_default="asks for only the answer",
             rich_help_panel=_ANSWERS,
         ),
     ] = None,

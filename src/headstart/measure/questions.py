@@ -11,7 +11,7 @@ from pathlib import Path
 from headstart.errors import SettingsError
 from headstart.text.files import read_text
 
-INSTRUCTION = "Answer with a few words taken from the text above."
+INSTRUCTION = "Reply with only the answer, in a few words."
 _EXAMPLE = '{"question": "When?", "answers": ["1827"], "path": "handbook.txt"}'
 # A number with its separators, a word of an alphabet, or a character of any other script.
 _WORD = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_\u0e00-\uffff]+|[^\W_]")
@@ -24,7 +24,7 @@ class Question:
     document: str
 
     def prompt(self, instruction: str = INSTRUCTION) -> str:
-        return f"{self.document}\n\n{instruction}\nQuestion: {self.text}"
+        return f"{self.document}\n\nQuestion: {self.text}\n{instruction}".rstrip()
 
     def is_answered_by(self, reply: str) -> bool:
         """Whether the reply has the words of an accepted answer, in a row."""
