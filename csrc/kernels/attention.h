@@ -86,12 +86,13 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
   const int keys = seen_by(Rows - 1), pages = (keys + kPageTokens - 1) / kPageTokens;
 
   alignas(64) float scores[kSegmentPages * kPageScores];  // [page][row][token]
-  for (int key = 0; key < keys; key += kTileColumns) {
-    const int page = key / kPageTokens, slot = key % kPageTokens;
-    Format::template multiply<Rows, kTileVecs>(
+  for (int key = 0; key < keys; key += kPageTokens) {
+    const int page = key / kPageTokens;
+    Format::template score<Rows>(
         {s.queries + row * s.query_stride, s.query_stride, s.pages[page] + at.keys,
-         reinterpret_cast<const float*>(s.pages[page]), slot, s.depth,
-         scores + page * kPageScores + slot, kPageTokens, ahead});
+         reinterpret_cast<const float*>(s.pages[page]), 0, s.depth, scores + page * kPageScores,
+         kPageTokens, ahead},
+        least(keys - key, kPageTokens));
   }
   if (s.cap) cap_scores(scores, pages * kPageScores, s.cap);
   if (seen_by(0) < pages * kPageTokens || s.visible[row + Rows - 1] - s.first_key > s.window) {
@@ -130,10 +131,8 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
   Format::finish_weights(scores, kPageTokens, bounds, pages * Rows, weights);
   for (int page = 0; page < pages; ++page) {
     const int count = least(keys - page * kPageTokens, kPageTokens);
-    for (int column = 0; column < s.depth; column += kTileColumns) {
-      Format::template mix<Rows>(weights + page * Rows, s.pages[page] + at.values, count, column,
-                                 s.depth, partials + column, stride, ahead);
-    }
+    Format::template mix<Rows>(weights + page * Rows, s.pages[page] + at.values, count, s.depth,
+                               partials, stride, ahead);
   }
   for (int r = 0; r < Rows; ++r) {
     partials[r * stride + s.depth + kPartialMax] = tops[r];

@@ -104,6 +104,13 @@ struct FloatFormat {
     }
   }
 
+  // The same for the first `count` keys of a page, in whole tiles.
+  template <int Rows>
+  static ALWAYS_INLINE void score(Tile t, int count, Idle = {}) {
+    for (; t.column < count; t.column += kTileColumns, t.out += kTileColumns)
+      multiply<Rows, kTileVecs>(t);
+  }
+
   // One query's attention weights for one page.
   struct PageWeights {
     float values[kPageTokens];
@@ -116,18 +123,19 @@ struct FloatFormat {
 
   static ALWAYS_INLINE void finish_weights(const float*, size_t, Vec*, int, PageWeights*) {}
 
-  // out[Rows][kTileColumns] += weights[Rows] x the first `count` values of a page, from `column`.
+  // out[Rows][depth] += weights[Rows] x the first `count` values of a page.
   template <int Rows>
-  static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count,
-                               int column, int depth, float* out, size_t out_stride,
-                               Lookahead* ahead, Idle = {}) {
-    const Element* first = reinterpret_cast<const Element*>(values) + column;
-    auto load_values = [&](int k, int v) {
-      if (v == 0) keep_pace<kTileColumns * kElementBytes>(ahead, k);
-      return Type::widen(first + k * depth + v * kLanes);
-    };
-    accumulate<Rows, kTileVecs>(reinterpret_cast<const float*>(weights), kPageTokens, count,
-                                load_values, true, out, out_stride);
+  static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count, int depth,
+                               float* out, size_t out_stride, Lookahead* ahead, Idle = {}) {
+    ROLLED_FOR (int c = 0; c < depth; c += kTileColumns) {
+      const Element* first = reinterpret_cast<const Element*>(values) + c;
+      auto load_values = [&](int k, int v) {
+        if (v == 0) keep_pace<kTileColumns * kElementBytes>(ahead, k);
+        return Type::widen(first + k * depth + v * kLanes);
+      };
+      accumulate<Rows, kTileVecs>(reinterpret_cast<const float*>(weights), kPageTokens, count,
+                                  load_values, true, out + c, out_stride);
+    }
   }
 
  private:

@@ -23,17 +23,30 @@ struct Int8Format : Int8Storage {
                  tile.out_stride);
   }
 
+  // The same for the first `count` keys of a page, in whole tiles. A head is so shallow that a call
+  // for each tile would cost a twentieth of its time.
+  template <int Rows, class Fetch = Idle>
+  static NEVER_INLINE void score(const Tile& page, int count, Fetch&& fetcher = {}) {
+    Tile t = page;
+    ROLLED_FOR (int c = 0; c < count; c += kTileColumns) {
+      t.rows = opaque(t.rows);
+      Ints sums[Rows][kTileVecs];
+      Int8Products::multiply(t, opaque(t.panels + column_offset(c, t.depth, 4)), t.depth, sums,
+                             fetcher);
+      store_scaled(sums, t.rows, t.row_stride, t.scales + c, opaque(t.out + c), t.out_stride);
+    }
+  }
+
   template <int Rows, int Vecs>
   static ALWAYS_INLINE void store_scaled(const Ints (&sums)[Rows][Vecs], const byte* rows,
                                          size_t row_stride, const float* scales, float* out,
                                          size_t out_stride) {
     Vec column_scales[Vecs];
     UNROLLED_FOR (int v = 0; v < Vecs; ++v) column_scales[v] = load(scales + v * kLanes);
-    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+    UNROLLED_FOR (int r = 0; r < Rows; ++r, out = opaque(out + out_stride)) {
       const float row_scale = load<Int8Products::Header>(rows + r * row_stride).scale;
       UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
-        store(out + r * out_stride + v * kLanes,
-              to_float(sums[r][v]) * column_scales[v] * row_scale);
+        store(out + v * kLanes, to_float(sums[r][v]) * column_scales[v] * row_scale);
       }
     }
   }
@@ -71,16 +84,18 @@ struct Int8Format : Int8Storage {
   }
 
   template <int Rows, class Fetch = Idle>
-  static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count,
-                               int column, int depth, float* out, size_t out_stride,
-                               Lookahead* ahead, Fetch&& fetcher = {}) {
-    Ints sums[Rows][kTileVecs];
-    Int8Products::mix(weights, values + 4 * column, count, depth, ahead, sums, fetcher);
-    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-      const Vec scale = splat(weights[r].scale);
-      UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) {
-        float* to = out + r * out_stride + v * kLanes;
-        store(to, fma(to_float(sums[r][v]), scale, load(to)));
+  static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count, int depth,
+                               float* out, size_t out_stride, Lookahead* ahead,
+                               Fetch&& fetcher = {}) {
+    ROLLED_FOR (int c = 0; c < depth; c += kTileColumns) {
+      weights = opaque(weights);
+      Ints sums[Rows][kTileVecs];
+      Int8Products::mix(weights, values + 4 * c, count, depth, ahead, sums, fetcher);
+      float* to = opaque(out + c);
+      UNROLLED_FOR (int r = 0; r < Rows; ++r, to = opaque(to + out_stride)) {
+        const Vec scale = splat(weights[r].scale);
+        UNROLLED_FOR (int v = 0; v < kTileVecs; ++v)
+          store(to + v * kLanes, fma(to_float(sums[r][v]), scale, load(to + v * kLanes)));
       }
     }
   }

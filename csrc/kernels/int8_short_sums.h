@@ -36,34 +36,37 @@ struct Int8Products {
     store(row, Header{kHadamardScale / to_units[0]});
 
     Group* out = reinterpret_cast<Group*>(row + sizeof(Header));
-    for (const float* end = x + depth; x < end; x += kGroup, ++out) {
-      Vec group[kGroupVecs], peak = {};
-      UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
-        group[i] = load(x + i * kLanes) * to_units;
-        // The pair itself saturates, unless 255 (x0 + x1) fits in int16.
-        peak = max(peak, max(abs(group[i]), abs(sum_lanes<1>(group[i]))));
-      }
-      const Vec needed = max(sqrt(squared_half_lengths(group)) * (1 / kActivationLength),
-                             max_lanes<kSameHalf>(peak) * (1 / 127.0f));
-      const Ints factors = round_product(needed + 0.501f, splat(1));  // up, and never to 0
-      const Vec shrink = 1 / to_float(factors);
+    // Finding the factors is one long chain, so it runs a block ahead of the rounding.
+    Ints next_factors = factors_of(x, to_units);
+    for (int k = 0; k < depth; k += kBlock) {
+      const Ints factors = next_factors;
+      const Vec shrinks = 1 / to_float(factors);
+      if (k + kBlock < depth) next_factors = factors_of(x + k + kBlock, to_units);
 
-      Ints rounded[kGroupVecs];
-      Bits sum = {};
-      UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
-        rounded[i] = round_product(group[i], shrink);
-        sum += (Bits)rounded[i];
-        if constexpr (LeavesError) subtract_rounded(x + i * kLanes, rounded[i], to_units * shrink);
+      Bits sums[2] = {};
+      UNROLLED_FOR (int g = 0; g < 2; ++g) {
+        const Vec shrink = g ? of_group<1>(shrinks) : of_group<0>(shrinks);
+        Ints rounded[kGroupVecs];
+        UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
+          rounded[i] = round_product(load(x + k + g * kGroup + i * kLanes) * to_units, shrink);
+          sums[g] += (Bits)rounded[i];
+          if constexpr (LeavesError)
+            subtract_rounded(x + k + g * kGroup + i * kLanes, rounded[i], to_units * shrink);
+        }
+        store_bytes(out[g].values, rounded);
       }
-      store_bytes(out->values, rounded);
-      const Bits starts = -(sum_lanes<kSameHalf>(sum) << 7);
-      out->starts[0] = starts[0], out->starts[1] = starts[2];
-      out->factors[0] = factors[0], out->factors[1] = factors[2];
+      const Bits starts =
+          -(sum_lanes<kSameBlockHalf>(of_pairs<0>(sums[0], sums[1]) + of_pairs<1>(sums[0], sums[1]))
+            << 7);
+      UNROLLED_FOR (int i = 0; i < 4; ++i)
+        out[i / 2].starts[i % 2] = starts[i], out[i / 2].factors[i % 2] = factors[i];
+      out += 2;
     }
   }
 
-  // sums = `count` values of the tile's rows x its columns, which start at `weights`. The int16
-  // sums fill the registers, so `opaque` keeps `sums` in memory, where it is touched once a group.
+  // sums = `count` values of the tile's rows x its columns, which start at `weights`. `count` is
+  // whole blocks. The int16 sums fill the registers, so `opaque` keeps the earlier groups' in
+  // memory.
   template <int Rows, int Vecs>
   static ALWAYS_INLINE void multiply(const Tile& tile, const byte* weights, int count,
                                      Ints (&sums)[Rows][Vecs], auto& fetcher) {
@@ -74,11 +77,16 @@ struct Int8Products {
     }
     const int depth = tile.depth;
     Lookahead* const ahead = tile.ahead;
-    multiply_group<true>(groups, weights, depth, ahead, *opaque(&sums), fetcher);
-    for (int k = kGroup; k < count; k += kGroup) {
-      weights += kGroupSteps * kStepBytes;
-      multiply_group<false>(groups, weights, depth, ahead, *opaque(&sums), fetcher);
+    Ints memory[Rows][Vecs];
+    Shorts halves[Rows][Vecs];
+    multiply_group(groups, weights, depth, ahead, halves, fetcher);
+    widen<false>(groups, halves, memory, *opaque(&memory));
+    for (const byte* last = weights + (count - kGroup) * kPanel;;) {
+      multiply_group(groups, weights += kGroup * kPanel, depth, ahead, halves, fetcher);
+      if (weights == last) break;
+      widen<true>(groups, halves, *opaque(&memory), *opaque(&memory));
     }
+    widen<true>(groups, halves, *opaque(&memory), sums);
   }
 
   // Values belong to different tokens and cannot be bounded together, so the weights of a half
@@ -94,69 +102,114 @@ struct Int8Products {
     return max(sum_lanes<kSameHalf>(first), sum_lanes<kSameHalf>(second));
   }
 
-  // sums = weights x the tile of value columns that starts at `values`.
+  // sums = weights x the tile of value columns that starts at `values`. It takes the whole page,
+  // since the weights of unwritten slots are zeros.
   template <int Rows>
-  static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values, int count,
-                                int depth, Lookahead* ahead, Ints (&sums)[Rows][kTileVecs],
-                                auto& fetcher) {
-    mix_group<0>(weights, values, depth, ahead, *opaque(&sums), fetcher);
-    if (count > kGroup)
-      mix_group<kGroup>(weights, values + kGroup * depth, depth, ahead, *opaque(&sums), fetcher);
+  static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values, int, int depth,
+                                Lookahead* ahead, Ints (&sums)[Rows][kTileVecs], auto& fetcher) {
+    Ints first[Rows][kTileVecs];
+    mix_group(weights, 0, values, depth, ahead, *opaque(&first), fetcher);
+    mix_group(weights, kGroup, values + kGroup * depth, depth, ahead, sums, fetcher);
+    const auto& earlier = *opaque(&first);
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+      UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) sums[r][v] += earlier[r][v];
+    }
   }
 
  private:
-  template <bool First, int Rows, int Vecs>
+  static constexpr int kSameBlockHalf = kLanes - 4;  // as a mask for sum_lanes
+
+  // A block is two groups, and so four halves. Given a vector from each group, this takes the first
+  // or the second value of every pair. Lane i of the result belongs to half i % 4 of the block.
+  template <int Which, class T>
+  static ALWAYS_INLINE T of_pairs(T a, T b) {
+    return shuffle(a, b, [](int i) { return (i & -4) + i % 2 * 2 + Which + i / 2 % 2 * kLanes; });
+  }
+
+  // The way back: each lane gets the figure for its own half of group `Which`.
+  template <int Which>
+  static ALWAYS_INLINE Vec of_group(Vec halves) {
+    return shuffle(halves, halves, [](int i) { return (i & -4) + 2 * Which + i / 2 % 2; });
+  }
+
+  // For each half of a block, the least factor that keeps its products within int16.
+  static ALWAYS_INLINE Ints factors_of(const float* block, Vec to_units) {
+    Vec squares[2], peak;
+    UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
+      const Vec first = load(block + i * kLanes), second = load(block + kGroup + i * kLanes);
+      const Vec a = of_pairs<0>(first, second) * to_units,
+                b = of_pairs<1>(first, second) * to_units;
+      squares[0] = i ? fma(a, a, squares[0]) : a * a;
+      squares[1] = i ? fma(b, b, squares[1]) : b * b;
+      // The pair itself saturates, unless 255 (a + b) fits in int16.
+      const Vec largest = max(max(abs(a), abs(b)), abs(a + b));
+      peak = i ? max(peak, largest) : largest;
+    }
+    const Vec needed =
+        max(sqrt(sum_lanes<kSameBlockHalf>(squares[0] + squares[1])) * (1 / kActivationLength),
+            max_lanes<kSameBlockHalf>(peak) * (1 / 127.0f));
+    return round_product(needed + 0.501f, splat(1));  // up, and never to 0
+  }
+
+  // Zen 3 runs 4% faster when a row's multiplications all come before its additions. A single row
+  // has too many of them to keep in registers.
+  template <int Rows, int Vecs>
   static ALWAYS_INLINE void multiply_group(const Group* (&groups)[Rows], const byte* weights,
-                                           int depth, Lookahead* ahead, Ints (&sums)[Rows][Vecs],
-                                           auto& fetcher) {
-    Shorts halves[Rows][Vecs];
+                                           int depth, Lookahead* ahead,
+                                           Shorts (&halves)[Rows][Vecs], auto& fetcher) {
     UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step) {
       keep_pace<Vecs * sizeof(Bits)>(ahead, step);
       if (step % kPageTiles == 0) fetcher.fetch();
       Bits w[Vecs];
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {
         const Bits x = splat_word(groups[r]->values + 4 * step);
+        Shorts products[Vecs];
         UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
           if (r == 0) w[v] = load_weights(weights + step * kStepBytes, v, depth);
-          const Shorts so_far = step ? halves[r][v] : (Shorts)splat_word(groups[r]->starts);
-          halves[r][v] = so_far + multiply_pairs(w[v], x);
+          products[v] = multiply_pairs(w[v], x);
+          if (Rows > 1) pin(products[v]);
+        }
+        const Shorts starts = (Shorts)splat_word(groups[r]->starts);
+        UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
+          halves[r][v] = (step ? halves[r][v] : starts) + products[v];
           pin(halves[r][v]);
         }
       }
     }
+  }
+
+  // sums = halves x their factors, plus `earlier` if Adds. Moves each row on to its next group.
+  template <bool Adds, int Rows, int Vecs>
+  static ALWAYS_INLINE void widen(const Group* (&groups)[Rows], const Shorts (&halves)[Rows][Vecs],
+                                  const Ints (&earlier)[Rows][Vecs], Ints (&sums)[Rows][Vecs]) {
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-      widen_into<First>(sums[r], halves[r], (Shorts)splat_word(groups[r]++->factors));
+      const Shorts factors = (Shorts)splat_word(groups[r]++->factors);
+      UNROLLED_FOR (int v = 0; v < Vecs; ++v)
+        sums[r][v] = dot2(Adds ? earlier[r][v] : Ints{}, halves[r][v], factors);
     }
   }
 
-  template <int Token, int Rows>
-  static ALWAYS_INLINE void mix_group(const QuantizedWeights* weights, const byte* values,
-                                      int depth, Lookahead* ahead, Ints (&sums)[Rows][kTileVecs],
-                                      auto& fetcher) {
+  template <int Rows>
+  static ALWAYS_INLINE void mix_group(const QuantizedWeights* weights, int token,
+                                      const byte* values, int depth, Lookahead* ahead,
+                                      Ints (&sums)[Rows][kTileVecs], auto& fetcher) {
     Shorts halves[Rows][kTileVecs] = {};
-    UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step, values += 4 * depth) {
+    UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step, values = opaque(values + 4 * depth)) {
       keep_pace<4 * kTileColumns>(ahead, step);
       if (step % kPageTiles == 0) fetcher.fetch();
       Bits value[kTileVecs];
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-        const Bits weight = splat_word(weights[r].values + Token + 4 * step);
-        UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) {
-          halves[r][v] += multiply_pairs(weight, value[v]);
-          pin(halves[r][v]);
-        }
+        const Bits weight = splat_word(weights[r].values + token + 4 * step);
+        Shorts products[kTileVecs];
+        UNROLLED_FOR (int v = 0; v < kTileVecs; ++v)
+          products[v] = multiply_pairs(weight, value[v]), pin(products[v]);
+        UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) halves[r][v] += products[v], pin(halves[r][v]);
       }
     }
-    UNROLLED_FOR (int r = 0; r < Rows; ++r)
-      widen_into<Token == 0>(sums[r], halves[r], Shorts{} + 1);
-  }
-
-  template <bool First, int Vecs>
-  static ALWAYS_INLINE void widen_into(Ints (&sums)[Vecs], const Shorts (&halves)[Vecs],
-                                       Shorts factors) {
-    UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
-      const Bits widened = (Bits)widen_pairs(halves[v], factors);
-      sums[v] = (Ints)(First ? widened : widened + (Bits)sums[v]);
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+      UNROLLED_FOR (int v = 0; v < kTileVecs; ++v)
+        sums[r][v] = widen_pairs(halves[r][v], Shorts{} + 1);
     }
   }
 };

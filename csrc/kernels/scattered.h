@@ -8,12 +8,10 @@ namespace headstart::HEADSTART_ISA {
 template <class Format, int MostRows, class Fetch>
 ALWAYS_INLINE void score_tiles(const PageScores& s, Fetch&& fetcher) {
   for_row_tiles<MostRows>(0, s.rows, [&]<int Rows>(int row) {
-    for (int key = 0; key < kPageTokens; key += kTileColumns) {
-      Format::template multiply<Rows, kTileVecs>(
-          {s.queries + row * s.query_stride, s.query_stride, s.panels, s.scales, key, s.depth,
-           s.out + row * s.out_stride + key, s.out_stride, nullptr},
-          static_cast<Fetch&&>(fetcher));
-    }
+    Format::template score<Rows>(
+        {s.queries + row * s.query_stride, s.query_stride, s.panels, s.scales, 0, s.depth,
+         s.out + row * s.out_stride, s.out_stride, nullptr},
+        kPageTokens, static_cast<Fetch&&>(fetcher));
   });
 }
 
@@ -114,11 +112,8 @@ void mix_page(const PageMix& m, PrefetchQueue& prefetches) {
       fetcher.fetch(), fetcher.fetch();
     }
     Format::finish_weights(first, m.weight_stride, bounds, Rows, weights);
-    for (int column = 0; column < m.depth; column += kTileColumns) {
-      Format::template mix<Rows>(weights, m.values, m.count, column, m.depth,
-                                 m.out + row * m.out_stride + column, m.out_stride, nullptr,
-                                 fetcher);
-    }
+    Format::template mix<Rows>(weights, m.values, m.count, m.depth, m.out + row * m.out_stride,
+                               m.out_stride, nullptr, fetcher);
   });
 }
 
