@@ -50,6 +50,19 @@ class Mapping {
   std::byte* data_;
 };
 
+// A core prefetches past the end of what it reads, so it would keep taking the start of the next
+// worker's array from that worker's cache. This gap between their arrays is never touched.
+constexpr size_t kWorkerGap = 16 << 10;
+
+// An array for each worker.
+template <class T>
+struct WorkerArrays {
+  T* first = nullptr;
+  size_t stride = 0;
+
+  T* operator[](int worker) const { return first + worker * stride; }
+};
+
 // Grows to the largest size asked of it. Growing discards the contents.
 class Scratch {
  public:
@@ -57,6 +70,12 @@ class Scratch {
   T* reserve(size_t count) {
     if (count * sizeof(T) > bytes_) grow(count * sizeof(T));
     return static_cast<T*>(data_.get());
+  }
+
+  template <class T>
+  WorkerArrays<T> reserve_each(int workers, size_t count) {
+    const size_t stride = (padded_stride(count * sizeof(T)) + kWorkerGap) / sizeof(T);
+    return {reserve<T>(workers * stride), stride};
   }
 
  private:

@@ -108,12 +108,12 @@ void DeltaRule::apply(Runtime& runtime, const Batch& batch, const States& states
 
   const int blocks = divide_up(value_size, kBlock), tasks_each = heads() * blocks;
   const size_t room = size_t(key_size + kDeltaRows) * kBlock;
-  float* scratch = runtime.partials.reserve<float>(room * runtime.pool.size());
+  const auto scratch = runtime.partials.reserve_each<float>(runtime.pool.size(), room);
   runtime.pool.run(batch.sequences() * tasks_each, [&](int task, int worker) {
     const int sequence = task / tasks_each, head = task % tasks_each / blocks;
     const int column = head * value_size + task % blocks * kBlock;
     const int columns = std::min(kBlock, value_size - task % blocks * kBlock);
-    float *state = scratch + worker * room, *values = state + key_size * kBlock;
+    float *state = scratch[worker], *values = state + key_size * kBlock;
     const size_t offset = state_offset + size_t(column) * key_size;
     // A whole block is copied in one piece, and a narrower one row by row.
     const int pieces = columns == kBlock ? 1 : key_size, size = key_size / pieces * columns;

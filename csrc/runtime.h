@@ -69,7 +69,7 @@ struct Runtime {
   template <class Visit>
   void for_each_row(int count, int width, const Visit& visit) {
     const int rows = std::clamp(divide_up(count, 2 * pool.size()), kMinTaskRows, kMaxTaskRows);
-    const Rows spare = Rows::in(spare_rows, pool.size(), width);
+    const auto spare = spare_rows.reserve_each<float>(pool.size(), round_up(width, kBlock));
     pool.run(divide_up(count, rows), [&](int task, int worker) {
       const int first = task * rows, end = std::min(count, first + rows);
       for (int index = first; index < end; ++index) visit(index, spare[worker]);

@@ -36,12 +36,12 @@ void BidirectionalAttention::apply(Runtime& runtime, const Batch& batch, const R
   const size_t tokens = round_up(longest, kPanel), size = round_up(head_size, 2 * kPanel);
   const size_t quantized_floats = tokens * size / sizeof(float);
   const size_t room = (size + tokens) * kTextQueries + 2 * quantized_floats + size + 2 * tokens;
-  float* scratch = runtime.partials.reserve<float>(room * runtime.pool.size());
+  const auto scratch = runtime.partials.reserve_each<float>(runtime.pool.size(), room);
   runtime.pool.run(static_cast<int>(runs.size()) * heads, [&](int task, int worker) {
     const auto [text, first_query, end_query] = runs[task / heads];
     const int head = task % heads, column = head * head_size;
     const float* queries = qkv[starts[text]] + column;
-    auto take = [next = scratch + worker * room](size_t floats) mutable {
+    auto take = [next = scratch[worker]](size_t floats) mutable {
       return std::exchange(next, next + floats);
     };
     runtime.kernels.attend_text({

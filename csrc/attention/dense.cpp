@@ -49,8 +49,8 @@ class DensePass {
     if (const int parts = threads / segments_; parts > 1) {
       plan_blocks(queries, block_queries, divide_up(group_, parts));
     }
-    queries_ = runtime_.encoded_rows.reserve<byte>(threads * max_rows_ * query_stride_);
-    visible_ = runtime_.visible.reserve<int>(threads * round_up(max_rows_, 32));
+    queries_ = runtime_.encoded_rows.reserve_each<byte>(threads, max_rows_ * query_stride_);
+    visible_ = runtime_.visible.reserve_each<int>(threads, max_rows_);
     if (std::ssize(blocks_) >= (partial_rows_ > kMaxPartialRows ? threads : wanted)) {
       attend_by_block();
     } else {
@@ -84,11 +84,11 @@ class DensePass {
 
   void attend_by_block() const {
     const size_t room = max_rows_ * partial_stride_;
-    float* partials = runtime_.partials.reserve<float>(runtime_.pool.size() * 2 * room);
+    const auto partials = runtime_.partials.reserve_each<float>(runtime_.pool.size(), 2 * room);
     const int blocks = static_cast<int>(blocks_.size());
     runtime_.pool.run(blocks, [&](int task, int worker) {
       const QueryBlock& block = blocks_[task];
-      float *totals = partials + worker * 2 * room, *latest = totals + room;
+      float *totals = partials[worker], *latest = totals + room;
       encode_queries(block, worker, totals);
       const int following = std::min(task + 1, blocks - 1);
       for (int segment = block.first_segment; segment < block.end_segment; ++segment) {
@@ -148,8 +148,8 @@ class DensePass {
     for (int row = 0; row < block.rows(); ++row) {
       const Query& query = block.query_of(row);
       step_.encode_query(query, block.head_of(row), spare,
-                         queries_of(worker) + row * query_stride_);
-      visible_of(worker)[row] = query.visible;
+                         queries_[worker] + row * query_stride_);
+      visible_[worker][row] = query.visible;
     }
   }
 
@@ -159,10 +159,10 @@ class DensePass {
     const int segment = task.segment;
     const int first = first_row_seeing(block, segment);
     Segment work{
-        .queries = queries_of(worker) + first * query_stride_,
+        .queries = queries_[worker] + first * query_stride_,
         .query_stride = query_stride_,
         .query_count = block.rows() - first,
-        .visible = visible_of(worker) + first,
+        .visible = visible_[worker] + first,
         .window = step_.scoring.window,
         .cap = step_.base_2_cap(),
         .first_key = segment * kSegmentTokens,
@@ -210,9 +210,6 @@ class DensePass {
     return query * block.heads;
   }
 
-  byte* queries_of(int worker) const { return queries_ + worker * max_rows_ * query_stride_; }
-  int* visible_of(int worker) const { return visible_ + worker * round_up(max_rows_, 32); }
-
   const LayerStep& step_;
   const LayerPages& pages_;
   float* const log_totals_;
@@ -225,8 +222,8 @@ class DensePass {
   std::vector<QueryBlock> blocks_;
   int segments_ = 0;  // of all the blocks
   size_t partial_rows_ = 0;
-  byte* queries_ = nullptr;
-  int* visible_ = nullptr;
+  WorkerArrays<byte> queries_;
+  WorkerArrays<int> visible_;
 };
 
 }  // namespace

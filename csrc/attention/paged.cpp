@@ -158,7 +158,7 @@ void PagedAttention::store_panels(const LayerStep& step, const LayerPages& pages
   const int heads = std::max(divide_up(kMinTaskVectors, std::clamp(rows, 1, kPanel)),
                              divide_up(kv_heads * runs, kTasksPerThread * threads));
   const int parts = divide_up(kv_heads, heads);
-  const Rows spare = Rows::in(runtime_.spare_rows, threads, 2 * step.layout.depth);
+  const auto spare = runtime_.spare_rows.reserve_each<float>(threads, 2 * step.layout.depth);
   runtime_.pool.run(runs * parts, [&](int task, int worker) {
     const int first_row = task / parts * kPanel, first_head = task % parts * heads;
     const int count = std::min(heads, kv_heads - first_head);

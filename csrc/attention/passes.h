@@ -137,10 +137,12 @@ class Arena {
   static auto for_workers(Runtime& runtime, const LayOut& lay_out) {
     Arena arena;
     lay_out(arena);
-    arena.base_ = runtime.partials.reserve<byte>(arena.used_ * runtime.pool.size());
-    arena.used_ = 0;
+    const auto memory = runtime.partials.reserve_each<byte>(runtime.pool.size(), arena.used_);
     std::vector<decltype(lay_out(arena))> rooms;
-    for (int worker = 0; worker < runtime.pool.size(); ++worker) rooms.push_back(lay_out(arena));
+    for (int worker = 0; worker < runtime.pool.size(); ++worker) {
+      arena.base_ = memory[worker], arena.used_ = 0;
+      rooms.push_back(lay_out(arena));
+    }
     return rooms;
   }
 

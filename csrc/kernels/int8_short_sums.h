@@ -55,9 +55,7 @@ struct Int8Products {
         }
         store_bytes(out[g].values, rounded);
       }
-      const Bits starts =
-          -(sum_lanes<kSameBlockHalf>(of_pairs<0>(sums[0], sums[1]) + of_pairs<1>(sums[0], sums[1]))
-            << 7);
+      const Bits starts = -(sum_halves(sums[0], sums[1]) << 7);
       UNROLLED_FOR (int i = 0; i < 4; ++i)
         out[i / 2].starts[i % 2] = starts[i], out[i / 2].factors[i % 2] = factors[i];
       out += 2;
@@ -99,7 +97,7 @@ struct Int8Products {
     UNROLLED_FOR (int i = 1; i < kGroupVecs; ++i) {
       first += weights[i], second += weights[kGroupVecs + i];
     }
-    return max(sum_lanes<kSameHalf>(first), sum_lanes<kSameHalf>(second));
+    return sum_halves(first, second);
   }
 
   // sums = weights x the tile of value columns that starts at `values`. It takes the whole page,
@@ -124,6 +122,11 @@ struct Int8Products {
   template <int Which, class T>
   static ALWAYS_INLINE T of_pairs(T a, T b) {
     return shuffle(a, b, [](int i) { return (i & -4) + i % 2 * 2 + Which + i / 2 % 2 * kLanes; });
+  }
+
+  template <class T>
+  static ALWAYS_INLINE T sum_halves(T a, T b) {
+    return sum_lanes<kSameBlockHalf>(of_pairs<0>(a, b) + of_pairs<1>(a, b));
   }
 
   // The way back: each lane gets the figure for its own half of group `Which`.
