@@ -64,7 +64,9 @@ inline int count_above(const int32_t* keys, int count, int32_t bound, Fetcher& f
   for (int k = 0; k < count; k += kBlock) {
     UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) {
       Ints& total = totals[i % 4];
-      total = load<Ints>(keys + k + i * kLanes) > bound ? total + 1 : total;
+      const Ints is_above = load<Ints>(keys + k + i * kLanes) > bound;  // -1 or 0
+      // Only AVX-512 adds under a mask. Elsewhere the choice would be a slow blend.
+      total = kLanes == 16 ? (is_above ? total + 1 : total) : total - is_above;
     }
     if (k % (4 * kBlock) == 0) fetcher.fetch();
   }
