@@ -147,8 +147,7 @@ class DensePass {
   void encode_queries(const QueryBlock& block, int worker, float* spare) const {
     for (int row = 0; row < block.rows(); ++row) {
       const Query& query = block.query_of(row);
-      step_.encode_query(query, block.head_of(row), spare,
-                         queries_[worker] + row * query_stride_);
+      step_.encode_query(query, block.head_of(row), spare, queries_[worker] + row * query_stride_);
       visible_[worker][row] = query.visible;
     }
   }

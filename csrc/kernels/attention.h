@@ -88,7 +88,7 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
   alignas(64) float scores[kSegmentPages * kPageScores];  // [page][row][token]
   for (int key = 0; key < keys; key += kPageTokens) {
     const int page = key / kPageTokens;
-    Format::template score<Rows>(
+    Format::template multiply_tiles<Rows>(
         {s.queries + row * s.query_stride, s.query_stride, s.pages[page] + at.keys,
          reinterpret_cast<const float*>(s.pages[page]), 0, s.depth, scores + page * kPageScores,
          kPageTokens, ahead},

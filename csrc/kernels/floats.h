@@ -104,10 +104,10 @@ struct FloatFormat {
     }
   }
 
-  // The same for the first `count` keys of a page, in whole tiles.
+  // The same for that tile and the ones after it, until column `end` is covered.
   template <int Rows>
-  static ALWAYS_INLINE void score(Tile t, int count, Idle = {}) {
-    for (; t.column < count; t.column += kTileColumns, t.out += kTileColumns)
+  static ALWAYS_INLINE void multiply_tiles(Tile t, int end, Idle = {}) {
+    for (; t.column < end; t.column += kTileColumns, t.out += kTileColumns)
       multiply<Rows, kTileVecs>(t);
   }
 

@@ -23,17 +23,16 @@ struct Int8Format : Int8Storage {
                  tile.out_stride);
   }
 
-  // The same for the first `count` keys of a page, in whole tiles. A head is so shallow that a call
-  // for each tile would cost a twentieth of its time.
+  // The same for that tile and the ones after it, until column `end` is covered. A head is so
+  // shallow that a call for each tile would cost attention a twentieth of its time.
   template <int Rows, class Fetch = Idle>
-  static NEVER_INLINE void score(const Tile& page, int count, Fetch&& fetcher = {}) {
-    Tile t = page;
-    ROLLED_FOR (int c = 0; c < count; c += kTileColumns) {
+  static NEVER_INLINE void multiply_tiles(const Tile& first, int end, Fetch&& fetcher = {}) {
+    ROLLED_FOR (Tile t = first; t.column < end; t.column += kTileColumns, t.out += kTileColumns) {
       t.rows = opaque(t.rows);
       Ints sums[Rows][kTileVecs];
-      Int8Products::multiply(t, opaque(t.panels + column_offset(c, t.depth, 4)), t.depth, sums,
-                             fetcher);
-      store_scaled(sums, t.rows, t.row_stride, t.scales + c, opaque(t.out + c), t.out_stride);
+      Int8Products::multiply(t, opaque(t.panels + column_offset(t.column, t.depth, 4)), t.depth,
+                             sums, fetcher);
+      store_scaled(sums, t.rows, t.row_stride, t.scales + t.column, opaque(t.out), t.out_stride);
     }
   }
 

@@ -154,6 +154,13 @@ struct Int8Products {
     return round_product(needed + 0.501f, splat(1));  // up, and never to 0
   }
 
+  // A tile has a Lookahead or a fetcher, but never both.
+  template <int Vecs, class Fetch>
+  static ALWAYS_INLINE void prefetch(Lookahead* ahead, Fetch& fetcher, int step) {
+    if constexpr (kIsIdle<Fetch>) keep_pace<Vecs * sizeof(Bits)>(ahead, step);
+    if (step % kPageTiles == 0) fetcher.fetch();
+  }
+
   // Zen 3 runs 4% faster when a row's multiplications all come before its additions. A single row
   // has too many of them to keep in registers.
   template <int Rows, int Vecs>
@@ -161,8 +168,7 @@ struct Int8Products {
                                            int depth, Lookahead* ahead,
                                            Shorts (&halves)[Rows][Vecs], auto& fetcher) {
     UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step) {
-      keep_pace<Vecs * sizeof(Bits)>(ahead, step);
-      if (step % kPageTiles == 0) fetcher.fetch();
+      prefetch<Vecs>(ahead, fetcher, step);
       Bits w[Vecs];
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {
         const Bits x = splat_word(groups[r]->values + 4 * step);
@@ -198,8 +204,7 @@ struct Int8Products {
                                       Ints (&sums)[Rows][kTileVecs], auto& fetcher) {
     Shorts halves[Rows][kTileVecs] = {};
     UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step, values = opaque(values + 4 * depth)) {
-      keep_pace<4 * kTileColumns>(ahead, step);
-      if (step % kPageTiles == 0) fetcher.fetch();
+      prefetch<kTileVecs>(ahead, fetcher, step);
       Bits value[kTileVecs];
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {

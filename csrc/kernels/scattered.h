@@ -8,7 +8,7 @@ namespace headstart::HEADSTART_ISA {
 template <class Format, int MostRows, class Fetch>
 ALWAYS_INLINE void score_tiles(const PageScores& s, Fetch&& fetcher) {
   for_row_tiles<MostRows>(0, s.rows, [&]<int Rows>(int row) {
-    Format::template score<Rows>(
+    Format::template multiply_tiles<Rows>(
         {s.queries + row * s.query_stride, s.query_stride, s.panels, s.scales, 0, s.depth,
          s.out + row * s.out_stride, s.out_stride, nullptr},
         kPageTokens, static_cast<Fetch&&>(fetcher));

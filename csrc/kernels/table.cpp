@@ -13,7 +13,9 @@
 #include "kernels/rows.h"
 #include "kernels/scattered.h"
 #include "kernels/sketches.h"
-#ifndef HEADSTART_SHORT_SUMS
+#ifdef HEADSTART_SHORT_SUMS
+#include "kernels/int8_short_prefill.h"
+#else
 #include "kernels/int8_prefill.h"
 #endif
 
@@ -28,11 +30,7 @@ constexpr MatrixFormat kInt8Matrix = {
     .encode = Int8Format::encode,
     .encode_error = encode_error<true, Int8Products::encode<true>, Int8Format::encode>,
     .store_column = Int8Format::store_column,
-#ifdef HEADSTART_SHORT_SUMS
-    .multiply = multiply<Int8Format>,
-#else
     .multiply = multiply_int8,
-#endif
 };
 
 constexpr MatrixFormat kInt8SpansMatrix = {
