@@ -23,10 +23,12 @@ struct Int8Format : Int8Storage {
                  tile.out_stride);
   }
 
-  // The same for that tile and the ones after it, until column `end` is covered. A head is so
-  // shallow that a call for each tile would cost attention a twentieth of its time.
+  // The same for that tile and the ones after it, until column `end` is covered. That is at most a
+  // page. A head is so shallow that a call for each tile would cost attention 4% of its time.
   template <int Rows, class Fetch = Idle>
   static NEVER_INLINE void multiply_tiles(const Tile& first, int end, Fetch&& fetcher = {}) {
+    if constexpr (kPageTiles == 1)
+      return multiply<Rows, kTileVecs>(first, static_cast<Fetch&&>(fetcher));
     ROLLED_FOR (Tile t = first; t.column < end; t.column += kTileColumns, t.out += kTileColumns) {
       t.rows = opaque(t.rows);
       Ints sums[Rows][kTileVecs];
