@@ -38,33 +38,22 @@ struct Int8Products {
     Group* out = reinterpret_cast<Group*>(row + sizeof(Header));
     // Finding the factors is one long chain, so it runs a block ahead of the rounding.
     Ints next_factors = factors_of(x, to_units);
-    for (int k = 0; k < depth; k += kBlock) {
+    for (const float* end = x + depth; x < end; x += kBlock, out += 2) {
       const Ints factors = next_factors;
       const Vec shrinks = 1 / to_float(factors);
-      if (k + kBlock < depth) next_factors = factors_of(x + k + kBlock, to_units);
-
-      Bits sums[2] = {};
-      UNROLLED_FOR (int g = 0; g < 2; ++g) {
-        const Vec shrink = g ? of_group<1>(shrinks) : of_group<0>(shrinks);
-        Ints rounded[kGroupVecs];
-        UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
-          rounded[i] = round_product(load(x + k + g * kGroup + i * kLanes) * to_units, shrink);
-          sums[g] += (Bits)rounded[i];
-          if constexpr (LeavesError)
-            subtract_rounded(x + k + g * kGroup + i * kLanes, rounded[i], to_units * shrink);
-        }
-        store_bytes(out[g].values, rounded);
-      }
-      const Bits starts = -(sum_halves(sums[0], sums[1]) << 7);
+      if (x + kBlock < end) next_factors = factors_of(x + kBlock, to_units);
+      const Bits first = round_group<LeavesError>(x, to_units, of_group<0>(shrinks), out[0]);
+      const Bits second =
+          round_group<LeavesError>(x + kGroup, to_units, of_group<1>(shrinks), out[1]);
+      const Bits starts = -(sum_halves(first, second) << 7);
       UNROLLED_FOR (int i = 0; i < 4; ++i)
         out[i / 2].starts[i % 2] = starts[i], out[i / 2].factors[i % 2] = factors[i];
-      out += 2;
     }
   }
 
-  // sums = `count` values of the tile's rows x its columns, which start at `weights`. `count` is
-  // whole blocks. The int16 sums fill the registers, so `opaque` keeps the earlier groups' in
-  // memory.
+  // sums = `count` values of the tile's rows x its columns, which start at `weights`. `count` is at
+  // least a block. The int16 sums fill the registers, so `opaque` keeps the int32 ones in memory
+  // until the last group.
   template <int Rows, int Vecs>
   static ALWAYS_INLINE void multiply(const Tile& tile, const byte* weights, int count,
                                      Ints (&sums)[Rows][Vecs], auto& fetcher) {
@@ -75,16 +64,16 @@ struct Int8Products {
     }
     const int depth = tile.depth;
     Lookahead* const ahead = tile.ahead;
-    Ints memory[Rows][Vecs];
+    Ints so_far[Rows][Vecs];
     Shorts halves[Rows][Vecs];
     multiply_group(groups, weights, depth, ahead, halves, fetcher);
-    widen<false>(groups, halves, memory, *opaque(&memory));
+    widen<false>(groups, halves, so_far, *opaque(&so_far));
     for (const byte* last = weights + (count - kGroup) * kPanel;;) {
       multiply_group(groups, weights += kGroup * kPanel, depth, ahead, halves, fetcher);
       if (weights == last) break;
-      widen<true>(groups, halves, *opaque(&memory), *opaque(&memory));
+      widen<true>(groups, halves, *opaque(&so_far), *opaque(&so_far));
     }
-    widen<true>(groups, halves, *opaque(&memory), sums);
+    widen<true>(groups, halves, *opaque(&so_far), sums);
   }
 
   // Values belong to different tokens and cannot be bounded together, so the weights of a half
@@ -140,8 +129,8 @@ struct Int8Products {
     Vec squares[2], peak;
     UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
       const Vec first = load(block + i * kLanes), second = load(block + kGroup + i * kLanes);
-      const Vec a = of_pairs<0>(first, second) * to_units,
-                b = of_pairs<1>(first, second) * to_units;
+      const Vec a = of_pairs<0>(first, second) * to_units;
+      const Vec b = of_pairs<1>(first, second) * to_units;
       squares[0] = i ? fma(a, a, squares[0]) : a * a;
       squares[1] = i ? fma(b, b, squares[1]) : b * b;
       // The pair itself saturates, unless 255 (a + b) fits in int16.
@@ -152,6 +141,20 @@ struct Int8Products {
         max(sqrt(sum_lanes<kSameBlockHalf>(squares[0] + squares[1])) * (1 / kActivationLength),
             max_lanes<kSameBlockHalf>(peak) * (1 / 127.0f));
     return round_product(needed + 0.501f, splat(1));  // up, and never to 0
+  }
+
+  // Returns the sum of the rounded values, lane by lane.
+  template <bool LeavesError>
+  static ALWAYS_INLINE Bits round_group(float* x, Vec to_units, Vec shrink, Group& out) {
+    Ints rounded[kGroupVecs];
+    Bits sum = {};
+    UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
+      rounded[i] = round_product(load(x + i * kLanes) * to_units, shrink);
+      sum += (Bits)rounded[i];
+      if constexpr (LeavesError) subtract_rounded(x + i * kLanes, rounded[i], to_units * shrink);
+    }
+    store_bytes(out.values, rounded);
+    return sum;
   }
 
   // A tile has a Lookahead or a fetcher, but never both.
