@@ -214,14 +214,13 @@ ALWAYS_INLINE void add_group(const EncodedGroup* const (&rows)[Rows], const auto
     UNROLLED_FOR (int v = 0; v < Vecs; ++v) w[v] = group.weights(step, v), pin(w[v]);
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       const Bits x = splat_word(rows[r]->values + 4 * step);
-      UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
 #ifdef HEADSTART_SHORT_SUMS  // these sums may wrap, but a whole group's fits
-        sums[r][v] += multiply_pairs(w[v], x);
-        pin(sums[r][v]);
+      Shorts products[Vecs];
+      UNROLLED_FOR (int v = 0; v < Vecs; ++v) products[v] = multiply_pairs(w[v], x);
+      add_products<Rows>(sums[r], products);
 #else
-        sums[r][v] = dot4(sums[r][v], w[v], x);
+      UNROLLED_FOR (int v = 0; v < Vecs; ++v) sums[r][v] = dot4(sums[r][v], w[v], x);
 #endif
-      }
     }
   }
 }

@@ -164,8 +164,6 @@ struct Int8Products {
     if (step % kPageTiles == 0) fetcher.fetch();
   }
 
-  // Zen 3 runs 4% faster when a row's multiplications all come before its additions. A single row
-  // has too many of them to keep in registers.
   template <int Rows, int Vecs>
   static ALWAYS_INLINE void multiply_group(const Group* (&groups)[Rows], const byte* weights,
                                            int depth, Lookahead* ahead,
@@ -179,13 +177,9 @@ struct Int8Products {
         UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
           if (r == 0) w[v] = load_weights(weights + step * kStepBytes, v, depth);
           products[v] = multiply_pairs(w[v], x);
-          if (Rows > 1) pin(products[v]);
+          if (step == 0) halves[r][v] = (Shorts)splat_word(groups[r]->starts);
         }
-        const Shorts starts = (Shorts)splat_word(groups[r]->starts);
-        UNROLLED_FOR (int v = 0; v < Vecs; ++v) {
-          halves[r][v] = (step ? halves[r][v] : starts) + products[v];
-          pin(halves[r][v]);
-        }
+        add_products<Rows>(halves[r], products);
       }
     }
   }
@@ -213,9 +207,8 @@ struct Int8Products {
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {
         const Bits weight = splat_word(weights[r].values + token + 4 * step);
         Shorts products[kTileVecs];
-        UNROLLED_FOR (int v = 0; v < kTileVecs; ++v)
-          products[v] = multiply_pairs(weight, value[v]), pin(products[v]);
-        UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) halves[r][v] += products[v], pin(halves[r][v]);
+        UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) products[v] = multiply_pairs(weight, value[v]);
+        add_products<Rows>(halves[r], products);
       }
     }
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {

@@ -201,6 +201,14 @@ inline Vec hadamard(float* x, int depth) {
   return max_lanes(top);
 }
 
+// Adds one row's int16 products to its sums. Zen 3 runs 4% faster when the multiplications all
+// come first. A tile of one row is too wide to hold them in registers.
+template <int Rows, int Vecs>
+ALWAYS_INLINE void add_products(Shorts (&sums)[Vecs], Shorts (&products)[Vecs]) {
+  UNROLLED_FOR (int v = 0; Rows > 1 && v < Vecs; ++v) pin(products[v]);
+  UNROLLED_FOR (int v = 0; v < Vecs; ++v) sums[v] += products[v], pin(sums[v]);
+}
+
 // Calls `tile.operator()<Rows>(first)` on runs of rows that cover 0 .. count.
 template <int Rows = kTileRows, class Tile>
 ALWAYS_INLINE void for_row_tiles(int first, int count, Tile&& tile) {
