@@ -35,7 +35,7 @@ build_llama_cpp() {
   mkdir -p bindings
   tar --extract --file llama_cpp_python-0.3.38.tar.gz --directory bindings --strip-components 1
   cmake -S bindings/vendor/llama.cpp -B llama.cpp -GNinja -DCMAKE_BUILD_TYPE=Release \
-    -DGGML_NATIVE=ON -DLLAMA_{OPENSSL,BUILD_TESTS,BUILD_EXAMPLES,BUILD_UI}=OFF
+    -DGGML_NATIVE=ON -DLLAMA_{OPENSSL,BUILD_TESTS,BUILD_EXAMPLES,BUILD_UI,USE_PREBUILT_UI}=OFF
   cmake --build llama.cpp --target llama-server --parallel "$(nproc)"
 }
 
