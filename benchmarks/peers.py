@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,7 +28,9 @@ class Worker:
 
     def __call__(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> list[Timing]:
         print(json.dumps([prompts, new_tokens]), file=self._process.stdin, flush=True)
-        return [Timing(*json.loads(self._process.stdout.readline()))] * len(prompts)
+        timing = Timing(*json.loads(self._process.stdout.readline()))
+        time.sleep(0.1)  # ONNX Runtime's threads spin for 40 ms more, into the next engine's turn
+        return [timing] * len(prompts)
 
 
 class Peers:
