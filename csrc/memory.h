@@ -74,8 +74,10 @@ class Scratch {
 
   template <class T>
   WorkerArrays<T> reserve_each(int workers, size_t count) {
-    const size_t stride = (padded_stride(count * sizeof(T)) + kWorkerGap) / sizeof(T);
-    return {reserve<T>(workers * stride), stride};
+    const size_t padded = padded_stride(count * sizeof(T)) / sizeof(T);
+    const size_t stride = padded + kWorkerGap / sizeof(T);
+    // A gap after the last array would hide an overrun from the address sanitizer.
+    return {reserve<T>((workers - 1) * stride + padded), stride};
   }
 
  private:
