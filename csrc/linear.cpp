@@ -146,10 +146,11 @@ Rows Matrix::encode_and_project(const Rows& x, const Norm& norm,
   const int threads = runtime_->pool.size();
   const int tile = std::min(runtime_->kernels.tile_rows, divide_up(x.count, threads));
   const Rows projected = Rows::in(runtime_->projected_rows, x.count, rank);
-  const Rows spare = Rows::in(runtime_->spare_rows, threads * tile, depth());
+  const size_t stride = padded_stride(depth() * sizeof(float)) / sizeof(float);
+  const auto spare = runtime_->spare_rows.reserve_each<float>(threads, tile * stride);
   runtime_->pool.run(divide_up(x.count, tile), [&](int task, int worker) {
     const int first = task * tile, count = std::min(tile, x.count - first);
-    const Rows normalized = spare.slice(worker * tile, count);
+    const Rows normalized{spare[worker], stride, count, depth()};
     for (int i = 0; i < count; ++i) {
       if (first + i + 1 < x.count) prefetch(x[first + i + 1], inputs() * sizeof(float));
       runtime_->kernels.normalize(x[first + i], inputs(), norm, normalized[i]);
