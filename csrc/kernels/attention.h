@@ -84,15 +84,15 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
   float* partials = s.partials + row * stride;
   auto seen_by = [&](int r) { return least(s.visible[row + r] - s.first_key, kSegmentTokens); };
   const int keys = seen_by(Rows - 1), pages = (keys + kPageTokens - 1) / kPageTokens;
+  auto keys_in = [&](int page) { return least(keys - page * kPageTokens, kPageTokens); };
 
   alignas(64) float scores[kSegmentPages * kPageScores];  // [page][row][token]
-  for (int key = 0; key < keys; key += kPageTokens) {
-    const int page = key / kPageTokens;
+  for (int page = 0; page < pages; ++page) {
     Format::template multiply_tiles<Rows>(
         {s.queries + row * s.query_stride, s.query_stride, s.pages[page] + at.keys,
          reinterpret_cast<const float*>(s.pages[page]), 0, s.depth, scores + page * kPageScores,
          kPageTokens, ahead},
-        least(keys - key, kPageTokens));
+        keys_in(page));
   }
   if (s.cap) cap_scores(scores, pages * kPageScores, s.cap);
   if (seen_by(0) < pages * kPageTokens || s.visible[row + Rows - 1] - s.first_key > s.window) {
@@ -115,7 +115,7 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
   alignas(64) typename Format::PageWeights weights[kSegmentPages * Rows];
   Vec bounds[kSegmentPages * Rows + kLanes];
   for (int page = 0; page < pages; ++page) {
-    const int count = keys - page * kPageTokens;
+    const int count = keys_in(page);
     const float* scales = reinterpret_cast<const float*>(s.pages[page] + at.value_scales);
     alignas(64) float written_scales[kPageTokens];
     if (Format::kQuantized && count < kPageTokens) {  // a stale slot's scale may be NaN
@@ -130,9 +130,8 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
   }
   Format::finish_weights(scores, kPageTokens, bounds, pages * Rows, weights);
   for (int page = 0; page < pages; ++page) {
-    const int count = least(keys - page * kPageTokens, kPageTokens);
-    Format::template mix<Rows>(weights + page * Rows, s.pages[page] + at.values, count, s.depth,
-                               partials, stride, ahead);
+    Format::template mix<Rows>(weights + page * Rows, s.pages[page] + at.values, keys_in(page),
+                               s.depth, partials, stride, ahead);
   }
   for (int r = 0; r < Rows; ++r) {
     partials[r * stride + s.depth + kPartialMax] = tops[r];
