@@ -145,9 +145,10 @@ def test_the_folder_keeps_its_limit(cached, tiny, tmp_path, monkeypatch):
     cached(cache_size=6 * size)
     with LLM(tiny, cache_dir=tmp_path) as llm:
         llm.generate(random_tokens(250, seed=62), max_tokens=1)
-        wait_until(lambda: len(pages(tmp_path)) == 6)
-        cached(cache_size=2 * size)
         disk = llm._client.dispatcher._engine.kv_cache.disk
+        disk.flush()
+        assert len(pages(tmp_path)) == 6
+        cached(cache_size=2 * size)
         wait_until(lambda: disk.max_pages == 2)
 
 

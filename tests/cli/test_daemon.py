@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import requests
 from serving import HEADSTART, assert_fails, run, wait_until
@@ -48,7 +49,10 @@ def test_a_detached_server_keeps_bounded_private_logs_and_stops_from_anywhere(tm
     def text_of(name):
         return "".join(each.read_text() for each in sorted(logs.glob(f"{name}*"), reverse=True))
 
-    wait_until(lambda: "/m149 " in text_of("ts_log"))
+    def processes_here():
+        return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(tmp_path)]
+
+    wait_until(lambda: not processes_here())  # the log's writer outlives the server, and rotates
     assert len(list(logs.glob("ts_log*"))) == 6
     line = r"(?m)^[\d:T,-]+ - id=.* path=/predictions/m(\d+) status=404 total_ms=[\d.]+$"
     numbers = [int(each) for each in re.findall(line, text_of("ts_log"))]
