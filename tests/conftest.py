@@ -1,5 +1,6 @@
 """Shared fixtures. Each imports what it needs, as torch and transformers take seconds to load."""
 
+import gc
 import os
 import shutil
 import signal
@@ -18,6 +19,8 @@ os.environ["LANGSMITH_TRACING"] = "false"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 # The idle threads of torch and NumPy would spin on the other test process's core.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # for when the torch backend has asked for more threads
+gc.set_threshold(10_000)  # by default, it would keep walking the objects of torch and JAX
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -82,7 +82,8 @@ RUNS = {
     "speculation": "",
 }
 SHRINK_AND_RUN = """
-import importlib, random, sys, textwrap
+import gc, importlib, random, sys, textwrap
+gc.set_threshold(10_000)
 random.seed(0)
 script = importlib.import_module(sys.argv.pop(1))
 exec(textwrap.dedent(sys.argv.pop(1)), vars(script))
@@ -112,6 +113,7 @@ def test_a_benchmark_prints_its_table(run, model, peers, embedder, reranker, tmp
     variables = {
         "PYTHONPATH": f"{SUPPORT / 'loopback_only'}:{SUPPORT}:{BENCHMARKS}",
         "REFUSED_HOSTS": str(tmp_path / "refused"),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # to compile sooner
     }
     done = subprocess.run(
         [sys.executable, "-c", SHRINK_AND_RUN, script, RUNS[run], model, *flags],
