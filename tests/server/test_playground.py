@@ -232,7 +232,8 @@ def test_probabilities_by_mouse_and_by_keyboard(page, served):
         "extra_body": {"guided_regex": "[a-z]{4}"},
     }
     expected = served.client.completions.create(model=served.model, **options).choices[0].logprobs
-    assert tokens.all_text_contents() == expected.tokens
+    first, *rest = expected.tokens  # the first may begin with a space that the text leaves out
+    assert tokens.all_text_contents() == [first.lstrip(), *rest]
     surprise = float(tokens.first.evaluate("span => span.style.getPropertyValue('--surprise')"))
     assert surprise == pytest.approx(1 - 2.718281828 ** expected.token_logprobs[0])
     tokens.first.hover()

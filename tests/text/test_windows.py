@@ -66,6 +66,6 @@ def test_chats_whose_data_spells_control_tokens(llm, monkeypatch):
 
 def test_a_word_that_is_too_long_for_any_window_is_refused(llm, monkeypatch):
     monkeypatch.setattr(windows, "_MAX_WINDOW_CHARACTERS", 2048)
-    assert llm.tokenize(PROSE) and llm.tokenize("a" * 2048)
+    assert llm.tokenize("An object has a type. " * 500) and llm.tokenize("a" * 2048)
     with pytest.raises(RequestError, match="2048 characters with too few breaks"):
         llm.tokenize("a" * 2049)
