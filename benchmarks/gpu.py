@@ -163,8 +163,8 @@ def main() -> None:
         common.publish(f"gpu {title}" * ON_GPU, arguments, *rows, setting=setting, note=note)
         print(f"({time.perf_counter() - started:.0f} s so far)\n", flush=True)
 
-    for name, config in SHAPES.items():
-        publish(name, compare(config if ON_GPU else config | TINY, arguments))
+    for name, config in (SHAPES if ON_GPU else {"A tiny Llama": LLAMA_3_8B | TINY}).items():
+        publish(name, compare(config, arguments))
     model = random_model(LLAMA_2_13B if ON_GPU else LLAMA_2_13B | TINY)
     load = LOAD.loki_streams, LOAD.loki_prompt_tokens, min(32, LOAD.new_tokens)
     note = "Only decoding is timed with CUDA graphs. The other rows include launching each kernel."
