@@ -97,17 +97,25 @@ inline int32_t threshold(int32_t* keys, int count, int wanted, PrefetchQueue& pr
     const float odds = (above + 0.5f) / (count - above + 0.5f);
     return float(load<int32_t>(&odds) - 0x3f800000);
   };
-  int above_low = count_above(keys, count, low, fetcher), above_high = 0;
+  // Keys are roughly normal, so the log-odds of exceeding a threshold are roughly linear in it.
+  // This is the Illinois method on those, with bisection to bound the number of rounds.
+  int above_low = count_above(keys, count, low, fetcher);
+  const float goal = log_odds(wanted);
+  float excess = log_odds(above_low) - goal, lack = goal - log_odds(0);
+  bool raised_low = false;
   for (int round = 0; above_low > wanted && high - low > 1; ++round) {
-    // Keys are roughly normal, so the log-odds of exceeding a threshold are roughly linear in it.
-    // Interpolate on those, and fall back to bisection to bound the number of rounds.
-    const float from = log_odds(above_low), to = log_odds(above_high);
-    const bool halves = round > 6 && round % 2;
-    const float share = halves || from <= to ? 0.5f : (from - log_odds(wanted)) / (from - to);
+    const bool halves = (round > 10 && round % 2) || excess + lack <= 0;
+    const float share = halves ? 0.5f : excess / (excess + lack);
     const int64_t middle = least(low + 1 + int64_t(share * (high - low - 1)), high - 1);
     const int above = count_above(keys, count, middle, fetcher);
-    (above >= wanted ? low : high) = middle;
-    (above >= wanted ? above_low : above_high) = above;
+    const bool raises_low = above >= wanted;
+    const float decay = round > 0 && raises_low == raised_low ? 0.5f : 1;
+    if (raises_low) {
+      low = middle, above_low = above, excess = log_odds(above) - goal, lack *= decay;
+    } else {
+      high = middle, lack = goal - log_odds(above), excess *= decay;
+    }
+    raised_low = raises_low;
   }
   for (int k = count - 1; above_low > wanted; --k) {
     if (keys[k] == high) keys[k] = INT32_MIN, --above_low;
