@@ -105,6 +105,8 @@ struct Int8Products {
 
  private:
   static constexpr int kSameBlockHalf = kLanes - 4;  // as a mask for sum_lanes
+  // Over all the panels. Zen 3 drops the prefetches that it has no room for, so more is slower.
+  static constexpr int kNearbyBytes = 2048;
 
   // A block is two groups, and so four halves. Given a vector from each group, this takes the first
   // or the second value of every pair. Lane i of the result belongs to half i % 4 of the block.
@@ -164,12 +166,17 @@ struct Int8Products {
     if (step % kPageTiles == 0) fetcher.fetch();
   }
 
-  template <int Rows, int Vecs>
+  template <int Rows, int Vecs, class Fetch>
   static ALWAYS_INLINE void multiply_group(const Group* (&groups)[Rows], const byte* weights,
                                            int depth, Lookahead* ahead,
-                                           Shorts (&halves)[Rows][Vecs], auto& fetcher) {
+                                           Shorts (&halves)[Rows][Vecs], Fetch& fetcher) {
     UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step) {
-      prefetch<Vecs>(ahead, fetcher, step);
+      if constexpr (kIsNearby<Fetch>) {
+        constexpr int kPanels = Vecs * kLanes / kPanel;
+        fetcher.template keep_pace<kPanels, kNearbyBytes / kPanels>(weights + step * kStepBytes);
+      } else {
+        prefetch<Vecs>(ahead, fetcher, step);
+      }
       Bits w[Vecs];
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {
         const Bits x = splat_word(groups[r]->values + 4 * step);

@@ -122,10 +122,11 @@ ALWAYS_INLINE int rows_of_pass(int count) {
 // A tile that reads its weights from memory, and shares them with no other.
 template <class Format, int Rows, int Vecs>
 ALWAYS_INLINE void multiply_alone(const Tile& tile) {
-  if constexpr (kMayPrefetchIntoL1) {
+  constexpr bool kIsOneInt8Row = Rows == 1 && Format::kQuantized;
+  if constexpr (kMayPrefetchIntoL1 || (kMayPrefetchOneRowIntoL1 && kIsOneInt8Row)) {
     const size_t column_bytes = size_t(tile.depth) * Format::kElementBytes;
     const Nearby nearby{tile.panels + tile.column * column_bytes, kPanel * column_bytes};
-    if (prefetches_into_l1()) return Format::template multiply<Rows, Vecs>(tile, Nearby(nearby));
+    if (is_amd()) return Format::template multiply<Rows, Vecs>(tile, Nearby(nearby));
   }
   Format::template multiply<Rows, Vecs>(tile);
 }

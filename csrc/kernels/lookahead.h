@@ -5,15 +5,25 @@
 
 namespace headstart::HEADSTART_ISA {
 
-// Zen 5 reads memory faster when it prefetches into the first-level cache. That has not been timed
-// on other processors, which prefetch into the second.
+// AMD's cores read memory faster when they prefetch into the first-level cache: Zen 5 always, and
+// Zen 3 for a single int8 row. That has not been timed on others, which prefetch into the second.
 #ifdef __AVX512VNNI__
 constexpr bool kMayPrefetchIntoL1 = true;
-ALWAYS_INLINE bool prefetches_into_l1() { return __builtin_cpu_is("amd"); }
 #else
 constexpr bool kMayPrefetchIntoL1 = false;
-ALWAYS_INLINE bool prefetches_into_l1() { return false; }
 #endif
+#ifdef HEADSTART_SHORT_SUMS
+constexpr bool kMayPrefetchOneRowIntoL1 = true;
+#else
+constexpr bool kMayPrefetchOneRowIntoL1 = false;
+#endif
+
+#ifdef __AVX2__
+ALWAYS_INLINE bool is_amd() { return __builtin_cpu_is("amd"); }
+#else
+ALWAYS_INLINE bool is_amd() { return false; }
+#endif
+ALWAYS_INLINE bool prefetches_into_l1() { return kMayPrefetchIntoL1 && is_amd(); }
 
 // Hardware prefetch runs only a little ahead of the loads, so a kernel that both reads and computes
 // much would alternate between the two. For each byte that it reads, a kernel prefetches one of the
