@@ -18,6 +18,7 @@ from headstart.measure.workloads import Timing
 _HERE = Path(__file__).parent
 Q8_0 = "q8_0.gguf"
 _NO_TELEMETRY = {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}  # for OpenVINO, and for ONNX Runtime
+_SPIN_SECONDS = 0.1  # ONNX Runtime's threads spin for 40 ms after a call, into the next turn
 
 
 class Worker:
@@ -29,7 +30,7 @@ class Worker:
     def __call__(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> list[Timing]:
         print(json.dumps([prompts, new_tokens]), file=self._process.stdin, flush=True)
         timing = Timing(*json.loads(self._process.stdout.readline()))
-        time.sleep(0.1)  # ONNX Runtime's threads spin for 40 ms more, into the next engine's turn
+        time.sleep(_SPIN_SECONDS)
         return [timing] * len(prompts)
 
 
@@ -116,6 +117,8 @@ def encoder_worker(
 
         def ask(message: object) -> Any:
             print(json.dumps(message), file=worker.stdin, flush=True)
-            return json.loads(worker.stdout.readline())
+            answer = json.loads(worker.stdout.readline())
+            time.sleep(_SPIN_SECONDS)
+            return answer
 
         yield ask
