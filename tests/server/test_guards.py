@@ -29,6 +29,7 @@ KEYS = "first-secret", "second-secret", "filed-secret"
 SITE = "https://app.example"
 ROUTES = {"/v1/completions": {"prompt": "An", "max_tokens": 1}, "/invocations": {"inputs": "An"}}
 HTTP = "HTTP/1.1\r\nHost: localhost\r\n"
+POST = f"POST /v1/completions {HTTP}Authorization: Bearer {KEYS[0]}\r\n"
 on_both = pytest.mark.parametrize("path", ROUTES)
 
 
@@ -357,12 +358,12 @@ def test_past_the_limit_idle_connections_give_way_and_busy_ones_do_not(tiny):
         busy = [connect(server, unfinished), connect(server, unfinished)]
         assert [each.recv(1) for each in idle] == [b"", b""]
         assert all(each.recv(99).startswith(b"HTTP/1.1 100") for each in busy)
-        refusal = connect(server).makefile("rb").read()
+        refusal = connect(server, unfinished + b" " * 10**7).makefile("rb").read()
         assert refusal.startswith(b"HTTP/1.1 503") and b"--max-connections" in refusal
 
 
 def test_clients_that_send_too_slowly_or_too_much_are_let_go(guarded):
-    start = f"POST /v1/completions {HTTP}Authorization: Bearer {KEYS[0]}\r\n".encode()
+    start = POST.encode()
 
     def answer_to(*parts):
         with socket.create_connection(("127.0.0.1", guarded.port), timeout=30) as connection:
@@ -380,6 +381,27 @@ def test_clients_that_send_too_slowly_or_too_much_are_let_go(guarded):
     assert silent == unfinished == b""
     assert slow_body.startswith(b"HTTP/1.1 408") and b"--read-timeout" in slow_body
     assert b"headers are over 65536 bytes" in long_header and b"headers are over" in trailer
+
+
+ONCE = f"Connection: close\r\nContent-Length: {10**7}\r\n\r\n"  # as urllib sends every request
+
+
+@pytest.mark.parametrize(
+    ("start", "status", "words"),
+    [
+        (POST + "A: ", 400, b"headers are over"),
+        ("Not HTTP\r\n\r\n", 400, b"not valid HTTP"),
+        (POST + "Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n?\r\n", 400, b"valid"),
+        (POST + ONCE, 413, b"--max-body"),
+        (f"POST /v1/completions {HTTP}{ONCE}", 401, b"key"),
+    ],
+    ids=["long header", "not HTTP", "bad chunk", "large body", "no key"],
+)
+def test_a_client_that_is_still_sending_gets_the_refusal(guarded, start, status, words):
+    with socket.create_connection(("127.0.0.1", guarded.port), timeout=30) as connection:
+        connection.sendall(start.encode() + b"a" * 10**7)
+        reply = connection.makefile("rb").read()
+    assert reply.startswith(b"HTTP/1.1 %d" % status) and words in reply
 
 
 @on_both

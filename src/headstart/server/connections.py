@@ -11,10 +11,13 @@ import asyncio
 import logging
 import resource
 import socket
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from email.utils import formatdate
-from typing import TYPE_CHECKING, Any
+from http import HTTPStatus
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, cast
 
 import h11
 from uvicorn.config import Config
@@ -30,11 +33,8 @@ logger = logging.getLogger(__name__)
 
 MAX_HEADER_BYTES = 2**16
 _ACCEPT_RETRY_SECONDS = 0.1
-_FULL = b"The server has as many connections as --max-connections allows. Try again shortly.\n"
-_FULL_REPLY = (
-    b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: text/plain\r\nContent-Length: %d\r\n"
-    b"Retry-After: 1\r\nConnection: close\r\n\r\n%b" % (len(_FULL), _FULL)
-)
+_LINGER_SECONDS = 30.0  # for a client that was refused to finish sending
+_FULL = "The server has as many connections as --max-connections allows. Try again shortly."
 
 
 class Connections:
@@ -130,6 +130,7 @@ class _Connection(H11Protocol):
         self._owner, self._socket = owner, client
         self._header_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
+        self._linger_timer: asyncio.TimerHandle | None = None
         self._opening = self.loop.create_task(self._open())
 
     async def _open(self) -> None:
@@ -146,19 +147,23 @@ class _Connection(H11Protocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         if len(self._owner.busy) >= self._owner.limit:
-            self.transport.write(_FULL_REPLY)
-            self.transport.close()
+            self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, _FULL, "Retry-After: 1")
         else:
             self._start_header_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._owner.busy.discard(self)
         self._owner.idle.pop(self, None)
-        for timer in filter(None, (self._header_timer, self._write_timer)):
+        for timer in filter(None, (self._header_timer, self._write_timer, self._linger_timer)):
             timer.cancel()
+        if self.cycle:  # or a reference cycle would keep the request in memory
+            self.cycle.transport = self.transport
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._linger_timer:
+            self._unset_keepalive_if_required()
+            return
         if self.transport.is_closing() or self.conn.their_state is h11.MUST_CLOSE:
             return  # h11 would take anything after the last request for an error
         if self not in self._owner.busy and not self._header_timer:  # the next request has begun
@@ -171,6 +176,7 @@ class _Connection(H11Protocol):
         if self.cycle and not self.cycle.response_complete:
             self._owner.idle.pop(self, None)
             self._owner.busy.add(self)
+            self.cycle.transport = self._transport_for_replies()
             if self._header_timer:
                 self._header_timer.cancel()
                 self._header_timer = None
@@ -182,17 +188,22 @@ class _Connection(H11Protocol):
         super().on_response_complete()
 
     def send_400_response(self, msg: str) -> None:
+        """uvicorn calls this while it handles h11's error."""
         if self.cycle:  # a malformed body: its route must send nothing more
-            self.cycle.disconnected = True
+            self.cycle.disconnected, self.cycle.waiting_for_100_continue = True, False
+            self.cycle.message_event.set()
+        status = getattr(sys.exception(), "error_status_hint", None)
         if self.conn.our_state not in (h11.IDLE, h11.SEND_RESPONSE):  # a reply has begun
             self.transport.close()
-        elif len(self.conn.trailing_data[0]) > MAX_HEADER_BYTES:
-            super().send_400_response(f"The headers are over {MAX_HEADER_BYTES} bytes.")
+        elif status == HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE:
+            self._refuse(HTTPStatus.BAD_REQUEST, f"The headers are over {MAX_HEADER_BYTES} bytes.")
         else:
-            super().send_400_response("The request is not valid HTTP/1.1.")
+            self._refuse(HTTPStatus.BAD_REQUEST, "The request is not valid HTTP/1.1.")
 
     def shutdown(self) -> None:
         """Close as soon as the last reply has been written. It may be called again."""
+        if self._linger_timer:
+            self._close()
         if self.transport and not self.transport.is_closing():  # to close TLS twice breaks it
             super().shutdown()
         if not self.transport or self.transport.is_closing():
@@ -209,6 +220,41 @@ class _Connection(H11Protocol):
         if self._write_timer:
             self._write_timer.cancel()
         super().resume_writing()
+
+    def _refuse(self, status: HTTPStatus, message: str, *headers: str) -> None:
+        head = f"HTTP/1.1 {status} {status.phrase}", "Content-Type: text/plain", "Connection: close"
+        lines = *head, *headers, f"Content-Length: {len(message) + 1}", "", f"{message}\n"
+        self.transport.write("\r\n".join(lines).encode())
+        self._linger()
+
+    def _transport_for_replies(self) -> asyncio.Transport:
+        """uvicorn closes it after a last reply, even one that came before the body was read."""
+        write, is_closing = self.transport.write, self.transport.is_closing
+        methods = SimpleNamespace(write=write, is_closing=is_closing, close=self._close_after_reply)
+        return cast(asyncio.Transport, methods)
+
+    def _close_after_reply(self) -> None:
+        if self.cycle.response_complete and self.conn.their_state is h11.SEND_BODY:
+            self._linger()
+        else:
+            self._close()
+
+    def _linger(self) -> None:
+        """Send nothing more, and discard what comes until the client leaves.
+
+        To close with bytes unread would reset the connection, and the client could lose its reply.
+        """
+        if self._header_timer:
+            self._header_timer.cancel()
+        self._linger_timer = self.loop.call_later(_LINGER_SECONDS, self._close)
+        self.flow.resume_reading()
+        if not self.transport.is_closing() and self.transport.can_write_eof():  # TLS cannot
+            with suppress(OSError):  # the client has left
+                self.transport.write_eof()
+
+    def _close(self) -> None:
+        if not self.transport.is_closing():
+            self.transport.close()
 
     def _start_header_timer(self) -> None:
         self._header_timer = self.loop.call_later(self._owner.read_timeout, self.shutdown)

@@ -6,9 +6,7 @@ needs none: the playground's files and the stage of the load. It runs before Fas
 
 from __future__ import annotations
 
-import asyncio
 import json
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from headstart.progress import current_stage
@@ -27,7 +25,6 @@ _NOT_READY = {
 }
 _JSON = {"Content-Type": "application/json"}
 _RETRY_AFTER = {"Retry-After": "1"}
-_BODY_TIMEOUT = 5
 
 
 def loading_app(*, with_playground: bool) -> ASGIApp:
@@ -37,13 +34,7 @@ def loading_app(*, with_playground: bool) -> ASGIApp:
         headers = headers | {"Content-Length": str(len(body)), "Connection": "close"}
         fields = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": status, "headers": fields})
-        await send({"type": "http.response.body", "body": body, "more_body": True})
-        # To close with bytes unread would reset the connection, and could lose the reply.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_BODY_TIMEOUT):
-                while (await receive()).get("more_body"):
-                    pass
-        await send({"type": "http.response.body"})
+        await send({"type": "http.response.body", "body": body})
 
     return app
 
