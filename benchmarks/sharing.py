@@ -43,7 +43,7 @@ def pauses(subject: HttpSubject, loads: Sequence[Load]) -> list[float]:
     token = subject.corpus.tokens[0]
     body = {"prompt": "1", "max_tokens": STREAM_TOKENS, "logit_bias": {token: 100}}
     with subject.following(body) as arrivals:
-        while not arrivals:
+        while len(arrivals) < 2:
             time.sleep(0.01)
         with repeating(loads):
             time.sleep(SECONDS)

@@ -58,6 +58,10 @@ RUNS = {
     "shapes": "EDGES, LENGTHS = EDGES[:3], [64, 65, 500]",
     "sharing {encoders}": """
         SECONDS, PASSAGES, PROMPT_TOKENS = 0.1, 4, 100
+        usual_command, follow = headstart_command, HttpSubject.following
+        headstart_command = lambda *words: usual_command(*words, "--plugin=user_code:slowly")
+        slow = {"logits_processors": ["slowly"]}  # so that a stream outlasts the load beside it
+        HttpSubject.following = lambda self, body: follow(self, body | slow)
     """,
     "sizes --scale=0.001": """
         import atexit, contextlib, functools  # to start one server for all the requests

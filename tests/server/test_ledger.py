@@ -33,6 +33,9 @@ def bounded(tiny):
 def nothing_leaks(bounded):
     yield
     wait_until(lambda: reserved(bounded, "outputs") == reserved(bounded, "bytes") == 0)
+    # The engine drops cancelled outputs a step later, and until then they count as running.
+    busy = rb"(?m)^vllm:num_requests_(running|waiting)\S* [1-9]"
+    wait_until(lambda: not re.search(busy, fetch(bounded, "/metrics")[1]))
 
 
 def reserved(server, what):
