@@ -37,9 +37,6 @@ function(add_isa name)
                                              HEADSTART_ISA_HEADER="isa/${name}.h")
   if(name IN_LIST HEADSTART_EMULATED)
     target_include_directories(${name} SYSTEM BEFORE PRIVATE tests/native/emulated)
-    # These checks would double the time to compile, and the other sets run the same kernels.
-    target_compile_options(${name} PRIVATE -fno-sanitize=undefined
-                                           -fno-sanitize-address-use-after-scope)
   else()
     target_compile_options(${name} PRIVATE ${ARGN})
   endif()
