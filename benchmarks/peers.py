@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,14 @@ from headstart.measure.workloads import Timing
 _HERE = Path(__file__).parent
 Q8_0 = "q8_0.gguf"
 _NO_TELEMETRY = {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}  # for OpenVINO, and for ONNX Runtime
-_SPIN_SECONDS = 0.1  # ONNX Runtime's threads spin for 40 ms after a call, into the next turn
+
+
+def _ask(worker: subprocess.Popen[str], message: object) -> Any:
+    """Sends a worker a line of JSON, and returns its answer."""
+    print(json.dumps(message), file=worker.stdin, flush=True)
+    answer = json.loads(worker.stdout.readline())
+    time.sleep(0.1)  # ONNX Runtime's threads spin for 40 ms more, into the next engine's turn
+    return answer
 
 
 class Worker:
@@ -28,10 +36,7 @@ class Worker:
         self._process, self.pid = process, process.pid
 
     def __call__(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> list[Timing]:
-        print(json.dumps([prompts, new_tokens]), file=self._process.stdin, flush=True)
-        timing = Timing(*json.loads(self._process.stdout.readline()))
-        time.sleep(_SPIN_SECONDS)
-        return [timing] * len(prompts)
+        return [Timing(*_ask(self._process, [prompts, new_tokens]))] * len(prompts)
 
 
 class Peers:
@@ -114,11 +119,4 @@ def encoder_worker(
         text=True,
         env=os.environ | _NO_TELEMETRY,
     ) as worker:
-
-        def ask(message: object) -> Any:
-            print(json.dumps(message), file=worker.stdin, flush=True)
-            answer = json.loads(worker.stdout.readline())
-            time.sleep(_SPIN_SECONDS)
-            return answer
-
-        yield ask
+        yield partial(_ask, worker)
