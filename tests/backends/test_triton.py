@@ -45,7 +45,7 @@ def test_make_gpu_as_a_rehearsal(tmp_path):
         command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-3000:]
-    assert "| 2 streams, top-p 0.9, tokens/s |" in done.stdout
+    assert done.stdout.count("| 2 streams, top-p 0.9, tokens/s |") == 1
     assert "| selection |" in done.stdout
     assert not (tmp_path / "refused").exists()
 

@@ -391,7 +391,11 @@ ONCE = f"Connection: close\r\nContent-Length: {10**7}\r\n\r\n"  # as urllib send
     [
         (POST + "A: ", 400, b"headers are over"),
         ("Not HTTP\r\n\r\n", 400, b"not valid HTTP"),
-        (POST + "Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n?\r\n", 400, b"valid"),
+        (
+            POST + "Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n?\r\n",
+            400,
+            b"not valid HTTP",
+        ),
         (POST + ONCE, 413, b"--max-body"),
         (f"POST /v1/completions {HTTP}{ONCE}", 401, b"key"),
     ],
