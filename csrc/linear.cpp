@@ -12,13 +12,16 @@ constexpr int kSmallestBlockRows = 24, kRowsPerRead = 12;
 constexpr int kEvenRounds = 16;  // with so many tasks for each thread, the last round hardly counts
 
 // A matrix's columns as tasks. Strips that would leave threads idle in the last round are split
-// into panels, which are spread evenly among the whole ones.
+// into panels, which are spread evenly among the whole ones. A thread's share ends with a panel,
+// so that the others wait least for its last task.
 struct Pieces {
   int strips, split;
 
   int count() const { return strips + split * (kStripPanels - 1); }
   Columns operator[](int index) const {
-    auto whole_before = [&](int64_t i) { return static_cast<int>(i * (strips - split) / count()); };
+    auto whole_before = [&](int64_t i) {
+      return static_cast<int>(divide_up<int64_t>(i * (strips - split), count()));
+    };
     const int whole = whole_before(index);
     return {whole * kStrip + (index - whole) * kPanel, whole_before(index + 1) == whole};
   }

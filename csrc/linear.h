@@ -64,6 +64,7 @@ class Matrix {
   int block_rows(int count, int threads) const;
 
   const MatrixLayout& layout() const { return layout_; }
+  std::span<const byte> panels() const { return {memory_, layout_.panel_bytes}; }
   size_t encoded_stride() const { return encoded_stride_; }
   int depth() const { return layout_.depth; }
   int strips() const { return layout_.columns / kStrip; }

@@ -37,6 +37,12 @@ void Plan::add(std::string name, std::function<void(const Batch&)> run) {
   ops_.push_back({std::move(name), std::move(run)});
 }
 
+void Plan::expect(const Matrix& matrix) {
+  for (auto op = ops_.rbegin(); op != ops_.rend() && op->next_weights.empty(); ++op) {
+    op->next_weights = matrix.panels();
+  }
+}
+
 const Rows& Plan::resize(int buffer, int count, int width) {
   Buffer& chosen = buffers_[buffer];
   return chosen.rows = Rows::in(chosen.memory, count, width);
@@ -94,6 +100,7 @@ void Plan::add_linear(const Matrix& matrix, int x, const std::optional<NormWeigh
   }
   const std::string name =
       "linear " + std::to_string(matrix.inputs()) + "x" + std::to_string(matrix.outputs());
+  expect(matrix);
   add(name, [=, this, kept = own_copy(norm, matrix.inputs())](const Batch& batch) {
     matrix.apply(rows(x), kept, epilogue, residual ? &rows(*residual) : nullptr,
                  resize(out, rows(x).count, matrix.outputs()),
@@ -247,6 +254,7 @@ void Plan::add_select_outputs(int x, int out) {
 
 void Plan::set_head(const Matrix& matrix, int x, const std::optional<NormWeights>& norm,
                     const Epilogue& epilogue) {
+  expect(matrix);
   head_ = Head{matrix, x, own_copy(norm, matrix.inputs()), epilogue};
 }
 
@@ -280,6 +288,7 @@ size_t Plan::run_ops(const Batch& batch, size_t next, double max_seconds) {
   note_adapters(batch);
   while (next < ops_.size()) {
     Op& op = ops_[next++];
+    runtime_->pool.expect(op.next_weights);
     const double seconds = seconds_of([&] { op.run(batch); });
     op.seconds += seconds, max_seconds -= seconds;
     if (max_seconds <= 0 || runtime_->pool.is_background_stopping()) break;

@@ -91,6 +91,7 @@ class Plan {
   struct Op {
     std::string name;
     std::function<void(const Batch&)> run;
+    std::span<const byte> next_weights = {};  // of the first matrix after it
     double seconds = 0;
   };
   struct Head {
@@ -98,9 +99,11 @@ class Plan {
     int x;
     Norm norm;
     Epilogue epilogue;
+    std::span<const byte> next_weights = {};  // of the first matrix after it
     double seconds = 0;
   };
 
+  void expect(const Matrix&);  // the ops since the last matrix are to prefetch this one
   void add(std::string name, std::function<void(const Batch&)> run);
   void check(const Batch& batch) const;
   size_t run_ops(const Batch& batch, size_t first, double max_seconds);

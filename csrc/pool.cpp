@@ -19,13 +19,13 @@ using namespace std::chrono_literals;
 constexpr std::chrono::microseconds kSpinTime = 50us, kYieldTime = 2ms;
 
 template <class Done>
-bool poll_briefly(Done done) {
+bool poll_briefly(Done done, IdlePrefetch prefetch = {0, 0}) {
   if (done()) return true;
   const auto start = std::chrono::steady_clock::now();
   for (;;) {
     for (int i = 0; i < 16; ++i) {
       if (done()) return true;
-      relax();
+      prefetch.advance(), relax();
     }
     const auto waited = std::chrono::steady_clock::now() - start;
     if (waited > kYieldTime) return false;
@@ -81,8 +81,20 @@ void ThreadPool::run(int count, const void* context, Call call) {
   // The caller alone looks at every share, so no task waits for a worker that is away.
   int finished = 0;
   for (int share = 0; share < workers; ++share) finished += drain(share, 0);
-  while (!poll_briefly([&] { return unfinished_.load(std::memory_order_acquire) == finished; })) {
+  auto is_done = [&] { return unfinished_.load(std::memory_order_acquire) == finished; };
+  while (!poll_briefly(is_done, idle_prefetch(0))) {
   }
+}
+
+void ThreadPool::expect(std::span<const std::byte> memory) {
+  expected_.store(reinterpret_cast<uintptr_t>(memory.data()), std::memory_order_relaxed);
+  expected_share_.store(memory.size() / size(), std::memory_order_relaxed);
+}
+
+// If the two figures belong to different calls of `expect`, some prefetches are wasted.
+IdlePrefetch ThreadPool::idle_prefetch(int worker) const {
+  const size_t share = expected_share_.load(std::memory_order_relaxed);
+  return {expected_.load(std::memory_order_relaxed) + worker * share, share};
 }
 
 // Workers without a share are not disturbed, and soon sleep.
@@ -156,14 +168,16 @@ void ThreadPool::stop_background() {
 void ThreadPool::work(int worker) {
   const KernelFloatMode mode;
   const std::atomic<uint32_t>& job = shares_[worker].job;
+  IdlePrefetch prefetch{0, 0};
   for (uint32_t seen = 0; !stopping_;) {
-    if (!poll_briefly([&] { return job != seen; })) {
+    if (!poll_briefly([&] { return job != seen; }, prefetch)) {
       asleep_[worker] = true, ++sleepers_;
       job.wait(seen);
       asleep_[worker] = false, --sleepers_;
     }
     seen = job;
     if (worker == 1 && background_ == Background::kPosted) run_background();
+    prefetch = idle_prefetch(worker);  // now, since the caller may soon move on to the next op
     help(worker);
   }
 }

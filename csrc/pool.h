@@ -6,8 +6,11 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <thread>
 #include <vector>
+
+#include "idle_prefetch.h"
 
 namespace headstart {
 
@@ -39,6 +42,10 @@ class ThreadPool {
     });
   }
 
+  // Says what a later job will read, in the order of its tasks. Until then, a worker that waits
+  // prefetches the start of its share. `memory` may be empty, and is never dereferenced.
+  void expect(std::span<const std::byte> memory);
+
   // Returns at once, and worker 1 calls `job` as if it were the caller. The job may `run` tasks,
   // and ends soon after `is_background_stopping`. It never starts if it is stopped first.
   void start_background(std::function<void()> job);
@@ -67,6 +74,7 @@ class ThreadPool {
   };
 
   void run(int count, const void* context, Call call);
+  IdlePrefetch idle_prefetch(int worker) const;
   void record(int count, const void* context, Call call);
   void publish(int count, int workers);
   int drain(int share, int worker);
@@ -87,6 +95,8 @@ class ThreadPool {
   alignas(128) const void* context_ = nullptr;
   Call call_ = nullptr;
   std::atomic<int> workers_ = 0;  // that have a share of this job
+  std::atomic<uintptr_t> expected_ = 0,
+                         expected_share_ = 0;  // an address, and bytes for each worker
   alignas(128) std::atomic<int> unfinished_ = 0;
   alignas(128) std::atomic<int> sleepers_ = 0;
 };

@@ -1,6 +1,7 @@
 // Dense attention: divides the queries into blocks and the keys into segments, over the threads.
 #include <cmath>
 #include <tuple>
+#include <utility>
 
 #include "attention/passes.h"
 
@@ -49,8 +50,6 @@ class DensePass {
     if (const int parts = threads / segments_; parts > 1) {
       plan_blocks(queries, block_queries, divide_up(group_, parts));
     }
-    queries_ = runtime_.encoded_rows.reserve_each<byte>(threads, max_rows_ * query_stride_);
-    visible_ = runtime_.visible.reserve_each<int>(threads, max_rows_);
     if (std::ssize(blocks_) >= (partial_rows_ > kMaxPartialRows ? threads : wanted)) {
       attend_by_block();
     } else {
@@ -82,7 +81,8 @@ class DensePass {
     }
   }
 
-  void attend_by_block() const {
+  void attend_by_block() {
+    reserve_queries(runtime_.pool.size());
     const size_t room = max_rows_ * partial_stride_;
     const auto partials = runtime_.partials.reserve_each<float>(runtime_.pool.size(), 2 * room);
     const int blocks = static_cast<int>(blocks_.size());
@@ -104,7 +104,7 @@ class DensePass {
     });
   }
 
-  void attend_by_segment() const {
+  void attend_by_segment() {
     std::vector<SegmentTask> tasks;
     const int blocks = static_cast<int>(blocks_.size());
     for (int index = 0; index < blocks; ++index) {
@@ -120,11 +120,14 @@ class DensePass {
       const int rows_before = (segment - block.first_segment) * block.rows();
       return partials + (block.first_partial + rows_before) * partial_stride_;
     };
-    runtime_.pool.run(static_cast<int>(tasks.size()), [&](int task, int worker) {
-      const QueryBlock& block = blocks_[tasks[task].block];
-      float* own = partials_of(block, tasks[task].segment);
-      encode_queries(block, worker, own);
-      attend_segment(tasks[task], tasks[std::min<size_t>(task + 1, tasks.size() - 1)], worker, own);
+    reserve_queries(blocks);
+    runtime_.for_each_row(blocks, depth_, [&](int index, float* spare) {
+      encode_queries(blocks_[index], index, spare);
+    });
+    runtime_.pool.run(static_cast<int>(tasks.size()), [&](int index, int) {
+      const SegmentTask task = tasks[index];
+      attend_segment(task, tasks[std::min<size_t>(index + 1, tasks.size() - 1)], task.block,
+                     partials_of(blocks_[task.block], task.segment));
     });
     runtime_.for_each_row(blocks, 0, [&](int index, float*) {
       const QueryBlock& block = blocks_[index];
@@ -144,24 +147,30 @@ class DensePass {
       step_.prefetch_queries(query, next.first_head, next.heads);
   }
 
-  void encode_queries(const QueryBlock& block, int worker, float* spare) const {
+  // Each slot holds the encoded queries of one block.
+  void reserve_queries(int slots) {
+    queries_ = runtime_.encoded_rows.reserve_each<byte>(slots, max_rows_ * query_stride_);
+    visible_ = runtime_.visible.reserve_each<int>(slots, max_rows_);
+  }
+
+  void encode_queries(const QueryBlock& block, int slot, float* spare) const {
     for (int row = 0; row < block.rows(); ++row) {
       const Query& query = block.query_of(row);
-      step_.encode_query(query, block.head_of(row), spare, queries_[worker] + row * query_stride_);
-      visible_[worker][row] = query.visible;
+      step_.encode_query(query, block.head_of(row), spare, queries_[slot] + row * query_stride_);
+      visible_[slot][row] = query.visible;
     }
   }
 
   // `next` is this thread's likely next task, whose pages are prefetched.
-  void attend_segment(SegmentTask task, SegmentTask next, int worker, float* partials) const {
+  void attend_segment(SegmentTask task, SegmentTask next, int slot, float* partials) const {
     const QueryBlock& block = blocks_[task.block];
     const int segment = task.segment;
     const int first = first_row_seeing(block, segment);
     Segment work{
-        .queries = queries_[worker] + first * query_stride_,
+        .queries = queries_[slot] + first * query_stride_,
         .query_stride = query_stride_,
         .query_count = block.rows() - first,
-        .visible = visible_[worker] + first,
+        .visible = visible_[slot] + first,
         .window = step_.scoring.window,
         .cap = step_.base_2_cap(),
         .first_key = segment * kSegmentTokens,
@@ -172,7 +181,17 @@ class DensePass {
     };
     find_pages(block, segment, work.pages);
     find_pages(blocks_[next.block], next.segment, work.next_pages);
+    thread_local const byte* prefetched = nullptr;
+    if (std::exchange(prefetched, work.next_pages[0]) != work.pages[0]) read_pages(work.pages);
     step_.layout.format.attend(work);
+  }
+
+  // For pages that no earlier task has prefetched. The kernel reads one page at a time, and would
+  // wait several times as long for them.
+  void read_pages(const byte* const (&pages)[kSegmentPages]) const {
+    for (size_t at = 0; at < step_.layout.panels.end; at += 64) {
+      for (const volatile byte* page : pages) static_cast<void>(byte(page[at]));
+    }
   }
 
   // Past the last page that the block sees, that page is repeated.

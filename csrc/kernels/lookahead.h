@@ -38,7 +38,7 @@ struct Lookahead {
 
   ALWAYS_INLINE void fetch(int bytes) {
     for (; bytes > 0; bytes -= kStreams * kLine, offset += kLine) {
-      if (into_l1) {
+      if (kMayPrefetchIntoL1 && into_l1) {
         UNROLLED_FOR (const byte* stream : streams) __builtin_prefetch(stream + offset);
       } else {
         UNROLLED_FOR (const byte* stream : streams) __builtin_prefetch(stream + offset, 0, 2);

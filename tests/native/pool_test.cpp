@@ -5,15 +5,19 @@
 namespace headstart::test {
 
 // Every task runs once, never two at a time on one worker, and before `run` returns. That holds in
-// the background too, whether that job is stopped before it starts or in its middle.
+// the background too, whether that job is stopped before it starts or in its middle. The memory
+// that the pool expects to read is already unmapped, as when a model has just been closed.
 void test_pool() {
   for (int threads : {1, 2, 5, 33}) {
     ThreadPool pool(threads);
     std::vector<std::atomic<int>> busy(threads);
     std::atomic<bool> overlapped = false, has_started;
     bool ran_once = true;
+    constexpr size_t kUnmappedBytes = 4 * kHugePage;
+    const std::span unmapped(Mapping(kUnmappedBytes).data(), kUnmappedBytes);
     auto run = [&](int tasks) {
       std::vector<int> runs(tasks);
+      pool.expect(unmapped.first(tasks * 100'000));
       pool.run(tasks, [&](int task, int worker) {
         if (busy.at(worker)++) overlapped = true;
         ++runs[task];
