@@ -215,8 +215,11 @@ int Matrix::block_rows(int count, int threads) const {
   int most = std::max(kMinBlockRows, static_cast<int>(kRowBlockBytes / encoded_stride_));
   // Each block unpacks int4 again, and a unit is done with its weights sooner.
   if (is_int4(layout_.dtype) || unit) most *= 3;
-  // With a block for each thread, a row stays in one core's cache from op to op.
+  // With whole blocks for each thread, a row stays in one core's cache from op to op.
   int blocks = std::max(divide_up(count, most), std::min(threads, count / kMinBlockRows));
+  if (blocks > threads && count / round_up(blocks, threads) >= kMinBlockRows) {
+    blocks = round_up(blocks, threads);
+  }
   int best = rows_in(blocks);
   while (++blocks <= count / kSmallestBlockRows && blocks * strips() < kEvenRounds * threads) {
     if (time_of(rows_in(blocks)) < time_of(best)) best = rows_in(blocks);

@@ -12,6 +12,10 @@ namespace {
 // beyond the second-level cache once in eight tiles. Blocks shrink where threads would be idle.
 constexpr int kBlockRows = 48, kSmallBlockRows = 12;
 
+// Threads divide a sequence's queries before its heads, so that each keeps the rows that it has in
+// the matrices. Every part reads all the keys and values, so none has fewer queries than this.
+constexpr int kMinPartQueries = 192;
+
 // With fewer blocks for each thread than this, as in decoding, each segment becomes a task.
 constexpr int kBlocksPerThread = 4;
 // That keeps every segment's partials, so past this many, one block for each thread is enough.
@@ -62,10 +66,15 @@ class DensePass {
     blocks_.clear(), segments_ = 0, partial_rows_ = 0;
     while (!queries.empty()) {
       const Queries run = take_run(queries, same_sequence);
-      for (int kv_head = 0; kv_head < step_.shape.kv_heads; ++kv_head) {
-        for (size_t first = 0; first < run.size(); first += block_queries) {
-          add_blocks(run.subspan(first, std::min<size_t>(block_queries, run.size() - first)),
-                     kv_head, block_heads);
+      const int size = static_cast<int>(run.size());
+      const int parts = std::clamp(size / kMinPartQueries, 1, runtime_.pool.size());
+      const int part = round_up(divide_up(size, parts), block_queries);
+      for (int begin = 0; begin < size; begin += part) {
+        for (int kv_head = 0; kv_head < step_.shape.kv_heads; ++kv_head) {
+          for (int first = begin; first < std::min(size, begin + part); first += block_queries) {
+            add_blocks(run.subspan(first, std::min(block_queries, size - first)), kv_head,
+                       block_heads);
+          }
         }
       }
     }
