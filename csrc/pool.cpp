@@ -76,8 +76,7 @@ void ThreadPool::run(int count, const void* context, Call call) {
     for (int index = 0; index < count; ++index) call(context, index, 0);
     return;
   }
-  context_ = context, call_ = call;
-  publish(count, workers);
+  publish(count, workers, context, call);
   // The caller alone looks at every share, so no task waits for a worker that is away.
   int finished = 0;
   for (int share = 0; share < workers; ++share) finished += drain(share, 0);
@@ -86,25 +85,26 @@ void ThreadPool::run(int count, const void* context, Call call) {
   }
 }
 
-void ThreadPool::expect(std::span<const std::byte> memory) {
-  expected_.store(reinterpret_cast<uintptr_t>(memory.data()), std::memory_order_relaxed);
-  expected_share_.store(memory.size() / size(), std::memory_order_relaxed);
-}
-
-// If the two figures belong to different calls of `expect`, some prefetches are wasted.
+// If the two figures belong to different jobs, some prefetches are wasted.
 IdlePrefetch ThreadPool::idle_prefetch(int worker) const {
-  const size_t share = expected_share_.load(std::memory_order_relaxed);
-  return {expected_.load(std::memory_order_relaxed) + worker * share, share};
+  const Share& own = shares_[worker];
+  return {own.expected.load(std::memory_order_relaxed),
+          own.expected_bytes.load(std::memory_order_relaxed)};
 }
 
 // Workers without a share are not disturbed, and soon sleep.
-void ThreadPool::publish(int count, int workers) {
+void ThreadPool::publish(int count, int workers, const void* context, Call call) {
   unfinished_.store(count, std::memory_order_relaxed);
-  workers_.store(workers, std::memory_order_relaxed);
+  const uintptr_t expected = reinterpret_cast<uintptr_t>(expected_.data());
+  const size_t expected_bytes = expected_.size() / size();
   const uint32_t job = shares_[0].job.load(std::memory_order_relaxed) + 1;
   for (int worker = 0, begin = 0; worker < workers; begin = shares_[worker++].end) {
     Share& share = shares_[worker];
     share.end = static_cast<int>((int64_t(worker + 1) * count + workers - 1) / workers);
+    share.context = context, share.call = call;
+    share.workers.store(workers, std::memory_order_relaxed);
+    share.expected.store(expected + worker * expected_bytes, std::memory_order_relaxed);
+    share.expected_bytes.store(expected_bytes, std::memory_order_relaxed);
     share.left.store(share.end - begin, std::memory_order_release);
     share.job.store(job, std::memory_order_release);
   }
@@ -123,7 +123,7 @@ int ThreadPool::drain(int share, int worker) {
   while (from.left.load(std::memory_order_relaxed) > 0) {
     const int left = from.left.fetch_sub(1, std::memory_order_acquire);
     if (left <= 0) break;
-    call_(context_, from.end - left, worker);
+    from.call(from.context, from.end - left, worker);
     ++finished;
   }
   return finished;
@@ -132,7 +132,7 @@ int ThreadPool::drain(int share, int worker) {
 // A worker takes from the shares 1, 2, 4 and so on after its own. If each of 96 looked at them all,
 // that would be 9,000 reads of lines that have just been written.
 void ThreadPool::help(int worker) {
-  const int workers = workers_.load(std::memory_order_relaxed);
+  const int workers = shares_[worker].workers.load(std::memory_order_relaxed);
   int finished = drain(worker, worker);
   for (int distance = 1; distance < workers; distance *= 2) {
     finished += drain((worker + distance) % workers, worker);

@@ -44,7 +44,7 @@ class ThreadPool {
 
   // Says what a later job will read, in the order of its tasks. Until then, a worker that waits
   // prefetches the start of its share. `memory` may be empty, and is never dereferenced.
-  void expect(std::span<const std::byte> memory);
+  void expect(std::span<const std::byte> memory) { expected_ = memory; }
 
   // Returns at once, and worker 1 calls `job` as if it were the caller. The job may `run` tasks,
   // and ends soon after `is_background_stopping`. It never starts if it is stopped first.
@@ -67,16 +67,23 @@ class ThreadPool {
 
   // Each worker starts on a contiguous run of tasks, which keeps its reads sequential, and then
   // takes from others' runs. Two cache lines each, since processors fetch them in pairs.
+  // All that a worker needs to start is in its own share, since each line from another core costs it
+  // up to 0.1 us.
   struct alignas(128) Share {
     std::atomic<uint32_t> job = 0;  // changes when a job has tasks for this worker
     std::atomic<int> left = 0;
+    std::atomic<int> workers = 0;  // that have a share of this job
+    std::atomic<uintptr_t> expected = 0, expected_bytes = 0;
+    // Read only by a worker that holds one of its tasks, so never while they are being replaced.
     int end = 0;
+    const void* context = nullptr;
+    Call call = nullptr;
   };
 
   void run(int count, const void* context, Call call);
   IdlePrefetch idle_prefetch(int worker) const;
   void record(int count, const void* context, Call call);
-  void publish(int count, int workers);
+  void publish(int count, int workers, const void* context, Call call);
   int drain(int share, int worker);
   void help(int worker);
   void run_background();
@@ -90,15 +97,9 @@ class ThreadPool {
   std::atomic<bool> stopping_ = false;
   std::function<void()> background_job_;
   std::atomic<Background> background_ = Background::kNone;
-  // The first two are read only by a worker that holds an unfinished task, so never while they are
-  // being replaced.
-  alignas(128) const void* context_ = nullptr;
-  Call call_ = nullptr;
-  std::atomic<int> workers_ = 0;  // that have a share of this job
-  std::atomic<uintptr_t> expected_ = 0,
-                         expected_share_ = 0;  // an address, and bytes for each worker
   alignas(128) std::atomic<int> unfinished_ = 0;
   alignas(128) std::atomic<int> sleepers_ = 0;
+  std::span<const std::byte> expected_;
 };
 
 }  // namespace headstart
