@@ -141,6 +141,9 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
 
 template <class Format>
 void attend(const Segment& segment) {
+  // In decoding, another core may have read these lines last, to fold them.
+  const int floats = least(segment.query_count, kTileRows) * (segment.depth + kPartialExtra);
+  for (int i = 0; i < floats; i += kPanel) __builtin_prefetch(segment.partials + i, 1);
   const byte* const* next = segment.next_pages;
   Lookahead ahead{{next[0], next[1], next[2], next[3]}};
   for_row_tiles(0, segment.query_count, [&]<int Rows>(int row) {
