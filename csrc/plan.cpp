@@ -9,6 +9,8 @@ namespace {
 
 // Longer than Python takes between two steps. The end of a request then wastes no more than this.
 constexpr double kMaxSecondsAhead = 0.02;
+// Threads divide a matrix by its columns for so few rows, so each knows which weights it will read.
+constexpr int kFewRows = 32;
 constexpr int kLogitsRows = 48;  // at a time, since the rows of a large vocabulary are 1 MB each
 
 bool all_below(Batch::Ints values, int limit) {
@@ -288,7 +290,7 @@ size_t Plan::run_ops(const Batch& batch, size_t next, double max_seconds) {
   note_adapters(batch);
   while (next < ops_.size()) {
     Op& op = ops_[next++];
-    runtime_->pool.expect(op.next_weights);
+    runtime_->pool.expect(batch.size() <= kFewRows ? op.next_weights : std::span<const byte>{});
     const double seconds = seconds_of([&] { op.run(batch); });
     op.seconds += seconds, max_seconds -= seconds;
     if (max_seconds <= 0 || runtime_->pool.is_background_stopping()) break;

@@ -67,8 +67,8 @@ class ThreadPool {
 
   // Each worker starts on a contiguous run of tasks, which keeps its reads sequential, and then
   // takes from others' runs. Two cache lines each, since processors fetch them in pairs.
-  // All that a worker needs to start is in its own share, since each line from another core costs it
-  // up to 0.1 us.
+  // All that a worker needs to start is in its own share, since each line from another core costs
+  // it up to 0.1 us.
   struct alignas(128) Share {
     std::atomic<uint32_t> job = 0;  // changes when a job has tasks for this worker
     std::atomic<int> left = 0;
