@@ -54,7 +54,8 @@ add_isa(portable)
 if(HEADSTART_PORTABLE)
   target_compile_definitions(core PRIVATE HEADSTART_PORTABLE)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  # Without -mprfchw, a prefetch for writing becomes one for reading. Haswell treats it as a no-op.
+  # Without -mprfchw, a prefetch for writing becomes one for reading. Haswell lacks PREFETCHW, and
+  # runs it as a no-op.
   set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)

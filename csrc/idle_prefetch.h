@@ -11,27 +11,30 @@ namespace headstart {
 class IdlePrefetch {
  public:
   IdlePrefetch(uintptr_t first, size_t bytes)
-      : next_(first), end_(first + std::min(bytes, kMaxBytes)) {}
+      : next_(first),
+        end_(first + std::min(bytes, kMaxBytes)),
+        stream_bytes_(std::min(bytes / kStreams, kMaxStreamBytes)) {}
 
+  // Takes the memory in pieces, and reads each piece as four streams.
   void advance() {
     if (next_ >= end_) return;
-    for (size_t line = 0; line < kTurnBytes; line += 64) {
+    for (size_t at = done_; at < done_ + kTurnBytes; at += 64) {
       for (size_t stream = 0; stream < kStreams; ++stream) {
-        __builtin_prefetch(reinterpret_cast<void*>(next_ + stream * kStreamBytes + line), 0, 2);
+        __builtin_prefetch(reinterpret_cast<void*>(next_ + stream * stream_bytes_ + at), 0, 2);
       }
     }
-    next_ += kTurnBytes, done_ += kTurnBytes;
-    if (done_ % kStreamBytes == 0) next_ += (kStreams - 1) * kStreamBytes;
+    done_ += kTurnBytes;
+    if (done_ >= stream_bytes_) next_ += kStreams * done_, done_ = 0;
   }
 
  private:
   static constexpr size_t kMaxBytes = 128 << 10;  // half of the smallest second-level cache
-  static constexpr size_t kStreams = 4, kStreamBytes = 8 << 10;
-  // Of each stream. All at once, the lines would overflow the core's queue of misses.
+  static constexpr size_t kStreams = 4, kMaxStreamBytes = 8 << 10;
+  // Bytes of each stream in one turn. More would overflow the core's queue of misses.
   static constexpr size_t kTurnBytes = 256;
 
   uintptr_t next_, end_;
-  size_t done_ = 0;
+  size_t stream_bytes_, done_ = 0;
 };
 
 }  // namespace headstart

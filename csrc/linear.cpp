@@ -12,8 +12,8 @@ constexpr int kSmallestBlockRows = 24, kRowsPerRead = 12;
 constexpr int kEvenRounds = 16;  // with so many tasks for each thread, the last round hardly counts
 
 // A matrix's columns as tasks. Strips that would leave threads idle in the last round are split
-// into panels, which are spread evenly among the whole ones. A thread's share ends with a panel,
-// so that the others wait least for its last task.
+// into panels, which are spread evenly among the whole ones. Each run of whole strips is followed
+// by a panel, so that a job ends with a short task.
 struct Pieces {
   int strips, split;
 

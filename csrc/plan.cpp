@@ -9,7 +9,7 @@ namespace {
 
 // Longer than Python takes between two steps. The end of a request then wastes no more than this.
 constexpr double kMaxSecondsAhead = 0.02;
-// Threads divide a matrix by its columns for so few rows, so each knows which weights it will read.
+// Up to this many rows, threads divide a matrix by columns, so each one's weights are known ahead.
 constexpr int kFewRows = 32;
 constexpr int kLogitsRows = 48;  // at a time, since the rows of a large vocabulary are 1 MB each
 
@@ -295,6 +295,7 @@ size_t Plan::run_ops(const Batch& batch, size_t next, double max_seconds) {
     op.seconds += seconds, max_seconds -= seconds;
     if (max_seconds <= 0 || runtime_->pool.is_background_stopping()) break;
   }
+  runtime_->pool.expect({});
   return next;
 }
 

@@ -99,11 +99,11 @@ class Plan {
     int x;
     Norm norm;
     Epilogue epilogue;
-    std::span<const byte> next_weights = {};  // of the first matrix after it
     double seconds = 0;
   };
 
-  void expect(const Matrix&);  // the ops since the last matrix are to prefetch this one
+  // Makes the ops since the previous matrix, that one included, prefetch this one.
+  void expect(const Matrix&);
   void add(std::string name, std::function<void(const Batch&)> run);
   void check(const Batch& batch) const;
   size_t run_ops(const Batch& batch, size_t first, double max_seconds);

@@ -85,7 +85,7 @@ void ThreadPool::run(int count, const void* context, Call call) {
   }
 }
 
-// If the two figures belong to different jobs, some prefetches are wasted.
+// The address and the size may come from different jobs, which only wastes prefetches.
 IdlePrefetch ThreadPool::idle_prefetch(int worker) const {
   const Share& own = shares_[worker];
   return {own.expected.load(std::memory_order_relaxed),
@@ -177,7 +177,7 @@ void ThreadPool::work(int worker) {
     }
     seen = job;
     if (worker == 1 && background_ == Background::kPosted) run_background();
-    prefetch = idle_prefetch(worker);  // now, since the caller may soon move on to the next op
+    prefetch = idle_prefetch(worker);
     help(worker);
   }
 }

@@ -42,8 +42,8 @@ class ThreadPool {
     });
   }
 
-  // Says what a later job will read, in the order of its tasks. Until then, a worker that waits
-  // prefetches the start of its share. `memory` may be empty, and is never dereferenced.
+  // Sets the memory that waiting threads prefetch, each the start of its own part. It applies from
+  // the next job until the next call. `memory` may be empty, and is never dereferenced.
   void expect(std::span<const std::byte> memory) { expected_ = memory; }
 
   // Returns at once, and worker 1 calls `job` as if it were the caller. The job may `run` tasks,

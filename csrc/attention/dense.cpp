@@ -12,8 +12,8 @@ namespace {
 // beyond the second-level cache once in eight tiles. Blocks shrink where threads would be idle.
 constexpr int kBlockRows = 48, kSmallBlockRows = 12;
 
-// Threads divide a sequence's queries before its heads, so that each keeps the rows that it has in
-// the matrices. Every part reads all the keys and values, so none has fewer queries than this.
+// Threads divide a sequence's queries before its heads, so that each attends for the rows that it
+// computed in the matrices. Every part reads all the keys, so there is at most one for so many.
 constexpr int kMinPartQueries = 192;
 
 // With fewer blocks for each thread than this, as in decoding, each segment becomes a task.
@@ -190,15 +190,16 @@ class DensePass {
     };
     find_pages(block, segment, work.pages);
     find_pages(blocks_[next.block], next.segment, work.next_pages);
-    thread_local const byte* prefetched = nullptr;
+    thread_local const byte* prefetched = nullptr;  // the first page, by this thread's last task
     if (std::exchange(prefetched, work.next_pages[0]) != work.pages[0]) read_pages(work.pages);
     step_.layout.format.attend(work);
   }
 
-  // For pages that no earlier task has prefetched. The kernel reads one page at a time, and would
-  // wait several times as long for them.
+  // Loads pages that no task has prefetched side by side, so that their cache misses overlap. The
+  // kernel takes one page at a time, and would wait twice as long.
   void read_pages(const byte* const (&pages)[kSegmentPages]) const {
-    for (size_t at = 0; at < step_.layout.panels.end; at += 64) {
+    constexpr size_t kMaxBytes = 32 << 10;  // of each, so that they stay in the second-level cache
+    for (size_t at = 0; at < std::min(step_.layout.panels.end, kMaxBytes); at += 64) {
       for (const volatile byte* page : pages) static_cast<void>(byte(page[at]));
     }
   }

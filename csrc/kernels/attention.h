@@ -141,7 +141,7 @@ void attend_tile(const Segment& s, int row, Lookahead* ahead) {
 
 template <class Format>
 void attend(const Segment& segment) {
-  // In decoding, another core may have read these lines last, to fold them.
+  // Prefetched for writing, since the core that last folded these partials may still hold them.
   const int floats = least(segment.query_count, kTileRows) * (segment.depth + kPartialExtra);
   for (int i = 0; i < floats; i += kPanel) __builtin_prefetch(segment.partials + i, 1);
   const byte* const* next = segment.next_pages;

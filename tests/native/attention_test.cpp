@@ -176,6 +176,9 @@ void test_attention_on_many_threads(const Subject& subject) {
   for (int threads : {33, 96}) {
     expect(attend(subject, problem, 260, threads) == alone, "threads change attention");
   }
+  const Problem in_two_parts(2, 2, 64, 401);
+  expect(attend(subject, in_two_parts, 401, 3) == attend(subject, in_two_parts, 401, 1),
+         "dividing a chunk's queries changes attention");
 }
 
 void test_attention(const Subject& subject) {
