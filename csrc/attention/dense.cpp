@@ -69,13 +69,17 @@ class DensePass {
       const int size = static_cast<int>(run.size());
       const int parts = std::clamp(size / kMinPartQueries, 1, runtime_.pool.size());
       const int part = round_up(divide_up(size, parts), block_queries);
-      for (int begin = 0; begin < size; begin += part) {
-        for (int kv_head = 0; kv_head < step_.shape.kv_heads; ++kv_head) {
-          for (int first = begin; first < std::min(size, begin + part); first += block_queries) {
-            add_blocks(run.subspan(first, std::min(block_queries, size - first)), kv_head,
-                       block_heads);
-          }
-        }
+      for (int first = 0; first < size; first += part) {
+        add_part(run.subspan(first, std::min(part, size - first)), block_queries, block_heads);
+      }
+    }
+  }
+
+  void add_part(Queries part, int block_queries, int block_heads) {
+    for (int kv_head = 0; kv_head < step_.shape.kv_heads; ++kv_head) {
+      for (size_t first = 0; first < part.size(); first += block_queries) {
+        add_blocks(part.subspan(first, std::min<size_t>(block_queries, part.size() - first)),
+                   kv_head, block_heads);
       }
     }
   }
