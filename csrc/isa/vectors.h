@@ -19,6 +19,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));  // two to a lane
+using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 using LaneHalves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using LaneBytes = int8_t __attribute__((vector_size(kLanes)));

@@ -45,13 +45,14 @@ ALWAYS_INLINE Bits look_up_bytes(Bits table, Bits indices) {
   return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
-// Stores 32 lanes as bytes. Every lane must fit in a `Byte`.
+// Stores 32 lanes as bytes. Every lane must fit in a `Byte`. If that is unsigned, a lane's upper
+// half may also be negative, and is ignored.
 template <class Byte>
 ALWAYS_INLINE void store_bytes(Byte* out, const Ints* v) {
-  const __m256i low = _mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]);
-  const __m256i high = _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]);
+  const __m256i a = (__m256i)v[0], b = (__m256i)v[1], c = (__m256i)v[2], d = (__m256i)v[3];
   const __m256i bytes =
-      Byte(-1) < 0 ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);
+      Byte(-1) < 0 ? _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d))
+                   : _mm256_packus_epi16(_mm256_packus_epi16(a, b), _mm256_packus_epi16(c, d));
   // Packing works within each 128-bit half.
   const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
   _mm256_storeu_si256((__m256i*)out, _mm256_permutevar8x32_epi32(bytes, order));

@@ -23,120 +23,106 @@ void store_token(float* key, float* value, int depth, byte* page, int slot) {
                       reinterpret_cast<float*>(page + at.value_scales), slot);
 }
 
+using RowScores = float[kSegmentTokens];
+
 NEVER_INLINE inline void cap_scores(float* scores, int count, float cap) {
   for (int k = 0; k < count; k += kLanes) store(scores + k, soft_cap(load(scores + k), cap));
 }
 
-// Masks one row's scores before `first` and from `visible` on, in pages that lie `stride` apart.
-inline void mask(float* scores, size_t stride, int first, int visible, int pages) {
-  auto at = [&](int key) { return scores + key / kPageTokens * stride + key % kPageTokens; };
-  for (int key = 0; key < least(first, visible); ++key) *at(key) = -kInfinity;
-  for (int key = visible & -kLanes; key < pages * kPageTokens; key += kLanes) {
-    store(at(key), keep_first(visible - key, load(at(key)), -kInfinity));
-  }
+// Masks one row's scores before `first` and from `visible` on.
+inline void mask(float* scores, int first, int visible, int pages) {
+  for (int key = 0; key < least(first, visible); ++key) scores[key] = -kInfinity;
+  for (int key = visible & -kLanes; key < pages * kPageTokens; key += kLanes)
+    store(scores + key, keep_first(visible - key, load(scores + key), -kInfinity));
 }
 
-// Each row's largest score. It is finite even if all are masked, so that every weight is then zero.
-// `tops` has room for `rows` + kLanes.
-inline void find_tops(const float* scores, int rows, int pages, float* tops) {
-  constexpr int kTogether = least(kLanes, 8);
-  for (int first = 0; first < rows; first += kTogether) {
-    Vec top[kTogether];
-    UNROLLED_FOR (Vec& each : top) each = splat(-__FLT_MAX__);
-    for (int page = 0; page < pages; ++page) {
-      UNROLLED_FOR (int r = 0; r < kTogether; ++r) {
-        if (first + r >= rows) break;
-        const float* row = scores + (page * rows + first + r) * kPageTokens;
-        Vec page_top = load(row);  // a chain of its own, so that pages overlap
-        UNROLLED_FOR (int i = 1; i < kPageVecs; ++i)
-          page_top = max(page_top, load(row + i * kLanes));
-        top[r] = max(top[r], page_top);
-      }
-    }
-    store(tops + first, max_lanes<kLanes - kTogether>(max_of_each<kTogether>(top)));
+// A row's largest score. It is finite even if all are masked, so that every weight is then zero.
+ALWAYS_INLINE float top_of(const float* scores, int pages) {
+  Vec top = splat(-__FLT_MAX__);
+  ROLLED_FOR (int page = 0; page < pages; ++page, scores += kPageTokens) {
+    Vec page_top = load(scores);  // a chain of its own, so that pages overlap
+    UNROLLED_FOR (int i = 1; i < kPageVecs; ++i)
+      page_top = max(page_top, load(scores + i * kLanes));
+    top = max(top, page_top);
   }
+  return max_lanes(top)[0];
 }
 
-// Turns one page of each row's scores into weights of 2^(score - top), and adds them to `sums`.
+// Turns scores into weights of 2^(score - top). Each row's top and sum go to its `figures`.
 template <class Format>
-NEVER_INLINE void weigh_page(float* scores, const float* tops, int rows,
-                             const float* __restrict value_scales, Vec* bounds,
-                             typename Format::PageWeights* out, Vec* sums) {
-  for (int r = 0; r < rows; ++r, scores += kPageTokens) {
-    Vec weights[kPageVecs], sum = sums[r];
-    const Vec top = splat(tops[r]);
-    UNROLLED_FOR (int i = 0; i < kPageVecs; ++i) {
-      weights[i] = exp2<Format::kQuantized>(load(scores + i * kLanes) - top);
-      sum += weights[i];
+NEVER_INLINE void softmax(RowScores* scores, int rows, const PageRun& values,
+                          typename Format::Weights* out, float* figures, size_t stride) {
+  const int pages = values.page_count();
+  for (int r = 0; r < rows; ++r) figures[r * stride + kPartialMax] = top_of(scores[r], pages);
+  Vec bounds[kPassRows * kSegmentPages + kLanes], *bound = bounds;
+  for (int r = 0; r < rows; ++r, figures += stride) {
+    const Vec top = splat(figures[kPartialMax]);
+    Vec sum = {};
+    ROLLED_FOR (int page = 0; page < pages; ++page) {
+      if (r == 0 && values.ahead) values.ahead->fetch(2 * kScaleBytes<Format>);
+      float* const at = scores[r] + page * kPageTokens;
+      Vec weights[kPageVecs];
+      UNROLLED_FOR (int i = 0; i < kPageVecs; ++i) {
+        weights[i] = exp2<Format::kQuantized>(load(at + i * kLanes) - top);
+        sum += weights[i];
+      }
+      Format::keep_weights(weights, values.pages[page].scales, at, *bound++, out[r], page);
     }
-    sums[r] = sum;
-    Format::keep_weights(weights, value_scales, scores, bounds[r], out[r]);
+    figures[kPartialSum] = sum_lanes(sum)[0];
   }
+  Format::finish_weights(scores[0], kSegmentTokens, bounds, rows, pages, out);
 }
 
-// The tile runs as far as its last row sees. For the others that adds weights of exactly zero,
-// which change no sum, so a row's result does not depend on the rows that share its tile.
-template <class Format, int Rows>
-void attend_tile(const Segment& s, int row, Lookahead* ahead) {
-  constexpr int kPageScores = Rows * kPageTokens;
+// A pass runs as far as its last row sees. For the others that adds weights of exactly zero,
+// which change no sum, so a row's result does not depend on the rows that share its pass.
+template <class Format>
+void attend_pass(const Segment& s, int first, int rows, Lookahead* ahead) {
   const PageLayout at = page_layout<Format>(s.depth);
+  PagePart key_pages[kSegmentPages], value_pages[kSegmentPages];
+  for (int i = 0; i < kSegmentPages; ++i) {
+    const byte* page = s.pages[i];
+    key_pages[i] = {page + at.keys, reinterpret_cast<const float*>(page)};
+    value_pages[i] = {page + at.values, reinterpret_cast<const float*>(page + at.value_scales)};
+  }
+  auto seen_by = [&](int r) { return s.visible[first + r] - s.first_key; };
+  const int tokens = least(seen_by(rows - 1), kSegmentTokens);
+  PageRun keys{key_pages, tokens, s.depth, ahead}, values{value_pages, tokens, s.depth, ahead};
+  const int pages = keys.page_count();
+
+  alignas(64) RowScores scores[kPassRows];
+  for_row_tiles(0, rows, [&]<int Rows>(int r) {
+    Format::template multiply_run<Rows>(s.queries + (first + r) * s.query_stride, s.query_stride,
+                                        keys, scores[r], kSegmentTokens);
+    keys.ahead = nullptr;
+  });
+  for (int r = 0; s.cap && r < rows; ++r) cap_scores(scores[r], pages * kPageTokens, s.cap);
+  if (seen_by(0) < pages * kPageTokens || seen_by(rows - 1) > s.window) {
+    for (int r = 0; r < rows; ++r)
+      mask(scores[r], seen_by(r) - s.window, least(seen_by(r), tokens), pages);
+  }
+
+  alignas(64) float written_scales[kPageTokens];
+  if (Format::kQuantized && tokens % kPageTokens) {  // a stale slot's scale may be NaN
+    const float*& scales = value_pages[pages - 1].scales;
+    for (int k = 0; k < kPageTokens; k += kLanes)
+      store(written_scales + k, keep_first(tokens % kPageTokens - k, load(scales + k)));
+    scales = written_scales;
+  }
   const size_t stride = s.depth + kPartialExtra;
-  float* partials = s.partials + row * stride;
-  auto seen_by = [&](int r) { return least(s.visible[row + r] - s.first_key, kSegmentTokens); };
-  const int keys = seen_by(Rows - 1), pages = (keys + kPageTokens - 1) / kPageTokens;
-  auto keys_in = [&](int page) { return least(keys - page * kPageTokens, kPageTokens); };
+  float* const partials = s.partials + first * stride;
+  alignas(64) typename Format::Weights weights[kPassRows];
+  softmax<Format>(scores, rows, values, weights, partials + s.depth, stride);
 
-  alignas(64) float scores[kSegmentPages * kPageScores];  // [page][row][token]
-  for (int page = 0; page < pages; ++page) {
-    Format::template multiply_tiles<Rows>(
-        {s.queries + row * s.query_stride, s.query_stride, s.pages[page] + at.keys,
-         reinterpret_cast<const float*>(s.pages[page]), 0, s.depth, scores + page * kPageScores,
-         kPageTokens, ahead},
-        keys_in(page));
-  }
-  if (s.cap) cap_scores(scores, pages * kPageScores, s.cap);
-  if (seen_by(0) < pages * kPageTokens || s.visible[row + Rows - 1] - s.first_key > s.window) {
-    for (int r = 0; r < Rows; ++r) {
-      const int first = s.visible[row + r] - s.first_key - s.window;
-      mask(scores + r * kPageTokens, kPageScores, first, seen_by(r), pages);
+  for (int r = 0; r < rows; ++r) {
+    for (int k = 0; k < s.depth; k += kBlock) {
+      float* block = opaque(partials + r * stride + k);  // or GCC would call memset
+      UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) store(block + i * kLanes, Vec{});
     }
   }
-  alignas(64) float tops[Rows + kLanes];
-  find_tops(scores, Rows, pages, tops);
-  Vec sums[Rows];
-  UNROLLED_FOR (Vec& sum : sums) sum = Vec{}, pin(sum);
-  for (int k = 0; k < s.depth; k += kBlock) {
-    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-      UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i)
-        store(partials + r * stride + k + i * kLanes, Vec{});
-    }
-  }
-
-  alignas(64) typename Format::PageWeights weights[kSegmentPages * Rows];
-  Vec bounds[kSegmentPages * Rows + kLanes];
-  for (int page = 0; page < pages; ++page) {
-    const int count = keys_in(page);
-    const float* scales = reinterpret_cast<const float*>(s.pages[page] + at.value_scales);
-    alignas(64) float written_scales[kPageTokens];
-    if (Format::kQuantized && count < kPageTokens) {  // a stale slot's scale may be NaN
-      for (int k = 0; k < kPageTokens; k += kLanes) {
-        store(written_scales + k, keep_first(count - k, load(scales + k)));
-      }
-      scales = written_scales;
-    }
-    if (ahead) ahead->fetch(2 * kScaleBytes<Format>);
-    weigh_page<Format>(scores + page * kPageScores, tops, Rows, scales, bounds + page * Rows,
-                       weights + page * Rows, sums);
-  }
-  Format::finish_weights(scores, kPageTokens, bounds, pages * Rows, weights);
-  for (int page = 0; page < pages; ++page) {
-    Format::template mix<Rows>(weights + page * Rows, s.pages[page] + at.values, keys_in(page),
-                               s.depth, partials, stride, ahead);
-  }
-  for (int r = 0; r < Rows; ++r) {
-    partials[r * stride + s.depth + kPartialMax] = tops[r];
-    partials[r * stride + s.depth + kPartialSum] = sum_lanes(sums[r])[0];
-  }
+  for_row_tiles(0, rows, [&]<int Rows>(int r) {
+    Format::template mix<Rows>(weights + r, values, partials + r * stride, stride);
+    values.ahead = nullptr;
+  });
 }
 
 template <class Format>
@@ -146,9 +132,10 @@ void attend(const Segment& segment) {
   for (int i = 0; i < floats; i += kPanel) __builtin_prefetch(segment.partials + i, 1);
   const byte* const* next = segment.next_pages;
   Lookahead ahead{{next[0], next[1], next[2], next[3]}};
-  for_row_tiles(0, segment.query_count, [&]<int Rows>(int row) {
-    attend_tile<Format, Rows>(segment, row, row == 0 ? &ahead : nullptr);
-  });
+  for (int row = 0; row < segment.query_count; row += kPassRows) {
+    attend_pass<Format>(segment, row, least(kPassRows, segment.query_count - row),
+                        row == 0 ? &ahead : nullptr);
+  }
 }
 
 // The factors of a vector of rows are found at once.

@@ -104,41 +104,55 @@ struct FloatFormat {
     }
   }
 
-  // The same for that tile and the ones after it, until column `end` is covered.
+  // out[Rows][token] = encoded queries x keys, to the end of the last tile.
   template <int Rows>
-  static ALWAYS_INLINE void multiply_tiles(Tile t, int end, Idle = {}) {
-    for (; t.column < end; t.column += kTileColumns, t.out += kTileColumns)
-      multiply<Rows, kTileVecs>(t);
+  static ALWAYS_INLINE void multiply_run(const byte* queries, size_t stride, const PageRun& keys,
+                                         float* out, size_t out_stride, Idle = {}) {
+    for (int token = 0; token < keys.tokens; token += kTileColumns) {
+      multiply<Rows, kTileVecs>({queries, stride, keys.pages[token / kPageTokens].data, nullptr,
+                                 token % kPageTokens, keys.depth, out + token, out_stride,
+                                 keys.ahead});
+    }
   }
 
-  // One query's attention weights for one page.
-  struct PageWeights {
-    float values[kPageTokens];
+  // One query's attention weights.
+  struct Weights {
+    float values[kSegmentTokens];
   };
 
   static ALWAYS_INLINE void keep_weights(Vec (&weights)[kPageVecs], const float*, float*, Vec&,
-                                         PageWeights& out) {
-    UNROLLED_FOR (int i = 0; i < kPageVecs; ++i) store(out.values + i * kLanes, weights[i]);
+                                         Weights& out, int page) {
+    UNROLLED_FOR (int i = 0; i < kPageVecs; ++i)
+      store(out.values + page * kPageTokens + i * kLanes, weights[i]);
   }
 
-  static ALWAYS_INLINE void finish_weights(const float*, size_t, Vec*, int, PageWeights*) {}
+  static ALWAYS_INLINE void finish_weights(const float*, size_t, Vec*, int, int, Weights*) {}
 
-  // out[Rows][depth] += weights[Rows] x the first `count` values of a page.
+  // out[Rows][depth] += weights[Rows] x values.
   template <int Rows>
-  static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count, int depth,
-                               float* out, size_t out_stride, Lookahead* ahead, Idle = {}) {
+  static ALWAYS_INLINE void mix(const Weights* weights, const PageRun& values, float* out,
+                                size_t out_stride, Idle = {}) {
+    for (int page = 0; page < values.page_count(); ++page) {
+      mix_page<Rows>(weights->values + page * kPageTokens, values.pages[page].data,
+                     values.tokens_in(page), values.depth, out, out_stride, values.ahead);
+    }
+  }
+
+ private:
+  template <int Rows>
+  static NEVER_INLINE void mix_page(const float* weights, const byte* values, int count, int depth,
+                                    float* out, size_t out_stride, Lookahead* ahead) {
     ROLLED_FOR (int c = 0; c < depth; c += kTileColumns) {
       const Element* first = reinterpret_cast<const Element*>(values) + c;
       auto load_values = [&](int k, int v) {
         if (v == 0) keep_pace<kTileColumns * kElementBytes>(ahead, k);
         return Type::widen(first + k * depth + v * kLanes);
       };
-      accumulate<Rows, kTileVecs>(reinterpret_cast<const float*>(weights), kPageTokens, count,
-                                  load_values, true, out + c, out_stride);
+      accumulate<Rows, kTileVecs>(weights, kSegmentTokens, count, load_values, true, out + c,
+                                  out_stride);
     }
   }
 
- private:
   // Long sums are taken in runs. After one huge term, every further term of the same run would be
   // rounded at that term's magnitude, and GPT-2's logits would be off by 1e-3.
   static constexpr int kRun = 128;

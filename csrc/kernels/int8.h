@@ -23,18 +23,20 @@ struct Int8Format : Int8Storage {
                  tile.out_stride);
   }
 
-  // The same for that tile and the ones after it, until column `end` is covered. That is at most a
-  // page. A head is so shallow that a call for each tile would cost attention 4% of its time.
+  // A head is so shallow that a call for each tile would cost attention 4% of its time.
   template <int Rows, class Fetch = Idle>
-  static NEVER_INLINE void multiply_tiles(const Tile& first, int end, Fetch&& fetcher = {}) {
-    if constexpr (kPageTiles == 1)
-      return multiply<Rows, kTileVecs>(first, static_cast<Fetch&&>(fetcher));
-    ROLLED_FOR (Tile t = first; t.column < end; t.column += kTileColumns, t.out += kTileColumns) {
-      t.rows = opaque(t.rows);
+  static NEVER_INLINE void multiply_run(const byte* queries, size_t stride, const PageRun& run,
+                                        float* out, size_t out_stride, Fetch&& fetcher = {}) {
+    const PageRun keys = run;  // a copy, which stores cannot alias
+    ROLLED_FOR (size_t token = 0; token < size_t(keys.tokens); token += kTileColumns) {
+      const PagePart& page = keys.pages[token / kPageTokens];
+      const int column = token % kPageTokens;
       Ints sums[Rows][kTileVecs];
-      Int8Products::multiply(t, opaque(t.panels + column_offset(t.column, t.depth, 4)), t.depth,
-                             sums, fetcher);
-      store_scaled(sums, t.rows, t.row_stride, t.scales + t.column, opaque(t.out), t.out_stride);
+      Int8Products::multiply(
+          {.rows = opaque(queries), .row_stride = stride, .depth = keys.depth, .ahead = keys.ahead},
+          opaque(page.data + column_offset(column, keys.depth, 4)), keys.depth, sums, fetcher);
+      store_scaled(sums, opaque(queries), stride, page.scales + column, opaque(out + token),
+                   out_stride);
     }
   }
 
@@ -52,12 +54,12 @@ struct Int8Format : Int8Storage {
     }
   }
 
-  using PageWeights = QuantizedWeights;
+  using Weights = QuantizedWeights;
 
   // Weights are quantized in two passes. A reduction and a division for each page of each row
   // would be one long chain, so the second pass does those of many pages side by side.
   static ALWAYS_INLINE void keep_weights(Vec (&weights)[kPageVecs], const float* value_scales,
-                                         float* scratch, Vec& bounds, PageWeights&) {
+                                         float* scratch, Vec& bounds, Weights&, int) {
     UNROLLED_FOR (int i = 0; i < kPageVecs; ++i) {
       weights[i] *= load(value_scales + i * kLanes);
       store(scratch + i * kLanes, weights[i]);
@@ -65,38 +67,46 @@ struct Int8Format : Int8Storage {
     bounds = Int8Products::weight_bounds(weights);
   }
 
-  // `bounds` has room up to a multiple of kLanes.
+  // `bounds` has one for each page of each row, and room up to a multiple of kLanes.
   static NEVER_INLINE void finish_weights(const float* scratch, size_t stride, Vec* bounds,
-                                          int count, PageWeights* out) {
+                                          int rows, int pages, Weights* out) {
+    const int count = rows * pages;
     ROLLED_FOR (int i = count; i % kLanes; ++i) bounds[i] = Vec{};
-    for (int first = 0; first < count; first += kLanes) {
-      const Vec bound = max(splat(1e-30f), max_of_each(bounds + first));
-      bounds[first] = bound * (1 / Int8Products::kTopWeight);
-      bounds[first + 1] = 1 / bounds[first];
+    float scales[kPassRows * kSegmentPages + kLanes], factors[kPassRows * kSegmentPages + kLanes];
+    for (int i = 0; i < count; i += kLanes) {
+      const Vec bound = max(splat(1e-30f), max_of_each(bounds + i));
+      const Vec scale = bound * (1 / Int8Products::kTopWeight);
+      store(scales + i, scale), store(factors + i, 1 / scale);
     }
-    for (int i = 0; i < count; ++i, scratch += stride) {
-      const int first = i & -kLanes, lane = i - first;
-      out[i].scale = bounds[first][lane];
-      const Vec factor = splat(bounds[first + 1][lane]);
-      UNROLLED_FOR (int k = 0; k < kPageTokens; k += kGroup) {
-        quantize_group(scratch + k, factor, 0, out[i].values + k);
+    for (int r = 0; r < rows; ++r, scratch += stride) {
+      ROLLED_FOR (int page = 0; page < pages; ++page) {
+        out[r].scales[page] = scales[r * pages + page];
+        const Vec factor = splat(factors[r * pages + page]);
+        UNROLLED_FOR (int i = 0; i < kPageTokens; i += kGroup) {
+          const int token = page * kPageTokens + i;
+          quantize_group(scratch + token, factor, 0, out[r].values + token);
+        }
       }
     }
   }
 
   template <int Rows, class Fetch = Idle>
-  static NEVER_INLINE void mix(const PageWeights* weights, const byte* values, int count, int depth,
-                               float* out, size_t out_stride, Lookahead* ahead,
-                               Fetch&& fetcher = {}) {
-    ROLLED_FOR (int c = 0; c < depth; c += kTileColumns) {
-      weights = opaque(weights);
-      Ints sums[Rows][kTileVecs];
-      Int8Products::mix(weights, values + 4 * c, count, depth, ahead, sums, fetcher);
-      float* to = opaque(out + c);
-      UNROLLED_FOR (int r = 0; r < Rows; ++r, to = opaque(to + out_stride)) {
-        const Vec scale = splat(weights[r].scale);
-        UNROLLED_FOR (int v = 0; v < kTileVecs; ++v)
-          store(to + v * kLanes, fma(to_float(sums[r][v]), scale, load(to + v * kLanes)));
+  static NEVER_INLINE void mix(const Weights* weights, const PageRun& run, float* out,
+                               size_t out_stride, Fetch&& fetcher = {}) {
+    const PageRun values = run;
+    const size_t pages = values.page_count();
+    ROLLED_FOR (size_t page = 0; page < pages; ++page) {
+      ROLLED_FOR (int c = 0; c < values.depth; c += kTileColumns) {
+        weights = opaque(weights);
+        Ints sums[Rows][kTileVecs];
+        Int8Products::mix(weights->values + page * kPageTokens, values.pages[page].data + 4 * c,
+                          values.tokens_in(page), values.depth, values.ahead, sums, fetcher);
+        float* to = opaque(out + c);
+        UNROLLED_FOR (int r = 0; r < Rows; ++r, to = opaque(to + out_stride)) {
+          const Vec scale = splat(weights[r].scales[page]);
+          UNROLLED_FOR (int v = 0; v < kTileVecs; ++v)
+            store(to + v * kLanes, fma(to_float(sums[r][v]), scale, load(to + v * kLanes)));
+        }
       }
     }
   }

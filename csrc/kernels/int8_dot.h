@@ -128,13 +128,11 @@ struct Int8Products {
 
   // sums = weights x the tile of value columns that starts at `values`.
   template <int Rows, class Fetch>
-  static ALWAYS_INLINE void mix(const QuantizedWeights* rows, const byte* values, int count,
-                                int depth, Lookahead* ahead, Ints (&sums)[Rows][kTileVecs],
-                                Fetch& fetcher) {
+  static ALWAYS_INLINE void mix(const uint8_t* weights, const byte* values, int count, int depth,
+                                Lookahead* ahead, Ints (&sums)[Rows][kTileVecs], Fetch& fetcher) {
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) sums[r][v] = Ints{};
     }
-    const uint8_t* weights = reinterpret_cast<const uint8_t*>(rows);
     if constexpr (Rows == kTileRows && kIsIdle<Fetch>) {
       if (!ahead) {  // the weights past `count` are zeros
         const uint8_t* const last = weights + count;

@@ -27,19 +27,13 @@ inline void multiply_int8(const Product& p) {
       size_t(SteadyFetcher::kLinesPerCall * Lookahead::kLine + tiles - 1) / tiles};
   for (int c = 0; c < kStrip; c += kPanel) __builtin_prefetch(p.scales + p.column + c);
 
+  const PagePart columns{panels, p.scales + p.column};  // a strip is laid out as a page's keys are
   alignas(64) float strip[kTileRows * kStrip];
   for (int row = 0; row < tiles * kTileRows; row += kTileRows) {
-    auto multiply_columns = [&](int first, int end) {
-      Int8Format::multiply_tiles<kTileRows>(
-          {p.rows + row * p.row_stride, p.row_stride, panels, p.scales + p.column, first, p.depth,
-           strip + first, kStrip, nullptr},
-          end, fetcher);
-    };
-    // Prefetched any earlier, the output would be evicted by the weights.
-    constexpr int kLastTile = kStrip - kTileColumns;
-    if (kLastTile > 0) multiply_columns(0, kLastTile);
     for (int r = 0; r < kTileRows; ++r) prefetch_output(p, row + r);
-    multiply_columns(kLastTile, kStrip);
+    Int8Format::multiply_run<kTileRows>(p.rows + row * p.row_stride, p.row_stride,
+                                        {&columns, kStrip, p.depth, nullptr}, strip, kStrip,
+                                        fetcher);
     finish_rows<true>(p, row, kTileRows, strip);
   }
   multiply_from<Int8Format>(p, tiles * kTileRows);

@@ -46,8 +46,11 @@ struct Int8Products {
       const Bits second =
           round_group<LeavesError>(x + kGroup, to_units, of_group<1>(shrinks), out[1]);
       const Bits starts = -(sum_halves(first, second) << 7);
-      UNROLLED_FOR (int i = 0; i < 4; ++i)
-        out[i / 2].starts[i % 2] = starts[i], out[i / 2].factors[i % 2] = factors[i];
+      // Lane i has both figures of half i, and a group has its starts before its factors.
+      const Shorts both = (Shorts)((starts & 0xffff) | (Bits)factors << 16);
+      const Longs tails =
+          (Longs)shuffle(both, both, [](int i) { return (i & -4) + i % 2 * 2 + i / 2 % 2; });
+      store(out[0].starts, tails[0]), store(out[1].starts, tails[1]);
     }
   }
 
@@ -58,20 +61,30 @@ struct Int8Products {
   static ALWAYS_INLINE void multiply(const Tile& tile, const byte* weights, int count,
                                      Ints (&sums)[Rows][Vecs], auto& fetcher) {
     const Group* groups[Rows];
+    const byte* row = tile.rows + sizeof(Header);
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-      groups[r] =
-          opaque(reinterpret_cast<const Group*>(tile.rows + r * tile.row_stride + sizeof(Header)));
+      groups[r] = reinterpret_cast<const Group*>(row), row = opaque(row + tile.row_stride);
     }
     const int depth = tile.depth;
     Lookahead* const ahead = tile.ahead;
     Ints so_far[Rows][Vecs];
     Shorts halves[Rows][Vecs];
-    multiply_group(groups, weights, depth, ahead, halves, fetcher);
-    widen<false>(groups, halves, so_far, *opaque(&so_far));
-    for (const byte* last = weights + (count - kGroup) * kPanel;;) {
-      multiply_group(groups, weights += kGroup * kPanel, depth, ahead, halves, fetcher);
+    const byte *const first = opaque(weights), *const last = weights + (count - kGroup) * kPanel;
+    // The first group shares the loop's code, as in `mix`, so that attention fits in the core's
+    // cache of decoded instructions. A single row reads memory 3% faster on Zen 3 if it does not.
+    if constexpr (Rows == 1) {
+      multiply_group(groups, weights, depth, ahead, halves, fetcher);
+      widen<false>(groups, halves, so_far, *opaque(&so_far));
+      weights += kGroup * kPanel;
+    }
+    for (;; weights += kGroup * kPanel) {
+      multiply_group(groups, weights, depth, ahead, halves, fetcher);
       if (weights == last) break;
-      widen<true>(groups, halves, *opaque(&so_far), *opaque(&so_far));
+      if (Rows > 1 && opaque(weights) == first) {
+        widen<false>(groups, halves, so_far, *opaque(&so_far));
+      } else {
+        widen<true>(groups, halves, *opaque(&so_far), *opaque(&so_far));
+      }
     }
     widen<true>(groups, halves, *opaque(&so_far), sums);
   }
@@ -89,14 +102,21 @@ struct Int8Products {
     return sum_halves(first, second);
   }
 
-  // sums = weights x the tile of value columns that starts at `values`. It takes the whole page,
-  // since the weights of unwritten slots are zeros.
+  // sums = weights x the tile of value columns that starts at `values`. It takes whole groups,
+  // since the weights past `count` are zeros.
   template <int Rows>
-  static ALWAYS_INLINE void mix(const QuantizedWeights* weights, const byte* values, int, int depth,
+  static ALWAYS_INLINE void mix(const uint8_t* weights, const byte* values, int count, int depth,
                                 Lookahead* ahead, Ints (&sums)[Rows][kTileVecs], auto& fetcher) {
     Ints first[Rows][kTileVecs];
-    mix_group(weights, 0, values, depth, ahead, *opaque(&first), fetcher);
-    mix_group(weights, kGroup, values + kGroup * depth, depth, ahead, sums, fetcher);
+    for (const uint8_t* const last = opaque(weights + kGroup);; weights += kGroup) {
+      mix_group(weights, values, depth, ahead, sums, fetcher);
+      if (weights == last) break;
+      if (count <= kGroup) return;
+      auto& kept = *opaque(&first);
+      UNROLLED_FOR (int r = 0; r < Rows; ++r) {
+        UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) kept[r][v] = sums[r][v];
+      }
+    }
     const auto& earlier = *opaque(&first);
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) sums[r][v] += earlier[r][v];
@@ -203,16 +223,16 @@ struct Int8Products {
   }
 
   template <int Rows>
-  static ALWAYS_INLINE void mix_group(const QuantizedWeights* weights, int token,
-                                      const byte* values, int depth, Lookahead* ahead,
-                                      Ints (&sums)[Rows][kTileVecs], auto& fetcher) {
+  static ALWAYS_INLINE void mix_group(const uint8_t* weights, const byte*& values, int depth,
+                                      Lookahead* ahead, Ints (&sums)[Rows][kTileVecs],
+                                      auto& fetcher) {
     Shorts halves[Rows][kTileVecs] = {};
     UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step, values = opaque(values + 4 * depth)) {
       prefetch<kTileVecs>(ahead, fetcher, step);
       Bits value[kTileVecs];
       UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) value[v] = load<Bits>(values + v * sizeof(Bits));
       UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-        const Bits weight = splat_word(weights[r].values + token + 4 * step);
+        const Bits weight = splat_word(weights + r * sizeof(QuantizedWeights) + 4 * step);
         Shorts products[kTileVecs];
         UNROLLED_FOR (int v = 0; v < kTileVecs; ++v) products[v] = multiply_pairs(weight, value[v]);
         add_products<Rows>(halves[r], products);

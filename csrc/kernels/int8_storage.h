@@ -29,19 +29,19 @@ ALWAYS_INLINE Vec squared_half_lengths(const Vec (&group)[kGroupVecs]) {
   return sum_lanes<kSameHalf>(sum);
 }
 
-template <class Byte>
-ALWAYS_INLINE void quantize_group(const float* x, Vec factor, int offset, Byte* out) {
+// Rounds x * factor + offset to bytes. `offset` is even, so that ties round as they do without it.
+// The rounder is negative here, so that store_bytes ignores it and it need not be subtracted.
+ALWAYS_INLINE void quantize_group(const float* x, Vec factor, int offset, uint8_t* out) {
   Ints rounded[kGroupVecs];
-  UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
-    rounded[i] = (Ints)((Bits)round_product(load(x + i * kLanes), factor) + offset);
-  }
+  UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i)
+    rounded[i] = (Ints)fma(load(x + i * kLanes), -factor, splat(-kRounder - offset));
   store_bytes(out, rounded);
 }
 
-// One query's attention weights for one page, each times its value's scale.
-struct alignas(16) QuantizedWeights {
-  uint8_t values[kPageTokens];
-  float scale;
+// One query's attention weights, each times its value's scale. They are quantized page by page.
+struct alignas(64) QuantizedWeights {
+  uint8_t values[kSegmentTokens];
+  float scales[kSegmentPages];
 };
 
 // Four weights of each column of a tile's vector `v`.
@@ -91,11 +91,11 @@ struct Int8Storage {
   static void store_value(float* value, int depth, byte* values, float* scales, int slot) {
     const Vec factor = 127 / hadamard(value, depth);
     scales[slot] = kHadamardScale / factor[0];
-    int8_t* out = reinterpret_cast<int8_t*>(values) + (slot & -4) * depth + slot % 4;
-    for (int k = 0; k < depth; k += kGroup) {
-      int8_t group[kGroup];
-      quantize_group(value + k, factor, 0, group);
-      UNROLLED_FOR (int i = 0; i < kGroup; ++i) out[4 * (k + i)] = group[i];
+    uint8_t* out = reinterpret_cast<uint8_t*>(values) + (slot & -4) * depth + slot % 4;
+    for (int k = 0; k < depth; k += kLanes) {
+      int32_t rounded[kLanes];
+      store(rounded, round_product(load(value + k), factor));
+      UNROLLED_FOR (int i = 0; i < kLanes; ++i) out[4 * (k + i)] = opaque(rounded)[i];
     }
   }
 };

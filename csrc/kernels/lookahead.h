@@ -146,6 +146,24 @@ constexpr bool kIsIdle = false;
 template <>
 constexpr inline bool kIsIdle<Idle> = true;
 
+// The keys or the values of one page.
+struct PagePart {
+  const byte* data;
+  const float* scales;
+};
+
+// The first `tokens` keys or values of some pages.
+struct PageRun {
+  const PagePart* pages;
+  int tokens, depth;
+  Lookahead* ahead;  // may be null
+
+  ALWAYS_INLINE int page_count() const { return (tokens + kPageTokens - 1) / kPageTokens; }
+  ALWAYS_INLINE int tokens_in(int page) const {
+    return least(tokens - page * kPageTokens, kPageTokens);
+  }
+};
+
 // Rows from Format::encode times some columns of panels: out[Rows][Vecs * kLanes].
 struct Tile {
   const byte* rows;

@@ -7,11 +7,11 @@ namespace headstart::HEADSTART_ISA {
 
 template <class Format, int MostRows, class Fetch>
 ALWAYS_INLINE void score_tiles(const PageScores& s, Fetch&& fetcher) {
+  const PagePart page{s.panels, s.scales};
   for_row_tiles<MostRows>(0, s.rows, [&]<int Rows>(int row) {
-    Format::template multiply_tiles<Rows>(
-        {s.queries + row * s.query_stride, s.query_stride, s.panels, s.scales, 0, s.depth,
-         s.out + row * s.out_stride, s.out_stride, nullptr},
-        kPageTokens, static_cast<Fetch&&>(fetcher));
+    Format::template multiply_run<Rows>(
+        s.queries + row * s.query_stride, s.query_stride, {&page, kPageTokens, s.depth, nullptr},
+        s.out + row * s.out_stride, s.out_stride, static_cast<Fetch&&>(fetcher));
   });
 }
 
@@ -101,19 +101,20 @@ template <class Format>
 void mix_page(const PageMix& m, PrefetchQueue& prefetches) {
   Fetcher fetcher(prefetches);
   for_row_tiles<kGroupRows>(0, m.rows, [&]<int Rows>(int row) {
-    alignas(64) typename Format::PageWeights weights[Rows];
+    alignas(64) typename Format::Weights weights[Rows];
     Vec bounds[kLanes];
     float* first = m.weights + row * m.weight_stride;
     ROLLED_FOR (int r = 0; r < Rows; ++r) {
       Vec loaded[kPageVecs];
       UNROLLED_FOR (int i = 0; i < kPageVecs; ++i)
         loaded[i] = load(first + r * m.weight_stride + i * kLanes);
-      Format::keep_weights(loaded, m.scales, first + r * m.weight_stride, bounds[r], weights[r]);
+      Format::keep_weights(loaded, m.scales, first + r * m.weight_stride, bounds[r], weights[r], 0);
       fetcher.fetch(), fetcher.fetch();
     }
-    Format::finish_weights(first, m.weight_stride, bounds, Rows, weights);
-    Format::template mix<Rows>(weights, m.values, m.count, m.depth, m.out + row * m.out_stride,
-                               m.out_stride, nullptr, fetcher);
+    Format::finish_weights(first, m.weight_stride, bounds, Rows, 1, weights);
+    const PagePart page{m.values, m.scales};
+    Format::template mix<Rows>(weights, {&page, m.count, m.depth, nullptr},
+                               m.out + row * m.out_stride, m.out_stride, fetcher);
   });
 }
 
