@@ -17,6 +17,7 @@ SAMPLING = {
     "Greedy": {"temperature": 0},
     "Temperature 1": {"temperature": 1},
     "Temperature 0.7, top-p 0.9": {"temperature": 0.7, "top_p": 0.9},
+    "Temperature 1, top-p 0.95": {"temperature": 1, "top_p": 0.95},
 }
 
 

@@ -347,7 +347,7 @@ void bind_sampler(nb::module_& m) {
           [](Sampler* self, const std::string& isa, float inverse_temperature, int top_k,
              double top_p, float min_p) {
             require(inverse_temperature > 0 && top_k >= 0, "the sampling is out of range");
-            new (self) Sampler{&kernels_for(isa), {inverse_temperature, top_k, top_p, min_p}};
+            new (self) Sampler{&kernels_for(isa), {inverse_temperature, {top_k, top_p, min_p}}};
           },
           "isa"_a, "inverse_temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a)
       .def(

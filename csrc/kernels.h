@@ -277,6 +277,19 @@ struct Lookup {
   float *key_scales, *value_scales;
 };
 
+// Lists the tokens whose exponent, (logit - top) * factor, is at least `least_exponent`, and their
+// weights of 2^exponent. It skips the blocks whose sums are below `least_block_sum`. The lists have
+// room for every block.
+struct LikelyTokens {
+  const float* logits;
+  int count;
+  float top, factor, least_exponent;
+  const float* block_sums;
+  float least_block_sum;
+  int32_t* tokens;
+  float* weights;
+};
+
 // The kernels of one type of matrix. A `float*` argument is a zero-padded row, and is overwritten.
 struct MatrixFormat {
   size_t (*encoded_bytes)(int depth);
@@ -336,10 +349,11 @@ struct Kernels {
                    float* out);
   void (*delta_rule)(const DeltaRun&);
 
-  // The first of the largest logits. -1 if that is infinite, or any is NaN. Reads whole vectors.
+  // The first of the largest logits, or -1 if any is NaN.
   int (*likeliest)(const float* logits, int count);
   // For each block of logits, the sum of 2^((logit - top) * factor). The last may be partial.
   void (*sum_weights)(const float* logits, int count, float top, float factor, float* sums);
+  int (*list_likely)(const LikelyTokens&);  // returns how many
 
   // These take whole blocks.
   float (*largest)(const float* x, int count, PrefetchQueue&);

@@ -324,10 +324,7 @@ std::vector<int32_t> Plan::sample_and_decode_ahead(std::span<const Draw> draws,
   for (int first = 0; first < count; first += kLogitsRows) {
     const Rows logits = Rows::in(logits_, std::min(kLogitsRows, count - first), vocabulary());
     run_head(first, logits);
-    runtime_->pool.run(logits.count, [&](int row, int) {
-      tokens[first + row] =
-          sample_token(runtime_->kernels, {logits[row], size_t(logits.width)}, draws[first + row]);
-    });
+    sample_tokens(*runtime_, logits, draws.subspan(first), std::span(tokens).subspan(first));
   }
   if (!next_step_.is_predicted()) return tokens;
   next_step_.set_tokens(tokens, kv_budget);

@@ -4,15 +4,19 @@
 #include <span>
 #include <vector>
 
-#include "kernels.h"
+#include "runtime.h"
 
 namespace headstart {
 
-struct Sampling {
-  float inverse_temperature;
+struct Truncation {
   int top_k;  // 0 keeps every token. Tokens that tie with the last one kept are kept too.
   double top_p;
   float min_p;  // of the likeliest token's probability
+};
+
+struct Sampling {
+  float inverse_temperature;
+  Truncation truncation;
 };
 
 // The token that lies `uniform` of the way through the distribution. `top` is the largest logit.
@@ -26,8 +30,9 @@ struct Draw {
   double top_p, min_p, uniform;
 };
 
-// -1 if a logit is NaN, or the largest is infinite.
-int sample_token(const Kernels& kernels, std::span<const float> logits, const Draw& draw);
+// A token for each row, as draw_token gives it. -1 if a logit is NaN, or the largest is infinite.
+void sample_tokens(Runtime& runtime, const Rows& logits, std::span<const Draw> draws,
+                   std::span<int32_t> tokens);
 
 // Sets a logit to minus infinity unless its bit is set. Token 0 is the lowest bit of byte 0.
 void mask_logits(std::span<float> logits, std::span<const uint8_t> allowed);

@@ -75,30 +75,4 @@ inline void add_scaled(const float* x, float factor, int width, float* out) {
   }
 }
 
-inline int likeliest(const float* logits, int count) {
-  auto at = [=](int k) { return keep_first(count - k, load(logits + k), -kInfinity); };
-  Vec tops = splat(-kInfinity);
-  Ints is_nan = {};
-  for (int k = 0; k < count; k += kLanes) tops = max(tops, at(k)), is_nan |= at(k) != at(k);
-  const float top = max_lanes(tops)[0];
-  if (sign_bits(is_nan) || __builtin_fabsf(top) == kInfinity) return -1;
-  for (int k = 0;; k += kLanes) {
-    if (const uint32_t lanes = sign_bits(at(k) == top)) return k + __builtin_ctz(lanes);
-  }
-}
-
-inline void sum_weights(const float* logits, int count, float top, float factor, float* sums) {
-  auto block_sum = [&](const float* block) {
-    Vec sum = {};
-    UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i)
-      sum += exp2((load(block + i * kLanes) - top) * factor);
-    return sum_lanes(sum)[0];
-  };
-  for (; count >= kBlock; count -= kBlock, logits += kBlock) *sums++ = block_sum(logits);
-  if (count == 0) return;
-  float last[kBlock];
-  for (int i = 0; i < kBlock; ++i) last[i] = i < count ? logits[i] : -kInfinity;
-  *sums = block_sum(last);
-}
-
 }  // namespace headstart::HEADSTART_ISA

@@ -7,6 +7,7 @@
 #include "kernels/int8.h"
 #include "kernels/int8_spans.h"
 #include "kernels/linear.h"
+#include "kernels/logits.h"
 #include "kernels/peak.h"
 #include "kernels/ranking.h"
 #include "kernels/recurrent.h"
@@ -93,6 +94,7 @@ extern constinit const Kernels kKernels = {
     .delta_rule = delta_rule,
     .likeliest = likeliest,
     .sum_weights = sum_weights,
+    .list_likely = list_likely,
     .largest = largest,
     .exponentiate = exponentiate,
     .add_rows = add_rows,

@@ -38,6 +38,7 @@ int main(int count, char** arguments) {
   const bool only_threads = chosen == std::vector<std::string>{"--threads"};
   for (const std::string& isa : chosen.empty() || only_threads ? supported_isas() : chosen) {
     run(isa + " threads", [&] { test_threads(isa); });
+    run(isa + " sampler", [&] { test_sampler(isa); });
     if (only_threads) {
       run(isa + " experts", [&] { test_experts({isa, Dtype::kInt8}); });
       continue;

@@ -1,6 +1,5 @@
 #include <cstring>
 
-#include "sampler.h"
 #include "support.h"
 
 namespace headstart::test {
@@ -81,38 +80,6 @@ void test_rotation(const Kernels& kernels, int width, int pairs) {
   expect_zero_padding(out[0], width);
 }
 
-// A draw lands on the token whose share of the exact cumulative distribution holds `uniform`.
-void test_draws(const Kernels& kernels, int vocabulary) {
-  Floats logits = gaussian(1, vocabulary, 4)[0];
-  if (vocabulary > 1) logits[1] = -INFINITY;
-  const float top = std::ranges::max(logits);
-  std::vector<double> ends = {0};
-  for (float logit : logits) ends.push_back(ends.back() + std::exp((logit - top) * 0.5));
-  for (double uniform : {0.0, 0.1, 0.5, 0.77, 1 - 0x1p-53}) {
-    const int token = draw_token(kernels, logits, top, {0.5f, 0, 1, 0}, uniform);
-    const double share = (ends.at(token + 1) - ends[token]) / ends.back();
-    expect(share > 0, "an impossible token was drawn");
-    expect_near(ends[token] / ends.back() + share / 2, uniform, share / 2 + 1e-6, "draw");
-    expect(logits.at(draw_token(kernels, logits, top, {0.5f, 1, 0.9, 0}, uniform)) == top, "top-k");
-  }
-}
-
-void test_likeliest(const Kernels& kernels, int vocabulary) {
-  const OwnedRows logits(gaussian(1, vocabulary));
-  float* x = logits[0];
-  std::fill(x + vocabulary, x + round_up(vocabulary, kBlock), NAN);
-  auto likeliest = [&] { return kernels.likeliest(x, vocabulary); };
-  expect(likeliest() == std::max_element(x, x + vocabulary) - x, "the likeliest token");
-  x[vocabulary / 2] = x[vocabulary - 1] = 50;
-  expect(likeliest() == vocabulary / 2, "the first of a tie");
-  for (float broken : {NAN, INFINITY}) {
-    x[vocabulary / 3] = broken;
-    expect(likeliest() == -1, "a logit that is not finite");
-  }
-  std::fill_n(x, vocabulary, -INFINITY);
-  expect(likeliest() == -1, "no possible token");
-}
-
 }  // namespace
 
 void test_rows(const Subject& subject) {
@@ -124,8 +91,6 @@ void test_rows(const Subject& subject) {
       test_norm(kernels, width, true, magnitude);
     }
     for (int pairs : {0, width / 4, width / 2}) test_rotation(kernels, width, pairs);
-    test_draws(kernels, width);
-    test_likeliest(kernels, width);
   }
 }
 

@@ -39,6 +39,7 @@ void test_bidirectional(const Subject&);
 void test_experts(const Subject&);
 void test_recurrent(const Subject&);
 void test_rows(const Subject&);
+void test_sampler(const std::string& isa);
 void test_pool();
 void test_threads(const std::string& isa);
 void test_attention_on_many_threads(const Subject&);
