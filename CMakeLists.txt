@@ -20,7 +20,7 @@ include_directories(csrc)
 
 find_package(Threads REQUIRED)
 add_library(core STATIC
-  csrc/ceilings.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/file_copy.cpp csrc/linear.cpp
+  csrc/ceilings.cpp csrc/dispatch.cpp csrc/distribution.cpp csrc/experts.cpp csrc/file_copy.cpp csrc/linear.cpp
   csrc/lora.cpp csrc/matrix_unit.cpp csrc/memory.cpp csrc/next_step.cpp csrc/plan.cpp
   csrc/pool.cpp csrc/recurrent.cpp csrc/sampler.cpp
   csrc/attention/bidirectional.cpp csrc/attention/blocks.cpp

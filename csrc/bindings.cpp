@@ -318,6 +318,11 @@ void bind_plan(nb::module_& m) {
             return self.sample_and_decode_ahead(draws, kv_budget);
           },
           "draws"_a, "kv_budget"_a, WithoutGil())
+      .def(
+          "decode_ahead",
+          [](Plan& self, const std::vector<int32_t>& tokens,
+             const std::vector<int32_t>& kv_budget) { self.decode_ahead(tokens, kv_budget); },
+          "tokens"_a, "kv_budget"_a, WithoutGil())
       .def("is_decoding_ahead", &Plan::is_decoding_ahead)
       .def("drop_next_step", &Plan::drop_next_step, WithoutGil())
       .def(

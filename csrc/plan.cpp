@@ -326,7 +326,18 @@ std::vector<int32_t> Plan::sample_and_decode_ahead(std::span<const Draw> draws,
     run_head(first, logits);
     sample_tokens(*runtime_, logits, draws.subspan(first), std::span(tokens).subspan(first));
   }
-  if (!next_step_.is_predicted()) return tokens;
+  begin_next_step(tokens, kv_budget);
+  return tokens;
+}
+
+void Plan::decode_ahead(Batch::Ints tokens, Batch::Ints kv_budget) {
+  const auto lock = runtime_->lock();
+  require(next_step_.ops_done == 0, "the next step has already begun");
+  begin_next_step(tokens, kv_budget);
+}
+
+void Plan::begin_next_step(Batch::Ints tokens, Batch::Ints kv_budget) {
+  if (!next_step_.is_predicted()) return;
   next_step_.set_tokens(tokens, kv_budget);
   runtime_->pool.start_background([this] {
     try {
@@ -336,7 +347,6 @@ std::vector<int32_t> Plan::sample_and_decode_ahead(std::span<const Draw> draws,
       // Such as a position beyond the last. If the step is asked for, it will fail again.
     }
   });
-  return tokens;
 }
 
 void Plan::drop_next_step() {

@@ -70,8 +70,10 @@ class Plan {
   const Rows& rows(int buffer) const { return buffers_.at(buffer).rows; }
   // Logits for some of the last step's output rows. `out.stride` must cover whole blocks.
   void head(int first_row, const Rows& out);
-  // A token for each of the last step's output rows. If that step only decoded, the next then
-  // begins in the background, with these tokens and this `kv_budget`. See next_step.h.
+  // If the last step only decoded, the next begins in the background, with a token for each
+  // sequence and this `kv_budget`. See next_step.h.
+  void decode_ahead(Batch::Ints tokens, Batch::Ints kv_budget);
+  // The same, with the tokens that it samples for the last step's output rows, and returns.
   std::vector<int32_t> sample_and_decode_ahead(std::span<const Draw> draws, Batch::Ints kv_budget);
   bool is_decoding_ahead() const { return runtime_->pool.has_background(); }
   // Needed before any page is read or written between steps.
@@ -107,6 +109,7 @@ class Plan {
   void add(std::string name, std::function<void(const Batch&)> run);
   void check(const Batch& batch) const;
   size_t run_ops(const Batch& batch, size_t first, double max_seconds);
+  void begin_next_step(Batch::Ints tokens, Batch::Ints kv_budget);
   void run_head(int first_row, const Rows& out);
   const Rows& resize(int buffer, int count, int width);
   void note_adapters(const Batch& batch);

@@ -1,18 +1,13 @@
-// Masks, samples from and ranks a row of logits, without sorting the vocabulary.
+// Masks, samples from and ranks rows of logits.
 #pragma once
 
 #include <span>
 #include <vector>
 
+#include "distribution.h"
 #include "runtime.h"
 
 namespace headstart {
-
-struct Truncation {
-  int top_k;  // 0 keeps every token. Tokens that tie with the last one kept are kept too.
-  double top_p;
-  float min_p;  // of the likeliest token's probability
-};
 
 struct Sampling {
   float inverse_temperature;

@@ -10,6 +10,7 @@ from checkpoints import random_tokens
 
 from headstart import LLM, AsyncLLM
 from headstart.backends.base import Batch, Draw
+from headstart.backends.cpu.backend import CpuBackend
 from headstart.checkpoint.base import Source
 from headstart.loader.loading import load
 from headstart.settings import Settings
@@ -48,6 +49,24 @@ def test_the_step_that_was_foreseen_is_not_computed_again(backends):
         backend.step(batch_of([token], position + 1))
         seconds.append(sum(backend.take_profile().values()))
     assert min(seconds) == 0
+
+
+@pytest.mark.parametrize("options", [{"repetition_penalty": 1.3}, {"logprobs": 2}])
+def test_the_next_step_begins_after_the_host_has_sampled(tiny, options, monkeypatch):
+    begun, decode_ahead = [], CpuBackend.decode_ahead
+
+    def spy(backend, batch, tokens):
+        begun.extend(tokens)
+        decode_ahead(backend, batch, tokens)
+
+    monkeypatch.setattr(CpuBackend, "decode_ahead", spy)
+    results = []
+    for threads in (1, 2):
+        with LLM(tiny, threads=threads, speculation=False) as llm:
+            results.append(llm.generate(PROMPT, seed=3, max_tokens=80, ignore_eos=True, **options))
+    alone, ahead = results
+    assert (ahead.token_ids, ahead.logprobs) == (alone.token_ids, alone.logprobs)
+    assert begun == list(ahead.token_ids[1:])
 
 
 @pytest.mark.parametrize("change", ["nothing", "token", "page", "copy", "import"])

@@ -131,9 +131,10 @@ def test_a_token_that_is_part_of_a_character_has_a_name_of_its_own():
 
 
 @pytest.mark.parametrize("isa", ISAS)
-@pytest.mark.parametrize("size", [1, 15, 64, 700])
-def test_logprobs_and_ranks_equal_float64s(isa, size):
-    logits = (LOGITS[:size] * 4).round()  # with ties
+@pytest.mark.parametrize("size", [1, 15, 64, 700, 5000])
+@pytest.mark.parametrize("spread", [0, 4, 400])
+def test_logprobs_and_ranks_equal_float64s(isa, size, spread):
+    logits = (np.resize(LOGITS, size) * spread).round()  # with ties
     expected, order = log_softmax(logits), np.argsort(-logits, kind="stable")
     entry = Scorer(isa, bytes)(logits, size // 2, 20)
     assert entry.logprob == pytest.approx(expected[size // 2], abs=1e-6)

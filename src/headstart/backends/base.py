@@ -158,7 +158,7 @@ class Backend(ABC):
     step_tokens = 512  # the most in a step: with more, activations spill out of the CPU's cache
     pads = False  # pads to fixed shapes, so chunks should end on a page boundary
     samples = False  # it has `sample`, which spares copying logits to the host
-    decodes_ahead = False  # it has `step_and_decode_ahead`
+    decodes_ahead = False  # it has `decode_ahead` and `step_and_decode_ahead`
     on_accelerator = False
 
     groups = LayerGroups()  # of layers. A page holds one group's K and V
@@ -210,11 +210,15 @@ class Backend(ABC):
         """A token for each output row that has a draw. `compute_logits` then has the other rows."""
         raise NotImplementedError
 
-    def step_and_decode_ahead(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
-        """`step` and `sample`, for a batch with one token and one draw for each sequence.
+    def decode_ahead(self, batch: Batch, tokens: Sequence[int]) -> None:
+        """Begin the step that most likely follows `batch`, while the caller handles these tokens.
 
-        It then begins the step that most likely follows, while the caller handles these tokens.
+        `batch` was the last step, and had one token for each sequence. Its logits are then gone.
         """
+        raise NotImplementedError
+
+    def step_and_decode_ahead(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
+        """`step`, `sample` and `decode_ahead`, with no Python between the last two."""
         raise NotImplementedError
 
     def is_decoding_ahead(self) -> bool:

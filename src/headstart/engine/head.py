@@ -15,12 +15,21 @@ _LOGITS_ROWS = 48
 
 def run_model(backend: Backend, batch: Batch, owners: Owners) -> Iterator[Row]:
     """A backend that samples gives just the token, for each row whose consumer needs no more."""
-    if backend.decodes_ahead and len(batch.tokens) == len(batch.seq_lens) == len(owners):
-        draws = [draw for owner in owners if (draw := _draw(*owner))]
-        if len(draws) == len(owners):
-            return iter(backend.step_and_decode_ahead(batch, draws))
+    if not (backend.decodes_ahead and len(batch.tokens) == len(batch.seq_lens) == len(owners)):
+        backend.step(batch)
+        return _output_rows(backend, owners)
+    draws = [draw for owner in owners if (draw := _draw(*owner))]
+    if len(draws) == len(owners):
+        return iter(backend.step_and_decode_ahead(batch, draws))
     backend.step(batch)
-    return _output_rows(backend, owners)
+    return _logits_then_decode_ahead(backend, batch, owners)
+
+
+def _logits_then_decode_ahead(backend: Backend, batch: Batch, owners: Owners) -> Iterator[Row]:
+    """By the time the caller asks for a row past the last, the consumers have chosen tokens."""
+    yield from _logits(backend, len(owners))
+    if all(len(sequence.token_ids) == position + 2 for sequence, position in owners):
+        backend.decode_ahead(batch, [sequence.token_ids[-1] for sequence, _ in owners])
 
 
 def _output_rows(backend: Backend, owners: Owners) -> Iterator[Row]:

@@ -78,6 +78,9 @@ class CpuBackend(Backend):
                 logits[row - first] = precise
         return logits
 
+    def decode_ahead(self, batch: Batch, tokens: Sequence[int]) -> None:
+        self._plan.decode_ahead(tokens, kv_budgets(self.policy, batch, ahead=1).tolist())
+
     def step_and_decode_ahead(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
         kv_budget = kv_budgets(self.policy, batch, ahead=1).tolist()
         self.step(batch)
