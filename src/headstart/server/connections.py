@@ -176,7 +176,8 @@ class _Connection(H11Protocol):
         if self.cycle and not self.cycle.response_complete:
             self._owner.idle.pop(self, None)
             self._owner.busy.add(self)
-            self.cycle.transport = self._transport_for_replies()
+            if self.cycle.transport is self.transport:  # the request is new
+                self.cycle.transport = self._transport_for_replies()
             if self._header_timer:
                 self._header_timer.cancel()
                 self._header_timer = None
