@@ -20,9 +20,9 @@ include_directories(csrc)
 
 find_package(Threads REQUIRED)
 add_library(core STATIC
-  csrc/ceilings.cpp csrc/dispatch.cpp csrc/distribution.cpp csrc/experts.cpp csrc/file_copy.cpp csrc/linear.cpp
-  csrc/lora.cpp csrc/matrix_unit.cpp csrc/memory.cpp csrc/next_step.cpp csrc/plan.cpp
-  csrc/pool.cpp csrc/recurrent.cpp csrc/sampler.cpp
+  csrc/ceilings.cpp csrc/dispatch.cpp csrc/distribution.cpp csrc/experts.cpp csrc/file_copy.cpp
+  csrc/linear.cpp csrc/lora.cpp csrc/matrix_unit.cpp csrc/memory.cpp csrc/next_step.cpp
+  csrc/plan.cpp csrc/pool.cpp csrc/recurrent.cpp csrc/sampler.cpp
   csrc/attention/bidirectional.cpp csrc/attention/blocks.cpp
   csrc/attention/dense.cpp csrc/attention/eviction.cpp csrc/attention/layout.cpp
   csrc/attention/paged.cpp csrc/attention/rows.cpp csrc/attention/selective.cpp)
@@ -30,12 +30,12 @@ target_link_libraries(core PUBLIC Threads::Threads)
 # These files are small, and most of their time to compile goes to the same standard headers.
 set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
-# Compiles the kernels for one instruction set, with the flags that follow its name.
-function(add_isa name)
-  add_library(${name} OBJECT csrc/kernels/table.cpp)
+# Compiles `source` into the namespace `name`, for an instruction set and with the flags that follow.
+function(add_kernels name source isa)
+  add_library(${name} OBJECT ${source})
   target_compile_definitions(${name} PRIVATE HEADSTART_ISA=${name}
-                                             HEADSTART_ISA_HEADER="isa/${name}.h")
-  if(name IN_LIST HEADSTART_EMULATED)
+                                             HEADSTART_ISA_HEADER="isa/${isa}.h")
+  if(isa IN_LIST HEADSTART_EMULATED)
     target_include_directories(${name} SYSTEM BEFORE PRIVATE tests/native/emulated)
   else()
     target_compile_options(${name} PRIVATE ${ARGN})
@@ -43,11 +43,8 @@ function(add_isa name)
   target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-# The same for a matrix unit.
-function(add_unit name)
-  add_library(${name} OBJECT csrc/units/${name}.cpp)
-  target_compile_options(${name} PRIVATE ${ARGN})
-  target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
+function(add_isa name)
+  add_kernels(${name} csrc/kernels/table.cpp ${name} ${ARGN})
 endfunction()
 
 add_isa(portable)
@@ -66,15 +63,14 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx_vnni ${avx2} -mavxvnni)
   add_isa(avx512bw ${avx512})
   add_isa(avx512_vnni ${avx512} -mavx512vnni)
+  add_kernels(amx csrc/units/amx.cpp avx512_vnni ${avx512} -mavx512vnni)
   if(HEADSTART_EMULATED_AMX)
-    add_unit(amx -isystem${PROJECT_SOURCE_DIR}/tests/native/emulated_amx)
+    target_include_directories(amx BEFORE PRIVATE tests/native/emulated_amx)
     target_compile_definitions(core PRIVATE HEADSTART_EMULATED_AMX)
-  else()
-    add_unit(amx -mamx-tile -mamx-int8)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon_dotprod -march=armv8.2-a+dotprod)
-  add_unit(i8mm -march=armv8.2-a+dotprod+i8mm)
+  add_kernels(i8mm csrc/units/i8mm.cpp neon_dotprod -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 if(HEADSTART_EMULATED)

@@ -147,6 +147,13 @@ void bind_runtime(nb::module_& m) {
                  return std::make_shared<Runtime>(isa, threads, cpus);
                }),
            "isa"_a, "threads"_a, "cpus"_a)
+      .def(
+          "use_matrix_unit",
+          [](Runtime& self, const MatrixUnit& unit) {
+            const auto lock = self.lock();
+            self.matrix_unit = &unit;
+          },
+          "unit"_a, WithoutGil())
       .def("try_matrix_unit", &try_matrix_unit, "unit"_a, WithoutGil())
       .def("measure_ceilings", &measure_ceilings, WithoutGil())
       .def(
@@ -170,7 +177,9 @@ void bind_runtime(nb::module_& m) {
           },
           "shapes"_a);
 
-  nb::class_<MatrixUnit>(m, "MatrixUnit").def_ro("name", &MatrixUnit::name);
+  nb::class_<MatrixUnit>(m, "MatrixUnit")
+      .def_ro("name", &MatrixUnit::name)
+      .def_ro("needs_trial", &MatrixUnit::needs_trial);
   m.def("matrix_unit_for", &matrix_unit_for, "isa"_a, nb::rv_policy::reference);
 }
 

@@ -24,6 +24,7 @@ enum class Dtype {
   kInt4Mxfp4,
   kInt4Even
 };
+constexpr int kDtypes = 10;
 enum class Activation { kNone, kSilu, kGeluTanh, kRelu, kGelu, kSoftCap, kClampedSwiglu, kSigmoid };
 
 // Every depth is padded with zeros to whole blocks, the width of the Hadamard rotation.
@@ -106,25 +107,6 @@ struct UpdatedRows {
   size_t stride = 0;
 };
 
-// sums[row][kStrip] = some rows' int8 values x one strip, as the instruction set's dot4 has them.
-struct StripSums {
-  const byte* values;
-  size_t row_stride;
-  int rows;  // whole tiles of the unit, and at most kUnitRows
-  const byte* panels;
-  int depth;
-  int32_t* sums;
-};
-constexpr int kUnitRows = 96;
-
-// Instructions that multiply whole tiles of int8, such as AMX. They give only exact integer sums,
-// so an instruction set's results have the same bits with and without them.
-struct MatrixUnit {
-  const char* name;
-  int tile_rows;
-  void (*multiply)(const StripSums&);
-};
-
 // out = epilogue(rows x weights + updates) + residual, for one strip of columns or one panel.
 struct Product {
   const byte* rows;  // from MatrixFormat::encode
@@ -143,7 +125,6 @@ struct Product {
   float* out;
   size_t out_stride;
   UpdatedRows updated;
-  const MatrixUnit* unit;  // may be null
 };
 
 // Queries that share one KV head, against one segment of that head's keys.
@@ -326,8 +307,8 @@ struct Format {
 };
 
 struct Kernels {
-  int tile_rows;              // row counts that are multiples of this run fastest
-  MatrixFormat matrices[10];  // by Dtype
+  int tile_rows;  // row counts that are multiples of this run fastest
+  MatrixFormat matrices[kDtypes];
   Format formats[4];
 
   // Each of these three writes `width` floats, then zeros up to the end of the block.
@@ -375,6 +356,17 @@ struct Kernels {
   double (*peak_int8)();
   double (*peak_fp32)();
   void (*peak_read)(const byte* data, size_t bytes);
+};
+
+// Kernels for instructions that multiply whole tiles of int8, such as AMX. The integer sums are
+// exact and the rest is an instruction set's own code, so they give that set's bits.
+struct MatrixUnit {
+  const char* name;
+  bool needs_trial;  // it has never run on real hardware: see matrix_unit.h
+  int tile_rows;
+  // Any of these may be null.
+  void (*multiply[kDtypes])(const Product&);  // for a whole strip, and at least a tile of rows
+  void (*attend)(const Segment&);             // in int8. It reads the queries as whole tiles
 };
 
 }  // namespace headstart

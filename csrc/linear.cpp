@@ -181,32 +181,39 @@ void Matrix::encode(const float* x, const Norm& norm, float* spare, byte* to) co
 void Matrix::multiply(const byte* encoded, Columns columns, const Epilogue& epilogue,
                       const float* residual, const Rows& out, const UpdatedRows& updated,
                       const Rows& biases) const {
-  runtime_->matrix_format(layout_.dtype)
-      .multiply({
-          .rows = encoded,
-          .row_stride = encoded_stride_,
-          .row_count = out.count,
-          .panels = memory_,
-          .scales = reinterpret_cast<const float*>(memory_ + layout_.panel_bytes),
-          .bias = biases.data     ? biases.data
-                  : bias_.empty() ? nullptr
-                                  : bias_.data(),
-          .bias_stride = biases.stride,
-          .depth = depth(),
-          .column = columns.first,
-          .one_panel = columns.one_panel,
-          .epilogue = epilogue,
-          .gated = layout_.gated,
-          .residual = residual,
-          .out = out.data,
-          .out_stride = out.stride,
-          .updated = updated,
-          .unit = runtime_->matrix_unit,
-      });
+  const MatrixUnit* unit = this->unit();
+  const bool on_unit = unit && out.count >= unit->tile_rows && !columns.one_panel;
+  const auto kernel = on_unit ? unit->multiply[static_cast<int>(layout_.dtype)]
+                              : runtime_->matrix_format(layout_.dtype).multiply;
+  kernel({
+      .rows = encoded,
+      .row_stride = encoded_stride_,
+      .row_count = out.count,
+      .panels = memory_,
+      .scales = reinterpret_cast<const float*>(memory_ + layout_.panel_bytes),
+      .bias = biases.data     ? biases.data
+              : bias_.empty() ? nullptr
+                              : bias_.data(),
+      .bias_stride = biases.stride,
+      .depth = depth(),
+      .column = columns.first,
+      .one_panel = columns.one_panel,
+      .epilogue = epilogue,
+      .gated = layout_.gated,
+      .residual = residual,
+      .out = out.data,
+      .out_stride = out.stride,
+      .updated = updated,
+  });
+}
+
+const MatrixUnit* Matrix::unit() const {
+  const MatrixUnit* unit = runtime_->matrix_unit;
+  return unit && unit->multiply[static_cast<int>(layout_.dtype)] ? unit : nullptr;
 }
 
 int Matrix::block_rows(int count, int threads) const {
-  const MatrixUnit* unit = layout_.dtype == Dtype::kInt8 ? runtime_->matrix_unit : nullptr;
+  const MatrixUnit* unit = this->unit();
   const int tile = unit ? unit->tile_rows : runtime_->kernels.tile_rows;
   auto rows_in = [&](int blocks) { return round_up(divide_up(count, blocks), tile); };
   auto time_of = [&](int rows) {

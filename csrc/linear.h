@@ -72,6 +72,7 @@ class Matrix {
   int outputs() const { return layout_.outputs; }
 
  private:
+  const MatrixUnit* unit() const;  // null unless the runtime has one for this dtype
   Rows corrected_biases(const Rows& x, const Norm& norm, byte* encoded) const;
   Rows encode_and_project(const Rows& x, const Norm& norm, std::span<const Update* const> updates,
                           byte* encoded) const;

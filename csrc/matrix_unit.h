@@ -1,7 +1,5 @@
-// Decides whether a runtime uses its processor's matrix unit.
-//
-// No unit has run on real hardware, so each must first show that it gives the plain kernels' bits,
-// and gives them sooner.
+// The trial of a matrix unit that has never run on real hardware. It must show that it gives the
+// plain kernels' bits, and gives them sooner.
 #pragma once
 
 #include "runtime.h"

@@ -77,7 +77,7 @@ struct Runtime {
   }
 
   const Kernels& kernels;
-  const MatrixUnit* matrix_unit = nullptr;  // see matrix_unit.h
+  const MatrixUnit* matrix_unit = nullptr;
   ThreadPool pool;
   std::mutex mutex;
   Scratch spare_rows, encoded_rows, partials, visible, expert_rows, projected_rows, bias_rows;

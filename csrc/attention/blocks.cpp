@@ -107,7 +107,7 @@ class BlockPass {
         work.pages[i] = chosen_page(first + i);
         work.next_pages[i] = chosen_page(first + kSegmentPages + i);
       }
-      step_.layout.format.attend(work);
+      step_.attend(work);
       if (first) step_.runtime.kernels.fold(totals_, latest_, rows, depth);
     }
     for (int row = 0; row < rows; ++row) step_.finish(block[row], head, totals_ + row * stride);

@@ -47,8 +47,8 @@ class DensePass {
   void attend(Queries queries) {
     const int threads = runtime_.pool.size(), wanted = kBlocksPerThread * threads;
     const int all_rows = static_cast<int>(queries.size()) * step_.shape.heads;
-    const int rows = std::clamp(all_rows / wanted / kSmallBlockRows * kSmallBlockRows,
-                                kSmallBlockRows, kBlockRows);
+    const int fewest = step_.unit() ? step_.unit()->tile_rows : kSmallBlockRows;
+    const int rows = std::clamp(all_rows / wanted / fewest * fewest, fewest, kBlockRows);
     const int block_queries = std::max(1, rows / group_);
     plan_blocks(queries, block_queries, group_);
     if (const int parts = threads / segments_; parts > 1) {
@@ -162,7 +162,8 @@ class DensePass {
 
   // Each slot holds the encoded queries of one block.
   void reserve_queries(int slots) {
-    queries_ = runtime_.encoded_rows.reserve_each<byte>(slots, max_rows_ * query_stride_);
+    const int rows_read = max_rows_ + (step_.unit() ? step_.unit()->tile_rows : 0);
+    queries_ = runtime_.encoded_rows.reserve_each<byte>(slots, rows_read * query_stride_);
     visible_ = runtime_.visible.reserve_each<int>(slots, max_rows_);
   }
 
@@ -196,7 +197,7 @@ class DensePass {
     find_pages(blocks_[next.block], next.segment, work.next_pages);
     thread_local const byte* prefetched = nullptr;  // the first page, by this thread's last task
     if (std::exchange(prefetched, work.next_pages[0]) != work.pages[0]) read_pages(work.pages);
-    step_.layout.format.attend(work);
+    step_.attend(work);
   }
 
   // Loads pages that no task has prefetched side by side, so that their cache misses overlap. The

@@ -90,6 +90,16 @@ struct LayerStep {
                 shape.head_size * sizeof(float));
   }
 
+  // Null unless the runtime has one for this attention.
+  const MatrixUnit* unit() const {
+    const MatrixUnit* unit = runtime.matrix_unit;
+    return unit && unit->attend && shape.dtype == Dtype::kInt8 ? unit : nullptr;
+  }
+  void attend(const Segment& segment) const {
+    const bool on_unit = unit() && 2 * segment.query_count >= unit()->tile_rows;
+    (on_unit ? unit()->attend : layout.format.attend)(segment);
+  }
+
   // The scores of encoded queries for a page of panels.
   void score(const byte* queries, int rows, const byte* page, float* to, size_t stride) const {
     layout.format.score_page({queries, query_stride(), rows, page + layout.panels.keys,

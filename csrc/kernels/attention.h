@@ -54,7 +54,7 @@ NEVER_INLINE void softmax(RowScores* scores, int rows, const PageRun& values,
                           typename Format::Weights* out, float* figures, size_t stride) {
   const int pages = values.page_count();
   for (int r = 0; r < rows; ++r) figures[r * stride + kPartialMax] = top_of(scores[r], pages);
-  Vec bounds[kPassRows * kSegmentPages + kLanes], *bound = bounds;
+  Vec bounds[kMaxAttentionRows * kSegmentPages + kLanes], *bound = bounds;
   for (int r = 0; r < rows; ++r, figures += stride) {
     const Vec top = splat(figures[kPartialMax]);
     Vec sum = {};
@@ -73,9 +73,38 @@ NEVER_INLINE void softmax(RowScores* scores, int rows, const PageRun& values,
   Format::finish_weights(scores[0], kSegmentTokens, bounds, rows, pages, out);
 }
 
+// A pass's two products, in the vector registers. Only its first tile prefetches.
+template <class Format>
+struct RowTiles {
+  static constexpr int kPassRows = 2 * kTileRows;
+
+  static ALWAYS_INLINE void score(const byte* queries, size_t stride, int rows, PageRun keys,
+                                  RowScores* scores) {
+    for_row_tiles(0, rows, [&]<int Rows>(int r) {
+      Format::template multiply_run<Rows>(queries + r * stride, stride, keys, scores[r],
+                                          kSegmentTokens);
+      keys.ahead = nullptr;
+    });
+  }
+
+  static ALWAYS_INLINE void mix(const typename Format::Weights* weights, int rows, PageRun values,
+                                float* out, size_t stride) {
+    for (int r = 0; r < rows; ++r) {
+      for (int k = 0; k < values.depth; k += kBlock) {
+        float* block = opaque(out + r * stride + k);  // or GCC would call memset
+        UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) store(block + i * kLanes, Vec{});
+      }
+    }
+    for_row_tiles(0, rows, [&]<int Rows>(int r) {
+      Format::template mix<Rows>(weights + r, values, out + r * stride, stride);
+      values.ahead = nullptr;
+    });
+  }
+};
+
 // A pass runs as far as its last row sees. For the others that adds weights of exactly zero,
 // which change no sum, so a row's result does not depend on the rows that share its pass.
-template <class Format>
+template <class Format, class Tiles>
 void attend_pass(const Segment& s, int first, int rows, Lookahead* ahead) {
   const PageLayout at = page_layout<Format>(s.depth);
   PagePart key_pages[kSegmentPages], value_pages[kSegmentPages];
@@ -86,15 +115,12 @@ void attend_pass(const Segment& s, int first, int rows, Lookahead* ahead) {
   }
   auto seen_by = [&](int r) { return s.visible[first + r] - s.first_key; };
   const int tokens = least(seen_by(rows - 1), kSegmentTokens);
-  PageRun keys{key_pages, tokens, s.depth, ahead}, values{value_pages, tokens, s.depth, ahead};
+  const PageRun keys{key_pages, tokens, s.depth, ahead},
+      values{value_pages, tokens, s.depth, ahead};
   const int pages = keys.page_count();
 
-  alignas(64) RowScores scores[kPassRows];
-  for_row_tiles(0, rows, [&]<int Rows>(int r) {
-    Format::template multiply_run<Rows>(s.queries + (first + r) * s.query_stride, s.query_stride,
-                                        keys, scores[r], kSegmentTokens);
-    keys.ahead = nullptr;
-  });
+  alignas(64) RowScores scores[Tiles::kPassRows];
+  Tiles::score(s.queries + first * s.query_stride, s.query_stride, rows, keys, scores);
   for (int r = 0; s.cap && r < rows; ++r) cap_scores(scores[r], pages * kPageTokens, s.cap);
   if (seen_by(0) < pages * kPageTokens || seen_by(rows - 1) > s.window) {
     for (int r = 0; r < rows; ++r)
@@ -110,31 +136,23 @@ void attend_pass(const Segment& s, int first, int rows, Lookahead* ahead) {
   }
   const size_t stride = s.depth + kPartialExtra;
   float* const partials = s.partials + first * stride;
-  alignas(64) typename Format::Weights weights[kPassRows];
+  alignas(64) typename Format::Weights weights[Tiles::kPassRows];
   softmax<Format>(scores, rows, values, weights, partials + s.depth, stride);
-
-  for (int r = 0; r < rows; ++r) {
-    for (int k = 0; k < s.depth; k += kBlock) {
-      float* block = opaque(partials + r * stride + k);  // or GCC would call memset
-      UNROLLED_FOR (int i = 0; i < kBlockVecs; ++i) store(block + i * kLanes, Vec{});
-    }
-  }
-  for_row_tiles(0, rows, [&]<int Rows>(int r) {
-    Format::template mix<Rows>(weights + r, values, partials + r * stride, stride);
-    values.ahead = nullptr;
-  });
+  Tiles::mix(weights, rows, values, partials, stride);
 }
 
-template <class Format>
+template <class Format, class Tiles = RowTiles<Format>>
 void attend(const Segment& segment) {
+  constexpr int kPassRows = Tiles::kPassRows;
+  static_assert(kPassRows <= kMaxAttentionRows);
   // Prefetched for writing, since the core that last folded these partials may still hold them.
   const int floats = least(segment.query_count, kTileRows) * (segment.depth + kPartialExtra);
   for (int i = 0; i < floats; i += kPanel) __builtin_prefetch(segment.partials + i, 1);
   const byte* const* next = segment.next_pages;
   Lookahead ahead{{next[0], next[1], next[2], next[3]}};
   for (int row = 0; row < segment.query_count; row += kPassRows) {
-    attend_pass<Format>(segment, row, least(kPassRows, segment.query_count - row),
-                        row == 0 ? &ahead : nullptr);
+    attend_pass<Format, Tiles>(segment, row, least(kPassRows, segment.query_count - row),
+                               row == 0 ? &ahead : nullptr);
   }
 }
 

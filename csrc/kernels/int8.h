@@ -72,7 +72,8 @@ struct Int8Format : Int8Storage {
                                           int rows, int pages, Weights* out) {
     const int count = rows * pages;
     ROLLED_FOR (int i = count; i % kLanes; ++i) bounds[i] = Vec{};
-    float scales[kPassRows * kSegmentPages + kLanes], factors[kPassRows * kSegmentPages + kLanes];
+    float scales[kMaxAttentionRows * kSegmentPages + kLanes],
+        factors[kMaxAttentionRows * kSegmentPages + kLanes];
     for (int i = 0; i < count; i += kLanes) {
       const Vec bound = max(splat(1e-30f), max_of_each(bounds + i));
       const Vec scale = bound * (1 / Int8Products::kTopWeight);

@@ -80,31 +80,9 @@ inline void multiply_in_slices(const Product& p, int first, int count) {
   }
 }
 
-inline void multiply_on_unit(const Product& p, int first, int count) {
-  alignas(64) int32_t sums[kUnitRows * kStrip];
-  const byte* rows = p.rows + first * p.row_stride;
-  p.unit->multiply({rows + Int8Products::kHeaderBytes, p.row_stride, count,
-                    p.panels + column_offset(p.column, p.depth, 4), p.depth, sums});
-  for (int row = 0; row < count; ++row, rows += p.row_stride) {
-    if (row + kTileRows < count) prefetch_output(p, first + row + kTileRows);
-    Ints whole[1][kStripVecs];
-    Int8Products::start(rows, 0, whole);
-    UNROLLED_FOR (int v = 0; v < kStripVecs; ++v) {
-      whole[0][v] = (Ints)((Bits)whole[0][v] + load<Bits>(sums + row * kStrip + v * kLanes));
-    }
-    alignas(64) float strip[kStrip];
-    Int8Format::store_scaled(whole, rows, 0, p.scales + p.column, strip, 0);
-    finish_rows<true>(p, first + row, 1, strip);
-  }
-}
-
 inline void multiply_int8(const Product& p) {
   if (p.one_panel) return multiply_panel<Int8Format>(p);
   int done = 0;
-  for (int count; p.unit && p.row_count - done >= p.unit->tile_rows; done += count) {
-    count = least(kUnitRows, p.row_count - done) / p.unit->tile_rows * p.unit->tile_rows;
-    multiply_on_unit(p, done, count);
-  }
   for (int count; p.row_count - done >= kMinSlicedRows; done += count) {
     count = rows_of_pass((p.row_count - done) / kTileRows * kTileRows);
     multiply_in_slices(p, done, count);

@@ -168,11 +168,11 @@ struct PageRun {
 struct Tile {
   const byte* rows;
   size_t row_stride;
-  const byte* panels;
-  const float* scales;
-  int column, depth;
-  float* out;
-  size_t out_stride;
+  const byte* panels = nullptr;
+  const float* scales = nullptr;
+  int column = 0, depth;
+  float* out = nullptr;
+  size_t out_stride = 0;
   Lookahead* ahead;  // may be null
 };
 

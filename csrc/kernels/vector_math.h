@@ -15,9 +15,9 @@ constexpr int kStripVecs = kStrip / kLanes;
 constexpr int kTileColumns = kTileVecs * kLanes, kPageTiles = kPageTokens / kTileColumns;
 // Few groups of query heads are larger, and every size of tile costs time to compile.
 constexpr int kGroupRows = 4;
-// So many rows go through each stage of attention together, and share the wait for its last
+// Up to this many rows go through each stage of attention together, and share the wait for its last
 // results. With more, their scores would leave the first-level cache.
-constexpr int kPassRows = 2 * kTileRows;
+constexpr int kMaxAttentionRows = 16;
 
 template <class T = Vec>
 ALWAYS_INLINE T load(const void* from) {

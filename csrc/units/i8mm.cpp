@@ -4,9 +4,7 @@
 // into pairs. It has run only in qemu, so nothing here is tuned.
 #include <arm_neon.h>
 
-#include "kernels.h"
-
-#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#include "units/sums.h"
 
 namespace headstart::i8mm {
 namespace {
@@ -14,6 +12,7 @@ namespace {
 // A tile is 4 pairs of rows by 4 pairs of columns: 16 registers of sums.
 constexpr int kPairs = 4, kTile = 2 * kPairs, kValues = 8;
 constexpr int kSliceDepth = 256;  // 16 KB of a strip
+constexpr int kPassRows = 12 * kTile;
 
 using Slice = int8x16_t[kSliceDepth / kValues][kPairs];  // of 8 rows, or of 8 columns
 
@@ -21,7 +20,6 @@ const int8_t* as_signed(const byte* from) { return reinterpret_cast<const int8_t
 
 // Weights are stored plus 128, which flipping the top bit takes off.
 void pair_columns(const byte* first, int depth, Slice& to) {
-  constexpr int kStepBytes = 4 * kPanel;
   auto four_columns = [](const byte* from) {
     return vreinterpretq_s32_s8(veorq_s8(vld1q_s8(as_signed(from)), vdupq_n_s8(-128)));
   };
@@ -66,26 +64,45 @@ void add_tile(const Slice& rows, const Slice& columns, int depth, int32_t* out) 
   }
 }
 
-void multiply(const StripSums& s) {
-  __builtin_memset(s.sums, 0, s.rows * kStrip * sizeof(int32_t));
+// sums = `count` rows from `first` on, which are whole tiles, x the strip.
+void multiply_rows(const Product& p, int first, int count, int32_t* sums) {
+  __builtin_memset(sums, 0, count * kStrip * sizeof(int32_t));
+  const byte* const values = p.rows + first * p.row_stride + Int8Products::kHeaderBytes;
   Slice columns[kStrip / kTile], rows;
-  for (int k = 0; k < s.depth; k += kSliceDepth) {
-    const int depth = s.depth - k < kSliceDepth ? s.depth - k : kSliceDepth;
+  for (int k = 0; k < p.depth; k += kSliceDepth) {
+    const int depth = least(kSliceDepth, p.depth - k);
     for (int c = 0; c < kStrip; c += kTile) {
-      const byte* panel = s.panels + size_t(c & -kPanel) * s.depth;
-      pair_columns(panel + k * kPanel + c % kPanel * 4, depth, columns[c / kTile]);
+      pair_columns(p.panels + column_offset(p.column + c, p.depth, 4) + k * kPanel, depth,
+                   columns[c / kTile]);
     }
-    for (int row = 0; row < s.rows; row += kTile) {
-      pair_rows(s.values + row * s.row_stride + k, s.row_stride, depth, rows);
+    for (int row = 0; row < count; row += kTile) {
+      pair_rows(values + row * p.row_stride + k, p.row_stride, depth, rows);
       for (int c = 0; c < kStrip; c += kTile) {
-        add_tile(rows, columns[c / kTile], depth, s.sums + row * kStrip + c);
+        add_tile(rows, columns[c / kTile], depth, sums + row * kStrip + c);
       }
     }
   }
 }
 
+// The last rows may fill no whole tile, so theirs repeats earlier ones.
+void multiply_int8(const Product& p) {
+  alignas(64) float sums[kPassRows * kStrip];
+  for (int row = 0, count; row < p.row_count; row += count) {
+    const int whole = greatest(kTile, least(kPassRows, p.row_count - row) / kTile * kTile);
+    count = least(whole, p.row_count - row);
+    multiply_rows(p, row + count - whole, whole, reinterpret_cast<int32_t*>(sums));
+    finish_sums(p, row, count, sums + (whole - count) * kStrip);
+  }
+}
+
 }  // namespace
 
-extern constinit const MatrixUnit kUnit = {"i8mm", kTile, multiply};
+extern constinit const MatrixUnit kUnit = {
+    .name = "i8mm",
+    .needs_trial = true,
+    .tile_rows = kTile,
+    .multiply = {multiply_int8},
+    .attend = nullptr,
+};
 
 }  // namespace headstart::i8mm

@@ -26,6 +26,7 @@ struct Problem {
 Table attend(const Subject& subject, const Problem& problem, int chunk, int threads) {
   const int tokens = problem.qkv.size(), page_count = divide_up(tokens, kPageTokens);
   Runtime runtime(subject.isa, threads);
+  runtime.matrix_unit = subject.unit;
   AttentionShape shape = problem.shape;
   shape.dtype = subject.dtype;
   PagedAttention attention(runtime, {{2, 1, 70, Dtype::kFp16}, shape}, page_count);
@@ -179,6 +180,25 @@ void test_attention_on_many_threads(const Subject& subject) {
   const Problem in_two_parts(2, 2, 64, 401);
   expect(attend(subject, in_two_parts, 401, 3) == attend(subject, in_two_parts, 401, 1),
          "dividing a chunk's queries changes attention");
+}
+
+void test_attention_on_unit(const Subject& subject) {
+  auto expect_same = [&](const Problem& problem, int chunk, int threads) {
+    expect(attend(subject, problem, chunk, threads) ==
+               attend({subject.isa, subject.dtype}, problem, chunk, 1),
+           "the unit changes attention");
+  };
+  expect_same(Problem(3, 1, 64, 270), 270, 1);
+  expect_same(Problem(14, 2, 80, 70), 37, 3);  // blocks that are not whole tiles
+  expect_same(Problem(50, 1, 192, 3), 1, 1);   // decoding, with enough heads for a tile
+  expect_same(with_winner(Problem(1, 1, 64, 270), 260), 270, 33);
+  Problem windowed(1, 1, 64, 330);
+  windowed.scoring.window = 41, windowed.scoring.cap = 2;
+  expect_same(windowed, 100, 2);
+  Problem by_blocks = with_winner(Problem(1, 1, 64, 400), 70);
+  by_blocks.shape.policy = {.coverage = 0.5}, by_blocks.kv_budget = Batch::kByBlocks;
+  expect_same(by_blocks, 300, 2);
+  for (float value : {1.0f, -1.0f}) test_equal_scores(subject, value);
 }
 
 void test_attention(const Subject& subject) {

@@ -16,9 +16,9 @@ Table product_on(const std::string& isa, const MatrixUnit* unit, const Table& x,
 
 const MatrixUnit* real_unit;
 
-void off_by_one(const StripSums& s) {
-  real_unit->multiply(s);
-  ++s.sums[s.rows * kStrip - 1];
+void off_by_one(const Product& p) {
+  real_unit->multiply[0](p);
+  ++p.out[(p.row_count - 1) * p.out_stride + p.column];
 }
 
 }  // namespace
@@ -27,17 +27,19 @@ void test_matrix_unit(const std::string& isa, const MatrixUnit& unit) {
   auto expect_same = [&](const Table& x, const Table& w) {
     expect(product_on(isa, &unit, x, w) == product_on(isa, nullptr, x, w), "the bits differ");
   };
-  const int shapes[][3] = {{7, 64, 2}, {16, 1, 34}, {33, 576, 70}, {57, 257, 2}, {150, 130, 6}};
+  const int shapes[][3] = {{7, 64, 2},   {16, 1, 34},   {33, 576, 70},
+                           {57, 257, 2}, {150, 130, 6}, {48, 1100, 2}};
   for (const auto& [rows, depth, columns] : shapes) {
     expect_same(gaussian(rows, depth), gaussian(columns, depth));
   }
   Table largest(16, unrotate(Floats(2048, 1)));  // every value is 127, and in some rows -127
   std::fill_n(largest.begin(), 5, unrotate(Floats(2048, -1)));
   expect_same(largest, largest);
+  if (unit.attend) test_attention_on_unit({isa, Dtype::kInt8, &unit});
 
   Runtime runtime(isa, 1);
   real_unit = &unit;
-  const MatrixUnit wrong{"wrong", unit.tile_rows, off_by_one};
+  const MatrixUnit wrong{"wrong", true, unit.tile_rows, {off_by_one}, nullptr};
   expect(!try_matrix_unit(runtime, wrong).same_bits && !runtime.matrix_unit, "a wrong unit passed");
   const UnitTrial trial = try_matrix_unit(runtime, unit);
   expect(trial.same_bits && trial.passed() == bool(runtime.matrix_unit), "the trial is ignored");

@@ -21,6 +21,7 @@ using Table = std::vector<Floats>;
 struct Subject {
   std::string isa;
   Dtype dtype;
+  const MatrixUnit* unit = nullptr;
 
   bool quantized() const { return !is_float(dtype); }
 
@@ -42,6 +43,7 @@ void test_rows(const Subject&);
 void test_sampler(const std::string& isa);
 void test_pool();
 void test_threads(const std::string& isa);
+void test_attention_on_unit(const Subject&);
 void test_attention_on_many_threads(const Subject&);
 void test_matrix_unit(const std::string& isa, const MatrixUnit&);
 

@@ -38,8 +38,11 @@ def _runtime(
 ) -> _native.Runtime:
     """A forked child has none of its parent's threads, so the process id is a part of the key."""
     runtime = _native.Runtime(isa, threads, _spread_over_nodes(threads))
-    if unit:
+    if unit and unit.needs_trial:
         _log_trial(unit.name, runtime.try_matrix_unit(unit))
+    elif unit:
+        runtime.use_matrix_unit(unit)
+        logger.info("%s is used", unit.name)
     return runtime
 
 
