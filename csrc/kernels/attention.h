@@ -49,17 +49,17 @@ ALWAYS_INLINE float top_of(const float* scores, int pages) {
 }
 
 // Turns scores into weights of 2^(score - top). Each row's top and sum go to its `figures`.
-template <class Format>
-NEVER_INLINE void softmax(RowScores* scores, int rows, const PageRun& values,
+template <class Format, class Tiles>
+NEVER_INLINE void softmax(RowScores* scores, const float* tops, int rows, const PageRun& values,
                           typename Format::Weights* out, float* figures, size_t stride) {
   const int pages = values.page_count();
-  for (int r = 0; r < rows; ++r) figures[r * stride + kPartialMax] = top_of(scores[r], pages);
   Vec bounds[kMaxAttentionRows * kSegmentPages + kLanes], *bound = bounds;
   for (int r = 0; r < rows; ++r, figures += stride) {
-    const Vec top = splat(figures[kPartialMax]);
+    const Vec top = splat(figures[kPartialMax] = tops[r]);
     Vec sum = {};
     ROLLED_FOR (int page = 0; page < pages; ++page) {
       if (r == 0 && values.ahead) values.ahead->fetch(2 * kScaleBytes<Format>);
+      Tiles::stay_awake();
       float* const at = scores[r] + page * kPageTokens;
       Vec weights[kPageVecs];
       UNROLLED_FOR (int i = 0; i < kPageVecs; ++i) {
@@ -77,9 +77,12 @@ NEVER_INLINE void softmax(RowScores* scores, int rows, const PageRun& values,
 template <class Format>
 struct RowTiles {
   static constexpr int kPassRows = 2 * kTileRows;
+  static constexpr bool kFindsTops = false;
+
+  static ALWAYS_INLINE void stay_awake() {}
 
   static ALWAYS_INLINE void score(const byte* queries, size_t stride, int rows, PageRun keys,
-                                  RowScores* scores) {
+                                  RowScores* scores, float*) {
     for_row_tiles(0, rows, [&]<int Rows>(int r) {
       Format::template multiply_run<Rows>(queries + r * stride, stride, keys, scores[r],
                                           kSegmentTokens);
@@ -120,11 +123,14 @@ void attend_pass(const Segment& s, int first, int rows, Lookahead* ahead) {
   const int pages = keys.page_count();
 
   alignas(64) RowScores scores[Tiles::kPassRows];
-  Tiles::score(s.queries + first * s.query_stride, s.query_stride, rows, keys, scores);
+  float tops[Tiles::kPassRows];
+  Tiles::score(s.queries + first * s.query_stride, s.query_stride, rows, keys, scores, tops);
   for (int r = 0; s.cap && r < rows; ++r) cap_scores(scores[r], pages * kPageTokens, s.cap);
-  if (seen_by(0) < pages * kPageTokens || seen_by(rows - 1) > s.window) {
-    for (int r = 0; r < rows; ++r)
-      mask(scores[r], seen_by(r) - s.window, least(seen_by(r), tokens), pages);
+  const bool masks = seen_by(0) < pages * kPageTokens || seen_by(rows - 1) > s.window;
+  for (int r = 0; masks && r < rows; ++r)
+    mask(scores[r], seen_by(r) - s.window, least(seen_by(r), tokens), pages);
+  if (!Tiles::kFindsTops || s.cap || masks) {
+    for (int r = 0; r < rows; ++r) tops[r] = top_of(scores[r], pages);
   }
 
   alignas(64) float written_scales[kPageTokens];
@@ -137,7 +143,7 @@ void attend_pass(const Segment& s, int first, int rows, Lookahead* ahead) {
   const size_t stride = s.depth + kPartialExtra;
   float* const partials = s.partials + first * stride;
   alignas(64) typename Format::Weights weights[Tiles::kPassRows];
-  softmax<Format>(scores, rows, values, weights, partials + s.depth, stride);
+  softmax<Format, Tiles>(scores, tops, rows, values, weights, partials + s.depth, stride);
   Tiles::mix(weights, rows, values, partials, stride);
 }
 

@@ -41,36 +41,33 @@ ALWAYS_INLINE void prefetch_output(const Product& p, int row) {
   }
 }
 
-// Takes a tile's rows from the first-level cache to their place in the output, in one pass.
+// Writes one row's outputs. `product_at(c)` gives a vector of its strip, before the bias.
 template <bool Gated>
-ALWAYS_INLINE void finish_rows(const Product& product, int first, int rows, const float* strip,
-                               auto activate, auto shape_up) {
-  const Product p = product;  // a copy, which stores cannot alias
+ALWAYS_INLINE void finish_row(const Product& p, int row, auto product_at, auto activate,
+                              auto shape_up) {
   const Vec multiplier = splat(p.epilogue.multiplier);
-  for (int row = first; row < first + rows; ++row, strip += kStrip) {
-    const size_t bias = row * p.bias_stride + p.column;
-    auto biased = [&](int c) {
-      return p.bias ? load(strip + c) + load(p.bias + bias + c) : load(strip + c);
-    };
-    const size_t offset = Destination(p, row).offset;
-    UNROLLED_FOR (int c = 0; c < kStrip >> Gated; c += kLanes) {
-      if (!Gated && c == kPanel && p.one_panel) break;
-      const int gate = c + (c & -kPanel);
-      const Vec x =
-          Gated ? activate(biased(gate)) * shape_up(biased(gate + kPanel)) : activate(biased(c));
-      store(p.out + offset + c,
-            p.residual ? fma(x, multiplier, load(p.residual + offset + c)) : x * multiplier);
-    }
+  const size_t bias = row * p.bias_stride + p.column;
+  auto biased = [&](int c) {
+    return p.bias ? product_at(c) + load(p.bias + bias + c) : product_at(c);
+  };
+  const size_t offset = Destination(p, row).offset;
+  UNROLLED_FOR (int c = 0; c < kStrip >> Gated; c += kLanes) {
+    if (!Gated && c == kPanel && p.one_panel) break;
+    const int gate = c + (c & -kPanel);
+    const Vec x =
+        Gated ? activate(biased(gate)) * shape_up(biased(gate + kPanel)) : activate(biased(c));
+    store(p.out + offset + c,
+          p.residual ? fma(x, multiplier, load(p.residual + offset + c)) : x * multiplier);
   }
 }
 
+// Calls `visit.operator()<Gated>(activate, shape_up)` with the functions of a product's epilogue.
 template <bool Quantized>
-NEVER_INLINE void finish_rows(const Product& p, int first, int rows, float* strip) {
-  if (p.updated.updates) add_updates(p, first, rows, strip);
+ALWAYS_INLINE void with_activation(const Product& p, auto visit) {
   constexpr auto same = [](Vec x) { return x; };
   auto with = [&](auto activate) {
-    if (p.gated) return finish_rows<true>(p, first, rows, strip, activate, same);
-    finish_rows<false>(p, first, rows, strip, activate, same);
+    if (p.gated) return visit.template operator()<true>(activate, same);
+    visit.template operator()<false>(activate, same);
   };
   const float limit = p.epilogue.limit, slope = p.epilogue.slope;
   auto at_most_limit = [=](Vec x) { return x > limit ? splat(limit) : x; };
@@ -92,11 +89,23 @@ NEVER_INLINE void finish_rows(const Product& p, int first, int rows, float* stri
     case Activation::kSoftCap:
       return with([=](Vec x) { return soft_cap(x, limit); });
     case Activation::kClampedSwiglu:
-      return finish_rows<true>(
-          p, first, rows, strip,
+      return visit.template operator()<true>(
           [=](Vec gate) { return at_most_limit(gate) * sigmoid(slope * at_most_limit(gate)); },
           [=](Vec up) { return max(splat(-limit), at_most_limit(up)) + 1; });
   }
+}
+
+// Takes a tile's rows from the first-level cache to their place in the output, in one pass.
+template <bool Quantized>
+NEVER_INLINE void finish_rows(const Product& product, int first, int rows, float* strip) {
+  if (product.updated.updates) add_updates(product, first, rows, strip);
+  with_activation<Quantized>(
+      product, [&]<bool Gated>(auto activate, auto shape_up) __attribute__((always_inline)) {
+        const Product p = product;  // a copy, which stores cannot alias
+        const float* values = strip;
+        for (int row = first, end = first + rows; row < end; ++row, values += kStrip)
+          finish_row<Gated>(p, row, [&](int c) { return load(values + c); }, activate, shape_up);
+      });
 }
 
 // LeaveError is Encode, but it leaves in x what its rounding lost, in the rotated form.

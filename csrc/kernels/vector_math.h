@@ -143,13 +143,10 @@ ALWAYS_INLINE Ints round_product(Vec x, Vec factor) {
   return (Ints)((Bits)fma(x, factor, splat(kRounder)) - (Bits)splat(kRounder));
 }
 
-// 2^x for x <= 127, and exactly 0 from -127 down. Minimax polynomials on [-1/2, 1/2]: the rough
-// one errs by 1e-4, far below an int8 step, and the other by 1e-7. Both give exactly 1 at 0.
-template <bool Rough = false>
-ALWAYS_INLINE Vec exp2(Vec x) {
-  x = max(splat(-127), x);
-  const Vec biased = x + (kRounder + 127);
-  const Vec f = x - (biased - (kRounder + 127));
+// 2^f on [-1/2, 1/2], by minimax polynomials: the rough one errs by 1e-4, far below an int8 step,
+// and the other by 1e-7. Both give exactly 1 at 0.
+template <bool Rough>
+ALWAYS_INLINE Vec exp2_near_zero(Vec f) {
   Vec p;
   if constexpr (Rough) {
     p = fma(fma(splat(0.0550089318f), f, splat(0.242210979f)), f, splat(0.693282929f));
@@ -157,7 +154,23 @@ ALWAYS_INLINE Vec exp2(Vec x) {
     p = fma(fma(splat(0.00132647274f), f, splat(0.00967151297f)), f, splat(0.0555073375f));
     p = fma(fma(p, f, splat(0.240222421f)), f, splat(0.693146978f));
   }
-  return fma(p, f, splat(1)) * (Vec)((Bits)biased << 23);
+  return fma(p, f, splat(1));
+}
+
+// 2^x for x <= 127, and exactly 0 from -127 down.
+template <bool Rough = false>
+ALWAYS_INLINE Vec exp2(Vec x) {
+#ifdef __AVX512F__
+  // The same bits in 7 instructions instead of 9, where subnormals are flushed. VSCALEFPS gives 0
+  // for a power of minus infinity, even though the fraction is then NaN.
+  if constexpr (Rough) {
+    const Vec whole = x + (kRounder + 127) - (kRounder + 127);
+    return _mm512_scalef_ps(exp2_near_zero<true>(x - whole), whole);
+  }
+#endif
+  x = max(splat(-127), x);
+  const Vec biased = x + (kRounder + 127);
+  return exp2_near_zero<Rough>(x - (biased - (kRounder + 127))) * (Vec)((Bits)biased << 23);
 }
 
 ALWAYS_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp2(-max(splat(-126), x * kLog2e))); }

@@ -9,87 +9,101 @@
 
 namespace headstart::amx {
 
-// Registers 0 to 3 += 16 rows x four tiles of columns, which lie `apart`.
-template <bool SignedRows>
-ALWAYS_INLINE void add_four_tiles(const void* rows, size_t row_stride, const byte* columns,
-                                  size_t stride, size_t apart) {
-  load_tile<4>(rows, row_stride);
-  stream_tile<5>(columns, stride), multiply_tiles<SignedRows, 0, 4, 5>();
-  stream_tile<6>(columns + apart, stride), multiply_tiles<SignedRows, 1, 4, 6>();
-  stream_tile<7>(columns + 2 * apart, stride), multiply_tiles<SignedRows, 2, 4, 7>();
-  stream_tile<5>(columns + 3 * apart, stride), multiply_tiles<SignedRows, 3, 4, 5>();
+using TileSums = int32_t[kRows][kPanel];
+
+// For each index, `multiply<Sums>` adds to that register, and `finish` later gets its sums. A
+// tile's load waits for every store of a tile before it, so the stores run three tiles behind.
+ALWAYS_INLINE void for_each_tile(int count, auto multiply, auto finish) {
+  alignas(64) TileSums sums[2];
+  auto advance = [&]<int Sums>(int i) __attribute__((always_inline)) {
+    constexpr int kOldest = (Sums + 1) % 4;
+    if (i < count) multiply.template operator()<Sums>(i);
+    if (i >= 3 && i - 3 < count)
+      store_tile<kOldest>(sums[~Sums & 1], sizeof sums[0][0]), zero_tiles<kOldest>();
+    if (i >= 4 && i - 4 < count) finish(i - 4, sums[Sums & 1]);
+  };
+  ROLLED_FOR (int i = 0; i < count + 4; i += 4) {
+    advance.template operator()<0>(i), advance.template operator()<1>(i + 1);
+    advance.template operator()<2>(i + 2), advance.template operator()<3>(i + 3);
+  }
 }
 
-ALWAYS_INLINE void zero_four_tiles() {
-  zero_tile<0>(), zero_tile<1>(), zero_tile<2>(), zero_tile<3>();
-}
-
-ALWAYS_INLINE void store_four_tiles(float* to, size_t stride) {
-  store_tile<0>(to, stride), store_tile<1>(to + kPanel, stride);
-  store_tile<2>(to + 2 * kPanel, stride), store_tile<3>(to + 3 * kPanel, stride);
-}
-
-// The counterpart of RowTiles. It multiplies 16 rows however few there are, and ignores the rest.
+// The counterpart of RowTiles. It takes 16 rows however few there are, and ignores the rest.
 struct AttentionTiles {
   static constexpr int kPassRows = kRows;
+  static constexpr bool kFindsTops = true;
 
-  static void score(const byte* queries, size_t stride, int rows, const PageRun keys,
-                    RowScores* scores) {
-    auto start = [&](int page) {
-      zero_four_tiles();
-      ROLLED_FOR (int k = 0; k < keys.depth; k += kBlock) {
-        add_four_tiles<true>(queries + Int8Products::kHeaderBytes + k, stride,
-                             keys.pages[page].data + k * kPanel, kStepBytes, kPanel * keys.depth);
+  // After about 100 ns without work, AMX takes 200 ns to start again. So the softmax keeps it
+  // multiplying zeros, which saves a tenth of attention's time.
+  static ALWAYS_INLINE void stay_awake() { multiply_tiles<true, 7, 5, 6>(); }
+
+  static NEVER_INLINE void score(const byte* queries, size_t stride, int, const PageRun keys,
+                                 RowScores* scores, float* tops) {
+    Vec row_tops[kRows];
+    UNROLLED_FOR (Vec& top : row_tops) top = splat(-__FLT_MAX__);
+    Int8Products::Header headers[kRows];
+    UNROLLED_FOR (int r = 0; r < kRows; ++r)
+      headers[r] = load<Int8Products::Header>(queries + r * stride);
+    const byte* const values = queries + Int8Products::kHeaderBytes;
+    load_tile<4>(values, stride);
+    auto multiply = [&]<int Sums>(size_t panel) __attribute__((always_inline)) {
+      const byte* columns =
+          keys.pages[panel / kPageVecs].data + panel % kPageVecs * kPanel * keys.depth;
+      ROLLED_FOR (int k = 0; k < keys.depth; k += kBlock, columns += kTileBytes) {
+        if (k) load_tile<5>(values + k, stride);
+        stream_tile<6>(columns, kStepBytes);
+        k ? multiply_tiles<true, Sums, 5, 6>() : multiply_tiles<true, Sums, 4, 6>();
+        zero_tiles<5, 6>();
+        if (keys.ahead) keys.ahead->fetch(kTileBytes);
       }
     };
-    start(0);
-    const int pages = keys.page_count();
-    ROLLED_FOR (int page = 0; page < pages; ++page) {
-      store_four_tiles(scores[0] + page * kPageTokens, sizeof(RowScores));
-      if (page + 1 < pages) start(page + 1);
-      Vec scales[kPageVecs];
-      UNROLLED_FOR (int v = 0; v < kPageVecs; ++v)
-        scales[v] = load(keys.pages[page].scales + v * kLanes);
-      ROLLED_FOR (int r = 0; r < rows; ++r) {
-        if (keys.ahead) keys.ahead->fetch(kPageTokens / kRows * keys.depth);
-        scale_sums(queries + r * stride, scales, scores[r] + page * kPageTokens);
-      }
-    }
+    for_each_tile(keys.page_count() * kPageVecs, multiply,
+                  [&](size_t panel, const TileSums& sums) __attribute__((always_inline)) {
+                    const Vec scales =
+                        load(keys.pages[panel / kPageVecs].scales + panel % kPageVecs * kPanel);
+                    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
+                      const Vec scaled = scaled_sums(sums[r], headers[r], scales);
+                      store(scores[r] + panel * kPanel, scaled),
+                          row_tops[r] = max(row_tops[r], scaled);
+                    }
+                  });
+    store(tops, max_of_each(row_tops));
+    zero_tiles<4>();
   }
 
-  static void mix(const QuantizedWeights* weights, int rows, const PageRun values, float* out,
-                  size_t stride) {
-    auto start = [&](int page, int column) {
-      zero_four_tiles();
-      add_four_tiles<false>(weights->values + page * kPageTokens, sizeof *weights,
-                            values.pages[page].data + 4 * column, 4 * values.depth, kStepBytes);
-    };
-    start(0, 0);
+  // A panel of columns goes through all the pages, with its totals in registers.
+  static NEVER_INLINE void mix(const QuantizedWeights* weights, int rows, const PageRun values,
+                               float* out, size_t stride) {
     const int pages = values.page_count();
-    alignas(64) float sums[kRows][kBlock];
-    ROLLED_FOR (int column = 0; column < values.depth; column += kBlock) {
-      ROLLED_FOR (int page = 0; page < pages; ++page) {
-        store_four_tiles(sums[0], sizeof sums[0]);
-        if (page + 1 < pages) {
-          start(page + 1, column);
-        } else if (column + kBlock < values.depth) {
-          start(0, column + kBlock);
-        }
-        float* to = out + column;
-        ROLLED_FOR (int r = 0; r < rows; ++r, to += stride) {
-          if (values.ahead) values.ahead->fetch(kPageTokens / kRows * kBlock);
-          const Vec scale = splat(weights[r].scales[page]);
-          UNROLLED_FOR (int k = 0; k < kBlock; k += kLanes)
-            store(to + k,
-                  fma(to_float(load<Ints>(sums[r] + k)), scale, page ? load(to + k) : Vec{}));
-        }
-      }
-    }
+    zero_tiles<7>();
+    int next_page = 0, next_column = 0, page = 0;
+    auto multiply = [&]<int Sums>(int) __attribute__((always_inline)) {
+      load_tile<4>(weights->values + next_page * kPageTokens, sizeof *weights);
+      stream_tile<5>(values.pages[next_page].data + 4 * next_column, 4 * values.depth);
+      multiply_tiles<false, Sums, 4, 5>();
+      zero_tiles<4, 5>();
+      if (values.ahead) values.ahead->fetch(kTileBytes);
+      if (++next_page == pages) next_page = 0, next_column += kPanel;
+    };
+    Vec totals[kRows] = {};
+    for_each_tile(values.depth / kPanel * pages, multiply,
+                  [&](int, const TileSums& sums) __attribute__((always_inline)) {
+                    UNROLLED_FOR (int r = 0; r < kRows; ++r)
+                      totals[r] = fma(to_float(load<Ints>(sums[r])), splat(weights[r].scales[page]),
+                                      totals[r]);
+                    if (++page < pages) return;
+                    float* to = out;
+                    UNROLLED_FOR (int r = 0; r < kRows; ++r, to = opaque(to + stride)) {
+                      if (r < rows) store(to, totals[r]);
+                      totals[r] = Vec{};
+                    }
+                    page = 0, out += kPanel;
+                  });
   }
 };
 
 inline void attend_int8(const Segment& segment) {
-  configure_tiles();
+  prepare_tiles();
   attend<Int8Format, AttentionTiles>(segment);
 }
 

@@ -86,11 +86,11 @@ void multiply_rows(const Product& p, int first, int count, int32_t* sums) {
 
 // The last rows may fill no whole tile, so theirs repeats earlier ones.
 void multiply_int8(const Product& p) {
-  alignas(64) float sums[kPassRows * kStrip];
+  alignas(64) int32_t sums[kPassRows * kStrip];
   for (int row = 0, count; row < p.row_count; row += count) {
     const int whole = greatest(kTile, least(kPassRows, p.row_count - row) / kTile * kTile);
     count = least(whole, p.row_count - row);
-    multiply_rows(p, row + count - whole, whole, reinterpret_cast<int32_t*>(sums));
+    multiply_rows(p, row + count - whole, whole, sums);
     finish_sums(p, row, count, sums + (whole - count) * kStrip);
   }
 }

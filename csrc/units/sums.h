@@ -6,22 +6,21 @@
 
 namespace headstart::HEADSTART_ISA {
 
-// In place, for 64 sums of one encoded row. They lack the row's start until now.
-ALWAYS_INLINE void scale_sums(const byte* row, const Vec (&column_scales)[kStripVecs],
-                              float* sums) {
-  const auto [scale, start] = load<Int8Products::Header>(row);
-  UNROLLED_FOR (int v = 0; v < kStripVecs; ++v, sums += kLanes)
-    store(sums, to_float((Ints)(load<Bits>(sums) + start)) * column_scales[v] * scale);
+// Some sums of one encoded row, which lack its start until now.
+ALWAYS_INLINE Vec scaled_sums(const int32_t* sums, Int8Products::Header row, Vec column_scales) {
+  return to_float((Ints)(load<Bits>(sums) + row.start)) * column_scales * row.scale;
 }
 
-// `sums` has a strip for each of these rows.
-ALWAYS_INLINE void finish_sums(const Product& p, int first, int rows, float* sums) {
-  Vec scales[kStripVecs];
-  UNROLLED_FOR (int v = 0; v < kStripVecs; ++v) scales[v] = load(p.scales + p.column + v * kLanes);
-  const byte* row = p.rows + first * p.row_stride;
-  ROLLED_FOR (int r = 0; r < rows; ++r, row += p.row_stride)
-    scale_sums(row, scales, sums + r * kStrip);
-  finish_rows<true>(p, first, rows, sums);
+// `sums` has a strip for each of these rows, and is overwritten.
+NEVER_INLINE inline void finish_sums(const Product& p, int first, int rows, int32_t* sums) {
+  for (int r = 0; r < rows; ++r) {
+    const auto header = load<Int8Products::Header>(p.rows + (first + r) * p.row_stride);
+    UNROLLED_FOR (int c = 0; c < kStrip; c += kLanes) {
+      int32_t* const at = sums + r * kStrip + c;
+      store(at, scaled_sums(at, header, load(p.scales + p.column + c)));
+    }
+  }
+  finish_rows<true>(p, first, rows, reinterpret_cast<float*>(sums));
 }
 
 }  // namespace headstart::HEADSTART_ISA
