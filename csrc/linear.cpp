@@ -7,6 +7,8 @@ namespace {
 // each block reads all the weights again, so it never shrinks to where memory would set the pace.
 constexpr size_t kRowBlockBytes = 192 << 10;
 constexpr int kMinBlockRows = 96;
+// A matrix unit would wait for rows from any further cache. Its processors have 2 MB, or 1 on Arm.
+constexpr size_t kUnitBlockBytes = 1400 << 10;
 // Unless threads would be idle. To read its strip then takes a task as long as this many more rows.
 constexpr int kSmallestBlockRows = 24, kRowsPerRead = 12;
 constexpr int kEvenRounds = 16;  // with so many tasks for each thread, the last round hardly counts
@@ -222,6 +224,8 @@ int Matrix::block_rows(int count, int threads) const {
   int most = std::max(kMinBlockRows, static_cast<int>(kRowBlockBytes / encoded_stride_));
   // Each block unpacks int4 again, and a unit is done with its weights sooner.
   if (is_int4(layout_.dtype) || unit) most *= 3;
+  if (unit)
+    most = std::clamp(static_cast<int>(kUnitBlockBytes / encoded_stride_), kMinBlockRows, most);
   // With whole blocks for each thread, a row stays in one core's cache from op to op.
   int blocks = std::max(divide_up(count, most), std::min(threads, count / kMinBlockRows));
   if (blocks > threads && count / round_up(blocks, threads) >= kMinBlockRows) {

@@ -21,19 +21,27 @@ constexpr Expansion used(Expansion possible) { return possible; }
 constexpr int kExpandedZero = kFirstOperandSigned ? 0 : 128;
 #endif
 
+// Activations, for weights that are scaled group by group.
 struct EncodedGroup {
   int8_t values[kGroup];
   // What its sums start from. The low half cancels what makes the levels unsigned, and the high
   // half is what the offset multiplies. A negative low half borrows 1 from that, which errs less
-  // than rounding does. For expanded weights, the first group's cancels kExpandedZero for the whole
-  // span.
+  // than rounding does.
   int32_t start;
   float scale;  // of its span
 };
 
-constexpr int kSpanBytes = kSpanGroups * sizeof(EncodedGroup);
+// For expanded weights. This is also how Int8SpansFormat encodes them.
+struct EncodedSpan {
+  float scale;
+  int32_t start;  // cancels kExpandedZero
+  alignas(64) int8_t values[kSpan];
+};
 
-inline size_t int4_encoded_bytes(int depth) { return depth / kGroup * sizeof(EncodedGroup); }
+constexpr int kSpanBytes = sizeof(EncodedSpan);
+static_assert(kSpanBytes == kSpanGroups * sizeof(EncodedGroup));
+
+inline size_t int4_encoded_bytes(int depth) { return (depth + kSpan - 1) / kSpan * kSpanBytes; }
 
 // What 127 must stand for, if no group's products with levels this large are to overflow an int16.
 ALWAYS_INLINE Vec top_for_sums(int largest_level, const float* x, int count) {
@@ -48,8 +56,8 @@ ALWAYS_INLINE Vec top_for_sums(int largest_level, const float* x, int count) {
 
 template <bool Rotated, Expansion How, bool LeavesError>
 void encode_for_int4(const Int4Kind& kind, float* x, int depth, byte* row) {
-  EncodedGroup* out = reinterpret_cast<EncodedGroup*>(row);
-  for (int first = 0; first < depth; first += kSpan, x += kSpan, out += kSpanGroups) {
+  for (int first = 0; first < depth; first += kSpan, x += kSpan, row += kSpanBytes) {
+    EncodedSpan* const span = reinterpret_cast<EncodedSpan*>(row);
     const int count = least(kSpan, depth - first);
     Vec top = splat(1e-25f);
     if constexpr (Rotated) {
@@ -72,15 +80,19 @@ void encode_for_int4(const Int4Kind& kind, float* x, int depth, byte* row) {
         if constexpr (LeavesError) subtract_rounded(values, rounded[i], factor);
         if constexpr (kSixteenths) rounded[i] = swap_lanes<1>(rounded[i]);  // as the weights are
       }
-      store_bytes(out[group].values, rounded);
-      out[group].scale = scale;
       if constexpr (How != Expansion::kNone) {
+        store_bytes(span->values + group * kGroup, rounded);
         span_sum += sum;
       } else {
-        out[group].start = sum_lanes(sum)[0] * ((kind.offset_unit << 16) + kind.levels[0]);
+        EncodedGroup& out = reinterpret_cast<EncodedGroup*>(row)[group];
+        store_bytes(out.values, rounded);
+        out.scale = scale;
+        out.start = sum_lanes(sum)[0] * ((kind.offset_unit << 16) + kind.levels[0]);
       }
     }
-    if constexpr (How != Expansion::kNone) out->start = sum_lanes(span_sum)[0] * -kExpandedZero;
+    if constexpr (How != Expansion::kNone) {
+      span->scale = scale, span->start = sum_lanes(span_sum)[0] * -kExpandedZero;
+    }
   }
 }
 
@@ -207,13 +219,13 @@ struct SpanTile {
 
 // sums += one group of each row times the same group of each column.
 template <int Rows, int Vecs>
-ALWAYS_INLINE void add_group(const EncodedGroup* const (&rows)[Rows], const auto& group,
+ALWAYS_INLINE void add_group(const byte* const (&rows)[Rows], const auto& group,
                              auto (&sums)[Rows][Vecs]) {
   UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step) {
     Bits w[Vecs];
     UNROLLED_FOR (int v = 0; v < Vecs; ++v) w[v] = group.weights(step, v), pin(w[v]);
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-      const Bits x = splat_word(rows[r]->values + 4 * step);
+      const Bits x = splat_word(rows[r] + 4 * step);
 #ifdef HEADSTART_SHORT_SUMS  // these sums may wrap, but a whole group's fits
       Shorts products[Vecs];
       UNROLLED_FOR (int v = 0; v < Vecs; ++v) products[v] = multiply_pairs(w[v], x);
@@ -227,9 +239,9 @@ ALWAYS_INLINE void add_group(const EncodedGroup* const (&rows)[Rows], const auto
 
 // The same for nibbles, which then take their steps and offsets.
 template <int Rows, int Vecs>
-ALWAYS_INLINE void add_scaled_group(const EncodedGroup* const (&rows)[Rows], const auto& group,
+ALWAYS_INLINE void add_scaled_group(const byte* const (&rows)[Rows], const auto& group,
                                     Ints (&totals)[Rows][Vecs]) {
-  auto start = [&](int r) { return (Ints)splat_word(&rows[r]->start); };
+  auto start = [&](int r) { return (Ints)splat_word(rows[r] + offsetof(EncodedGroup, start)); };
 #ifdef HEADSTART_SHORT_SUMS
   Shorts sums[Rows][Vecs] = {};
   auto sum = [&](int r, int v) { return dot2(start(r), sums[r][v], Shorts{} + 1); };
@@ -254,17 +266,21 @@ NEVER_INLINE void add_span(const SpanTile& tile) {
   // With a loop to prefetch inside it, GCC would move the sums about within the one that follows.
   if constexpr (Group::kIsCached) t.ahead->keep_pace(t.groups);
   Ints totals[Rows][Vecs];
-  const EncodedGroup* rows[Rows];
+  constexpr size_t kFirstGroup = kExpands ? offsetof(EncodedSpan, values) : 0;
+  constexpr size_t kGroupBytes = kExpands ? kGroup : sizeof(EncodedGroup);
+  const byte* rows[Rows];  // each at its next group's values
   UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-    rows[r] = opaque(reinterpret_cast<const EncodedGroup*>(t.rows + r * t.row_stride));
-    const Bits start = splat_word(&rows[r]->start);
+    rows[r] = opaque(t.rows + r * t.row_stride + kFirstGroup);
+    const Bits start = splat_word(rows[r] - kFirstGroup + offsetof(EncodedSpan, start));
     UNROLLED_FOR (int v = 0; v < Vecs; ++v) totals[r][v] = kExpands ? (Ints)start : Ints{};
   }
   int group = 0;
   do {
     if constexpr (Group::kIsCached) {  // a block of rows may not fit in the second-level cache
-      UNROLLED_FOR (const EncodedGroup* row : rows)
-        __builtin_prefetch(reinterpret_cast<const byte*>(row) + Rows * t.row_stride);
+      // Either layout has an EncodedGroup's bytes to prefetch for each group.
+      const ptrdiff_t ahead =
+          Rows * t.row_stride - kFirstGroup + group * (sizeof(EncodedGroup) - kGroupBytes);
+      UNROLLED_FOR (const byte* row : rows) __builtin_prefetch(row + ahead);
     } else {
       t.ahead->keep_pace();
     }
@@ -275,10 +291,12 @@ NEVER_INLINE void add_span(const SpanTile& tile) {
       constexpr bool kSpills = Rows > 1 && kTileVecs == 2;
       add_scaled_group(rows, Group(t.span, group), kSpills ? *opaque(&totals) : totals);
     }
-    UNROLLED_FOR (const EncodedGroup*& row : rows) row = opaque(row + 1);
+    UNROLLED_FOR (const byte*& row : rows) row = opaque(row + kGroupBytes);
   } while (++group < t.groups);
   UNROLLED_FOR (int r = 0; r < Rows; ++r) {
-    const Vec scale = splat(rows[r][-1].scale);
+    const byte* const span = rows[r] - t.groups * kGroupBytes - kFirstGroup;
+    const Vec scale = splat(load<float>(
+        span + (kExpands ? offsetof(EncodedSpan, scale) : offsetof(EncodedGroup, scale))));
     UNROLLED_FOR (int i = r * kStrip, v = 0; v < Vecs; ++v, i += kLanes) {
       store(t.out + i, fma(to_float(totals[r][v]), scale, load(t.so_far + i)));
     }

@@ -21,20 +21,16 @@ inline void prepare_tiles() {
   zero_tiles<0, 1, 2, 3, 4, 5, 6, 7>();
 }
 
-// Two tiles of rows. The last rows of a product fill no whole tile, so theirs repeats earlier ones.
-struct RowPair {
-  int first, second, end;  // with `second` equal to `first`, there is only one tile
+constexpr int kPairRows = 2 * kRows;
+using PairSums = int32_t[kPairRows * kStrip];
 
-  ALWAYS_INLINE RowPair(int row, int count) : end(least(row + 2 * kRows, count)) {
-    first = least(row, end - kRows), second = end - kRows;
-  }
-};
-
-// sums = a pair of row tiles x two panels. It calls `meanwhile` twice for each block of the depth.
+// sums = a pair of row tiles x two panels. The second tile starts `second_row` rows after the
+// first, and is left out if that is 0. It calls `meanwhile` twice for each block of the depth.
 // Registers 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the weights.
 ALWAYS_INLINE void multiply_pair(const byte* rows, size_t stride, int second_row,
-                                 const byte* weights, int depth, int32_t* sums, auto meanwhile) {
-  const size_t second = second_row * stride, next_panel = size_t(kPanel) * depth;
+                                 const byte* weights, size_t next_panel, int depth, int32_t* sums,
+                                 auto meanwhile) {
+  const size_t second = second_row * stride;
   for (const byte* end = rows + depth; rows < end; rows += kBlock, weights += kTileBytes) {
     stream_tile<4>(rows, stride);
     stream_tile<6>(weights, kStepBytes);
@@ -59,9 +55,24 @@ ALWAYS_INLINE void multiply_pair(const byte* rows, size_t stride, int second_row
   store_tile<3>(sums + second_row * kStrip + kPanel, kSumStride), zero_tiles<3>();
 }
 
+// The same for a whole strip, whose panels lie `panel_bytes` apart. Returns the sums of `row`,
+// which is the first that no earlier pair had.
+ALWAYS_INLINE int32_t* multiply_rows(const Product& p, int row, int end, size_t offset,
+                                     const byte* panels, size_t panel_bytes, int depth,
+                                     PairSums& sums, auto meanwhile) {
+  // The last rows of a product may fill no whole tile, so theirs repeats earlier ones.
+  const int second = end - kRows, first = least(row, second);
+  const byte* const values = p.rows + first * p.row_stride + offset + Int8Products::kHeaderBytes;
+  ROLLED_FOR (int panel = 0; panel < kStripPanels; panel += 2) {
+    multiply_pair(values, p.row_stride, second - first, panels + panel * panel_bytes, panel_bytes,
+                  depth, sums + panel * kPanel, meanwhile);
+  }
+  return sums + (row - first) * kStrip;
+}
+
 // Takes one row's sums to its outputs, and prefetches those of the next pair.
 NEVER_INLINE inline void finish_one_row(const Product& product, int row, const int32_t* sums) {
-  if (row + 2 * kRows < product.row_count) prefetch_output(product, row + 2 * kRows);
+  if (row + kPairRows < product.row_count) prefetch_output(product, row + kPairRows);
   const auto header = load<Int8Products::Header>(product.rows + row * product.row_stride);
   Vec products[kStripVecs];
   UNROLLED_FOR (int c = 0; c < kStrip; c += kLanes)
@@ -78,29 +89,26 @@ NEVER_INLINE inline void finish_one_row(const Product& product, int row, const i
 inline void multiply_int8(const Product& p) {
   prepare_tiles();
   const byte* const panels = p.panels + column_offset(p.column, p.depth, 4);
-  const int pairs = (p.row_count + 2 * kRows - 1) / (2 * kRows);
-  StripLookahead ahead(panels, size_t(kPanel) * p.depth, kRows / 4, pairs, false);
-  for (int row = 0; row < least(2 * kRows, p.row_count); ++row) prefetch_output(p, row);
+  const int pairs = (p.row_count + kPairRows - 1) / kPairRows;
+  const size_t panel_bytes = size_t(kPanel) * p.depth;
+  StripLookahead ahead(panels, panel_bytes, kRows / 4, pairs, false);
+  for (int row = 0; row < least(kPairRows, p.row_count); ++row) prefetch_output(p, row);
 
-  alignas(64) int32_t sums[2][2 * kRows * kStrip];
+  alignas(64) PairSums sums[2];
   int32_t* waiting = nullptr;  // the sums of the row `finished`
   int finished = 0;
   auto finish_next = [&] { finish_one_row(p, finished++, waiting), waiting += kStrip; };
-  for (int row = 0, turn = 0; row < p.row_count; row += 2 * kRows, turn ^= 1) {
-    const RowPair pair(row, p.row_count);
-    const byte* rows = p.rows + pair.first * p.row_stride + Int8Products::kHeaderBytes;
-    ROLLED_FOR (int c = 0; c < kStrip; c += 2 * kPanel) {
-      multiply_pair(rows, p.row_stride, pair.second - pair.first,
-                    panels + column_offset(c, p.depth, 4), p.depth, sums[turn] + c, [&] {
-                      ahead.keep_pace();
-                      if (finished < row) finish_next();
-                    });
-    }
+  for (int row = 0, turn = 0; row < p.row_count; row += kPairRows, turn ^= 1) {
+    const int end = least(row + kPairRows, p.row_count);
+    int32_t* const latest =
+        multiply_rows(p, row, end, 0, panels, panel_bytes, p.depth, sums[turn], [&] {
+          ahead.keep_pace();
+          if (finished < row) finish_next();
+        });
     while (finished < row) finish_next();
-    waiting = sums[turn] + (row - pair.first) * kStrip;
-    if (p.updated.updates) {  // which take several rows at a time
-      finish_sums(p, row, pair.end - row, waiting), finished = pair.end;
-    }
+    waiting = latest;
+    // An adapter's updates take several rows at a time.
+    if (p.updated.updates) finish_sums(p, row, end - row, waiting), finished = end;
   }
   while (finished < p.row_count) finish_next();
 }

@@ -5,10 +5,11 @@
 namespace headstart::test {
 namespace {
 
-Table product_on(const std::string& isa, const MatrixUnit* unit, const Table& x, const Table& w) {
-  Runtime runtime(isa, 2);
+Table product_on(const std::string& isa, const MatrixUnit* unit, Dtype dtype, const Table& x,
+                 const Table& w) {
+  Runtime runtime(isa, 1);
   runtime.matrix_unit = unit;
-  const PackedMatrix packed(runtime, Dtype::kInt8, w, true, Floats(w.size(), 0.5f));
+  const PackedMatrix packed(runtime, dtype, w, true, Floats(w.size(), 0.5f));
   const OwnedRows out(x.size(), w.size() / 2);
   packed.matrix.apply(OwnedRows(x), {}, {Activation::kSilu}, nullptr, out);
   return out.table();
@@ -25,10 +26,14 @@ void off_by_one(const Product& p) {
 
 void test_matrix_unit(const std::string& isa, const MatrixUnit& unit) {
   auto expect_same = [&](const Table& x, const Table& w) {
-    expect(product_on(isa, &unit, x, w) == product_on(isa, nullptr, x, w), "the bits differ");
+    for (int i = 0; i < kDtypes; ++i) {
+      if (!unit.multiply[i]) continue;
+      expect(product_on(isa, &unit, Dtype(i), x, w) == product_on(isa, nullptr, Dtype(i), x, w),
+             "the bits differ for dtype " + std::to_string(i));
+    }
   };
   const int shapes[][3] = {{7, 64, 2},   {16, 1, 34},   {33, 576, 70},
-                           {57, 257, 2}, {150, 130, 6}, {48, 1100, 2}};
+                           {57, 257, 2}, {295, 130, 6}, {48, 1100, 2}};
   for (const auto& [rows, depth, columns] : shapes) {
     expect_same(gaussian(rows, depth), gaussian(columns, depth));
   }
