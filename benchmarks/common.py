@@ -75,6 +75,12 @@ def in_turns(runs: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, 
     return {name: statistics.median(each) for name, each in figures.items()}
 
 
+def _kernels() -> str:
+    isa = _native.supported_isas()[0]
+    unit = _native.matrix_unit_for(isa)
+    return f"{isa} kernels with {unit.name}" if unit else f"{isa} kernels"
+
+
 def publish(
     section: str,
     arguments: argparse.Namespace,
@@ -88,7 +94,7 @@ def publish(
     runs = f"medians of {arguments.rounds}" if arguments.rounds > 1 else "single runs"
     setting = setting or (
         f"{arguments.model} on {arguments.threads} cores of {machine.processor_name()}, "
-        f"{_native.supported_isas()[0]} kernels, {runs}."
+        f"{_kernels()}, {runs}."
     )
     content = f"{table}\n\n{setting}\n{note}".strip()
     print(content)

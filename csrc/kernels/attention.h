@@ -74,6 +74,7 @@ NEVER_INLINE void softmax(RowScores* scores, const float* tops, int rows, const 
 }
 
 // A pass's two products, in the vector registers. Only its first tile prefetches.
+// A matrix unit has a counterpart, whose `score` may also find each row's top.
 template <class Format>
 struct RowTiles {
   static constexpr int kPassRows = 2 * kTileRows;

@@ -1,18 +1,17 @@
 // The two products of int8 attention on AMX, for 16 rows at a time.
-//
-// AMX and the vector units work at the same time, so each page's products are started before the
-// last page's sums are scaled.
 #pragma once
 
 #include "kernels/attention.h"
-#include "units/amx_linear.h"
+#include "units/amx_registers.h"
+#include "units/sums.h"
 
 namespace headstart::amx {
 
 using TileSums = int32_t[kRows][kPanel];
 
-// For each index, `multiply<Sums>` adds to that register, and `finish` later gets its sums. A
-// tile's load waits for every store of a tile before it, so the stores run three tiles behind.
+// For each index, `multiply<Sums>` adds to one of the registers 0 to 3, and `finish` later gets
+// those sums. The stores run three tiles behind, since a store that waits for its sums holds up the
+// loads after it.
 ALWAYS_INLINE void for_each_tile(int count, auto multiply, auto finish) {
   alignas(64) TileSums sums[2];
   auto advance = [&]<int Sums>(int i) __attribute__((always_inline)) {
@@ -33,8 +32,8 @@ struct AttentionTiles {
   static constexpr int kPassRows = kRows;
   static constexpr bool kFindsTops = true;
 
-  // After about 100 ns without work, AMX takes 200 ns to start again. So the softmax keeps it
-  // multiplying zeros, which saves a tenth of attention's time.
+  // After a softmax without work, AMX would take about 200 ns to start again. To keep it
+  // multiplying zeros saves a tenth of attention's time.
   static ALWAYS_INLINE void stay_awake() { multiply_tiles<true, 7, 5, 6>(); }
 
   static NEVER_INLINE void score(const byte* queries, size_t stride, int, const PageRun keys,
@@ -57,16 +56,15 @@ struct AttentionTiles {
         if (keys.ahead) keys.ahead->fetch(kTileBytes);
       }
     };
-    for_each_tile(keys.page_count() * kPageVecs, multiply,
-                  [&](size_t panel, const TileSums& sums) __attribute__((always_inline)) {
-                    const Vec scales =
-                        load(keys.pages[panel / kPageVecs].scales + panel % kPageVecs * kPanel);
-                    UNROLLED_FOR (int r = 0; r < kRows; ++r) {
-                      const Vec scaled = scaled_sums(sums[r], headers[r], scales);
-                      store(scores[r] + panel * kPanel, scaled),
-                          row_tops[r] = max(row_tops[r], scaled);
-                    }
-                  });
+    auto scale = [&](size_t panel, const TileSums& sums) __attribute__((always_inline)) {
+      const Vec scales = load(keys.pages[panel / kPageVecs].scales + panel % kPageVecs * kPanel);
+      UNROLLED_FOR (int r = 0; r < kRows; ++r) {
+        const Vec scaled = scaled_sums(sums[r], headers[r], scales);
+        store(scores[r] + panel * kPanel, scaled);
+        row_tops[r] = max(row_tops[r], scaled);
+      }
+    };
+    for_each_tile(keys.page_count() * kPageVecs, multiply, scale);
     store(tops, max_of_each(row_tops));
     zero_tiles<4>();
   }
@@ -75,7 +73,7 @@ struct AttentionTiles {
   static NEVER_INLINE void mix(const QuantizedWeights* weights, int rows, const PageRun values,
                                float* out, size_t stride) {
     const int pages = values.page_count();
-    zero_tiles<7>();
+    zero_tiles<7>();  // which stay_awake has used
     int next_page = 0, next_column = 0, page = 0;
     auto multiply = [&]<int Sums>(int) __attribute__((always_inline)) {
       load_tile<4>(weights->values + next_page * kPageTokens, sizeof *weights);
@@ -86,19 +84,18 @@ struct AttentionTiles {
       if (++next_page == pages) next_page = 0, next_column += kPanel;
     };
     Vec totals[kRows] = {};
-    for_each_tile(values.depth / kPanel * pages, multiply,
-                  [&](int, const TileSums& sums) __attribute__((always_inline)) {
-                    UNROLLED_FOR (int r = 0; r < kRows; ++r)
-                      totals[r] = fma(to_float(load<Ints>(sums[r])), splat(weights[r].scales[page]),
-                                      totals[r]);
-                    if (++page < pages) return;
-                    float* to = out;
-                    UNROLLED_FOR (int r = 0; r < kRows; ++r, to = opaque(to + stride)) {
-                      if (r < rows) store(to, totals[r]);
-                      totals[r] = Vec{};
-                    }
-                    page = 0, out += kPanel;
-                  });
+    auto add = [&](int, const TileSums& sums) __attribute__((always_inline)) {
+      UNROLLED_FOR (int r = 0; r < kRows; ++r)
+        totals[r] = fma(to_float(load<Ints>(sums[r])), splat(weights[r].scales[page]), totals[r]);
+      if (++page < pages) return;
+      float* to = out;
+      UNROLLED_FOR (int r = 0; r < kRows; ++r, to = opaque(to + stride)) {
+        if (r < rows) store(to, totals[r]);
+        totals[r] = Vec{};
+      }
+      page = 0, out += kPanel;
+    };
+    for_each_tile(values.depth / kPanel * pages, multiply, add);
   }
 };
 

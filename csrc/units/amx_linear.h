@@ -1,27 +1,12 @@
-// int8 matrix products on AMX. Sixteen steps of a panel fill a tile register as they lie.
+// int8 matrix products on AMX.
 #pragma once
 
-#include "units/amx_tiles.h"
+#include "units/amx_registers.h"
 #include "units/sums.h"
 
 namespace headstart::amx {
 
-constexpr int kRows = 16, kTileBytes = kRows * kStepBytes, kSumStride = kStrip * sizeof(int32_t);
-
-// Every kernel starts from empty registers, and zeroes each after its last use. A zeroed register
-// frees its physical one. Those run short when the core's other hyperthread is busy, and a matrix's
-// loop would then take 1.7 times as long.
-template <int... Tiles>
-ALWAYS_INLINE void zero_tiles() {
-  (zero_tile<Tiles>(), ...);
-}
-
-inline void prepare_tiles() {
-  configure_tiles();
-  zero_tiles<0, 1, 2, 3, 4, 5, 6, 7>();
-}
-
-constexpr int kPairRows = 2 * kRows;
+constexpr int kPairRows = 2 * kRows, kSumStride = kStrip * sizeof(int32_t);
 using PairSums = int32_t[kPairRows * kStrip];
 
 // sums = a pair of row tiles x two panels. The second tile starts `second_row` rows after the
@@ -55,8 +40,8 @@ ALWAYS_INLINE void multiply_pair(const byte* rows, size_t stride, int second_row
   store_tile<3>(sums + second_row * kStrip + kPanel, kSumStride), zero_tiles<3>();
 }
 
-// The same for a whole strip, whose panels lie `panel_bytes` apart. Returns the sums of `row`,
-// which is the first that no earlier pair had.
+// The same for the rows from `row` to `end` and a whole strip. Each row's part starts at `offset`,
+// with its header. Returns where in `sums` those of `row` are.
 ALWAYS_INLINE int32_t* multiply_rows(const Product& p, int row, int end, size_t offset,
                                      const byte* panels, size_t panel_bytes, int depth,
                                      PairSums& sums, auto meanwhile) {

@@ -72,14 +72,18 @@ def cases():
 
 @pytest.fixture(scope="module", params=list(cases()))
 def case(request, tmp_path_factory):
-    """A way to make engines, and a check against the request run alone on one thread."""
+    """A way to make engines, and a check against the request run alone on one thread.
+
+    That run names its instruction set, so it has no matrix unit. The others use one if they can.
+    """
     family, dtype, isa = request.param
     folder = checkpoints.write(tmp_path_factory.mktemp(family), (MODELS | OTHERS)[family])
 
     def make(threads=2, **options):
-        return Bench(folder, dtype=dtype, isa=isa, threads=threads, **options)
+        named = None if isa == _native.supported_isas()[0] else isa
+        return Bench(folder, dtype=dtype, isa=named, threads=threads, **options)
 
-    alone = make(threads=1)
+    alone = Bench(folder, dtype=dtype, isa=isa, threads=1)
     expected_request, expected = alone.add(PROMPT, prompt_logits=True)
     alone.finish()
 
