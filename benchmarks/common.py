@@ -76,9 +76,13 @@ def in_turns(runs: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, 
 
 
 def _kernels() -> str:
+    if named := os.environ.get("HEADSTART_ISA"):
+        return f"{named} kernels"
     isa = _native.supported_isas()[0]
     unit = _native.matrix_unit_for(isa)
-    return f"{isa} kernels with {unit.name}" if unit else f"{isa} kernels"
+    if unit is None:
+        return f"{isa} kernels"
+    return f"{isa} kernels with {unit.name}{' if it passed its trial' * unit.needs_trial}"
 
 
 def publish(

@@ -7,7 +7,7 @@ namespace {
 // each block reads all the weights again, so it never shrinks to where memory would set the pace.
 constexpr size_t kRowBlockBytes = 192 << 10;
 constexpr int kMinBlockRows = 96;
-// A matrix unit would wait for rows from any further cache. Its processors have 2 MB, or 1 on Arm.
+// AMX would wait for rows from any further cache. Its processors have 2 MB of the second level.
 constexpr size_t kUnitBlockBytes = 1400 << 10;
 // Unless threads would be idle. To read its strip then takes a task as long as this many more rows.
 constexpr int kSmallestBlockRows = 24, kRowsPerRead = 12;

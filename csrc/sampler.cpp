@@ -75,7 +75,8 @@ void sample_tokens(Runtime& runtime, const Rows& logits, std::span<const Draw> d
     distributions[row].emplace(runtime.kernels, std::span(logits[row], logits.width),
                                logits[row][best], float(1 / draws[row].temperature));
   }
-  if (std::ranges::none_of(distributions, &std::optional<Distribution>::has_value)) return;
+  if (std::ranges::none_of(distributions, [](const auto& each) { return each.has_value(); }))
+    return;
   parts.run([&](int row, int, int first, int count) {
     if (distributions[row]) distributions[row]->weigh(first, count);
   });

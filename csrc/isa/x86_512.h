@@ -30,10 +30,22 @@ ALWAYS_INLINE Bits look_up_bytes(Bits table, Bits indices) {
   return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 
-template <class Byte>
-ALWAYS_INLINE void store_bytes(Byte* out, const Ints* v) {
-  _mm_storeu_si128((__m128i*)out, _mm512_cvtepi32_epi8((__m512i)v[0]));
-  _mm_storeu_si128((__m128i*)out + 1, _mm512_cvtepi32_epi8((__m512i)v[1]));
+// As in x86_256.h, for 32 lanes or for 64, which take no more instructions.
+template <class Byte, int Vecs>
+ALWAYS_INLINE void store_bytes(Byte* out, const Ints (&v)[Vecs]) {
+  if constexpr (Vecs == 2) {
+    _mm_storeu_si128((__m128i*)out, _mm512_cvtepi32_epi8((__m512i)v[0]));
+    _mm_storeu_si128((__m128i*)out + 1, _mm512_cvtepi32_epi8((__m512i)v[1]));
+  } else {
+    static_assert(Vecs == 4);
+    const __m512i a = (__m512i)v[0], b = (__m512i)v[1], c = (__m512i)v[2], d = (__m512i)v[3];
+    const __m512i bytes =
+        Byte(-1) < 0 ? _mm512_packs_epi16(_mm512_packs_epi32(a, b), _mm512_packs_epi32(c, d))
+                     : _mm512_packus_epi16(_mm512_packus_epi16(a, b), _mm512_packus_epi16(c, d));
+    const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    const __m512i ordered = _mm512_permutexvar_epi32((__m512i)order, bytes);
+    __builtin_memcpy(out, &ordered, sizeof ordered);
+  }
 }
 
 }  // namespace headstart::HEADSTART_ISA

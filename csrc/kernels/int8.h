@@ -83,9 +83,9 @@ struct Int8Format : Int8Storage {
       ROLLED_FOR (int page = 0; page < pages; ++page) {
         out[r].scales[page] = scales[r * pages + page];
         const Vec factor = splat(factors[r * pages + page]);
-        UNROLLED_FOR (int i = 0; i < kPageTokens; i += kGroup) {
+        UNROLLED_FOR (int i = 0; i < kPageTokens; i += kMaxPacked) {
           const int token = page * kPageTokens + i;
-          quantize_group(scratch + token, factor, 0, out[r].values + token);
+          quantize<kMaxPacked>(scratch + token, factor, 0, out[r].values + token);
         }
       }
     }

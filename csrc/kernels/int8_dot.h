@@ -20,9 +20,9 @@ struct Int8Products {
     const Vec factor = 127 / hadamard(x, depth);
     int8_t* out = reinterpret_cast<int8_t*>(row + kHeaderBytes);
     Ints sum = {};
-    for (int k = 0; k < depth; k += kGroup) {
-      Ints rounded[kGroupVecs];
-      UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i) {
+    for (int k = 0; k < depth; k += kMaxPacked) {
+      Ints rounded[kMaxPacked / kLanes];
+      UNROLLED_FOR (int i = 0; i < kMaxPacked / kLanes; ++i) {
         rounded[i] = round_product(load(x + k + i * kLanes), factor);
         sum = (Ints)((Bits)sum + (Bits)rounded[i]);
         if constexpr (LeavesError) subtract_rounded(x + k + i * kLanes, rounded[i], factor);

@@ -27,7 +27,8 @@ inline void multiply_int8(const Product& p) {
       size_t(SteadyFetcher::kLinesPerCall * Lookahead::kLine + tiles - 1) / tiles};
   for (int c = 0; c < kStrip; c += kPanel) __builtin_prefetch(p.scales + p.column + c);
 
-  const PagePart columns{panels, p.scales + p.column};  // a strip is laid out as a page's keys are
+  static_assert(kStrip == kPageTokens, "a strip is laid out as a page's keys are");
+  const PagePart columns{panels, p.scales + p.column};
   alignas(64) float strip[kTileRows * kStrip];
   for (int row = 0; row < tiles * kTileRows; row += kTileRows) {
     for (int r = 0; r < kTileRows; ++r) prefetch_output(p, row + r);

@@ -9,6 +9,8 @@ namespace headstart::HEADSTART_ISA {
 // these are the 16 products that meet in one int16 when a processor multiplies bytes in pairs.
 // No half of a stored weight or key is longer than kWeightLength.
 constexpr int kGroup = 32, kGroupVecs = kGroup / kLanes, kGroupSteps = kGroup / 4;
+// The most values that store_bytes takes at once.
+constexpr int kMaxPacked = greatest(kGroup, 4 * kLanes);
 
 // Leaves in x what was lost when x * factor became `rounded`.
 ALWAYS_INLINE void subtract_rounded(float* x, Ints rounded, Vec factor) {
@@ -31,9 +33,10 @@ ALWAYS_INLINE Vec squared_half_lengths(const Vec (&group)[kGroupVecs]) {
 
 // Rounds x * factor + offset to bytes. `offset` is even, so that ties round as they do without it.
 // The rounder is negative here, so that store_bytes ignores it and it need not be subtracted.
-ALWAYS_INLINE void quantize_group(const float* x, Vec factor, int offset, uint8_t* out) {
-  Ints rounded[kGroupVecs];
-  UNROLLED_FOR (int i = 0; i < kGroupVecs; ++i)
+template <int Count>
+ALWAYS_INLINE void quantize(const float* x, Vec factor, int offset, uint8_t* out) {
+  Ints rounded[Count / kLanes];
+  UNROLLED_FOR (int i = 0; i < Count / kLanes; ++i)
     rounded[i] = (Ints)fma(load(x + i * kLanes), -factor, splat(-kRounder - offset));
   store_bytes(out, rounded);
 }
@@ -80,7 +83,7 @@ struct Int8Storage {
     byte* out = panels + column_offset(column, depth, 4);
     for (int k = 0; k < depth; k += kGroup) {
       uint8_t group[kGroup];
-      quantize_group(weights + k, factor, 128, group);
+      quantize<kGroup>(weights + k, factor, 128, group);
       UNROLLED_FOR (int step = 0; step < kGroupSteps; ++step, out += kStepBytes) {
         store(out, load<uint32_t>(group + 4 * step));
       }

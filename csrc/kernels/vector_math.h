@@ -160,7 +160,7 @@ ALWAYS_INLINE Vec exp2_near_zero(Vec f) {
 // 2^x for x <= 127, and exactly 0 from -127 down.
 template <bool Rough = false>
 ALWAYS_INLINE Vec exp2(Vec x) {
-#ifdef __AVX512F__
+#if defined(__AVX512F__) && HEADSTART_LANES == 16
   // The same bits in 7 instructions instead of 9, where subnormals are flushed. VSCALEFPS gives 0
   // for a power of minus infinity, even though the fraction is then NaN.
   if constexpr (Rough) {

@@ -66,7 +66,7 @@ def test_the_next_step_begins_after_the_host_has_sampled(tiny, options, monkeypa
             results.append(llm.generate(PROMPT, seed=3, max_tokens=80, ignore_eos=True, **options))
     alone, ahead = results
     assert (ahead.token_ids, ahead.logprobs) == (alone.token_ids, alone.logprobs)
-    assert begun == list(ahead.token_ids[1:])
+    assert begun == list(ahead.token_ids[1:-1])
 
 
 @pytest.mark.parametrize("change", ["nothing", "token", "page", "copy", "import"])

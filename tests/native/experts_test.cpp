@@ -17,6 +17,7 @@ class Mixture {
       : runtime_(subject.isa, threads), dtype_(subject.dtype) {
     static const Table ins = gaussian(kCount * 2 * kInner, kWidth, 0.2f);
     static const Table outs = gaussian(kCount * kWidth, kInner, 0.2f);
+    runtime_.matrix_unit = subject.unit;
     experts_ = {{}, {}, {Activation::kSilu}, {Activation::kNone, 0.3f}, kPerRow, renormalizes};
     for (int i = 0; i < kCount; ++i) {
       experts_.ins.push_back(matrix(std::span(ins).subspan(i * 2 * kInner, 2 * kInner), true));

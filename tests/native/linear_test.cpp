@@ -16,6 +16,7 @@ struct Options {
 
 Table product(const Subject& subject, const Table& x, const Table& w, const Options& options = {}) {
   Runtime runtime(subject.isa, options.threads);
+  runtime.matrix_unit = subject.unit;
   const PackedMatrix packed(runtime, subject.dtype, w, options.gated, options.bias);
   const Matrix& matrix = packed.matrix;
   const OwnedRows out(x.size(), matrix.outputs()),

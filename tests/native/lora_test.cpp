@@ -57,6 +57,7 @@ struct Factors {
 void expect_updates(const Subject& subject, int inputs, const std::vector<int>& widths,
                     const std::vector<std::vector<int>>& ranks, bool gated) {
   Runtime runtime(subject.isa, 2);
+  runtime.matrix_unit = subject.unit;
   const int columns = std::accumulate(widths.begin(), widths.end(), 0), outputs = columns >> gated;
   const MatrixLayout layout(subject.dtype, inputs, outputs, gated);
   const Mapping memory(layout.bytes());

@@ -10,8 +10,10 @@ Table product_on(const std::string& isa, const MatrixUnit* unit, Dtype dtype, co
   Runtime runtime(isa, 1);
   runtime.matrix_unit = unit;
   const PackedMatrix packed(runtime, dtype, w, true, Floats(w.size(), 0.5f));
-  const OwnedRows out(x.size(), w.size() / 2);
-  packed.matrix.apply(OwnedRows(x), {}, {Activation::kSilu}, nullptr, out);
+  const OwnedRows rows(x), out(x.size(), w.size() / 2);
+  packed.matrix.apply(rows, {}, {Activation::kSilu}, nullptr, out);
+  // Once more, onto that as a residual, and with a bias for each row.
+  packed.matrix.apply(rows, {}, {Activation::kGelu, 0.5f}, &out, out, {}, true);
   return out.table();
 }
 
@@ -33,14 +35,17 @@ void test_matrix_unit(const std::string& isa, const MatrixUnit& unit) {
     }
   };
   const int shapes[][3] = {{7, 64, 2},   {16, 1, 34},   {33, 576, 70},
-                           {57, 257, 2}, {295, 130, 6}, {48, 1100, 2}};
+                           {57, 257, 2}, {295, 300, 6}, {48, 1100, 2}};
   for (const auto& [rows, depth, columns] : shapes) {
     expect_same(gaussian(rows, depth), gaussian(columns, depth));
   }
   Table largest(16, unrotate(Floats(2048, 1)));  // every value is 127, and in some rows -127
   std::fill_n(largest.begin(), 5, unrotate(Floats(2048, -1)));
   expect_same(largest, largest);
-  if (unit.attend) test_attention_on_unit({isa, Dtype::kInt8, &unit});
+  const Subject subject{isa, Dtype::kInt8, &unit};
+  test_linear(subject), test_experts(subject);
+  test_lora(subject), test_lora({isa, Dtype::kInt4, &unit});
+  if (unit.attend) test_attention_on_unit(subject);
 
   Runtime runtime(isa, 1);
   real_unit = &unit;

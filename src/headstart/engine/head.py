@@ -26,9 +26,12 @@ def run_model(backend: Backend, batch: Batch, owners: Owners) -> Iterator[Row]:
 
 
 def _logits_then_decode_ahead(backend: Backend, batch: Batch, owners: Owners) -> Iterator[Row]:
-    """By the time the caller asks for a row past the last, the consumers have chosen tokens."""
+    """By the time the caller asks for a row past the last, the consumers have chosen tokens.
+
+    A sequence that has finished holds no pages by then.
+    """
     yield from _logits(backend, len(owners))
-    if all(len(sequence.token_ids) == position + 2 for sequence, position in owners):
+    if all(len(each.token_ids) == position + 2 and each.pages for each, position in owners):
         backend.decode_ahead(batch, [sequence.token_ids[-1] for sequence, _ in owners])
 
 
