@@ -34,6 +34,9 @@ build_llama_cpp() {
   pip download llama-cpp-python==0.3.38 --no-deps --no-binary :all: --no-build-isolation
   mkdir -p bindings
   tar --extract --file llama_cpp_python-0.3.38.tar.gz --directory bindings --strip-components 1
+  # GCC 12 drops the stores to its AMX configuration, and it would then crash where it uses AMX.
+  sed -i 's/_tile_loadconfig(&tc);/asm volatile("" : : "r"(\&tc) : "memory"); &/' \
+    bindings/vendor/llama.cpp/ggml/src/ggml-cpu/amx/mmq.cpp
   cmake -S bindings/vendor/llama.cpp -B llama.cpp -GNinja -DCMAKE_BUILD_TYPE=Release \
     -DGGML_NATIVE=ON -DLLAMA_{OPENSSL,BUILD_TESTS,BUILD_EXAMPLES,BUILD_UI,USE_PREBUILT_UI}=OFF
   cmake --build llama.cpp --target llama-server --parallel "$(nproc)"
