@@ -154,6 +154,7 @@ void bind_runtime(nb::module_& m) {
             self.matrix_unit = &unit;
           },
           "unit"_a, WithoutGil())
+      .def_ro("matrix_unit", &Runtime::matrix_unit)
       .def("try_matrix_unit", &try_matrix_unit, "unit"_a, WithoutGil())
       .def("measure_ceilings", &measure_ceilings, WithoutGil())
       .def(

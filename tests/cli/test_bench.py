@@ -12,7 +12,8 @@ from serving import HEADSTART
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
-from headstart import EngineError
+from headstart import EngineError, _native
+from headstart.backends.cpu.sizing import CpuSizing
 from headstart.checkpoint.base import Source
 from headstart.cli.app import create_app
 from headstart.loader.loading import load
@@ -48,6 +49,29 @@ def test_tables_and_a_profile(tiny, monkeypatch):
     printed = CliRunner().invoke(create_app(), ["bench", str(tiny), *QUICK, *flags]).stdout
     for expected in ("bf16 weights", "Cold first token", "p99", "first of 70", "attention"):
         assert expected in printed
+
+
+def test_the_matrix_unit_is_reported_only_if_it_multiplies_the_weights(tiny):
+    def reported(**settings):
+        return LocalEngine(str(tiny), Settings(backend="cpu", **settings)).hardware["matrix_unit"]
+
+    isa = _native.supported_isas()[0]
+    unit = _native.matrix_unit_for(isa)
+    if unit and unit.needs_trial:
+        assert reported() in (unit.name, None)
+    else:
+        assert reported() == (unit and unit.name)
+    assert reported(dtype="bf16") is None
+    assert reported(isa=isa) is None
+
+
+def test_the_heading_says_that_the_ceilings_leave_out_a_matrix_unit(tiny, monkeypatch):
+    monkeypatch.setattr(_Bench, "_ceilings", lambda _: (1e11, 1e10))
+    monkeypatch.setattr(CpuSizing, "matrix_unit", "amx")
+    flags = "--prompt-tokens=70", "--dtype=bf16"  # so that no real unit replaces it
+    printed = CliRunner().invoke(create_app(), ["bench", str(tiny), *QUICK, *flags]).stdout
+    assert f"{_native.supported_isas()[0]} with amx" in " ".join(printed.split())
+    assert "measured without amx" in printed
 
 
 @pytest.mark.parametrize(

@@ -170,6 +170,7 @@ class Backend(ABC):
     policy: AttentionPolicy
     processor: str
     kernels: str  # the instruction set, or the library
+    matrix_unit: str | None = None  # the one that multiplies the weights, such as "amx"
 
     def __init__(self, model: Model, backend_config: BackendConfig) -> None:
         settings = backend_config.settings

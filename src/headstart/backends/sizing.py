@@ -14,6 +14,7 @@ class Sizing:
 
     processor: str
     kernels: str  # the instruction set, or the library
+    matrix_unit: str | None = None  # the one that multiplies the weights, such as "amx"
     memory: Memory
     weight_bytes: int  # of the matrices
     table_bytes: int  # of the embeddings
@@ -39,7 +40,8 @@ class Sizing:
         """Give a backend these sizes, before it allocates anything. Raises if they do not fit."""
         self.memory.check_fit(self.held_bytes, self.num_pages * self.page_bytes)
         backend.processor, backend.on_accelerator = self.processor, self.memory.is_device
-        backend.kernels, backend.policy = self.kernels, self.policy
+        backend.kernels, backend.matrix_unit = self.kernels, self.matrix_unit
+        backend.policy = self.policy
         backend.weight_bytes, backend.adapter_bytes = self.weight_bytes, self.adapter_bytes
         backend.groups, backend.state_pages = self.groups, self.state_pages
         backend.num_pages, backend.page_bytes = self.num_pages, self.page_bytes

@@ -57,7 +57,8 @@ def _facts(report: Report) -> list[tuple[str, str]]:
     checked = f"the {report['backend']} backend in {report['dtype']}"
     if "processor" in report:  # or else it did not load
         ranks = f"{report['tensor_parallel']} ranks of " * (report["tensor_parallel"] > 1)
-        checked += f", with {report['isa']} kernels on {ranks}{report['processor']}"
+        unit = f" and {report['matrix_unit']}" if report["matrix_unit"] else ""
+        checked += f", with {report['isa']} kernels{unit} on {ranks}{report['processor']}"
     accelerator = report["accelerator"]
     if accelerator and report["backend"] == "cpu":
         accelerator += ", which was NOT checked"

@@ -62,6 +62,7 @@ class LocalEngine:
             "tensor_parallel": backend.tp_size,
             "processor": backend.processor,
             "isa": backend.kernels,
+            "matrix_unit": backend.matrix_unit,
             "threads": backend.threads,
             "dtype": backend.dtype,
         }

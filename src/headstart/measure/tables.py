@@ -53,10 +53,17 @@ _COLUMNS = {
 }
 
 
+def _hardware(report: Report) -> str:
+    line = "{processor}: {threads} threads, {isa}".format_map(report)
+    return f"{line} with {unit}" if (unit := report["matrix_unit"]) else line
+
+
 def print_report(report: Report, *, profile: bool) -> None:
     console = Console(markup=False, highlight=False)
     console.print("{model}: {dtype} weights, {kv_dtype} KV".format_map(report))
-    console.print("{processor}: {threads} threads, {isa}".format_map(report))
+    console.print(_hardware(report))
+    if unit := report["matrix_unit"]:
+        console.print(f"The ceilings are measured without {unit}, so a share can exceed 100%.")
     for key, columns in _COLUMNS.items():
         cells = [[column.cell(row) for column in columns] for row in report[key]]
         console.print(_table(_TITLES[key], [column.heading for column in columns], cells))
@@ -78,7 +85,7 @@ THROUGHPUT_ROWS = (
 def print_throughput(report: Report) -> None:
     console, sides = Console(markup=False, highlight=False), (report["dense"], report["sparse"])
     console.print("{model}: {dtype}, {attention} attention on {kernels} kernels".format_map(report))
-    console.print("{processor}: {threads} threads, {isa}".format_map(report))
+    console.print(_hardware(report))
     cells = [
         [title, *(f"{side[key] * unit:.1f}" for side in sides), f"{report['speedup'][gain]:.2f}x"]
         for title, key, unit, gain in THROUGHPUT_ROWS

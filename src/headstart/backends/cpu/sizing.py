@@ -8,6 +8,7 @@ from headstart.backends.cpu.policies import native_policy
 from headstart.backends.cpu.runtime import choose_isa, shared_runtime
 from headstart.backends.memory import Memory
 from headstart.backends.sizing import Sizing
+from headstart.checkpoint.tensors import FLOAT_DTYPES
 from headstart.model.layers import Attention, Model
 from headstart.model.outliers import safe_kv_dtype
 
@@ -18,6 +19,8 @@ class CpuSizing(Sizing):
         settings = backend_config.settings
         self.processor, self.kernels = machine.processor_name(), choose_isa(settings.isa)
         self.runtime = shared_runtime(settings.isa, self.threads)
+        if (unit := self.runtime.matrix_unit) and settings.dtype not in FLOAT_DTYPES:
+            self.matrix_unit = unit.name
         self.memory = Memory.of_host(backend_config)
         self.weight_bytes = packed_bytes(model, settings.dtype)
         self.table_bytes = sum(table.bytes for table in model.tables)

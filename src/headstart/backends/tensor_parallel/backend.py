@@ -51,6 +51,7 @@ class TensorParallelBackend(Backend):
 
         self._local = local = self._group.local.backends[self._model_id]
         self.policy, self.processor, self.kernels = local.policy, local.processor, local.kernels
+        self.matrix_unit = local.matrix_unit
         self.threads, self.step_tokens = local.threads, local.step_tokens
         self.samples, self.on_accelerator = local.samples, local.on_accelerator
 
